@@ -1,0 +1,38 @@
+"""Feeds models: every row exactly once, reproducible, resumable, never hanging."""
+
+from dataworkers import testing
+from dataworkers.errors import BatchError, EndOfData, FetchTimeout, StateError, Stopped, WorkerError
+from dataworkers.loader import Info, Loader
+from dataworkers.model.coordinator import Coordinator, global_coordinator
+from dataworkers.model.data_input import init_data_input_workers
+from dataworkers.model.net import Net, Workspace
+from dataworkers.scope import Context, context, rng
+from dataworkers.sources import Arrays, Chunks, Fetcher
+from dataworkers.stats import Skipped, Stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Arrays",
+    "BatchError",
+    "Chunks",
+    "Context",
+    "Coordinator",
+    "EndOfData",
+    "FetchTimeout",
+    "Fetcher",
+    "Info",
+    "Loader",
+    "Net",
+    "Skipped",
+    "StateError",
+    "Stats",
+    "Stopped",
+    "WorkerError",
+    "Workspace",
+    "context",
+    "global_coordinator",
+    "init_data_input_workers",
+    "rng",
+    "testing",
+]

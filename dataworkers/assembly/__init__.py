@@ -1,0 +1,1 @@
+"""Checks, cuts and joins rows. Pure: no threads and no user code."""

@@ -1,0 +1,217 @@
+"""Chunks: checking what a source returned, and cutting and joining it along the batch axes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.axes import axis_per_field, checked_axis
+from dataworkers.assembly.column import numbers_to_array, refuse_masked, widens
+from dataworkers.errors import BatchError
+
+_ALL = slice(None)
+
+
+class FieldType(NamedTuple):
+    """What must stay the same in a field from chunk to chunk."""
+
+    axis: int
+    before: tuple[int, ...]  # the shape on either side of the batch axis
+    after: tuple[int, ...]
+    dtype: Any  # a dtype, "numbers" for a list of Python numbers, or "objects" for any other list
+
+    def shape(self) -> str:
+        return "(" + ", ".join(map(str, (*self.before, "rows", *self.after))) + ")"
+
+
+class Layout(NamedTuple):
+    structure: nest.Structure
+    types: tuple[FieldType, ...]
+
+
+class Chunk:
+    """Rows with a known layout. `label` is its index in the source, or its worker in words."""
+
+    __slots__ = ("fields", "label", "layout", "nbytes", "place", "rows")
+    offset = 0
+
+    def __init__(self, layout: Layout, fields: list[Any], rows: int, nbytes: int) -> None:
+        self.layout = layout
+        self.fields = fields
+        self.rows = rows
+        self.nbytes = nbytes
+        self.place = 0
+        self.label: int | str = 0
+
+    def select(self, start: int, stop: int) -> list[Any]:
+        """Views of some consecutive rows of each field."""
+        if stop - start == self.rows:
+            return self.fields
+        rows = slice(start, stop)
+        return [
+            field[rows] if not kind[0] else field[(_ALL,) * kind[0] + (rows,)]
+            for field, kind in zip(self.fields, self.layout[1], strict=True)
+        ]
+
+
+def read_chunk(value: Any, axes: Any, copy: bool, likely: Layout | None) -> Chunk | None:
+    """Check `value` and, with `copy`, detach it from its source. None if it has no rows.
+
+    `likely` is the layout of an earlier chunk; arrays that match it need no further look.
+    """
+    if likely is None:
+        return _read_any(value, axes, copy)
+    try:
+        values = likely[0].fields(value)
+    except nest.Mismatch:
+        return _read_any(value, axes, copy)
+    rows = nbytes = 0
+    fields = []
+    for field, (axis, before, after, dtype) in zip(values, likely[1], strict=True):
+        if type(field) is not np.ndarray or field.dtype is not dtype or field.ndim <= axis:
+            return _read_any(value, axes, copy)
+        rows = rows or field.shape[axis]
+        if not rows or field.shape != (*before, rows, *after) or dtype.hasobject:
+            return _read_any(value, axes, copy)
+        nbytes += field.nbytes
+        fields.append(field.copy() if copy else field)
+    return Chunk(likely, fields, rows, nbytes)
+
+
+def _read_any(value: Any, axes: Any, copy: bool) -> Chunk | None:
+    structure = nest.structure_of(value)
+    paths = structure.paths()
+    fields = list(structure.fields(value))
+    for field, path in zip(fields, paths, strict=True):
+        refuse_masked(field, path)
+        if type(field) is not list and not (nest.is_array(field) and field.ndim):
+            raise BatchError(
+                f"{nest.name_field(path)} is a single {type(field).__name__}, which has no rows; "
+                "every field of a chunk must be an array, a tensor or a list with one entry per "
+                "row (batch_size=None passes anything through)"
+            )
+    if all(_shape(field) == (0,) for field in fields):
+        return None  # such as np.array([]), which says nothing about axes or dtypes
+    types = []
+    counts = []
+    for field, axis, path in zip(fields, axis_per_field(axes, structure), paths, strict=True):
+        shape = _shape(field)
+        if type(field) is not list:
+            dtype = field.dtype
+        else:
+            dtype = "numbers" if nest.holds_numbers(field) else "objects"
+        axis = 0 if type(field) is list and axis == 1 else checked_axis(axis, len(shape), path)
+        types.append(FieldType(axis, shape[:axis], shape[axis + 1 :], dtype))
+        counts.append(shape[axis])
+        if counts[-1] != counts[0]:
+            raise BatchError(
+                f"{nest.name_field(path)} has {counts[-1]} rows along axis {axis} but "
+                f"{nest.name_field(paths[0])} has {counts[0]} along axis {types[0].axis}; give "
+                "every field the same number of rows, and check batch_axes"
+            )
+    if not counts[0]:
+        return None
+    fields = [np.asarray(f) if isinstance(f, np.ndarray) else f for f in fields]
+    if copy:
+        fields = [nest.snapshot(field) for field in fields]
+    return Chunk(Layout(structure, tuple(types)), fields, counts[0], nest.size_of(fields))
+
+
+def _shape(field: Any) -> tuple[int, ...]:
+    return (len(field),) if type(field) is list else tuple(field.shape)
+
+
+def count_rows(value: Any, axes: Any) -> int:
+    """The rows of a chunk that passes through unchecked: its first field along its batch axis."""
+    while (inside := nest.members(value)) is not None and inside[1]:
+        value = inside[1][0]
+        if isinstance(axes, dict):
+            axes = axes.get(inside[0][0], 0)
+        elif not isinstance(axes, int):
+            axes = axes[0]
+    if type(value) is list:
+        return len(value)
+    in_range = nest.is_array(value) and isinstance(axes, int) and -value.ndim <= axes < value.ndim
+    return int(value.shape[axes]) if in_range else 1
+
+
+def conform(chunk: Chunk, layout: Layout, first_label: int | str) -> None:
+    """Give `chunk` the `layout` of the first chunk, or say how the two differ."""
+
+    def refuse(path: Sequence[Any], one: str, other: str, fix: str) -> NoReturn:
+        raise BatchError(
+            f"{nest.name_field(path)} {one} in {_name(first_label)} but {other} in "
+            f"{_name(chunk.label)}; {fix}"
+        )
+
+    if chunk.layout != layout:
+        own = chunk.layout.structure
+        try:  # the keys of a dict may come in another order
+            order = layout.structure.fields(own.build(range(len(chunk.fields))))
+        except nest.Mismatch as mismatch:
+            refuse(mismatch.path, f"is {mismatch.expected}", mismatch.found, "keep the fields")
+        for path, field, wanted in zip(layout.structure.paths(), order, layout.types, strict=True):
+            if not isinstance(field, int):
+                refuse(path, "is a single field", "a nest", "keep the fields")
+            found = chunk.layout.types[field]
+            if found[:3] != wanted[:3]:
+                fix = "only the batch axis may vary, so pad the others or check batch_axes"
+                refuse(path, f"has shape {wanted.shape()}", found.shape(), fix)
+            if str(found.dtype) != str(wanted.dtype) and not widens(found.dtype, wanted.dtype):
+                refuse(path, f"has dtype {wanted.dtype}", str(found.dtype), "cast it to one dtype")
+        chunk.fields = [chunk.fields[field] for field in order]
+    chunk.layout = layout
+
+
+def _name(label: int | str) -> str:
+    return f"chunk {label}" if isinstance(label, int) else f"a chunk of {label}"
+
+
+def join(layout: Layout, parts: Sequence[list[Any]]) -> list[Any]:
+    """The fields of several selections, end to end, in fresh memory."""
+    fields: list[Any] = []
+    for column, kind in zip(zip(*parts, strict=True), layout[1], strict=True):
+        first = column[0]
+        if type(first) is np.ndarray:
+            joined = np.concatenate(column, kind[0]) if len(column) > 1 else first.copy()
+            # concatenate follows the memory order of its inputs
+            fields.append(joined if joined.flags.c_contiguous else joined.copy())
+        elif type(first) is list:
+            fields.append([row for rows in column for row in rows])
+        else:
+            fields.append(sys.modules["torch"].cat(column, kind[0]).contiguous())
+    return fields
+
+
+def take(layout: Layout, fields: list[Any], rows: NDArray[np.int64]) -> list[Any]:
+    """The given rows of each field, in fresh memory."""
+    taken: list[Any] = []
+    for field, kind in zip(fields, layout.types, strict=True):
+        if type(field) is np.ndarray:
+            taken.append(np.ascontiguousarray(field[(_ALL,) * kind.axis + (rows,)]))
+        elif type(field) is list:
+            taken.append([field[row] for row in rows.tolist()])
+        else:
+            taken.append(field[(_ALL,) * kind.axis + (rows.tolist(),)].contiguous())
+    return taken
+
+
+def deliverable(fields: list[Any]) -> bool:
+    """Whether these fields can be handed over as they are."""
+    return all(
+        type(field) is np.ndarray and field.flags.c_contiguous and field.flags.writeable
+        for field in fields
+    )
+
+
+def build(layout: Layout, fields: list[Any]) -> Any:
+    """The batch. Lists of numbers become arrays only now, so that each batch promotes its own."""
+    for number, field in enumerate(fields):
+        if type(field) is list and layout.types[number].dtype == "numbers":
+            fields[number] = numbers_to_array(field, layout.structure.paths()[number])
+    return layout.structure.build(fields)

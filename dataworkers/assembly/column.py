@@ -1,0 +1,184 @@
+"""One field across several rows: the rules by which its values may be joined."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.axes import stacking_axis
+from dataworkers.errors import BatchError
+from dataworkers.scope import Indices
+
+_EXACT_IN_FLOAT64 = 2**53
+
+
+class Column(NamedTuple):
+    """A field's value in each row, and enough about them to word an error."""
+
+    path: tuple[Any, ...]
+    values: Sequence[Any]
+    indices: Indices
+
+    def refuse(self, rows: tuple[int, int], one: str, other: str, fix: str) -> NoReturn:
+        raise BatchError(
+            f"{nest.name_field(self.path)} {one} in item {self.indices[rows[0]]} but {other} in "
+            f"item {self.indices[rows[1]]}; {fix}"
+        )
+
+
+def numbers_to_array(numbers: Sequence[Any], path: tuple[Any, ...]) -> NDArray[Any]:
+    """Python numbers as bool, int64, float64 or complex128, refusing to round any of them."""
+    kinds = set(map(type, numbers))
+    if len(kinds) == 1 and issubclass(next(iter(kinds)), np.generic):
+        return np.array(numbers)
+    if any(issubclass(kind, (complex, np.complexfloating)) for kind in kinds):
+        dtype: Any = np.complex128
+    elif not kinds or any(issubclass(kind, (float, np.floating)) for kind in kinds):
+        dtype = np.float64
+    else:
+        dtype = np.bool_ if kinds <= {bool, np.bool_} else np.int64
+    if kinds != {int} and not kinds <= {bool, float}:
+        numbers = [int(n) if isinstance(n, np.integer) else n for n in numbers]
+        if dtype is not np.int64:
+            _refuse_rounding(numbers, path)
+    try:
+        return np.array(numbers, dtype)
+    except OverflowError:
+        raise BatchError(
+            f"{nest.name_field(path)} holds {max(numbers, key=abs)}, which does not fit int64; "
+            "return it as a NumPy value of a dtype that holds it, or as a string"
+        ) from None
+
+
+def _refuse_rounding(numbers: Sequence[Any], path: tuple[Any, ...]) -> None:
+    for number in numbers:
+        large = isinstance(number, int) and abs(number) > _EXACT_IN_FLOAT64
+        if large and (number.bit_length() > 1023 or int(float(number)) != number):
+            raise BatchError(
+                f"{nest.name_field(path)} mixes floats with {number}, which float64 would round; "
+                "return one type of number in this field"
+            )
+
+
+def widens(one: Any, other: Any) -> bool:
+    """Whether two dtypes are strings that differ only in width."""
+    kind = getattr(one, "kind", None)
+    return kind in ("U", "S") and kind == getattr(other, "kind", None)
+
+
+def refuse_masked(value: Any, path: tuple[Any, ...]) -> None:
+    masked = sys.modules.get("numpy.ma")
+    if masked is not None and isinstance(value, masked.MaskedArray):
+        raise BatchError(
+            f"{nest.name_field(path)} is a masked array, and joining would drop its mask; "
+            "return its data and its mask as two fields"
+        )
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, (str, bytes)):
+        return "an object"
+    if isinstance(value, (np.ndarray, np.generic, *nest.NUMBERS)):
+        return "an array"
+    if type(value) is list and nest.holds_numbers(value):
+        return "an array"
+    if nest.is_tensor(value):
+        return "a tensor"
+    return "an object" if nest.members(value) is None else "a nest"
+
+
+def _is_empty_list(value: Any) -> bool:
+    return type(value) is list and not value
+
+
+def as_arrays(column: Column) -> list[Any] | None:
+    """The values as arrays (or tensors) that agree in dtype, or None if they are objects."""
+    values = column.values
+    # An empty list has no dtype of its own, so it has no say.
+    telling = [row for row, value in enumerate(values) if not _is_empty_list(value)]
+    if not telling:
+        return [np.zeros(0) for _ in values]
+    first = telling[0]
+    kind = _kind(values[first])
+    for row in telling:
+        if _kind(values[row]) != kind:
+            column.refuse(
+                (first, row),
+                f"is {kind} ({type(values[first]).__name__})",
+                f"{_kind(values[row])} ({type(values[row]).__name__})",
+                "return the same kind of value in every item, or pass your own collate",
+            )
+    if kind in ("an object", "a nest"):
+        return None
+    arrays = list(values) if kind == "a tensor" else _convert(column)
+    model = arrays[first]
+    for row in telling:
+        dtype = arrays[row].dtype
+        if dtype != model.dtype and not widens(dtype, model.dtype):
+            column.refuse(
+                (first, row), f"has dtype {model.dtype}", str(dtype), "cast it to one dtype"
+            )
+    if len(telling) < len(values):
+        shape = (0, *model.shape[1:])
+        empty = model.new_zeros(shape) if kind == "a tensor" else np.zeros(shape, model.dtype)
+        arrays = [empty if _is_empty_list(v) else a for v, a in zip(values, arrays, strict=True)]
+    return arrays
+
+
+def _convert(column: Column) -> list[Any]:
+    """Arrays for a column's values. Its Python numbers are promoted together."""
+    numbers: list[Any] = []
+    for value in column.values:
+        if type(value) is list:
+            numbers += value
+        elif not isinstance(value, (np.ndarray, np.generic)):
+            numbers.append(value)
+    promoted = numbers_to_array(numbers, column.path)
+    arrays = []
+    used = 0
+    for value in column.values:
+        if type(value) is list:
+            arrays.append(promoted[used : used + len(value)])
+            used += len(value)
+        elif isinstance(value, (np.ndarray, np.generic)):
+            refuse_masked(value, column.path)
+            arrays.append(np.asarray(value))
+        else:
+            arrays.append(promoted[used, ...])
+            used += 1
+    return arrays
+
+
+def stack(column: Column, axis: int) -> Any:
+    """The values along a new batch axis, in fresh memory; objects in a list."""
+    values = column.values
+    kinds = set(map(type, values))
+    if kinds <= nest.PLAIN_NUMBERS or (len(kinds) == 1 and isinstance(values[0], np.number)):
+        stacking_axis(axis, 0, column.path)
+        return numbers_to_array(values, column.path)
+    if kinds == {np.ndarray} and len({value.dtype for value in values}) == 1:
+        arrays: Sequence[Any] | None = values
+    else:
+        arrays = as_arrays(column)
+    if arrays is None:
+        return list(values)
+    shape = arrays[0].shape
+    for row, array in enumerate(arrays):
+        if array.shape != shape:
+            column.refuse(
+                (0, row),
+                f"has shape {tuple(shape)}",
+                str(tuple(array.shape)),
+                "give every item the same shape, or pad them with collate=dw.Pad()",
+            )
+    axis = stacking_axis(axis, len(shape), column.path)
+    if not isinstance(arrays[0], np.ndarray):
+        return sys.modules["torch"].stack(list(arrays), axis).contiguous()
+    if axis == 0 and arrays[0].dtype.kind != "O":
+        return np.array(arrays, order="C")  # the same result as np.stack, several times sooner
+    return np.ascontiguousarray(np.stack(arrays, axis))

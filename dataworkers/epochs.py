@@ -1,0 +1,146 @@
+"""Which epoch a loader is in, and what becomes of the work in flight when that changes."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from dataworkers import state as state_format
+from dataworkers.engine.supply import FetcherSupply
+from dataworkers.engine.window import Window
+from dataworkers.errors import StateError
+from dataworkers.messages import Failure
+from dataworkers.options import Options
+from dataworkers.pipeline import Pass, Pipeline
+from dataworkers.position import Position
+from dataworkers.sources import Fetcher, Indexed, Stream
+
+
+class Epochs:
+    """Knows nothing of threads. The feed calls it when no consumer can read."""
+
+    def __init__(self, options: Options) -> None:
+        self.pipeline = Pipeline(options)
+        self.current = Pass(Position(0, 0))
+        self._early: Pass | None = None  # the next epoch, with prefetch_next_epoch
+
+    @property
+    def over(self) -> bool:
+        """Whether the next loop begins another epoch."""
+        current, options = self.current, self.pipeline.options
+        if current.failure is not None:  # a one-shot iterator has no other epoch to offer
+            return isinstance(options.source, Fetcher) or not options.reads_once
+        return current.ended or (current.claimed and not options.reads_once)
+
+    @property
+    def upcoming(self) -> int:
+        return self.current.position.epoch + self.over
+
+    def move_to(self, epoch: int) -> None:
+        current, early, pipeline = self.current, self._early, self.pipeline
+        if epoch == current.position.epoch and not self.over:
+            return
+        self._early = None
+        opened = current.window is not None or current.order is not None
+        if pipeline.options.reads_once and opened and not current.ended:
+            # What was fetched cannot be had again, so the same rows go on under a new number.
+            if current.window is None or not isinstance(pipeline.options.source, Fetcher):
+                current.position.epoch = epoch
+                return
+            self.current = Pass(Position(epoch, epoch), current.window)
+            pipeline.carry_over(current.window, self.current.position)
+        elif (
+            early is not None
+            and early.position.epoch == epoch
+            and early.position.length in (None, pipeline.source_length())
+        ):
+            self.current = early
+        else:
+            self.current = Pass(Position(epoch, epoch))
+        current.window = current.order = None
+
+    def windows(self) -> list[Window]:
+        """What the workers should work on, opened if need be."""
+        current, options = self.current, self.pipeline.options
+        if current.failure is not None:
+            return []
+        runs = [] if current.ended else [current]
+        if options.prefetch_next_epoch and options.workers:
+            following = current.position.epoch + 1
+            self._early = self._early or Pass(Position(following, following))
+            runs.append(self._early)
+        windows = []
+        for run in runs:
+            run.window = run.window or self.pipeline.open(run)
+            windows.append(run.window)
+        return windows
+
+    def shed(self) -> None:
+        """Free whatever can be fetched again."""
+        for run in (self.current, self._early):
+            if run is not None and (self.pipeline.refetches or run.ended):
+                run.window = None
+
+    def resize(self, batch_size: int | None) -> None:
+        current, pipeline = self.current, self.pipeline
+        options = pipeline.options.resized(batch_size)
+        under_way = not current.ended and current.failure is None
+        sliced = isinstance(options.source, Indexed)
+        if under_way and current.position.step and options.per_rank and sliced:
+            raise ValueError(
+                "with shard and ordered=False, the ranks are at different places in the epoch, so "
+                "batch_size cannot change in the middle of it; assign it between epochs"
+            )
+        goes_on = under_way or (not current.ended and isinstance(options.source, Fetcher))
+        if goes_on and current.window is not None and not pipeline.refetches:
+            pipeline.recut(current.window, options)
+        pipeline.options = options
+        self.shed()
+        if not pipeline.refetches:
+            self._early = None
+
+    def set_workers(self, count: int) -> None:
+        pipeline, window = self.pipeline, self.current.window
+        pipeline.options = dataclasses.replace(pipeline.options, workers=count)
+        pipeline.make_room_for(count)
+        if window is not None and isinstance(window.supply, FetcherSupply):
+            window.supply.workers = count
+
+    def position(self) -> Position:
+        """A copy of where a resumed run would start."""
+        position = self.current.position
+        if self.current.ended:
+            return Position(position.epoch + 1, position.epoch + 1)
+        return position.copy()
+
+    def parse(self, state: Any) -> Pass:
+        """The pass that `state` describes. Changes nothing, so a bad state does no harm."""
+        pipeline = self.pipeline
+        run = Pass(state_format.load(pipeline.options, state, pipeline.source_length()))
+        stream = pipeline.stream
+        if stream is not None and stream.used_up and run.position.bookmark is None:
+            raise StateError(
+                f"the {stream.role} is an iterator that has already been read from, so it cannot "
+                "be replayed; load the state before the loader starts, with a fresh iterator"
+            )
+        pipeline.check(run)
+        return run
+
+    def resume(self, run: Pass) -> None:
+        previous, self.current, self._early = self.current, run, None
+        previous.window = previous.order = None
+
+    def after_fork(self) -> Epochs:
+        """The same position for a child process, without the work that its parent has in flight."""
+        options, stream = self.pipeline.options, self.pipeline.stream
+        if isinstance(options.source, Stream):
+            options = dataclasses.replace(options, source=Stream(options.source.origin))
+        child = Epochs(options)
+        child.current = dataclasses.replace(self.current, window=None, order=None)
+        if stream is not None and stream.used_up:
+            error = RuntimeError(
+                f"the {stream.role} is an iterator that the parent process was reading when it "
+                "forked; make the loader in the child, or pass something that can be read again"
+            )
+            child.current = Pass(self.current.position, failure=Failure(error, None, "a fork"))
+        return child

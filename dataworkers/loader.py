@@ -1,0 +1,238 @@
+"""`Loader`, the public handle."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataworkers import lifetime
+from dataworkers.errors import EndOfData, FetchTimeout, Stopped
+from dataworkers.feed import Feed
+from dataworkers.messages import Batch
+from dataworkers.options import Last, Options, seconds, word
+from dataworkers.pipeline import Pass
+from dataworkers.sources import classify
+from dataworkers.stats import Stats
+
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Info:
+    """Where a batch comes from."""
+
+    epoch: int
+    step: int
+    indices: NDArray[np.int64] | None
+    """Each row's position in the source, or -1 for filler. None for `Chunks` and `Fetcher`."""
+    mask: NDArray[np.bool_]
+    """True for real rows."""
+
+
+class Loader:
+    """Batches from `source`, made ahead of the consumer by workers.
+
+    Every row is delivered exactly once in an epoch. With `ordered=True`, the batches are the same
+    for any number of workers, except from a `Fetcher`. A delivered batch belongs to the consumer.
+    An exception in user code is raised to the consumer, and again on every later read of that
+    epoch. Dropping the loader ends its workers.
+
+    Args:
+        source: `Arrays`, `Chunks`, `Fetcher`, an array, an object with `__len__` and
+            `__getitem__`, an iterable or a generator function.
+        batch_size: Rows in a batch. None passes items through as they come.
+        batch_axes: The batch axis: an int, or one for each field.
+        last: The short final batch: "keep" (the default), "drop" or "pad". It must be stated
+            with `shard` and `batch_size`.
+        batching: An iterable of lists of indices, in place of `batch_size`.
+        map: Runs on each item of the source.
+        collate: Turns a list of samples into a batch.
+        transform: Runs on each batch.
+        shuffle: True for a new order each epoch, or the size of a shuffle buffer.
+        seed: Keys the shuffle and `rng()`.
+        sampler: An iterable of indices, in place of `shuffle`.
+        ordered: False delivers what is ready first.
+        shard: `(rank, world_size)`, or "auto" to read them from the launcher.
+        workers: A count, or "auto" (the default, but 2 for a `Fetcher`). 0 runs in the caller.
+        worker_context: Gives a context manager that each worker enters; see `context()`.
+        buffer_batches: The most batches (or chunks) fetched and not delivered.
+        buffer_bytes: The most bytes fetched and not delivered.
+        timeout: The longest wait for one batch, in seconds. None sets no limit.
+        max_skips: How many failed items an epoch may step over.
+        prefetch_next_epoch: Start on the next epoch before this one has been delivered.
+        name: For errors, threads, logs and the coordinator.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int | None = None,
+        *,
+        batch_axes: Any = 0,
+        last: Last | None = None,
+        batching: Iterable[Iterable[int]] | None = None,
+        map: Callable[[Any], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        shuffle: bool | int = False,
+        seed: int = 0,
+        sampler: Iterable[int] | None = None,
+        ordered: bool = True,
+        shard: tuple[int, int] | Literal["auto"] | None = None,
+        workers: int | Literal["auto"] | None = None,
+        worker_context: Callable[[int], AbstractContextManager[Any]] | None = None,
+        buffer_batches: int | None = None,
+        buffer_bytes: int = 2**30,
+        timeout: float | None = 600.0,
+        max_skips: int = 0,
+        prefetch_next_epoch: bool = False,
+        name: str | None = None,
+    ) -> None:
+        given = {key: value for key, value in locals().items() if key not in ("self", "source")}
+        if name is None:
+            given["name"] = f"loader-{next(_numbers)}"
+        self._feed = Feed(Options.checked(classify(source), given))
+
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch. After a `break`, the next loop begins the next epoch.
+
+        A `Fetcher` or a one-shot iterator just goes on. So does any source after a timeout, a
+        stop or a Ctrl-C that interrupted the loop's wait.
+        """
+        return _Loop(self._feed, False)
+
+    def with_info(self) -> Iterator[tuple[Any, Info]]:
+        """One epoch, as `(batch, info)`."""
+        return _Loop(self._feed, True)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """The next batch. Safe from several threads; starts the workers if they never ran.
+
+        Raises:
+            EndOfData: At an epoch's end, until a loop begins or `epoch` is assigned.
+            Stopped: After `stop()`.
+            FetchTimeout: After `timeout` seconds (by default the loader's). Nothing is lost.
+        """
+        batch = self._feed.read(None, None if timeout is None else seconds("timeout", timeout))
+        if batch is None:
+            raise EndOfData(f"{self.name} is at the end of an epoch; set_epoch(n) begins another")
+        return batch.value
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch on this rank. `TypeError` if that cannot be known."""
+        return self._feed.epochs.pipeline.steps()
+
+    def __bool__(self) -> bool:
+        return True  # or `if loader:` would ask for a length that it may not have
+
+    @property
+    def name(self) -> str:
+        return self._feed.name
+
+    @property
+    def batch_size(self) -> int | None:
+        """Assigning it holds from the next batch, and no row is lost or repeated."""
+        return self._feed.options.batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int | None) -> None:
+        self._feed.resize(size)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next loop runs. Assigning another value starts that one afresh."""
+        return self._feed.epochs.upcoming
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._feed.set_epoch(word("epoch", epoch))
+
+    def start(self) -> None:
+        """Start fetching ahead, from where the loader stands. Harmless if it is running."""
+        self._feed.start()
+
+    def stop(self, timeout: float | None = 5.0) -> bool:
+        """End the workers, keeping the position, and wake blocked consumers with `Stopped`.
+
+        Returns whether every worker ended within `timeout` seconds, and logs those that did not.
+        """
+        return lifetime.stop_all([self._feed], seconds("timeout", timeout))
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has been delivered, as small plain JSON. `StateError` if it cannot be exact."""
+        return self._feed.save()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go to a saved position; the next loop finishes its epoch.
+
+        A state that is damaged or does not fit raises `StateError`, and changes nothing.
+        """
+        self._feed.load(state)
+
+    def stats(self) -> Stats:
+        return self._feed.stats()
+
+    def __repr__(self) -> str:
+        options = self._feed.options
+        return (
+            f"<Loader {self.name!r}: {type(options.source).__name__.lower()} source, "
+            f"batch_size={options.batch_size}, workers={options.workers}, epoch={self.epoch}, "
+            f"{'running' if self._feed.running else 'not running'}>"
+        )
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a Loader cannot be pickled or copied, as it owns workers; make another one and pass "
+            "it this one's state_dict()"
+        )
+
+
+class _Loop:
+    """Not a generator, which would end for good at the first timeout."""
+
+    def __init__(self, feed: Feed, with_info: bool) -> None:
+        self._feed = feed
+        self._with_info = with_info
+        self._pass: Pass | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        run = self._pass
+        if run is None:
+            run = self._pass = self._feed.begin_loop()
+        elif run.ended:
+            raise StopIteration
+        try:
+            batch = self._feed.read(run)
+        except (FetchTimeout, Stopped, KeyboardInterrupt):
+            run.claimed = False  # this was no `break`, so another loop takes up the same epoch
+            raise
+        run.claimed = True
+        if batch is None:
+            raise StopIteration
+        return (batch.value, _info(batch)) if self._with_info else batch.value
+
+
+def _info(batch: Batch) -> Info:
+    if batch.indices is None:
+        return Info(batch.epoch, batch.step, None, np.arange(batch.slots) < batch.rows)
+    indices = np.array(batch.indices, np.int64)
+    return Info(batch.epoch, batch.step, indices, indices >= 0)

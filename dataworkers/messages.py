@@ -1,0 +1,146 @@
+"""The values that pass between plans, jobs, the window and the consumer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any, NamedTuple, Protocol
+
+from dataworkers.errors import EndOfData, WorkerError
+from dataworkers.scope import Indices, Scope
+
+
+class Job(Protocol):
+    """Work for one worker. It holds no lock while it runs, and may call user code."""
+
+    def run(self, recipe: Any, scope: Scope) -> Any: ...
+
+
+class Abandoned(BaseException):
+    """A job gave up because its scope was abandoned. It can be run again from its start."""
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    traceback: TracebackType | None
+    where: str
+    remark: str = ""
+
+    @classmethod
+    def caught(cls, error: BaseException, where: str) -> Failure:
+        """Wrap whatever a consumer's loop could mistake for the end of the data or the program."""
+        cause = error
+        if type(error) is RuntimeError and isinstance(error.__cause__, StopIteration):
+            cause = error.__cause__  # it escaped through a generator
+        if isinstance(cause, (StopIteration, StopAsyncIteration, EndOfData)):
+            hint = "only a Fetcher or Chunks function ends the data, by raising dw.EndOfData"
+        elif isinstance(cause, (SystemExit, GeneratorExit)):
+            hint = "user code cannot end a worker"
+        else:
+            return cls(error, error.__traceback__, where)
+        wrapped = WorkerError(f"{where} raised {cause!r}; {hint}")
+        wrapped.__cause__ = cause
+        return cls(wrapped, None, where)
+
+
+class Skip(NamedTuple):
+    """A failure that may be stepped over. `place` is None if a batch covers its slot as filler."""
+
+    place: int | None
+    item: int | None
+    failure: Failure
+
+
+class Empty(NamedTuple):
+    """An item that turned out to hold no rows."""
+
+    place: int
+
+
+class Dropped(NamedTuple):
+    """Rows left out at the end of an epoch."""
+
+    rows: int
+
+
+class Bookmark(NamedTuple):
+    """A stream's own state, taken when the items before `place` had been read."""
+
+    place: int
+    state: Any
+
+
+@dataclass(slots=True)
+class Coverage:
+    """What delivering a batch adds to the position."""
+
+    spans: list[tuple[int, int]] = field(default_factory=list)  # whole items, by place
+    parts: list[tuple[int, int, int, int]] = field(default_factory=list)  # place, start, stop, rows
+    digest: tuple[int, int] | None = None  # of a sampler's indices, up to a place
+    carry: Any = None  # what the grouper needs to go on from here
+
+
+@dataclass(slots=True)
+class Batch:
+    value: Any
+    rows: int  # real ones
+    slots: int  # filler included
+    indices: Indices | None  # -1 for filler
+    nbytes: int
+    coverage: Coverage | None
+    epoch: int = 0  # these two are set on delivery
+    step: int = 0
+
+
+@dataclass(slots=True)
+class Fetched:
+    """What came of one fetch: rows for the grouper, and notices, in the order they arose."""
+
+    entries: list[Any]
+    items: int = 0  # its share of the buffer
+    rows: int = 0
+    nbytes: int = 0
+    ends: bool = False  # the source, or this worker of a Fetcher, has no more
+    idle: bool = False  # a Fetcher had nothing yet
+
+
+class Ready(NamedTuple):
+    """A job whose outcome is already known, and that only needs its turn in the order."""
+
+    outcome: Fetched
+
+    def run(self, recipe: Any, scope: Scope) -> Fetched:
+        return self.outcome
+
+
+class Hints(NamedTuple):
+    """What a plan is told each time that it is asked for more."""
+
+    delivered: int  # every place before this one has been delivered
+    grain: int  # how many items make a job worth a thread crossing
+
+
+class Planned(NamedTuple):
+    jobs: list[Job]
+    last: bool
+    bookmark: Bookmark | None = None
+
+
+class Plan(Protocol):
+    """Says what to fetch. Only one worker reads it at a time."""
+
+    def read(self, scope: Scope, hints: Hints) -> Planned: ...
+
+
+class Grouper(Protocol):
+    """Decides which fetched rows make which batch. Runs under the lock, so it copies nothing."""
+
+    @property
+    def dropped_rows(self) -> int: ...
+
+    def add(self, entry: Any) -> None: ...
+
+    def cut(self) -> Job | Batch | None:
+        """The next batch, or the job that makes it; None until more is added."""
+
+    def end(self) -> None: ...

@@ -1,0 +1,251 @@
+"""A loader's options, checked once and then frozen."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dataworkers.assembly import nest
+from dataworkers.machine import launcher_shard, usable_cores
+from dataworkers.sources import (
+    Chunks,
+    Fetcher,
+    Indexed,
+    Source,
+    Stream,
+    check_callable,
+    check_flag,
+    whole_number,
+)
+
+Last = Literal["keep", "drop", "pad"]
+MAX_WORKERS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Built by `checked`, which is the only code that sees options as the user gave them."""
+
+    source: Source
+    batch_size: int | None
+    batch_axes: Any
+    last: Last
+    batching: Any
+    map: Callable[[Any], Any] | None
+    collate: Callable[[list[Any]], Any] | None
+    transform: Callable[[Any], Any] | None
+    shuffle: bool
+    shuffle_buffer: int
+    seed: int
+    sampler: Iterable[int] | None
+    ordered: bool
+    sharded: bool
+    rank: int
+    world_size: int
+    workers: int
+    worker_context: Callable[[int], AbstractContextManager[Any]] | None
+    buffer_batches: int | None
+    buffer_bytes: int
+    timeout: float
+    max_skips: int
+    prefetch_next_epoch: bool
+    name: str
+
+    @classmethod
+    def checked(cls, source: Source, given: dict[str, Any]) -> Options:
+        values: dict[str, Any] = {**given, "source": source}
+        for name in ("batch_size", "buffer_batches"):
+            if values[name] is not None:
+                values[name] = whole_number(name, values[name], 1, ", or None")
+        for name, least in (("buffer_bytes", 1), ("max_skips", 0)):
+            values[name] = whole_number(name, values[name], least)
+        for name in ("ordered", "prefetch_next_epoch"):
+            check_flag(name, values[name])
+        for name, parameter in (
+            ("map", "item"),
+            ("collate", "samples"),
+            ("transform", "batch"),
+            ("worker_context", "worker_id"),
+        ):
+            if values[name] is not None:
+                check_callable(name, values[name], parameter)
+        for name, kind in (("sampler", "indices"), ("batching", "lists of indices")):
+            value = values[name]
+            if value is not None and (not isinstance(value, Iterable) or isinstance(value, str)):
+                raise TypeError(f"{name} must be an iterable of {kind}, or None, not {value!r}")
+        if not isinstance(values["name"], str) or not values["name"]:
+            raise TypeError(f"name must be a string that is not empty, not {values['name']!r}")
+        values["seed"] = word("seed", values["seed"])
+        values["timeout"] = seconds("timeout", values["timeout"], zero=False)
+        values["batch_axes"] = _axes(values["batch_axes"])
+        values["workers"] = _workers(values["workers"], source)
+        values["shuffle"], values["shuffle_buffer"] = _shuffle(values["shuffle"], source)
+        shard = values.pop("shard")
+        if shard is not None and isinstance(source, Fetcher):
+            raise _needs_chunks("shard")
+        values["sharded"] = shard is not None
+        values["rank"], values["world_size"] = _shard(shard)
+        values["last"] = _last(values["last"], shard is not None and values["batch_size"])
+        return cls(**values)
+
+    def resized(self, batch_size: int | None) -> Options:
+        if batch_size is not None:
+            batch_size = whole_number("batch_size", batch_size, 1, ", or None")
+        return dataclasses.replace(self, batch_size=batch_size)
+
+    def __post_init__(self) -> None:
+        """Refuse combinations, so that no option is silently ignored."""
+        indexed = isinstance(self.source, Indexed)
+        for name in ("sampler", "batching"):
+            if getattr(self, name) is None:
+                continue
+            if isinstance(self.source, Fetcher):
+                raise _needs_chunks(name)
+            if not indexed:
+                raise ValueError(f"{name} gives indices, so it needs a source with __getitem__")
+            if self.shuffle:
+                raise ValueError(f"{name} gives the order itself; leave out shuffle")
+        if self.batching is not None and (self.batch_size or self.sampler is not None):
+            raise ValueError("batching takes the place of batch_size and sampler; leave them out")
+        if self.collate is not None:
+            if self.chunked:
+                raise ValueError(
+                    "collate joins samples, but this source gives chunks; use transform"
+                )
+            if self.batch_axes != 0:
+                raise ValueError("your collate lays the batch out, so leave out batch_axes")
+        if self.batch_size is None and self.batching is None:
+            if self.collate is not None:
+                raise ValueError("collate needs batch_size or batching; for single items use map")
+            if self.chunked and self.shuffle_buffer:
+                raise ValueError("shuffle=N mixes the rows of chunks, so it needs a batch_size")
+        if self.batch_size is None and self.last != "keep" and not (indexed and self.sharded):
+            raise ValueError(f"last={self.last!r} needs a batch_size to tell what a short batch is")
+        if self.prefetch_next_epoch and self.reads_once:
+            raise ValueError(
+                "prefetch_next_epoch needs a source that can be read again from its start, which "
+                "a Fetcher or a one-shot iterator cannot; leave it out"
+            )
+
+    @property
+    def per_rank(self) -> bool:
+        """Whether a position means something only to the rank that reached it."""
+        return self.world_size > 1 and not (self.ordered and isinstance(self.source, Indexed))
+
+    @property
+    def closes_gaps(self) -> bool:
+        """Whether later rows take the place of skipped ones, rather than filler."""
+        return self.max_skips > 0 and not self.sharded and self.batching is None
+
+    @property
+    def chunked(self) -> bool:
+        return isinstance(self.source, (Fetcher, Chunks))
+
+    @property
+    def reads_once(self) -> bool:
+        """Whether what was fetched for an abandoned epoch could never be had again."""
+        if isinstance(self.source, Stream):
+            return self.source.one_shot
+        orders = (self.sampler, self.batching)
+        return isinstance(self.source, Fetcher) or any(hasattr(o, "__next__") for o in orders)
+
+
+def seconds(name: str, value: Any, zero: bool = True) -> float:
+    least = "0 or more" if zero else "more than 0"
+    wanted = f"{name} must be {least} seconds, or None for no limit, not {value!r}"
+    if value is None:
+        return math.inf
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(wanted)
+    if not (float(value) > 0 or (zero and value == 0)):
+        raise ValueError(wanted)
+    return float(value)
+
+
+def word(name: str, value: Any) -> int:
+    """A number that can key a shuffle."""
+    number = whole_number(name, value, 0)
+    if number >= 2**64:
+        raise ValueError(f"{name} must be below 2**64, not {value!r}")
+    return number
+
+
+def _needs_chunks(option: str) -> ValueError:
+    return ValueError(
+        f"a Fetcher's chunks have no fixed order, so {option} cannot apply; number them and use "
+        "dw.Chunks(fn, count)"
+    )
+
+
+def _axes(axes: Any) -> Any:
+    if hasattr(axes, "__index__") and not isinstance(axes, bool):
+        return int(axes)
+    if isinstance(axes, (tuple, list)) and axes:
+        return tuple(map(_axes, axes))
+    inside = nest.members(axes)
+    if inside is not None and inside[0]:
+        return {key: _axes(inner) for key, inner in zip(*inside, strict=True)}
+    raise TypeError(f"batch_axes must be an int, or one per field such as (1, 1, 0), not {axes!r}")
+
+
+def _workers(workers: Any, source: Source) -> int:
+    if workers is None and isinstance(source, Fetcher):
+        return 2
+    if workers is None or (isinstance(workers, str) and workers == "auto"):
+        return usable_cores()
+    count = whole_number("workers", workers, 0, ', or "auto"')
+    if count > MAX_WORKERS:
+        raise ValueError(f"workers must be at most {MAX_WORKERS}, not {count}")
+    return count
+
+
+def _shuffle(shuffle: Any, source: Source) -> tuple[bool, int]:
+    """Whether to shuffle, and through a buffer of what size."""
+    try:
+        check_flag("shuffle", shuffle)
+        buffer = 0
+    except TypeError:
+        buffer = whole_number("shuffle", shuffle, 1, " (a buffer's size), or True or False")
+    if not shuffle:
+        return False, 0
+    if isinstance(source, Fetcher):
+        raise _needs_chunks("shuffle")
+    if isinstance(source, Stream) and not buffer:
+        raise ValueError("a stream is shuffled through a buffer: give its size, as in shuffle=1000")
+    if isinstance(source, Chunks) and source.count is None:
+        raise ValueError(
+            "shuffle needs to know how many chunks there are: use dw.Chunks(fn, count)"
+        )
+    if isinstance(source, Indexed) and buffer:
+        raise ValueError("an indexed source is shuffled whole, with no buffer: use shuffle=True")
+    return True, buffer
+
+
+def _shard(shard: Any) -> tuple[int, int]:
+    if shard is None:
+        return 0, 1
+    if isinstance(shard, str) and shard == "auto":
+        shard = launcher_shard()
+    if not isinstance(shard, (tuple, list)) or len(shard) != 2:
+        raise TypeError(f'shard must be (rank, world_size), "auto" or None, not {shard!r}')
+    rank = whole_number("shard's rank", shard[0], 0)
+    world_size = whole_number("shard's world_size", shard[1], 1)
+    if rank >= world_size:
+        raise ValueError(f"shard's rank must be below its world_size, not {rank} of {world_size}")
+    return rank, world_size
+
+
+def _last(last: Any, must_state: Any) -> Any:
+    if last is None and must_state:
+        raise ValueError(
+            'with shard and batch_size, say what the short final batch becomes: last="pad" (every '
+            'row, equal steps; use info.mask), "drop" (equal steps) or "keep" (steps may differ)'
+        )
+    if last is not None and (not isinstance(last, str) or last not in ("keep", "drop", "pad")):
+        raise ValueError(f'last must be "keep", "drop" or "pad", not {last!r}')
+    return last or "keep"

@@ -1,0 +1,89 @@
+"""Keyed shuffles that need no table.
+
+They use integer arithmetic only, not NumPy's generators, whose streams may change between
+versions. Saved states depend on every constant here.
+"""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import struct
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SORTED_UP_TO = 1 << 14
+_ROUNDS = 6
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MIX_A = np.uint64(0xBF58476D1CE4E5B9)
+_MIX_B = np.uint64(0x94D049BB133111EB)
+
+
+class Use(enum.IntEnum):
+    """Keeps the shuffles of one epoch independent of each other."""
+
+    ORDER = 0
+    BUFFER_SLOTS = 1
+    BUFFER_REST = 2
+    POOL = 3
+
+
+def make_key(use: Use, *numbers: int) -> int:
+    packed = struct.pack(f"<{len(numbers) + 1}Q", use, *numbers)
+    return int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest(), "little")
+
+
+def random_words(key: int, start: int, stop: int) -> NDArray[np.uint64]:
+    """Words `start` to `stop` of the SplitMix64 sequence seeded with `key`. No two are equal."""
+    words: NDArray[np.uint64] = np.arange(start + 1, stop + 1, dtype=np.uint64)
+    words = words * _GOLDEN + np.uint64(key)
+    words = (words ^ (words >> np.uint64(30))) * _MIX_A
+    words = (words ^ (words >> np.uint64(27))) * _MIX_B
+    words ^= words >> np.uint64(31)
+    return words
+
+
+class Permutation:
+    """A shuffle of `range(size)`, any stretch of which costs only its own length.
+
+    A Feistel network mixes too little on a few bits, so small sizes sort random words instead.
+    """
+
+    def __init__(self, size: int, key: int) -> None:
+        self._size = size
+        self._key = key
+        self._table: NDArray[np.int64] | None = None
+
+    def take(self, start: int, stop: int) -> NDArray[np.int64]:
+        if self._size <= _SORTED_UP_TO:
+            if self._table is None:
+                self._table = np.argsort(random_words(self._key, 0, self._size)).astype(np.int64)
+            return self._table[start:stop]
+        values = self._encipher(np.arange(start, stop, dtype=np.uint64))
+        # The cipher permutes a power of two. Following a cycle until it is back in range turns
+        # that into a permutation of the range.
+        size = np.uint64(self._size)
+        outside = np.flatnonzero(values >= size)
+        while len(outside):
+            again = self._encipher(values[outside])
+            values[outside] = again
+            outside = outside[again >= size]
+        return values.view(np.int64)
+
+    def _encipher(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        bits = (self._size - 1).bit_length()
+        left_bits, right_bits = bits - bits // 2, bits // 2
+        left = values >> np.uint64(right_bits)
+        right = values & np.uint64((1 << right_bits) - 1)
+        for round_key in random_words(self._key, 0, _ROUNDS):
+            mixed = right + round_key
+            mixed *= _MIX_A
+            mixed ^= mixed >> np.uint64(32)
+            mixed *= _MIX_B
+            mixed >>= np.uint64(64 - left_bits)
+            mixed ^= left
+            left, right = right, mixed
+            left_bits, right_bits = right_bits, left_bits
+        right |= left << np.uint64(right_bits)
+        return right

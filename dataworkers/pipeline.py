@@ -1,0 +1,234 @@
+"""Puts together the plan, grouper and window that a loader's options call for."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly.rebatch import ChunkRebatcher, Mixer, Passthrough, Piece, Rebatcher
+from dataworkers.engine.supply import FetcherSupply, PlanSupply, Turn
+from dataworkers.engine.window import Bounds, Rules, Window
+from dataworkers.messages import Failure, Grouper, Job
+from dataworkers.options import Options
+from dataworkers.permutation import Use, make_key
+from dataworkers.plan import ordered
+from dataworkers.plan.order import Computed, Order, Recorded, RecordedLists
+from dataworkers.plan.stream import StreamPlan
+from dataworkers.position import ENDLESS, Position
+from dataworkers.sources import Chunks, Fetcher, Indexed, Stream
+from dataworkers.work.chunks import CallFetcher, FinishChunks
+from dataworkers.work.recipe import Recipe
+from dataworkers.work.samples import FinishSamples
+
+_MOST_DONORS = 1024
+
+
+@dataclass(slots=True, eq=False)
+class Pass:
+    """One run through an epoch. Workers never refer to it."""
+
+    position: Position
+    window: Window | None = None
+    order: Order | None = None  # outlives the window if it records a sampler
+    claimed: bool = False  # by a loop, so that the next loop moves on
+    ended: bool = False
+    failure: Failure | None = None
+
+
+class Pipeline:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.recipe = Recipe(options)
+        self.bounds = Bounds(0, options.buffer_bytes, 0)
+        self.make_room_for(options.workers)
+        self.stream = options.source if isinstance(options.source, Stream) else None
+        for role in ("sampler", "batching"):
+            if getattr(options, role) is not None:
+                self.stream = Stream(getattr(options, role), role)
+        self._turn = Turn()
+
+    def make_room_for(self, workers: int) -> None:
+        self.bounds.workers = max(workers, 1)
+        self.bounds.batches = self.options.buffer_batches or max(4 * workers, 8)
+
+    @property
+    def refetches(self) -> bool:
+        """Whether a window can be dropped, and made again from its position."""
+        return isinstance(self.options.source, (Indexed, Chunks))
+
+    def source_length(self) -> int | None:
+        source = self.options.source
+        if isinstance(source, Indexed):
+            return len(source.dataset)
+        return source.count if isinstance(source, Chunks) else None
+
+    def steps(self) -> int:
+        """The batches of a whole epoch on this rank."""
+        options = self.options
+        length = self.source_length()
+        if length is None or (options.chunked and options.batch_size):
+            raise TypeError("this loader has no len(): its rows are not known until they are read")
+        if options.closes_gaps or (options.chunked and options.max_skips):
+            raise TypeError("this loader has no len(): with max_skips it depends on what fails")
+        if self.stream is not None:
+            if not isinstance(self.stream.origin, Sized):
+                raise TypeError(f"this loader has no len(), as its {self.stream.role} has none")
+            length = len(self.stream.origin)
+        size = options.batch_size or 1
+        steps, rest = divmod(length, size * options.world_size)
+        least = {"keep": size * options.rank, "pad": 0, "drop": rest}[options.last]
+        return steps + (rest > least)
+
+    def check(self, run: Pass) -> None:
+        """Compare a loaded position with a sampler now, if that runs no user code."""
+        if self.stream and isinstance(self.stream.origin, (list, tuple, range, np.ndarray)):
+            self._order(run.position).resume(run.position)
+
+    def open(self, run: Pass) -> Window:
+        """A window that delivers whatever `run` has not."""
+        source = self.options.source
+        if isinstance(source, Fetcher):
+            return self._fetcher_window(run.position)
+        if isinstance(source, Stream):
+            plan = StreamPlan(self.options, source, run.position.copy())
+            return self._sample_window(PlanSupply(plan, self._reading_turn()), run.position)
+        if run.position.length is None:
+            run.position.length = self.source_length()
+        start = run.position.copy()
+        order = run.order or self._order(start)
+        if self.stream is not None:
+            run.order = order
+
+        def supply(jobs: Iterator[Job]) -> PlanSupply:
+            return PlanSupply(ordered.OrderedPlan(jobs, order, start), self._reading_turn())
+
+        options = self.options
+        if isinstance(source, Chunks):
+            return self._chunk_window(
+                supply(ordered.chunk_fetches(options, order, start)), run.position
+            )
+        if options.closes_gaps and not self.recipe.gathers:
+            together = source.getitems is not None and options.batch_size is not None
+            jobs = ordered.sample_blocks(options, order, start, options.batch_size or 1, together)
+            return self._sample_window(supply(jobs), run.position)
+        batches = ordered.sliced_batches if options.batching is None else ordered.listed_batches
+        rules = Rules(options.ordered, options.ordered, options.max_skips, 1, None, False)
+        jobs = batches(options, order, start)
+        return Window(supply(jobs), Passthrough(), run.position, rules, self.bounds)
+
+    def _reading_turn(self) -> Turn:
+        """An abandoned epoch may still be inside the user's object, which then has to wait."""
+        return self._turn if self.stream and not self.stream.is_function else Turn()
+
+    def _order(self, position: Position) -> Order:
+        options = self.options
+        length = ENDLESS if position.length is None else position.length
+        donors = min(options.max_skips * options.world_size + 1, _MOST_DONORS)
+        if self.stream is not None:
+            kind = Recorded if options.batching is None else RecordedLists
+            return kind(self.stream, position.began, length, donors)
+        key = make_key(Use.ORDER, options.seed, position.began) if options.shuffle else None
+        return Computed(length, key, donors)
+
+    @property
+    def _keeps_inputs(self) -> bool:
+        """Whether undelivered batches can be cut again. User code may change rows in place."""
+        options = self.options
+        untouched = options.collate is None and options.transform is None
+        return untouched and options.batch_size is not None and not self.refetches
+
+    def _sample_window(self, supply: PlanSupply, position: Position) -> Window:
+        options = self.options
+        epoch, pad, lone = position.began, options.last == "pad", options.batch_size is None
+        grouper = Rebatcher(
+            options.batch_size or 1,
+            options.last == "drop",
+            lambda pieces, size: FinishSamples(epoch, pieces, None if lone else size, pad),
+        )
+        rules = Rules(
+            options.ordered,
+            options.ordered,
+            options.max_skips,
+            grouper.size,
+            None,
+            self._keeps_inputs,
+        )
+        return Window(supply, grouper, position, rules, self.bounds)
+
+    def _chunk_window(self, supply: PlanSupply, position: Position) -> Window:
+        options = self.options
+        epoch, pad = position.began, options.last == "pad"
+        # A pool that was left half delivered can only be made again in order.
+        in_order = options.ordered or position.carry is not None
+        grouper = self._chunk_grouper(
+            lambda pieces, size: FinishChunks(epoch, pieces, size, pad, None), position, in_order
+        )
+        return Window(supply, grouper, position, self._chunk_rules(in_order, in_order), self.bounds)
+
+    def _fetcher_window(self, position: Position) -> Window:
+        supply = FetcherSupply(self._calls(position), max(self.options.workers, 1))
+        grouper = self._chunk_grouper(self._fetcher_finish(position), position, False)
+        # Batches stay in order even if `ordered` is off, or a worker's chunks would not.
+        return Window(supply, grouper, position, self._chunk_rules(False, True), self.bounds)
+
+    def _calls(self, position: Position) -> Callable[[int], Job]:
+        epoch, size = position.began, self.options.batch_size
+        return lambda call: CallFetcher(epoch, call, size)
+
+    def _fetcher_finish(self, position: Position) -> Callable[[list[Piece], int], Job]:
+        epoch, pad, steps = position.began, self.options.last == "pad", itertools.count()
+        return lambda pieces, size: FinishChunks(epoch, pieces, size, pad, next(steps))
+
+    def _chunk_grouper(
+        self, finish: Callable[[list[Piece], int], Job], position: Position, in_order: bool
+    ) -> Grouper:
+        options = self.options
+        if options.batch_size is None:
+            return Passthrough()
+        cutting = (options.batch_size, options.last == "drop", finish)
+        if not options.shuffle_buffer:
+            return ChunkRebatcher(*cutting)
+        numbers = (options.seed, position.began, options.rank)
+
+        def key(place: int, row: int) -> int:
+            return make_key(Use.POOL, *numbers, place, row)
+
+        return Mixer(*cutting, options.shuffle_buffer, key, position.carry or 0, in_order)
+
+    def _chunk_rules(self, ordered_fetches: bool, ordered_batches: bool) -> Rules:
+        # A stated bound counts chunks. The default one lets small chunks fill several batches.
+        weigh: Callable[[int], int] = int if self.options.buffer_batches else bool
+        skips = self.options.max_skips
+        return Rules(ordered_fetches, ordered_batches, skips, 1, weigh, self._keeps_inputs)
+
+    def carry_over(self, window: Window, position: Position) -> None:
+        """Let a Fetcher's window go on in another epoch."""
+        assert isinstance(window.supply, FetcherSupply)
+        window.go_on(position)
+        window.supply.make_call = self._calls(position)
+        if isinstance(window.grouper, Rebatcher):
+            window.grouper.finish = self._fetcher_finish(position)
+
+    def recut(self, window: Window, options: Options) -> None:
+        """Change the batch size of a window whose rows cannot be fetched again."""
+        size = options.batch_size
+        if size is None or not window.rules.keeps_inputs:
+            raise ValueError(
+                "batch_size cannot change in the middle of this epoch: the rows of a Fetcher or "
+                "stream cannot be fetched again, and batches that went through collate or "
+                "transform, or batch_size=None, cannot be cut again; assign it between epochs"
+            )
+        self.options = options
+        grouper: Any = window.grouper
+        grouper.put_back([piece for job in window.recall() for piece in job.pieces])
+        grouper.size = size
+        if isinstance(window.supply, FetcherSupply):
+            window.supply.make_call = self._calls(window.position)
+        else:
+            assert isinstance(window.supply.plan, StreamPlan)
+            window.rules = window.rules._replace(unit=size)
+            window.supply.plan.align(window.position.done.prefix, size)

@@ -1,0 +1,158 @@
+"""What user code can ask about the call it is in: `context()` and `rng()`."""
+
+from __future__ import annotations
+
+import enum
+import struct
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = Sequence[int] | NDArray[np.int64]
+
+
+class Stage(enum.Enum):
+    """A kind of user code. The values key the random draws, so they must never change."""
+
+    WORKER_CONTEXT = -2
+    SAMPLER = -1
+    FETCH = 0
+    MAP = 1
+    GETITEMS = 2
+    COLLATE = 3
+    TRANSFORM = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """Where user code is running. `index` is None in a `Fetcher` and in code that gets a batch."""
+
+    epoch: int
+    index: int | None
+    worker_id: int
+    resource: Any
+
+
+class Scope:
+    """One worker's notes on what it is doing.
+
+    Moving to the next item is a single store to `row`, so `context()` and `rng()` cost nothing
+    until they are called.
+    """
+
+    __slots__ = (
+        "_drawing_for", "_generator", "_rank", "_seed", "abandoned", "epoch", "indices", "noun",
+        "offset", "places", "resource", "row", "stage", "worker_id",
+    )  # fmt: skip
+
+    def __init__(self, worker_id: int, seed: int, rank: int) -> None:
+        self.worker_id = worker_id
+        self.resource: Any = None
+        self.abandoned = False  # set by another thread: the result is no longer wanted
+        self._seed = seed
+        self._rank = rank
+        self._generator: np.random.Generator | None = None
+        self.begin(0, Stage.WORKER_CONTEXT, (0,), ())
+
+    def begin(
+        self,
+        epoch: int,
+        stage: Stage,
+        places: Sequence[int],
+        indices: Indices,
+        noun: str = "item",
+        offset: int = 0,
+    ) -> None:
+        """Start on items that have these `places` in the epoch and `indices` in the source.
+
+        `offset` tells apart pieces of work that begin at the same place.
+        """
+        self.epoch = epoch
+        self.stage = stage
+        self.places = places
+        self.indices = indices
+        self.noun = noun
+        self.offset = offset
+        self.row = 0
+        self._drawing_for: tuple[Stage, int] | None = None
+
+    @property
+    def index(self) -> int | None:
+        on_one_item = self.stage in (Stage.FETCH, Stage.MAP) and self.row < len(self.indices)
+        return int(self.indices[self.row]) if on_one_item else None
+
+    def describe(self) -> str:
+        """The work in hand, in words, such as "map of item 5"."""
+        if self.stage is Stage.WORKER_CONTEXT:
+            return f"worker_context of worker {self.worker_id}"
+        if self.stage is Stage.SAMPLER:
+            return "planning the order"
+        stage = "__getitems__" if self.stage is Stage.GETITEMS else self.stage.name.lower()
+        index = self.index
+        if index is not None:
+            return f"{stage} of {self.noun} {index}"
+        if not len(self.indices):
+            return f"{stage} of a chunk on worker {self.worker_id}"
+        return f"{stage} of {name_items(self.noun, self.indices)}"
+
+    def generator(self) -> np.random.Generator:
+        stage = self.stage
+        if stage.value < 0:
+            raise RuntimeError(
+                f"dw.rng() belongs to an item or a batch, and there is none in {self.describe()}; "
+                "seed a generator of your own there"
+            )
+        per_item = stage in (Stage.FETCH, Stage.MAP)
+        row = self.row if per_item else 0
+        if self._generator is None or self._drawing_for != (stage, row):
+            rank = 0 if per_item else self._rank
+            # Fixed-width words: no two keys can run together into the same entropy.
+            key = struct.pack(
+                "<6Q", self._seed, self.epoch, stage.value, self.places[row], self.offset, rank
+            )
+            words = np.frombuffer(key, "<u4").astype(np.uint32)
+            self._generator = np.random.Generator(np.random.PCG64(np.random.SeedSequence(words)))
+            self._drawing_for = (stage, row)
+        return self._generator
+
+
+def name_items(noun: str, indices: Indices) -> str:
+    if len(indices) == 1:
+        return f"{noun} {indices[0]}"
+    more = f", ... ({len(indices)} in all)" if len(indices) > 8 else ""
+    return f"{noun}s {', '.join(map(str, indices[:8]))}{more}"
+
+
+class _Current(threading.local):
+    scope: Scope | None = None
+
+
+current = _Current()
+
+
+def _scope(caller: str) -> Scope:
+    if current.scope is None:
+        raise RuntimeError(
+            f"dw.{caller}() works only in code that a loader calls: the source, map, collate or "
+            "transform. To try that code on your own thread, use dw.Loader(..., workers=0)"
+        )
+    return current.scope
+
+
+def context() -> Context:
+    """The epoch, item, worker and worker's resource of the call in progress."""
+    scope = _scope("context")
+    return Context(scope.epoch, scope.index, scope.worker_id, scope.resource)
+
+
+def rng() -> np.random.Generator:
+    """The random generator of the item or batch in hand; repeated calls continue it.
+
+    It depends only on the seed, the epoch, the stage and the place in the epoch's order. A
+    batch's generator also differs by rank.
+    """
+    return _scope("rng").generator()

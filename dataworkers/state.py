@@ -1,0 +1,178 @@
+"""A position as plain JSON. docs/state-format.md describes the format."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dataworkers.errors import StateError
+from dataworkers.messages import Bookmark
+from dataworkers.options import Options
+from dataworkers.position import Position, Ranges
+from dataworkers.sources import Fetcher, Indexed
+
+FORMAT = 1
+
+
+def save(options: Options, position: Position) -> dict[str, Any]:
+    bookmark = position.bookmark
+    state = {
+        "format": FORMAT,
+        **_identity(options, position.length),
+        "owner": _owner(options) if options.per_rank and position.step else None,
+        "epoch": position.epoch,
+        "began": position.began,
+        "step": position.step,
+        "skips": [options.rank, position.skips] if position.skips else None,
+        "done": position.done.spans(),
+        "parts": [[place, rows, done.spans()] for place, (rows, done) in position.parts.items()],
+        "digest": position.digest,
+        "carry": position.carry,
+        "stream": bookmark and [bookmark.place, _encode(bookmark.state)],
+    }
+    return {**json.loads(json.dumps(state)), "checksum": _checksum(state)}
+
+
+def load(options: Options, state: Any, length: int | None) -> Position:
+    identity = _identity(options, length)
+    _check_intact(state)
+    for key, own in identity.items():
+        if state.get(key) != own:
+            raise StateError(
+                f"the state was saved with {key}={state.get(key)!r}, but this loader has "
+                f"{key}={own!r}; build the loader as it was when the state was saved"
+            )
+    try:
+        position = Position(state["epoch"], state["began"], state["step"], length=length)
+        if state["skips"] and state["skips"][0] == options.rank:
+            position.skips = state["skips"][1]
+        position.done = Ranges(state["done"])
+        position.parts = {place: (rows, Ranges(done)) for place, rows, done in state["parts"]}
+        position.digest = state["digest"] and (state["digest"][0], state["digest"][1])
+        position.carry = state["carry"]
+        if state["stream"]:
+            position.bookmarks = [Bookmark(state["stream"][0], _decode(state["stream"][1]))]
+        _check_owner(options, state["owner"], position)
+    except StateError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise StateError(f"the state is damaged ({error!r}); load another checkpoint") from None
+    return position
+
+
+def _identity(options: Options, length: int | None) -> dict[str, Any]:
+    """What gives the places of a position their meaning."""
+    if isinstance(options.source, Fetcher):
+        raise StateError(
+            "a Fetcher's chunks have no fixed order, so it has no state to save or load; number "
+            "them and use dw.Chunks(fn, count)"
+        )
+    return {
+        "source": type(options.source).__name__.lower(),
+        "length": length,
+        "seed": options.seed,
+        "shuffle": options.shuffle,
+        "shuffle_buffer": options.shuffle_buffer,
+        "sampler": options.sampler is not None,
+        "batching": None if options.batching is None else "lists",
+    }
+
+
+def _owner(options: Options) -> list[int | None]:
+    sliced = isinstance(options.source, Indexed) and options.batching is None
+    return [options.rank, options.world_size, options.batch_size if sliced else None]
+
+
+def _check_owner(options: Options, owner: Any, position: Position) -> None:
+    if owner is None and (not position.step or isinstance(options.source, Indexed)):
+        return
+    rank, world_size, batch_size = owner or (0, 1, None)
+    if (rank, world_size) != (options.rank, options.world_size):
+        raise StateError(
+            f"the state belongs to rank {rank} of {world_size}, not to rank {options.rank} of "
+            f"{options.world_size}; save one state for each rank, or save between epochs (only "
+            "an ordered, indexed source shares one mid-epoch state among ranks)"
+        )
+    if batch_size != _owner(options)[2]:
+        raise StateError(
+            f"with shard and ordered=False, the rest of an epoch needs batch_size={batch_size}, "
+            "as when the state was saved; change it between epochs"
+        )
+
+
+def _check_intact(state: Any) -> None:
+    if not isinstance(state, Mapping) or type(state.get("format")) is not int:
+        found = (
+            "a dict with no format number" if isinstance(state, Mapping) else type(state).__name__
+        )
+        raise StateError(
+            f"this is not a loader's state but {found}; pass what state_dict() returned"
+        )
+    if state["format"] > FORMAT:
+        raise StateError(
+            f"the state has format {state['format']}, which is newer than this release's format "
+            f"{FORMAT}; upgrade dataworkers"
+        )
+    try:
+        expected = _checksum({key: value for key, value in state.items() if key != "checksum"})
+    except (TypeError, ValueError, RecursionError):
+        expected = "none"
+    if state.get("checksum") != expected:
+        raise StateError(
+            "the state is damaged: its checksum does not match, so it was truncated or edited; "
+            "load another checkpoint"
+        )
+
+
+def _checksum(state: Mapping[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps(state, sort_keys=True, separators=(',', ':')).encode()):08x}"
+
+
+def _encode(value: Any) -> Any:
+    """A stream's own state. What JSON would change is tagged, so that it comes back the same."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        return value
+    if kind is list:
+        return [_encode(member) for member in value]
+    if kind is tuple:
+        return {"tuple": [_encode(member) for member in value]}
+    if isinstance(value, Mapping):
+        return {"dict": [[_encode(key), _encode(member)] for key, member in value.items()]}
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if kind is float:
+        return {"float": repr(value)}
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
+        tag = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {tag: [value.dtype.str, list(value.shape), _encode(value.tobytes())]}
+    raise StateError(
+        f"the stream's state_dict() holds a {kind.__name__}, which JSON cannot; return numbers, "
+        "strings, bytes, numeric arrays, and lists, tuples and dicts of them"
+    )
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decode(member) for member in value]
+    if not isinstance(value, Mapping):
+        return value
+    ((tag, content),) = value.items()
+    content = _decode(content)
+    if tag in ("array", "scalar"):
+        dtype, shape, data = content
+        array = np.frombuffer(data, dtype).reshape(shape).copy()
+        return array if tag == "array" else array[()]
+    decoders: dict[str, Any] = {
+        "tuple": tuple,
+        "dict": dict,
+        "bytes": base64.b64decode,
+        "float": float,
+    }
+    return decoders[tag](content)

@@ -1,0 +1,139 @@
+"""Checks that a loader over your own source is reproducible and resumable."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly import nest
+from dataworkers.loader import Info, Loader
+from dataworkers.sources import check_callable, whole_number
+
+__all__ = ["check_loader"]
+
+_ADVICE = (
+    "User code must depend only on its input, the epoch and dw.rng(): look for np.random, random, "
+    "torch.rand, the clock, or a value that one call leaves for the next."
+)
+
+
+def check_loader(
+    make_loader: Callable[[int], Loader],
+    *,
+    workers: Sequence[int] = (0, 1, 4),
+    epochs: int = 2,
+    max_steps: int = 200,
+) -> None:
+    """Raise `AssertionError`, saying where, unless these all give the same batches:
+
+    - a run of `epochs` epochs with each of the `workers` counts;
+    - a run that is saved after a step, and resumed through JSON in a new loader, for every step.
+
+    `make_loader(workers)` builds a new, ordered loader. Only the first `max_steps` batches are
+    compared, so an endless source works. The work grows with their square: use a small source.
+    """
+    check_callable("make_loader", make_loader, "workers")
+    epochs, max_steps = whole_number("epochs", epochs, 1), whole_number("max_steps", max_steps, 1)
+    if not workers:
+        raise ValueError("workers must hold at least one count")
+    first = make_loader(workers[0])
+    if not isinstance(first, Loader):
+        raise TypeError(f"make_loader must return a dw.Loader, not {type(first).__name__}")
+    if not first._feed.options.ordered:
+        raise ValueError("with ordered=False no two runs need agree; check with ordered=True")
+    end = first.epoch + epochs
+    expected, states = [], [first.state_dict()]
+    with closing(_run(first, end, max_steps)) as steps:
+        for step in steps:
+            expected.append(step)
+            states.append(first.state_dict())
+    if not expected:
+        raise AssertionError("the loader gave no batches, so there is nothing to compare")
+
+    for count in workers:
+        with closing(_run(make_loader(count), end, max_steps)) as steps:
+            _compare(expected, steps, f"a run with workers={count}")
+    for done, (state, count) in enumerate(zip(states, itertools.cycle(workers))):
+        loader = make_loader(count)
+        loader.load_state_dict(json.loads(json.dumps(state)))
+        with closing(_run(loader, end, max_steps - done)) as steps:
+            _compare(
+                expected[done:], steps, f"a run resumed after {done} batches (workers={count})"
+            )
+
+
+def _run(loader: Loader, end: int, max_steps: int) -> Any:
+    def steps() -> Iterator[tuple[Any, Info]]:
+        while loader.epoch < end:
+            yield from loader.with_info()
+
+    try:
+        yield from itertools.islice(steps(), max_steps)
+    finally:
+        loader.stop()
+
+
+def _compare(expected: list[tuple[Any, Info]], steps: Iterable[tuple[Any, Info]], run: str) -> None:
+    for wanted, found in itertools.zip_longest(expected, steps):
+        info = (wanted or found)[1]
+        if wanted is None or found is None:
+            difference: str | None = "it has ended" if found is None else "it has an extra batch"
+        else:
+            difference = _difference(wanted[0], found[0], ()) or _difference(
+                vars(wanted[1]), vars(found[1]), ("info",)
+            )
+        if difference is not None:
+            items = "" if info.indices is None else f" (items {info.indices.tolist()})"
+            raise AssertionError(
+                f"{run} first differs from the first run at epoch {info.epoch}, step {info.step}"
+                f"{items}: {difference}. {_ADVICE}"
+            )
+
+
+def _difference(wanted: Any, found: Any, path: tuple[Any, ...]) -> str | None:
+    name = nest.name_field(path)
+    if type(wanted) is not type(found):
+        return f"{name} is a {type(found).__name__}, not a {type(wanted).__name__}"
+    if nest.is_tensor(wanted):
+        if wanted.dtype != found.dtype:
+            return f"{name} has dtype {found.dtype}, not {wanted.dtype}"
+        # NumPy has no bfloat16
+        wanted, found = (
+            (t.double() if t.is_floating_point() else t).numpy(force=True) for t in (wanted, found)
+        )
+    if isinstance(wanted, (np.ndarray, np.generic, float)):
+        return _array_difference(np.asarray(wanted), np.asarray(found), path)
+    inside = _members(wanted), _members(found)
+    if inside[0] is None or inside[1] is None:
+        return None if wanted == found else f"{name} is {found!r}, not {wanted!r}"
+    if list(inside[0]) != list(inside[1]):
+        return f"{name} has the members {list(inside[1])}, not {list(inside[0])}"
+    differences = (_difference(inside[0][key], inside[1][key], (*path, key)) for key in inside[0])
+    return next(filter(None, differences), None)
+
+
+def _members(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, list):
+        return dict(enumerate(value))
+    if (inside := nest.members(value)) is not None:
+        return dict(zip(*inside, strict=True))
+    compares_by_identity = not any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
+    return getattr(value, "__dict__", None) if compares_by_identity else None
+
+
+def _array_difference(wanted: Any, found: Any, path: tuple[Any, ...]) -> str | None:
+    name = nest.name_field(path)
+    if (wanted.dtype, wanted.shape) != (found.dtype, found.shape):
+        return f"{name} is {found.dtype}{list(found.shape)}, not {wanted.dtype}{list(wanted.shape)}"
+    if wanted.dtype.hasobject:
+        return _difference(wanted.ravel().tolist(), found.ravel().tolist(), path)
+    if wanted.tobytes() == found.tobytes():
+        return None
+    differs = np.frombuffer(wanted.tobytes(), np.uint8) != np.frombuffer(found.tobytes(), np.uint8)
+    at = tuple(map(int, np.unravel_index(differs.argmax() // wanted.itemsize, wanted.shape)))
+    return f"{name} has {found[at]}, not {wanted[at]}, at {list(at)}"

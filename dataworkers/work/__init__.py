@@ -1,0 +1,1 @@
+"""The jobs that workers run: all the calls into the source, `map`, `collate` and `transform`."""

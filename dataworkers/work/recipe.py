@@ -1,0 +1,124 @@
+"""The user's functions, and the steps that every kind of job shares."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.chunk import Layout
+from dataworkers.assembly.samples import stack_samples
+from dataworkers.errors import BatchError
+from dataworkers.messages import Abandoned, Failure
+from dataworkers.options import Options
+from dataworkers.scope import Scope, Stage
+from dataworkers.sources import Arrays, Indexed, Stream
+
+_FETCH, _MAP = Stage.FETCH, Stage.MAP
+
+
+class Recipe:
+    """Everything that a job needs besides its own arguments. It is the same in every epoch."""
+
+    def __init__(self, options: Options) -> None:
+        # A stream is read by its plan; jobs get its items.
+        self.source: Any = None if isinstance(options.source, Stream) else options.source
+        self.map = options.map
+        self.collate = options.collate
+        self.transform = options.transform
+        self.axes = options.batch_axes
+        self.max_skips = options.max_skips
+        # Only a guess that saves checks, so workers may overwrite each other's.
+        self.likely_layout: Layout | None = None
+        self.gathers = (
+            isinstance(self.source, Indexed)
+            and type(self.source.dataset) is Arrays
+            and self.map is None
+            and self.collate is None
+        )
+
+    def samples(self, scope: Scope) -> Iterator[Any]:
+        """Each item of `scope`, fetched and mapped. It is only valid until the next is drawn."""
+        fetched = self._fetch_together(scope)
+        dataset, mapper = self.source.dataset, self.map
+        for scope.row, index in enumerate(scope.indices):  # noqa: B020
+            if scope.abandoned:
+                raise Abandoned
+            sample = dataset[index] if fetched is None else fetched[scope.row]
+            if mapper is not None:
+                scope.stage = _MAP
+                sample = mapper(sample)
+                scope.stage = _FETCH
+            yield sample
+        scope.stage = Stage.COLLATE
+
+    def attempts(
+        self,
+        scope: Scope,
+        whole_batch: bool,
+        given: Sequence[Any] | None = None,
+        wanted: Sequence[bool] | None = None,
+    ) -> list[Any]:
+        """A private copy of each `wanted` item of `scope`, mapped, or else its `Failure`.
+
+        The list stops short after more failures than could be skipped.
+        """
+        fetched = given
+        if given is None and whole_batch:
+            try:
+                fetched = self._fetch_together(scope)
+            except Exception:
+                if not self.max_skips:
+                    raise
+                # Fetch one by one, to find the items that are to blame.
+        results: list[Any] = []
+        failures = 0
+        for scope.row, index in enumerate(scope.indices):  # noqa: B020
+            if scope.abandoned and given is None:
+                raise Abandoned
+            if wanted is not None and not wanted[scope.row]:
+                results.append(None)
+                continue
+            try:
+                scope.stage = _FETCH
+                sample = self.source.dataset[index] if fetched is None else fetched[scope.row]
+                if self.map is not None:
+                    scope.stage = _MAP
+                    sample = self.map(sample)
+                results.append(nest.snapshot(sample))
+            except Exception as error:
+                results.append(Failure.caught(error, scope.describe()))
+                failures += 1
+                if failures > self.max_skips:
+                    break
+        return results
+
+    def _fetch_together(self, scope: Scope) -> Sequence[Any] | None:
+        if self.source.getitems is None:
+            return None
+        scope.stage = Stage.GETITEMS
+        samples = self.source.getitems(list(scope.indices))
+        if not isinstance(samples, (list, tuple)) and not nest.is_array(samples):
+            found = f"a {type(samples).__name__}"
+        elif len(samples) != len(scope.indices):
+            found = f"{len(samples)} samples"
+        else:
+            scope.stage = _FETCH
+            return samples  # type: ignore[no-any-return]
+        raise BatchError(
+            f"__getitems__ returned {found} for {len(scope.indices)} indices; return a list with "
+            "one sample for each"
+        )
+
+    def collated(self, scope: Scope, samples: list[Any]) -> Any:
+        """One batch of private samples, whose indices `scope` holds."""
+        scope.stage = Stage.COLLATE
+        if self.collate is not None:
+            return self.collate(samples)
+        return stack_samples(samples, scope.indices, self.axes)
+
+    def transformed(self, scope: Scope, batch: Any) -> Any:
+        if self.transform is None:
+            return batch
+        scope.stage = Stage.TRANSFORM
+        return self.transform(batch)

@@ -1,0 +1,184 @@
+"""Jobs for sources that give one sample at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.rebatch import Piece, Samples
+from dataworkers.assembly.samples import stack_as_they_come
+from dataworkers.messages import Batch, Coverage, Failure, Fetched, Skip
+from dataworkers.scope import Scope, Stage
+from dataworkers.work.recipe import Recipe
+
+
+@dataclass(slots=True)
+class FetchBatch:
+    """A batch whose indices are known beforehand, from fetch to `transform` on one worker."""
+
+    epoch: int
+    indices: NDArray[np.int64]
+    places: Sequence[int]  # never empty, so that a batch of filler alone has a place too
+    slots: int | None  # rows after filling; None for a lone item that is not made into a batch
+    donors: NDArray[np.int64] | None  # where filler comes from if there is no real row
+    coverage: Coverage
+
+    def run(self, recipe: Recipe, scope: Scope) -> Fetched:
+        rows = len(self.indices)
+        if rows != self.slots or (not recipe.gathers and (recipe.collate or recipe.max_skips)):
+            return self._run_carefully(recipe, scope)
+        if recipe.gathers:
+            scope.begin(self.epoch, Stage.COLLATE, self.places, self.indices)
+            value = recipe.source.dataset._gather(self.indices, recipe.axes)
+        else:
+            indices = self.indices.tolist()
+            scope.begin(self.epoch, Stage.FETCH, self.places, indices)
+            value = stack_as_they_come(recipe.samples(scope), indices, recipe.axes)
+        value = recipe.transformed(scope, value)
+        nbytes = nest.size_of(value)
+        return Fetched(
+            [Batch(value, rows, rows, self.indices, nbytes, self.coverage)], 1, rows, nbytes
+        )
+
+    def _run_carefully(self, recipe: Recipe, scope: Scope) -> Fetched:
+        """The slower way, which can skip and fill."""
+        indices = self.indices.tolist()
+        scope.begin(self.epoch, Stage.FETCH, self.places, indices)
+        samples = recipe.attempts(scope, self.slots is not None and bool(indices))
+        entries: list[Any] = []
+        for row, sample in enumerate(samples):
+            if type(sample) is Failure:
+                entries.append(Skip(None, indices[row], sample))
+                indices[row] = -1
+        if len(entries) > recipe.max_skips:
+            return Fetched(entries)
+        stand_in = None
+        if len(entries) == len(indices):
+            stand_in = self._borrow(recipe, scope)
+            if type(stand_in[1]) is Failure:
+                return Fetched([*entries, stand_in[1]])
+        batch = finish(
+            recipe, scope, self.epoch, self.places[0], samples, indices, self.slots, stand_in
+        )
+        batch.coverage = self.coverage
+        return Fetched([*entries, batch], 1, batch.rows, batch.nbytes)
+
+    def _borrow(self, recipe: Recipe, scope: Scope) -> tuple[int, Any]:
+        """The first donor that can be fetched, or else the last one's failure."""
+        assert self.donors is not None
+        for donor in self.donors.tolist():
+            scope.begin(self.epoch, Stage.FETCH, self.places, [donor])
+            (sample,) = recipe.attempts(scope, False)
+            if type(sample) is not Failure:
+                break
+        return donor, sample
+
+
+def finish(
+    recipe: Recipe,
+    scope: Scope,
+    epoch: int,
+    place: int,
+    samples: list[Any],
+    indices: list[int],
+    slots: int | None,
+    stand_in: tuple[int, Any] | None = None,
+) -> Batch:
+    """Fill the slots that have no real sample (index -1, or past the end), collate, transform."""
+    spare = (slots or 1) - len(indices)
+    sources = indices
+    rows = len(indices) - indices.count(-1)
+    if spare or rows < len(indices):
+        real = [pair for pair in zip(indices, samples, strict=True) if pair[0] >= 0]
+        repeats = itertools.cycle([stand_in] if stand_in else real)
+        indices = indices + [-1] * spare
+        samples = samples + [None] * spare
+        sources = list(indices)
+        for row, index in enumerate(indices):
+            if index < 0:
+                sources[row], original = next(repeats)
+                samples[row] = nest.snapshot(original)  # collate may change each in place
+    scope.begin(epoch, Stage.COLLATE, (place,), sources)
+    if slots is None:
+        value = samples[0]
+    elif recipe.gathers:  # the same batch as a full one would be, strings and objects included
+        value = recipe.source.dataset._gather(np.array(sources), recipe.axes)
+    else:
+        value = recipe.collated(scope, samples)
+    value = recipe.transformed(scope, value)
+    return Batch(value, rows, len(indices), indices, nest.size_of(value), None)
+
+
+@dataclass(slots=True)
+class FetchSamples:
+    """Samples from consecutive places, whose batches are decided once they have come."""
+
+    epoch: int
+    place: int  # the first, among this rank's
+    places: Sequence[int]  # among all ranks'
+    indices: list[int]
+    given: list[Any] | None = None  # already read from a stream, so only `map` is left
+    whole_batch: bool = False
+    wanted: Sequence[bool] | None = None  # which of a whole batch are still undelivered
+    digest: tuple[int, int] | None = None
+
+    def run(self, recipe: Recipe, scope: Scope) -> Fetched:
+        if self.given is not None and recipe.map is None:
+            results = self.given
+        else:
+            scope.begin(self.epoch, Stage.FETCH, self.places, self.indices)
+            results = recipe.attempts(scope, self.whole_batch, self.given, self.wanted)
+        fetched = Fetched([], len(results))
+        start = 0
+        for row, result in enumerate(results):
+            failed = type(result) is Failure
+            if failed or (self.wanted is not None and not self.wanted[row]):
+                self._add(fetched, results, start, row)
+                start = row + 1
+                if failed:
+                    fetched.entries.append(Skip(self.place + row, self.indices[row], result))
+        self._add(fetched, results, start, len(results))
+        return fetched
+
+    def _add(self, fetched: Fetched, results: list[Any], start: int, stop: int) -> None:
+        if start < stop:
+            values = results[start:stop]
+            indices = self.indices[start:stop]
+            block = Samples(self.place + start, values, indices, nest.size_of(values), self.digest)
+            fetched.entries.append((block, 0, stop - start))
+            fetched.rows += stop - start
+            fetched.nbytes += block.nbytes
+
+
+@dataclass(slots=True)
+class FinishSamples:
+    """Makes a batch of samples that were fetched apart."""
+
+    epoch: int
+    pieces: list[Piece]
+    size: int | None
+    pad: bool
+
+    def run(self, recipe: Recipe, scope: Scope) -> Batch:
+        samples: list[Any] = []
+        indices: list[int] = []
+        coverage = Coverage()
+        for block, start, stop in self.pieces:
+            samples += block.values[start:stop]
+            indices += block.indices[start:stop]
+            coverage.spans.append((block.place + start, block.place + stop))
+            if block.digest is not None:
+                coverage.digest = max(block.digest, coverage.digest or block.digest)
+        slots = self.size if self.pad or self.size is None else len(samples)
+        batch = finish(recipe, scope, self.epoch, coverage.spans[0][0], samples, indices, slots)
+        batch.coverage = coverage
+        return batch
+
+    def input_bytes(self) -> int:
+        return sum(b.nbytes * (stop - start) // len(b.values) for b, start, stop in self.pieces)
