@@ -1,0 +1,48 @@
+import gc
+import threading
+import time
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import dataworkers as dw
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_thread_is_left():
+    before = set(threading.enumerate())
+    yield
+    assert dw.global_coordinator.stop()
+    deadline = time.monotonic() + 10
+    for thread in set(threading.enumerate()) - before:
+        if thread.name.startswith("dataworkers"):
+            thread.join(max(0, deadline - time.monotonic()))
+            assert not thread.is_alive(), f"{thread.name} is still running"
+
+
+@pytest.fixture
+def gate(no_thread_is_left):
+    """Holds user code until it is opened, which it always is when the test ends."""
+    from support import Gate
+
+    gate = Gate()
+    yield gate
+    gate.open()
+
+
+@pytest.fixture
+def no_gc():
+    """Shows that clean-up does not have to wait for the cycle collector."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()

@@ -1,0 +1,275 @@
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+import weakref
+
+import pytest
+from support import (
+    ENVIRONMENT,
+    KINDS,
+    Items,
+    failing_at,
+    holding_at,
+    in_thread,
+    rows,
+    run_script,
+    script_command,
+    source_of,
+    until,
+    wait_until_blocked,
+    wait_until_idle,
+    worker_threads,
+)
+
+import dataworkers as dw
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_stop_with_full_queues_and_nobody_reading(kind):
+    loader = dw.Loader(source_of(kind, 10**6), 2, workers=4)
+    loader.start()
+    loader.start()
+    assert len(worker_threads()) == 4
+    wait_until_idle(loader)
+    assert loader.stop() is True
+    assert not worker_threads()
+    assert loader.stop() is True
+    with pytest.raises(dw.Stopped):
+        loader.get()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("restart", [False, True])
+def test_stop_from_another_thread_wakes_every_consumer(workers, restart):
+    loader = dw.Loader(dw.Fetcher(lambda *_: None), 2, workers=workers)
+    consumers = [in_thread(loader.get), in_thread(loader.get)]
+    wait_until_blocked(loader, 2)
+    assert loader.stop()
+    if restart:
+        loader.start()
+    for consumer in consumers:
+        assert isinstance(consumer.exception(20), dw.Stopped)
+
+
+def test_stop_names_the_workers_that_are_stuck(gate, caplog):
+    loader = dw.Loader(dw.Fetcher(lambda *_: gate.hold()), 2, workers=8, name="stuck")
+    loader.start()
+    gate.wait_for(8)
+    assert loader.stop(timeout=0.05) is False
+    assert all(f"dataworkers-stuck-{number} is in fetch" in caplog.text for number in range(8))
+    gate.open()
+    assert loader.stop() is True
+
+
+def test_a_worker_may_stop_its_own_loader():
+    loader = dw.Loader(Items(4, lambda _: loader.stop()), 2, workers=1)
+    with pytest.raises(dw.Stopped):
+        loader.get()
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("patience", [0, 5])
+def test_stopping_after_every_batch_loses_nothing(kind, workers, patience):
+    loader = dw.Loader(source_of(kind, 90), 3, workers=workers)
+    found = []
+    for batch in loader:
+        found += batch.tolist()
+        loader.stop(patience)
+        loader.start()
+    in_order = kind != "fetcher" or workers < 2
+    assert (found if in_order else sorted(found)) == list(range(90))
+
+
+def test_a_late_worker_cannot_pollute_the_next_run(gate):
+    first = [True]
+
+    def make(index):
+        if first and first.pop():
+            gate.hold()
+            return -1
+        return index
+
+    loader = dw.Loader(Items(6, make), 1, workers=1)
+    loader.start()
+    gate.wait_for()
+    assert not loader.stop(0)
+    loader.start()
+    found = [loader.get()]
+    gate.open()
+    assert rows([*found, *loader]) == list(range(6))
+
+
+@pytest.mark.parametrize("kind", ["stream", "fetcher"])
+def test_rows_of_a_call_that_outlasts_a_stop_keep_their_place(kind, gate):
+    loader = dw.Loader(source_of(kind, 6, holding_at(2, gate)), 1, workers=1)
+    loader.start()
+    gate.wait_for()
+    assert not loader.stop(0)
+    loader.start()
+    wait_until_idle(loader)
+    gate.open()
+    assert rows(loader) == list(range(6))
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_a_worker_context_is_entered_and_left_on_its_worker(workers):
+    events = []
+
+    @contextlib.contextmanager
+    def context(worker_id):
+        events.append(("enter", worker_id, threading.get_ident()))
+        yield worker_id, threading.get_ident()
+        events.append(("exit", worker_id, threading.get_ident()))
+
+    def check(index):
+        return dw.context().resource == (dw.context().worker_id, threading.get_ident())
+
+    with dw.Loader(Items(20, check), 2, workers=workers, worker_context=context) as loader:
+        assert all(rows(loader) + rows(loader))
+    entered = sorted(event[1:] for event in events if event[0] == "enter")
+    assert [worker_id for worker_id, _ in entered] == list(range(max(workers, 1)))
+    assert sorted(event[1:] for event in events if event[0] == "exit") == entered
+
+
+def test_breaking_and_dropping_500_loaders_leaks_nothing(no_gc):
+    closed, alive = [], weakref.WeakSet()
+
+    class Row:
+        pass
+
+    def endless():
+        try:
+            while True:
+                alive.add(row := Row())
+                yield row
+        finally:
+            closed.append(True)
+
+    for _ in range(500):
+        loader = dw.Loader(endless, 2, workers=2)
+        for batch in loader:  # noqa: B007
+            wait_until_idle(loader)
+            break
+        del loader, batch
+    until(lambda: not worker_threads() and len(closed) == 500 and not alive)
+
+
+def test_a_loader_that_failed_leaves_no_workers():
+    error = ValueError()
+    loader = dw.Loader(Items(100, failing_at({3}, lambda _: error)), 2)
+    with pytest.raises(ValueError):
+        list(loader)
+    until(lambda: not worker_threads())
+
+
+def test_a_loop_keeps_its_loader_running():
+    loop = iter(dw.Loader(range(100), 1))
+    assert not worker_threads()
+    assert rows(loop) == list(range(100))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_idle_workers_sleep_with_no_timer(kind):
+    with dw.Loader(source_of(kind, 1000), 2, workers=3) as loader:
+        wait_until_idle(loader)
+        assert [seat.pause for seat in loader._feed._dispatcher.seats] == [None] * 3
+
+
+@pytest.mark.parametrize("ending", ["print(loader.stop(timeout=0.1))", "print(False)"])
+def test_the_interpreter_exits_although_workers_are_stuck(ending):
+    result = run_script(f"""
+        stuck = threading.Semaphore(0)
+        fetch = lambda *_: (stuck.release(), threading.Event().wait())
+        loader = dw.Loader(dw.Fetcher(fetch), 2, workers=8)
+        loader.start()
+        for _ in range(8):
+            stuck.acquire()
+        {ending}
+    """)
+    assert (result.returncode, result.stdout) == (0, "False\n")
+
+
+def test_worker_contexts_are_left_at_exit():
+    result = run_script("""
+        import contextlib
+        @contextlib.contextmanager
+        def context(worker_id):
+            yield
+            print("left")
+        loader = dw.Loader(range(99), workers=1, worker_context=context)
+        loader.get()
+    """)
+    assert (result.stdout, result.stderr) == ("left\n", "")
+
+
+def test_ctrl_c_during_the_wait_is_prompt_and_loses_nothing():
+    code = """
+        go = threading.Event()
+        def chunk(index):
+            if index == 3:
+                while not loader._feed._dispatcher.consumers or len(found) < 2:
+                    time.sleep(0.001)
+                print("waiting", flush=True)
+                go.wait()
+            return np.array([index])
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        loader, found = dw.Loader(dw.Chunks(chunk, 6), 2, workers=1), []
+        try:
+            for batch in loader:
+                found += batch.tolist()
+        except KeyboardInterrupt:
+            go.set()
+        print(found + [row for batch in loader for row in batch.tolist()])
+    """
+    with subprocess.Popen(
+        script_command(code), env=ENVIRONMENT, stdout=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            assert child.stdout.readline() == "waiting\n"
+            child.send_signal(signal.SIGINT)
+            assert child.communicate(timeout=20)[0] == "[0, 1, 2, 3, 4, 5]\n"
+        finally:
+            child.kill()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_works_afresh_or_refuses():
+    result = run_script("""
+        loaders = [
+            dw.Loader(range(6), 2),
+            dw.Loader(range(6), 2, sampler=[5, 4, 3, 2, 1, 0]),
+            dw.Loader(lambda: iter(range(6)), 2),
+            dw.Loader(dw.Fetcher(lambda *_: np.ones(2, int)), 2),
+            dw.Loader(iter(range(6)), 2),
+        ]
+        for loader in loaders:
+            loader.get()
+        held, done = threading.Event(), threading.Event()
+        def hold():
+            with loaders[0]._feed._dispatcher.lock:
+                held.set()
+                done.wait()
+        threading.Thread(target=hold).start()
+        held.wait()
+        if not os.fork():
+            for loader in loaders:
+                try:
+                    print(loader.get(10).tolist(), flush=True)
+                except RuntimeError as error:
+                    print("forked" in str(error), flush=True)
+            os._exit(not dw.global_coordinator.stop())
+        done.set()
+        print(os.wait()[1], loaders[0].get().tolist(), loaders[4].get().tolist())
+    """)
+    assert result.stdout == "[2, 3]\n[3, 2]\n[2, 3]\n[1, 1]\nTrue\n0 [2, 3] [2, 3]\n"
+
+
+def test_importing_starts_no_thread_and_imports_no_framework():
+    result = run_script("""
+        from dataworkers.caffe2 import data_workers, parallel_workers, timeout_guard, workspace
+        print(threading.active_count(), {"torch", "jax", "ray"} & set(sys.modules))
+    """)
+    assert result.stdout == "1 set()\n"

@@ -1,0 +1,136 @@
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+from support import (
+    KINDS,
+    Items,
+    counting_fetcher,
+    holding_at,
+    in_thread,
+    rows,
+    source_of,
+    wait_until_idle,
+)
+
+import dataworkers as dw
+
+
+def test_order_survives_many_workers_random_delays_and_the_smallest_buffer():
+    edges = np.cumsum([0, *np.random.default_rng(0).integers(1, 51, 300)])
+
+    def chunk(index):
+        time.sleep(random.Random(index).random() / 1000)  # only to scramble who finishes first
+        return np.arange(edges[index], edges[index + 1])
+
+    loader = dw.Loader(dw.Chunks(chunk, 300), 32, workers=8, buffer_batches=1)
+    found = []
+    for batch in loader:
+        wait_until_idle(loader)
+        found += batch.tolist()
+    assert found == list(range(edges[-1]))
+
+
+@pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
+def test_unordered_delivery_goes_past_a_slow_item(kind, gate):
+    loader = dw.Loader(
+        source_of(kind, 30),
+        1,
+        map=lambda x: (holding_at(0, gate)(np.sum(x)), x)[1],
+        ordered=False,
+        workers=2,
+        buffer_batches=2,
+    )
+    assert sorted(rows(loader.get() for _ in range(29))) == list(range(1, 30))
+    gate.open()
+    assert rows(loader) == [0]
+
+
+@pytest.mark.parametrize("make", [int, lambda index: 1 / 0])
+def test_ordered_delivery_runs_ahead_only_to_its_bound(gate, make):
+    source = Items(1000, lambda index: holding_at(0, gate)(0) if not index else make(index))
+    with dw.Loader(source, 1, workers=3, buffer_batches=4) as loader:
+        gate.wait_for()
+        wait_until_idle(loader, held=1)
+        assert 5 <= len(source.asked) <= 4 + 3
+        gate.open()
+        assert loader.get().tolist() == [0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_buffer_fills_to_its_bound_with_nobody_reading(kind):
+    with dw.Loader(source_of(kind, 10**6), 1, workers=2, buffer_batches=5) as loader:
+        wait_until_idle(loader)
+        assert 5 <= loader.stats().fetched_rows <= 5 + 2
+        assert loader.stats().buffered_batches >= 5
+
+
+@pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
+def test_bytes_are_bounded_and_one_larger_item_still_passes(kind):
+    sizes = [1000, 20 * 2**20, 2**20, 5 * 2**20] * 10 + [100 * 2**20, 1000]
+    made = []
+
+    def make(index):
+        made.append(sizes[index])
+        return np.empty(sizes[index], np.uint8)
+
+    source = dw.Chunks(make, len(sizes)) if kind == "chunks" else source_of(kind, len(sizes), make)
+    with dw.Loader(source, workers=2, buffer_batches=1000, buffer_bytes=64 * 2**20) as loader:
+        wait_until_idle(loader)
+        assert 64 * 2**20 <= sum(made) <= (64 + 2 * 20) * 2**20  # one task for each worker
+        assert [len(item) for item in loader] == sizes
+
+
+def test_a_huge_chunk_is_not_cut_up_beyond_the_byte_bound():
+    source = dw.Chunks(lambda _: np.zeros(10**4, np.uint8), 1)
+    enlarge = lambda batch: np.zeros(2**20, np.uint8)  # noqa: E731
+    with dw.Loader(source, 1, transform=enlarge, workers=2, buffer_bytes=4 * 2**20) as loader:
+        wait_until_idle(loader)
+        assert loader.stats().buffered_bytes <= 6 * 2**20
+
+
+def test_a_stream_is_read_once_and_mapped_in_parallel():
+    together = threading.Barrier(4, timeout=20)
+
+    def meet(item):
+        if item < 8:
+            together.wait()
+        return item
+
+    assert list(dw.Loader((n for n in range(10)), map=meet, workers=4)) == list(range(10))
+
+
+def test_a_batch_does_not_wait_for_the_streams_next_item(gate):
+    loader = dw.Loader(source_of("stream", 200, holding_at(100, gate)), 50, workers=1)
+    assert rows([loader.get(20), loader.get(20)]) == list(range(100))
+
+
+def test_a_blocked_fetch_strands_no_rows(gate):
+    numbers = counting_fetcher(6)
+
+    def fetch(*call):
+        chunk = numbers(*call)
+        holding_at(6, gate)(chunk[0])
+        return chunk
+
+    loader = dw.Loader(dw.Fetcher(fetch), 2, workers=1)
+    assert rows(loader.get(20) for _ in range(3)) == list(range(6))
+
+
+@pytest.mark.parametrize("workers", [0, 1, 4])
+@pytest.mark.parametrize("kind", KINDS)
+def test_several_consumers_share_every_row_once(kind, workers):
+    loader = dw.Loader(source_of(kind, 1500), 3, workers=workers, timeout=20)
+
+    def drain():
+        found = []
+        try:
+            while True:
+                found += loader.get().tolist()
+        except dw.EndOfData:
+            return found
+
+    consumers = [in_thread(drain) for _ in range(4)]
+    assert sorted(row for consumer in consumers for row in consumer.result(30)) == list(range(1500))

@@ -1,0 +1,202 @@
+"""Sources and waits that many tests share."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dataworkers as dw
+
+ROOT = Path(__file__).parent.parent
+PATIENCE = 20
+
+
+def optional(name):
+    """An optional library. CI installs them all, so there a missing one fails."""
+    if os.environ.get("DATAWORKERS_REQUIRE_EXTRAS"):
+        return importlib.import_module(name)
+    return pytest.importorskip(name)
+
+
+class Gate:
+    def __init__(self):
+        self._open = threading.Event()
+        self._arrivals = threading.Semaphore(0)
+
+    def hold(self):
+        self._arrivals.release()
+        assert self._open.wait(3 * PATIENCE)
+
+    def wait_for(self, count=1):
+        for _ in range(count):
+            assert self._arrivals.acquire(timeout=PATIENCE)
+
+    def open(self):
+        self._open.set()
+
+
+class Items:
+    """An indexed source whose item i is `make(i)`. It records what was asked for."""
+
+    def __init__(self, length, make=int):
+        self.length = length
+        self.make = make
+        self.asked = []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.asked.append(index)
+        return self.make(index)
+
+
+def failing_at(bad, error=ValueError):
+    def make(index):
+        if index in bad:
+            raise error(f"bad {index}")
+        return index
+
+    return make
+
+
+def holding_at(held, gate):
+    def make(index):
+        if index == held:
+            gate.hold()
+        return index
+
+    return make
+
+
+def counting_fetcher(size, total=None):
+    """Chunks of `size` consecutive numbers, whichever worker asks."""
+    lock, state = threading.Lock(), {"next": 0}
+
+    def fetch(worker_id, batch_size):
+        with lock:
+            start = state["next"]
+            stop = state["next"] = start + size if total is None else min(start + size, total)
+        if start == stop:
+            raise dw.EndOfData
+        return np.arange(start, stop)
+
+    return fetch
+
+
+KINDS = ["indexed", "chunks", "stream", "fetcher"]
+
+
+def source_of(kind, length, make=int):
+    """The rows `make(0)` to `make(length - 1)`, in order. A Fetcher needs one worker for that."""
+    if kind == "indexed":
+        return Items(length, make)
+    if kind == "chunks":
+        return dw.Chunks(lambda index: np.array([make(index)]), length)
+    if kind == "stream":
+        return lambda: (make(index) for index in range(length))
+    numbers = counting_fetcher(1, length)
+    return dw.Fetcher(lambda *call: np.array([make(int(numbers(*call)[0]))]))
+
+
+def rows(batches):
+    return [row for batch in batches for row in batch.tolist()]
+
+
+def lists(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def through_json(state):
+    return json.loads(json.dumps(state, allow_nan=False))
+
+
+def until(condition):
+    """Wait for a state that no event announces."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the state never came"
+        time.sleep(0.0005)
+
+
+def wait_until_idle(loader, held=0):
+    """Wait until every worker, apart from `held` ones, has nothing that it may do."""
+    dispatcher = loader._feed._dispatcher
+
+    def idle():
+        with dispatcher.lock:
+            seats = [seat for seat in dispatcher.seats if not seat.dismissed]
+            return len(dispatcher._idle) + held >= len(seats) > 0
+
+    until(idle)
+
+
+def wait_until_blocked(loader, consumers=1):
+    until(lambda: len(loader._feed._dispatcher.consumers) >= consumers)
+
+
+def in_thread(function, *arguments):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def worker_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("dataworkers")]
+
+
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
+
+
+def script_command(code):
+    prelude = "import os, signal, sys, threading, time\nimport numpy as np, dataworkers as dw\n"
+    return [sys.executable, "-c", prelude + textwrap.dedent(code)]
+
+
+def run_script(code):
+    return subprocess.run(
+        script_command(code), env=ENVIRONMENT, capture_output=True, text=True, timeout=2 * PATIENCE
+    )
+
+
+def assert_same(one, other):
+    """Equal in structure, type, dtype, shape and value."""
+    assert type(one) is type(other)
+    if isinstance(one, np.ndarray):
+        assert (one.dtype, one.shape) == (other.dtype, other.shape)
+        assert one.tobytes() == other.tobytes()
+    elif isinstance(one, dict):
+        assert list(one) == list(other)
+        assert_same(list(one.values()), list(other.values()))
+    elif isinstance(one, (list, tuple)):
+        assert len(one) == len(other)
+        for pair in zip(one, other, strict=True):
+            assert_same(*pair)
+    elif hasattr(one, "__dataclass_fields__"):
+        assert_same(vars(one), vars(other))
+    else:
+        assert one == other
+
+
+def loopback_only(command):
+    """`command`, run where it can neither reach nor be reached from a network."""
+    wrapper = ROOT / "scripts" / "loopback-only"
+    if not os.environ.get("DATAWORKERS_REQUIRE_EXTRAS") and subprocess.call([wrapper, "true"]):
+        pytest.skip("needs network namespaces")
+    return [wrapper, *command]

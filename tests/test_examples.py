@@ -1,0 +1,89 @@
+import os
+import re
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ENVIRONMENT, ROOT, loopback_only, optional
+
+import dataworkers as dw
+
+
+def run_example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    return subprocess.run(
+        command, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def numbers_after(label, output):
+    return [float(number) for number in re.findall(rf"{label} (\d+\.\d+)", output)]
+
+
+def test_the_character_rnn_beats_the_unigram_baseline():
+    output = run_example("char_rnn.py", "--steps", "200")
+    assert (
+        numbers_after("validation loss", output)[-1] < 0.8 * numbers_after("baseline:", output)[0]
+    )
+    assert "train: 12,800 rows in 200 batches" in output
+
+
+def test_the_plain_loop_finds_the_weights():
+    assert "epoch 2: weights [2.0, -1.0, 0.5]" in run_example("plain_loop.py")
+
+
+@pytest.mark.timeout(180)
+def test_ddp_resumes_after_sigkill_to_the_same_weights(tmp_path):
+    torch = optional("torch")
+    optional("sklearn")
+    script = ROOT / "examples" / "ddp_digits.py"
+
+    def launch(folder, epochs):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+        command = [
+            *torchrun,
+            "--master-addr",
+            "127.0.0.1",
+            script,
+            tmp_path / folder,
+            f"--epochs={epochs}",
+        ]
+        environment = {**ENVIRONMENT, "GLOO_SOCKET_IFNAME": "lo"}
+        return subprocess.Popen(
+            loopback_only(command), env=environment, stdout=subprocess.PIPE, text=True
+        )
+
+    def finish(folder, epochs):
+        with launch(folder, epochs) as job:
+            output = job.stdout.read()
+        assert job.returncode == 0
+        return output, torch.load(tmp_path / folder / "weights.pt")
+
+    with launch("killed", 10**6) as job:
+        try:
+            assert any(line.startswith("epoch 1") for line in job.stdout)
+        finally:
+            ranks = " ".join(
+                p.read_text() for p in Path(f"/proc/{job.pid}/task").glob("*/children")
+            )
+            for pid in (job.pid, *map(int, ranks.split())):
+                os.kill(pid, signal.SIGKILL)
+        job.stdout.read()  # ends when every process has
+    saved = torch.load(tmp_path / "killed" / "checkpoint.pt")["loader"]
+    assert saved["step"] in (10, 20)  # of 22
+
+    output, weights = finish("killed", saved["epoch"] + 2)
+    assert "epoch 0" not in output
+    _, uninterrupted = finish("whole", saved["epoch"] + 2)
+    assert all(torch.equal(weights[name], uninterrupted[name]) for name in uninterrupted)
+
+    example = runpy.run_path(str(script))
+    model = example["make_model"]()
+    model.load_state_dict(weights)
+    images, labels = dw.Loader(example["digits"](slice(1440, None)), 1000).get()
+    correct = (model(torch.from_numpy(images)).argmax(1).numpy() == labels).sum()
+    assert f"validation: {correct} of 357 correct" in output
+    assert correct > 250

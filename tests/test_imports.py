@@ -1,0 +1,36 @@
+"""Imports point one way: each layer uses only itself and those before it."""
+
+import ast
+
+from support import ROOT
+
+LAYERS = [
+    "errors", "scope", "messages", "position", "permutation", "machine", "assembly", "sources",
+    "options", "work", "plan", "engine", "pipeline", "state", "stats", "epochs", "lifetime",
+    "feed", "loader", "testing", "model", "caffe2", "__init__",
+]  # fmt: skip
+THREADLESS = {"position", "permutation", "assembly", "work", "plan", "pipeline", "state", "epochs"}
+
+
+def imports():
+    for path in (ROOT / "dataworkers").rglob("*.py"):
+        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                yield from ((layer, f"{node.module}.{alias.name}") for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from ((layer, alias.name) for alias in node.names)
+
+
+def test_imports_point_one_way():
+    own = [
+        (layer, name.split(".")[1]) for layer, name in imports() if name.startswith("dataworkers.")
+    ]
+    assert own
+    assert [pair for pair in own if LAYERS.index(pair[1]) > LAYERS.index(pair[0])] == []
+
+
+def test_pure_logic_knows_nothing_of_threads():
+    users = {layer for layer, name in imports() if name.split(".")[0] in ("threading", "queue")}
+    assert "engine" in users
+    assert not users & THREADLESS
