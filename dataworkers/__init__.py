@@ -7,6 +7,10 @@ from dataworkers.model.coordinator import Coordinator, global_coordinator
 from dataworkers.model.data_input import init_data_input_workers
 from dataworkers.model.net import Net, Workspace
 from dataworkers.scope import Context, context, rng
+from dataworkers.sequences.buckets import Buckets
+from dataworkers.sequences.lanes import Lanes, Window
+from dataworkers.sequences.pack import Pack, Packed
+from dataworkers.sequences.pad import Pad, Padded
 from dataworkers.sources import Arrays, Chunks, Fetcher
 from dataworkers.stats import Skipped, Stats
 
@@ -15,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Arrays",
     "BatchError",
+    "Buckets",
     "Chunks",
     "Context",
     "Coordinator",
@@ -22,12 +27,18 @@ __all__ = [
     "FetchTimeout",
     "Fetcher",
     "Info",
+    "Lanes",
     "Loader",
     "Net",
+    "Pack",
+    "Packed",
+    "Pad",
+    "Padded",
     "Skipped",
     "StateError",
     "Stats",
     "Stopped",
+    "Window",
     "WorkerError",
     "Workspace",
     "context",

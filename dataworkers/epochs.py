@@ -116,7 +116,7 @@ class Epochs:
     def parse(self, state: Any) -> Pass:
         """The pass that `state` describes. Changes nothing, so a bad state does no harm."""
         pipeline = self.pipeline
-        run = Pass(state_format.load(pipeline.options, state, pipeline.source_length()))
+        run = Pass(state_format.load(pipeline, state))
         stream = pipeline.stream
         if stream is not None and stream.used_up and run.position.bookmark is None:
             raise StateError(

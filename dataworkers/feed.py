@@ -159,7 +159,7 @@ class Feed:
                 position = self.epochs.position()
             if position.length is None:
                 position.length = self.epochs.pipeline.source_length()
-            return state_format.save(self.options, position)
+            return state_format.save(self.epochs.pipeline, position)
 
     def load(self, state: Any) -> None:
         with self._control:

@@ -17,6 +17,9 @@ from dataworkers.feed import Feed
 from dataworkers.messages import Batch
 from dataworkers.options import Last, Options, seconds, word
 from dataworkers.pipeline import Pass
+from dataworkers.sequences.buckets import Buckets
+from dataworkers.sequences.lanes import Lanes
+from dataworkers.sequences.pack import Pack
 from dataworkers.sources import classify
 from dataworkers.stats import Stats
 
@@ -30,7 +33,8 @@ class Info:
     epoch: int
     step: int
     indices: NDArray[np.int64] | None
-    """Each row's position in the source, or -1 for filler. None for `Chunks` and `Fetcher`."""
+    """Each row's position in the source, or -1 for filler. None for `Chunks` and `Fetcher`.
+    With `Pack` it is indexed [row, segment - 1], and so is `mask`."""
     mask: NDArray[np.bool_]
     """True for real rows."""
 
@@ -50,9 +54,9 @@ class Loader:
         batch_axes: The batch axis: an int, or one for each field.
         last: The short final batch: "keep" (the default), "drop" or "pad". It must be stated
             with `shard` and `batch_size`.
-        batching: An iterable of lists of indices, in place of `batch_size`.
+        batching: `Buckets`, `Lanes`, `Pack` or lists of indices, in place of `batch_size`.
         map: Runs on each item of the source.
-        collate: Turns a list of samples into a batch.
+        collate: Turns a list of samples into a batch; see `Pad`.
         transform: Runs on each batch.
         shuffle: True for a new order each epoch, or the size of a shuffle buffer.
         seed: Keys the shuffle and `rng()`.
@@ -76,7 +80,7 @@ class Loader:
         *,
         batch_axes: Any = 0,
         last: Last | None = None,
-        batching: Iterable[Iterable[int]] | None = None,
+        batching: Buckets | Lanes | Pack | Iterable[Iterable[int]] | None = None,
         map: Callable[[Any], Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         transform: Callable[[Any], Any] | None = None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, Protocol
@@ -132,15 +133,25 @@ class Plan(Protocol):
     def read(self, scope: Scope, hints: Hints) -> Planned: ...
 
 
-class Grouper(Protocol):
-    """Decides which fetched rows make which batch. Runs under the lock, so it copies nothing."""
+class Grouper(ABC):
+    """Decides which fetched rows make which batch. Runs under the lock, so it copies nothing.
 
-    @property
-    def dropped_rows(self) -> int: ...
+    `add` and `end` may raise `BatchError` or `StateError`, which then ends the epoch.
+    """
 
+    @abstractmethod
     def add(self, entry: Any) -> None: ...
 
+    @abstractmethod
     def cut(self) -> Job | Batch | None:
         """The next batch, or the job that makes it; None until more is added."""
 
-    def end(self) -> None: ...
+    def skip(self, place: int | None) -> None:  # noqa: B027
+        """The item at this place will never come."""
+
+    def end(self) -> None:  # noqa: B027
+        """Nothing more will come."""
+
+    @property
+    def dropped_rows(self) -> int:
+        return 0

@@ -12,6 +12,10 @@ from typing import Any, Literal
 
 from dataworkers.assembly import nest
 from dataworkers.machine import launcher_shard, usable_cores
+from dataworkers.sequences.buckets import Buckets
+from dataworkers.sequences.lanes import Lanes
+from dataworkers.sequences.pack import Pack
+from dataworkers.sequences.pad import Pad
 from dataworkers.sources import (
     Chunks,
     Fetcher,
@@ -74,10 +78,15 @@ class Options:
         ):
             if values[name] is not None:
                 check_callable(name, values[name], parameter)
-        for name, kind in (("sampler", "indices"), ("batching", "lists of indices")):
+        for name, kinds, wanted in (
+            ("sampler", (), "an iterable of indices"),
+            ("batching", (Buckets, Lanes, Pack), "Buckets, Lanes, Pack or lists of indices"),
+        ):
             value = values[name]
-            if value is not None and (not isinstance(value, Iterable) or isinstance(value, str)):
-                raise TypeError(f"{name} must be an iterable of {kind}, or None, not {value!r}")
+            if not isinstance(value, (type(None), Iterable, *kinds)) or isinstance(value, str):
+                raise TypeError(f"{name} must be {wanted}, or None, not {value!r}")
+        if values["collate"] is Pad:
+            raise TypeError("collate needs an instance of Pad: write collate=dw.Pad()")
         if not isinstance(values["name"], str) or not values["name"]:
             raise TypeError(f"name must be a string that is not empty, not {values['name']!r}")
         values["seed"] = word("seed", values["seed"])
@@ -90,6 +99,8 @@ class Options:
             raise _needs_chunks("shard")
         values["sharded"] = shard is not None
         values["rank"], values["world_size"] = _shard(shard)
+        if values["last"] is None and isinstance(values["batching"], (Buckets, Lanes, Pack)):
+            values["last"] = "pad"
         values["last"] = _last(values["last"], shard is not None and values["batch_size"])
         return cls(**values)
 
@@ -100,42 +111,69 @@ class Options:
 
     def __post_init__(self) -> None:
         """Refuse combinations, so that no option is silently ignored."""
-        indexed = isinstance(self.source, Indexed)
-        for name in ("sampler", "batching"):
-            if getattr(self, name) is None:
-                continue
-            if isinstance(self.source, Fetcher):
-                raise _needs_chunks(name)
-            if not indexed:
-                raise ValueError(f"{name} gives indices, so it needs a source with __getitem__")
-            if self.shuffle:
-                raise ValueError(f"{name} gives the order itself; leave out shuffle")
-        if self.batching is not None and (self.batch_size or self.sampler is not None):
-            raise ValueError("batching takes the place of batch_size and sampler; leave them out")
+        self._check_order()
         if self.collate is not None:
             if self.chunked:
                 raise ValueError(
                     "collate joins samples, but this source gives chunks; use transform"
                 )
-            if self.batch_axes != 0:
+            if self.weaves:
+                raise ValueError("Lanes and Pack join the samples themselves; use transform")
+            if self.batch_axes != 0 and not isinstance(self.collate, Pad):
                 raise ValueError("your collate lays the batch out, so leave out batch_axes")
         if self.batch_size is None and self.batching is None:
             if self.collate is not None:
                 raise ValueError("collate needs batch_size or batching; for single items use map")
             if self.chunked and self.shuffle_buffer:
                 raise ValueError("shuffle=N mixes the rows of chunks, so it needs a batch_size")
-        if self.batch_size is None and self.last != "keep" and not (indexed and self.sharded):
-            raise ValueError(f"last={self.last!r} needs a batch_size to tell what a short batch is")
+        if self.batch_size is None and not isinstance(self.batching, Pack):
+            # A last step that not all ranks share is short too.
+            stepwise = self.sharded and not self.interleaves
+            fills = self.last == "pad" and isinstance(self.batching, (Buckets, Lanes))
+            if self.last != "keep" and not stepwise and not fills:
+                raise ValueError(
+                    f"last={self.last!r} needs a batch_size to tell what a short batch is"
+                )
         if self.prefetch_next_epoch and self.reads_once:
             raise ValueError(
                 "prefetch_next_epoch needs a source that can be read again from its start, which "
                 "a Fetcher or a one-shot iterator cannot; leave it out"
             )
 
+    def _check_order(self) -> None:
+        if self.batching is not None and self.batch_size:
+            raise ValueError("batching takes the place of batch_size; leave that out")
+        if self.weaves and self.chunked:
+            raise ValueError(
+                "Lanes and Pack take one sequence from each sample, but this source gives chunks; "
+                "use an indexed source or a generator function"
+            )
+        orders = {"sampler": self.sampler, "batching": None if self.weaves else self.batching}
+        for name, order in orders.items():
+            if order is None:
+                continue
+            if isinstance(self.source, Fetcher):
+                raise _needs_chunks(name)
+            if not isinstance(self.source, Indexed):
+                raise ValueError(f"{name} gives indices, so it needs a source with __getitem__")
+            if self.shuffle and not isinstance(order, Buckets):
+                raise ValueError(f"{name} gives the order itself; leave out shuffle")
+        if all(order is not None for order in orders.values()):
+            raise ValueError("this batching gives the order itself; leave out sampler")
+
+    @property
+    def weaves(self) -> bool:
+        return isinstance(self.batching, (Lanes, Pack))
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether each rank takes every `world_size`-th item, rather than a slice of each step."""
+        return self.weaves or not isinstance(self.source, Indexed)
+
     @property
     def per_rank(self) -> bool:
         """Whether a position means something only to the rank that reached it."""
-        return self.world_size > 1 and not (self.ordered and isinstance(self.source, Indexed))
+        return self.world_size > 1 and (self.interleaves or not self.ordered)
 
     @property
     def closes_gaps(self) -> bool:

@@ -27,6 +27,7 @@ class Use(enum.IntEnum):
     BUFFER_SLOTS = 1
     BUFFER_REST = 2
     POOL = 3
+    BUCKETS = 4
 
 
 def make_key(use: Use, *numbers: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ from dataworkers.plan import ordered
 from dataworkers.plan.order import Computed, Order, Recorded, RecordedLists
 from dataworkers.plan.stream import StreamPlan
 from dataworkers.position import ENDLESS, Position
+from dataworkers.sequences.lanes import LaneCutter, Lanes
+from dataworkers.sequences.pack import Pack, Packer
 from dataworkers.sources import Chunks, Fetcher, Indexed, Stream
 from dataworkers.work.chunks import CallFetcher, FinishChunks
 from dataworkers.work.recipe import Recipe
@@ -47,9 +49,11 @@ class Pipeline:
         self.make_room_for(options.workers)
         self.stream = options.source if isinstance(options.source, Stream) else None
         for role in ("sampler", "batching"):
-            if getattr(options, role) is not None:
+            if isinstance(getattr(options, role), Iterable):
                 self.stream = Stream(getattr(options, role), role)
         self._turn = Turn()
+        if self.recipe.bucketing is not None:
+            self.source_length()
 
     def make_room_for(self, workers: int) -> None:
         self.bounds.workers = max(workers, 1)
@@ -63,17 +67,23 @@ class Pipeline:
     def source_length(self) -> int | None:
         source = self.options.source
         if isinstance(source, Indexed):
-            return len(source.dataset)
+            length = len(source.dataset)
+            if self.recipe.bucketing is not None:
+                self.recipe.bucketing.check_length(length)
+            return length
         return source.count if isinstance(source, Chunks) else None
 
     def steps(self) -> int:
         """The batches of a whole epoch on this rank."""
         options = self.options
         length = self.source_length()
-        if length is None or (options.chunked and options.batch_size):
+        if length is None or options.weaves or (options.chunked and options.batch_size):
             raise TypeError("this loader has no len(): its rows are not known until they are read")
         if options.closes_gaps or (options.chunked and options.max_skips):
             raise TypeError("this loader has no len(): with max_skips it depends on what fails")
+        if self.recipe.bucketing is not None:
+            steps, rest = divmod(len(self.recipe.bucketing.cuts) - 1, options.world_size)
+            return steps + (rest > 0 and options.last != "drop")
         if self.stream is not None:
             if not isinstance(self.stream.origin, Sized):
                 raise TypeError(f"this loader has no len(), as its {self.stream.role} has none")
@@ -111,14 +121,25 @@ class Pipeline:
             return self._chunk_window(
                 supply(ordered.chunk_fetches(options, order, start)), run.position
             )
-        if options.closes_gaps and not self.recipe.gathers:
-            together = source.getitems is not None and options.batch_size is not None
-            jobs = ordered.sample_blocks(options, order, start, options.batch_size or 1, together)
+        if options.weaves or (options.closes_gaps and not self.recipe.gathers):
+            lone = options.batch_size is None and not options.weaves
+            together = source.getitems is not None and not lone
+            jobs = ordered.sample_blocks(options, order, start, self._block_size, together)
             return self._sample_window(supply(jobs), run.position)
-        batches = ordered.sliced_batches if options.batching is None else ordered.listed_batches
+        if self.recipe.bucketing is not None:
+            jobs = ordered.bucket_batches(options, self.recipe.bucketing, order, start)
+        elif options.batching is not None:
+            jobs = ordered.listed_batches(options, order, start)
+        else:
+            jobs = ordered.sliced_batches(options, order, start)
         rules = Rules(options.ordered, options.ordered, options.max_skips, 1, None, False)
-        jobs = batches(options, order, start)
         return Window(supply(jobs), Passthrough(), run.position, rules, self.bounds)
+
+    @property
+    def _block_size(self) -> int:
+        """How many samples are fetched together, and take the room of one batch."""
+        options = self.options
+        return int(options.batching.rows) if options.weaves else options.batch_size or 1
 
     def _reading_turn(self) -> Turn:
         """An abandoned epoch may still be inside the user's object, which then has to wait."""
@@ -127,9 +148,11 @@ class Pipeline:
     def _order(self, position: Position) -> Order:
         options = self.options
         length = ENDLESS if position.length is None else position.length
+        if self.recipe.bucketing is not None:
+            length = len(self.recipe.bucketing.cuts) - 1
         donors = min(options.max_skips * options.world_size + 1, _MOST_DONORS)
         if self.stream is not None:
-            kind = Recorded if options.batching is None else RecordedLists
+            kind = Recorded if self.stream.role == "sampler" else RecordedLists
             return kind(self.stream, position.began, length, donors)
         key = make_key(Use.ORDER, options.seed, position.began) if options.shuffle else None
         return Computed(length, key, donors)
@@ -144,16 +167,22 @@ class Pipeline:
     def _sample_window(self, supply: PlanSupply, position: Position) -> Window:
         options = self.options
         epoch, pad, lone = position.began, options.last == "pad", options.batch_size is None
-        grouper = Rebatcher(
-            options.batch_size or 1,
-            options.last == "drop",
-            lambda pieces, size: FinishSamples(epoch, pieces, None if lone else size, pad),
-        )
+        grouper: Grouper
+        if isinstance(options.batching, Lanes):
+            grouper = LaneCutter(options.batching, epoch, position.carry)
+        elif isinstance(options.batching, Pack):
+            grouper = Packer(options.batching, epoch, options.last)
+        else:
+            grouper = Rebatcher(
+                self._block_size,
+                options.last == "drop",
+                lambda pieces, size: FinishSamples(epoch, pieces, None if lone else size, pad),
+            )
         rules = Rules(
             options.ordered,
-            options.ordered,
+            options.ordered or isinstance(grouper, LaneCutter),  # a window continues the one before
             options.max_skips,
-            grouper.size,
+            self._block_size,
             None,
             self._keeps_inputs,
         )

@@ -14,17 +14,19 @@ import numpy as np
 from dataworkers.errors import StateError
 from dataworkers.messages import Bookmark
 from dataworkers.options import Options
+from dataworkers.pipeline import Pipeline
 from dataworkers.position import Position, Ranges
-from dataworkers.sources import Fetcher, Indexed
+from dataworkers.sources import Fetcher
 
 FORMAT = 1
 
 
-def save(options: Options, position: Position) -> dict[str, Any]:
+def save(pipeline: Pipeline, position: Position) -> dict[str, Any]:
+    options = pipeline.options
     bookmark = position.bookmark
     state = {
         "format": FORMAT,
-        **_identity(options, position.length),
+        **_identity(pipeline, position.length),
         "owner": _owner(options) if options.per_rank and position.step else None,
         "epoch": position.epoch,
         "began": position.began,
@@ -39,8 +41,9 @@ def save(options: Options, position: Position) -> dict[str, Any]:
     return {**json.loads(json.dumps(state)), "checksum": _checksum(state)}
 
 
-def load(options: Options, state: Any, length: int | None) -> Position:
-    identity = _identity(options, length)
+def load(pipeline: Pipeline, state: Any) -> Position:
+    options, length = pipeline.options, pipeline.source_length()
+    identity = _identity(pipeline, length)
     _check_intact(state)
     for key, own in identity.items():
         if state.get(key) != own:
@@ -66,8 +69,12 @@ def load(options: Options, state: Any, length: int | None) -> Position:
     return position
 
 
-def _identity(options: Options, length: int | None) -> dict[str, Any]:
+def _identity(pipeline: Pipeline, length: int | None) -> dict[str, Any]:
     """What gives the places of a position their meaning."""
+    options, bucketing = pipeline.options, pipeline.recipe.bucketing
+    batching = None if options.batching is None else "lists"
+    if bucketing is not None or options.weaves:
+        batching = bucketing.identity if bucketing else repr(options.batching)
     if isinstance(options.source, Fetcher):
         raise StateError(
             "a Fetcher's chunks have no fixed order, so it has no state to save or load; number "
@@ -80,17 +87,17 @@ def _identity(options: Options, length: int | None) -> dict[str, Any]:
         "shuffle": options.shuffle,
         "shuffle_buffer": options.shuffle_buffer,
         "sampler": options.sampler is not None,
-        "batching": None if options.batching is None else "lists",
+        "batching": batching,
     }
 
 
 def _owner(options: Options) -> list[int | None]:
-    sliced = isinstance(options.source, Indexed) and options.batching is None
+    sliced = not options.interleaves and options.batching is None
     return [options.rank, options.world_size, options.batch_size if sliced else None]
 
 
 def _check_owner(options: Options, owner: Any, position: Position) -> None:
-    if owner is None and (not position.step or isinstance(options.source, Indexed)):
+    if owner is None and (not position.step or not options.interleaves):
         return
     rank, world_size, batch_size = owner or (0, 1, None)
     if (rank, world_size) != (options.rank, options.world_size):

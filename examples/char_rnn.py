@@ -42,6 +42,7 @@ class RNN:
         rng = np.random.default_rng(0)
         shapes = [(SYMBOLS, HIDDEN), (HIDDEN, HIDDEN), (HIDDEN, SYMBOLS)]
         self.weights = [rng.normal(0, 0.05, shape).astype(np.float32) for shape in shapes]
+        self.weights[0] *= 10
         self.moments = [np.zeros((2, *shape), np.float32) for shape in shapes]
         self.updates = 0
 

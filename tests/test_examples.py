@@ -87,3 +87,15 @@ def test_ddp_resumes_after_sigkill_to_the_same_weights(tmp_path):
     correct = (model(torch.from_numpy(images)).argmax(1).numpy() == labels).sum()
     assert f"validation: {correct} of 357 correct" in output
     assert correct > 250
+
+
+def test_the_gru_learns_from_buckets():
+    optional("torch")
+    baseline, reached = numbers_after("error rate", run_example("bucketed_gru.py", "--epochs=1"))
+    assert reached < 0.7 * baseline
+
+
+def test_the_language_model_learns_from_lanes():
+    optional("torch")
+    output = run_example("stateful_lm.py", "--epochs=1")
+    assert numbers_after("validation loss", output)[0] < 0.7 * numbers_after("baseline:", output)[0]

@@ -6,10 +6,21 @@ from support import ROOT
 
 LAYERS = [
     "errors", "scope", "messages", "position", "permutation", "machine", "assembly", "sources",
-    "options", "work", "plan", "engine", "pipeline", "state", "stats", "epochs", "lifetime",
+    "sequences", "options", "work", "plan", "engine", "pipeline", "state",
+    "stats", "epochs", "lifetime",
     "feed", "loader", "testing", "model", "caffe2", "__init__",
 ]  # fmt: skip
-THREADLESS = {"position", "permutation", "assembly", "work", "plan", "pipeline", "state", "epochs"}
+THREADLESS = {
+    "position",
+    "permutation",
+    "assembly",
+    "sequences",
+    "work",
+    "plan",
+    "pipeline",
+    "state",
+    "epochs",
+}
 
 
 def imports():

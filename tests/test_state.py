@@ -35,6 +35,9 @@ class Counter:
         self.at, self.extra = state["at"], state["extra"]
 
 
+LENGTHS = [n * 37 % 50 for n in range(200)]
+SEQUENCES = [np.arange(n, n + length) for n, length in enumerate(LENGTHS)]
+
 # Never change an entry: its fixture is what a user of an earlier release has on disk.
 STORED = {
     "indexed": lambda: dw.Loader(range(30), 4, shuffle=True, seed=3),
@@ -49,6 +52,19 @@ STORED = {
     "chunks": lambda: dw.Loader(dw.Chunks(tens, 5), 4, shuffle=True),
     "mixed_chunks": lambda: dw.Loader(dw.Chunks(tens, 5), 4, shuffle=25, shard=(0, 2), last="keep"),
     "stream": lambda: dw.Loader(lambda: iter(range(30)), 4, shuffle=8),
+    "buckets": lambda: dw.Loader(
+        SEQUENCES, batching=dw.Buckets(LENGTHS, 150), shuffle=True, transform=lambda b: b.lengths
+    ),
+    "edges": lambda: dw.Loader(
+        SEQUENCES,
+        batching=dw.Buckets(LENGTHS, 150, [20, 50]),
+        shuffle=True,
+        transform=lambda b: b.lengths,
+    ),
+    "lanes": lambda: dw.Loader(
+        SEQUENCES, batching=dw.Lanes(3, 4), shuffle=True, transform=lambda w: w.values
+    ),
+    "pack": lambda: dw.Loader(SEQUENCES, batching=dw.Pack(1, 50), transform=lambda p: p.values),
     "seekable": lambda: dw.Loader(Counter((b"x", {1: np.ones(2)})), 4),
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dataworkers.assembly import chunk as chunks
 from dataworkers.assembly.chunk import Chunk, Layout
-from dataworkers.messages import Batch, Coverage
+from dataworkers.messages import Batch, Coverage, Grouper
 from dataworkers.permutation import Permutation
 
 Piece = tuple[Any, int, int]  # some Samples, Chunk or Pool, and a range of its rows
@@ -26,10 +26,8 @@ class Samples(NamedTuple):
     digest: tuple[int, int] | None
 
 
-class Passthrough:
+class Passthrough(Grouper):
     """For fetches that already give whole batches."""
-
-    dropped_rows = 0
 
     def __init__(self) -> None:
         self._batch: Batch | None = None
@@ -41,11 +39,8 @@ class Passthrough:
         batch, self._batch = self._batch, None
         return batch
 
-    def end(self) -> None:
-        pass
 
-
-class Rebatcher:
+class Rebatcher(Grouper):
     """Cuts pieces into runs of `size` rows, and gives each run, with that size, to `finish`."""
 
     def __init__(

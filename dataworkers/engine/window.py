@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dataworkers.engine.supply import FetcherSupply, PlanSupply, Read
-from dataworkers.errors import BatchError
+from dataworkers.errors import BatchError, StateError
 from dataworkers.messages import (
     Batch,
     Dropped,
@@ -235,6 +235,7 @@ class Window:
             if self._earlier_skips + len(self._skips) < self.rules.max_skips:
                 self._skips.append(entry)
                 self._notices.append(entry)
+                self.grouper.skip(entry.place)
             else:
                 self._ending = entry.failure._replace(remark=self._list_skips())
         elif kind is Empty:
@@ -245,7 +246,7 @@ class Window:
             try:
                 self._may_cut = True
                 self.grouper.add(entry)
-            except BatchError as error:
+            except (BatchError, StateError) as error:
                 self._ending = Failure.caught(error, "joining rows")
 
     def _list_skips(self) -> str:
@@ -258,8 +259,11 @@ class Window:
         return "\n  ".join([heading, *lines])
 
     def _end(self) -> None:
-        self.grouper.end()
-        self._ending = End(0)
+        try:
+            self.grouper.end()
+            self._ending = End(0)
+        except StateError as error:
+            self._ending = Failure.caught(error, "joining rows")
         self._may_cut = True
 
     def _issue(self, job: Any) -> Ticket:

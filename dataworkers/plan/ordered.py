@@ -9,9 +9,11 @@ import numpy as np
 
 from dataworkers.messages import Coverage, Dropped, Failure, Fetched, Hints, Job, Planned, Ready
 from dataworkers.options import Options
+from dataworkers.permutation import Use, make_key
 from dataworkers.plan.order import Computed, Order
 from dataworkers.position import Position, Ranges
 from dataworkers.scope import Scope, Stage
+from dataworkers.sequences.buckets import Bucketing
 from dataworkers.work.chunks import FetchChunk
 from dataworkers.work.samples import FetchBatch, FetchSamples
 
@@ -114,6 +116,32 @@ def listed_batches(options: Options, order: Order, position: Position) -> Iterat
             places = range(number << 32, (number << 32) + len(model))
             coverage = Coverage(run, [], order.digest(run[-1][1]))
             yield FetchBatch(position.began, indices, places, len(model), donors, coverage)
+
+
+def bucket_batches(
+    options: Options, bucketing: Bucketing, order: Order, position: Position
+) -> Iterator[Job]:
+    """The order holds the numbers of batches. Too few for the last step are split among ranks."""
+    world, rank = options.world_size, options.rank
+    samples = bucketing.arrange(make_key(Use.BUCKETS, options.seed, position.began))
+    if bucketing.left_out and not rank and not position.step:
+        yield Ready(Fetched([Dropped(bucketing.left_out)]))
+    for run, count in _runs(position.done, world, order):
+        part, turn = divmod(rank, count)
+        (number,) = order.take(*_slice(run, turn, turn + 1)[0])
+        first, end = bucketing.cuts[number : number + 2].tolist()
+        if count < world and options.last == "drop":
+            yield Ready(Fetched([Dropped(0 if part else end - first)]))
+            continue
+        parts = len(range(turn, world, count))
+        start, stop = (first + (end - first) * n // parts for n in (part, part + 1))
+        slots = bucketing.slots(samples[first], stop - start)
+        # Those that follow are no longer, so they keep to the budget.
+        donors = samples[first : end + options.max_skips]
+        if options.max_skips:
+            donors = np.concatenate([donors, samples[-options.max_skips - 1 :]])
+        places = range(start, stop) or [first]
+        yield FetchBatch(position.began, samples[start:stop], places, slots, donors, Coverage(run))
 
 
 def sample_blocks(

@@ -12,6 +12,8 @@ from dataworkers.errors import BatchError
 from dataworkers.messages import Abandoned, Failure
 from dataworkers.options import Options
 from dataworkers.scope import Scope, Stage
+from dataworkers.sequences.buckets import Bucketing, Buckets
+from dataworkers.sequences.pad import Pad
 from dataworkers.sources import Arrays, Indexed, Stream
 
 _FETCH, _MAP = Stage.FETCH, Stage.MAP
@@ -25,6 +27,10 @@ class Recipe:
         self.source: Any = None if isinstance(options.source, Stream) else options.source
         self.map = options.map
         self.collate = options.collate
+        self.bucketing = None
+        if isinstance(options.batching, Buckets):
+            self.bucketing = Bucketing(options.batching, options.collate, options.shuffle)
+        self.stacks = options.collate is None and self.bucketing is None
         self.transform = options.transform
         self.axes = options.batch_axes
         self.max_skips = options.max_skips
@@ -34,7 +40,7 @@ class Recipe:
             isinstance(self.source, Indexed)
             and type(self.source.dataset) is Arrays
             and self.map is None
-            and self.collate is None
+            and self.stacks
         )
 
     def samples(self, scope: Scope) -> Iterator[Any]:
@@ -113,6 +119,10 @@ class Recipe:
     def collated(self, scope: Scope, samples: list[Any]) -> Any:
         """One batch of private samples, whose indices `scope` holds."""
         scope.stage = Stage.COLLATE
+        if self.bucketing is not None:
+            return self.bucketing.join(samples, scope.indices, self.axes)
+        if isinstance(self.collate, Pad):
+            return self.collate._join(samples, scope.indices, self.axes)
         if self.collate is not None:
             return self.collate(samples)
         return stack_samples(samples, scope.indices, self.axes)

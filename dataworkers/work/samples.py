@@ -31,7 +31,7 @@ class FetchBatch:
 
     def run(self, recipe: Recipe, scope: Scope) -> Fetched:
         rows = len(self.indices)
-        if rows != self.slots or (not recipe.gathers and (recipe.collate or recipe.max_skips)):
+        if rows != self.slots or not recipe.stacks or (recipe.max_skips and not recipe.gathers):
             return self._run_carefully(recipe, scope)
         if recipe.gathers:
             scope.begin(self.epoch, Stage.COLLATE, self.places, self.indices)

@@ -1,0 +1,1 @@
+"""Batches of sequences: padding, buckets, lanes and packing. Pure: no threads."""

@@ -1,0 +1,47 @@
+import json
+
+import numpy as np
+import pytest
+
+import dataworkers as dw
+
+
+def test_rows_are_nearly_full_and_no_sequence_is_split_or_lost(sequences):
+    loader = dw.Loader(sequences, batching=dw.Pack(8, 512), shuffle=True)
+    real, cells, found = 0, 0, []
+    for batch, info in loader.with_info():
+        assert batch.values.shape == (8, 512)
+        assert len(json.dumps(loader.state_dict())) < 8000
+        real, cells = real + np.count_nonzero(batch.segments), cells + batch.segments.size
+        for row, slot in np.argwhere(info.mask):
+            found.append(info.indices[row, slot])
+            assert np.array_equal(
+                batch.values[row][batch.segments[row] == slot + 1], sequences[found[-1]]
+            )
+    assert sorted(found) == list(range(len(sequences)))
+    assert real >= 0.97 * cells
+
+
+def test_segments_and_positions():
+    batch = dw.Loader([[], [7, 8], [9]], batching=dw.Pack(1, 4)).get()
+    assert [part.tolist() for part in batch] == [[[7, 8, 9, 0]], [[1, 1, 2, 0]], [[0, 1, 0, 0]]]
+
+
+@pytest.mark.parametrize(
+    ("last", "rows", "dropped"), [(None, [2, 2], 0), ("keep", [2, 1], 0), ("drop", [2], 1)]
+)
+def test_the_last_batch_has_empty_rows_unless_last_says_otherwise(last, rows, dropped):
+    loader = dw.Loader([[1, 1]] * 3, batching=dw.Pack(2, 3), last=last)
+    assert ([len(batch.values) for batch in loader], loader.stats().dropped_rows) == (rows, dropped)
+
+
+def test_too_long():
+    def packed(too_long):
+        loader = dw.Loader([[1], [2] * 5, [3]], batching=dw.Pack(1, 3, too_long))
+        return [batch.values.tolist() for batch in loader], loader.stats().dropped_rows
+
+    with pytest.raises(dw.BatchError, match="item 1 has length 5"):
+        packed("error")
+    assert packed("alone") == ([[[2] * 5], [[1, 3, 0]]], 0)
+    assert packed("skip") == ([[[1, 3, 0]]], 1)
+    assert packed("cut") == ([[[1, 3, 0]], [[2] * 3]], 0)
