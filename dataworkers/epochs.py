@@ -13,7 +13,7 @@ from dataworkers.messages import Failure
 from dataworkers.options import Options
 from dataworkers.pipeline import Pass, Pipeline
 from dataworkers.position import Position
-from dataworkers.sources import Fetcher, Indexed, Stream
+from dataworkers.sources import Fetcher, Stream
 
 
 class Epochs:
@@ -22,6 +22,7 @@ class Epochs:
     def __init__(self, options: Options) -> None:
         self.pipeline = Pipeline(options)
         self.current = Pass(Position(0, 0))
+        self._first_opening = self.current.position.opening
         self._early: Pass | None = None  # the next epoch, with prefetch_next_epoch
 
     @property
@@ -53,11 +54,25 @@ class Epochs:
             early is not None
             and early.position.epoch == epoch
             and early.position.length in (None, pipeline.source_length())
+            and (current.ended or pipeline.refetches)
         ):
             self.current = early
         else:
-            self.current = Pass(Position(epoch, epoch))
+            # After a whole epoch a stream goes on from its end, and otherwise from its start.
+            edge = current.position.closing if current.ended else current.position.opening
+            self.current = Pass(Position(epoch, epoch, opening=edge))
         current.window = current.order = None
+
+    def steps(self) -> int:
+        """The batches of the epoch under way, or else of the next."""
+        run, epoch = self.current, self.upcoming
+        if run.ended:
+            run = self._early or Pass(Position(epoch, epoch))
+        return self.pipeline.steps(run)
+
+    def _following(self) -> Position:
+        position = self.current.position
+        return Position(position.epoch + 1, position.epoch + 1, opening=position.closing)
 
     def windows(self) -> list[Window]:
         """What the workers should work on, opened if need be."""
@@ -66,14 +81,17 @@ class Epochs:
             return []
         runs = [] if current.ended else [current]
         if options.prefetch_next_epoch and options.workers:
-            following = current.position.epoch + 1
-            self._early = self._early or Pass(Position(following, following))
+            self._early = self._early or Pass(self._following())
             runs.append(self._early)
         windows = []
         for run in runs:
             run.window = run.window or self.pipeline.open(run)
             windows.append(run.window)
         return windows
+
+    @property
+    def open_windows(self) -> list[Window]:
+        return [run.window for run in (self.current, self._early) if run and run.window]
 
     def shed(self) -> None:
         """Free whatever can be fetched again."""
@@ -85,13 +103,14 @@ class Epochs:
         current, pipeline = self.current, self.pipeline
         options = pipeline.options.resized(batch_size)
         under_way = not current.ended and current.failure is None
-        sliced = isinstance(options.source, Indexed)
-        if under_way and current.position.step and options.per_rank and sliced:
+        if under_way and current.position.step and options.per_rank and not options.interleaves:
             raise ValueError(
                 "with shard and ordered=False, the ranks are at different places in the epoch, so "
                 "batch_size cannot change in the middle of it; assign it between epochs"
             )
         goes_on = under_way or (not current.ended and isinstance(options.source, Fetcher))
+        if not current.position.step and not options.reads_once:
+            current.window = None
         if goes_on and current.window is not None and not pipeline.refetches:
             pipeline.recut(current.window, options)
         pipeline.options = options
@@ -108,10 +127,7 @@ class Epochs:
 
     def position(self) -> Position:
         """A copy of where a resumed run would start."""
-        position = self.current.position
-        if self.current.ended:
-            return Position(position.epoch + 1, position.epoch + 1)
-        return position.copy()
+        return self._following() if self.current.ended else self.current.position.copy()
 
     def parse(self, state: Any) -> Pass:
         """The pass that `state` describes. Changes nothing, so a bad state does no harm."""
@@ -123,6 +139,8 @@ class Epochs:
                 f"the {stream.role} is an iterator that has already been read from, so it cannot "
                 "be replayed; load the state before the loader starts, with a fresh iterator"
             )
+        if not run.position.opening.states:  # it was saved before its stream was ever read
+            run.position.opening = self._first_opening
         pipeline.check(run)
         return run
 

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import perf_counter
+from time import sleep as yield_gil
 from typing import Any
 
 from dataworkers import lifetime
 from dataworkers import state as state_format
 from dataworkers.engine.crew import Crew
-from dataworkers.engine.dispatcher import Bell, Dispatcher, sleep
+from dataworkers.engine.dispatcher import HAS_GIL, Bell, sleep
+from dataworkers.engine.timeline import Timeline
 from dataworkers.engine.window import End, Window
 from dataworkers.epochs import Epochs
 from dataworkers.errors import BatchError, FetchTimeout, Stopped
 from dataworkers.messages import Batch, Failure, Skip
 from dataworkers.options import Options
 from dataworkers.pipeline import Pass
+from dataworkers.remote.backends import Backend
 from dataworkers.stats import PATIENCE, Meter, Stats
+from dataworkers.tuning.monitor import Monitor
 
 log = logging.getLogger("dataworkers")
+
+Outcome = Batch | End | Failure
 
 
 class Feed:
@@ -34,21 +40,24 @@ class Feed:
 
     def __init__(self, options: Options) -> None:
         self.name = options.name
-        self._meter = Meter(options.name)
         self._stopped = False
         self._stops = 0  # so that a waiting consumer notices a stop that a start has followed
         self._equip(Epochs(options))
+        self._backend.ship(self.epochs.pipeline.recipe, None)
         lifetime.register(self)
 
     def _equip(self, epochs: Epochs) -> None:
+        options = epochs.pipeline.options
         self.epochs = epochs
         self.running = False
         self._control = threading.RLock()
-        self._dispatcher = Dispatcher()
-        self._crew = Crew(self._dispatcher, epochs.pipeline.options, epochs.pipeline.recipe)
+        self._backend = Backend(options)
+        self._crew = Crew(self.name, epochs.pipeline.recipe, self._backend.make_runner)
+        self._dispatcher = self._crew.dispatcher
+        self._meter = Meter(self.name)
+        self._monitor = Monitor(options, self._crew, self._meter)
         self._window: Window | None = None
         self._skips: list[Skip] = []
-        self._warnings: list[str] = []  # logged once the lock has been let go
 
     def __del__(self) -> None:
         if hasattr(self, "_crew"):
@@ -62,33 +71,36 @@ class Feed:
 
     @contextmanager
     def _changing(self) -> Iterator[Epochs]:
-        """Hold the consumers off. Work resumes at the next read, or at `_engage`."""
+        """Hold consumers and workers off. Work resumes at the next read, or at `_engage`."""
         with self._control:
             with self._dispatcher.lock:
                 self._window = None
                 shown = self._dispatcher.windows  # freeing one may run user code, so not here
                 self._dispatcher.show()
-            del shown
             yield self.epochs
+            self._dispatcher.abandon_all_but(self.epochs.open_windows)
+            del shown
 
     def _engage(self) -> None:
         """Put the workers to work on the current epoch."""
         dispatcher, current = self._dispatcher, self.epochs.current
         windows = self.epochs.windows()
         self.running = True
-        if windows and dispatcher.failure is None:
-            self._crew.hire(self.options.workers)
         with dispatcher.lock:
             self._meter.start()
+        if windows and dispatcher.failure is None:
+            self._backend.ship(self.epochs.pipeline.recipe, current.position)
+            self._crew.hire(self.options.workers)
+        with dispatcher.lock:
             dispatcher.show(*windows)
             if not current.ended and current.failure is None:
                 self._window = current.window
 
     def _forgive_crew(self) -> None:
         if self._dispatcher.failure is not None:
-            self._crew.dismiss()
-            with self._dispatcher.lock:
+            with self._changing(), self._dispatcher.lock:
                 self._dispatcher.failure = None
+            self._crew.dismiss()
 
     def start(self) -> None:
         with self._control:
@@ -100,11 +112,8 @@ class Feed:
 
     def begin_loop(self) -> Pass:
         with self._control:
-            if self.epochs.over:
-                self.set_epoch(self.epochs.upcoming)
-            self._forgive_crew()
-            self._stopped = False
-            self._engage()
+            self.set_epoch(self.epochs.upcoming)
+            self.start()
             self.epochs.current.claimed = True
             return self.epochs.current
 
@@ -115,9 +124,13 @@ class Feed:
                 self._stopped, self.running = True, False
                 self._stops += 1
                 self._meter.stop()
-            with self._changing() as epochs:
-                self._crew.dismiss()
-                epochs.shed()
+            self._stand_down()
+
+    def _stand_down(self) -> None:
+        with self._changing() as epochs:
+            self._crew.dismiss()
+            epochs.shed()
+        epochs.pipeline.recipe.memory.trim()
 
     def wait(self, deadline: float) -> bool:
         """Whether the workers that were told to end did so by `deadline`."""
@@ -131,9 +144,7 @@ class Feed:
             if epoch != self.epochs.current.position.epoch or self.epochs.over:
                 with self._changing() as epochs:
                     epochs.move_to(epoch)
-            if self._dispatcher.failure is not None:
-                with self._changing():
-                    self._forgive_crew()
+            self._forgive_crew()
 
     def resize(self, batch_size: int | None) -> None:
         with self._control:
@@ -148,10 +159,14 @@ class Feed:
                 if working:
                     self._engage()
 
-    def grow(self, workers: int) -> None:
-        """Have this many workers from the next start on."""
-        with self._changing() as epochs, self._dispatcher.lock:
-            epochs.set_workers(workers)
+    def set_workers(self, count: int) -> None:
+        """Hire up to `count` workers, and park any beyond it."""
+        with self._control:
+            with self._dispatcher.lock:
+                self.epochs.set_workers(count)
+                self._dispatcher.set_active(count)
+            if self._window is not None and self._dispatcher.failure is None:
+                self._crew.hire(count)
 
     def save(self) -> dict[str, Any]:
         with self._control:
@@ -166,24 +181,45 @@ class Feed:
             run = self.epochs.parse(state)
             with self._changing() as epochs:
                 epochs.resume(run)
-                self._forgive_crew()
+            self._forgive_crew()
 
     def after_fork(self) -> object:
         """Start afresh in a child process, and give back what belongs to the parent."""
-        inherited = (self.epochs, self._crew, self._dispatcher)
+        inherited = (self.epochs, self._crew)
         self._equip(self.epochs.after_fork())
         return inherited
+
+    def stats(self) -> Stats:
+        return self._monitor.stats(self.options, self.epochs.pipeline.bounds.batches)
+
+    @contextmanager
+    def recording(self) -> Iterator[Timeline]:
+        dispatcher = self._dispatcher
+        with dispatcher.lock:
+            if dispatcher.timeline is not None:
+                raise RuntimeError(f"{self.name} is already recording a timeline")
+            timeline = dispatcher.timeline = Timeline()
+        try:
+            yield timeline
+        finally:
+            with dispatcher.lock:
+                dispatcher.timeline = None
 
     # Reading
 
     def read(self, loop: Pass | None, timeout: float | None = None) -> Batch | None:
-        """The next batch of `loop`, or of whichever epoch is current. None at its end."""
+        """The next batch of `loop`, or of whichever epoch is current. None at its end.
+
+        Taking the batch is the last thing that it does, so that Ctrl-C does not lose one.
+        """
         stops = self._stops
-        outcome = self._poll(loop, stops, None)
+        if (now := perf_counter()) >= self._monitor.due:
+            self._check(now, 0.0)
+        outcome = self._poll(loop, stops, None, 0.0, 0.0)
         if outcome is None:
             outcome = self._wait(loop, stops, self.options.timeout if timeout is None else timeout)
-        if self._warnings:
-            self._log_warnings()
+        if self._skips:
+            self._log_skips()
         if type(outcome) is Batch:
             return outcome
         self._wind_down()
@@ -191,12 +227,25 @@ class Feed:
             raise outcome.error.with_traceback(outcome.traceback)
         return None
 
+    def _check(self, now: float, waiting: float) -> None:
+        count = self._monitor.check(now, waiting)
+        if count is not None and count != self.options.workers:
+            self.set_workers(count)
+        if self._crew.inline is None and (warning := self._meter.hunger_warning()):
+            log.warning("%s %s", warning, self.stats().advice)
+
     def _poll(
-        self, loop: Pass | None, stops: int, bell: Bell | None
-    ) -> Batch | End | Failure | None:
+        self, loop: Pass | None, stops: int, bell: Bell | None, since: float, now: float
+    ) -> Outcome | None:
         """An outcome if there is one; otherwise `bell` is rung when there may be."""
-        dispatcher = self._dispatcher
+        dispatcher, meter = self._dispatcher, self._meter
+        if dispatcher.held:
+            yield_gil(0)
         with dispatcher.lock:
+            if bell is not None:
+                meter.wait_seconds += now - since
+                if dispatcher.timeline is not None:
+                    dispatcher.timeline.wait(since, now)
             window, current = self._window, self.epochs.current
             if (
                 window is None
@@ -205,24 +254,26 @@ class Feed:
                 or dispatcher.failure is not None
             ):
                 return self._obstacle(loop or current, stops, bell)
-            # The end waits for every worker_context, so that a failure there is never missed.
-            if not dispatcher.all_arrived and window.at_ending:
-                outcome = None
-            else:
-                outcome = window.pop(self._skips)
-            if self._skips:
-                epoch = current.position.epoch
-                self._warnings += [self._meter.note_skip(epoch, skip) for skip in self._skips]
-                self._skips.clear()
-            if type(outcome) is Batch:
-                self._meter.batches += 1
-                self._meter.rows += outcome.rows
+            if window.turn in window.ready:
+                dispatcher.held = HAS_GIL
+                ticket = window.ready[window.turn]
+                window.release(ticket, self._skips)
                 dispatcher.wake()
-            elif isinstance(outcome, (End, Failure)):
-                self._conclude(current, outcome)
-            elif bell is not None and bell not in dispatcher.consumers:
+                outcome = window.deliver(ticket)
+                dispatcher.held = False
+                if type(outcome) is not Batch:
+                    return self._conclude(current, outcome)
+                meter.batches += 1
+                meter.rows += outcome.rows
+                return outcome
+            # The end waits for every worker_context, so that a failure there is never missed.
+            if window.at_ending and dispatcher.all_arrived:
+                return self._conclude(current, window.ending(self._skips))
+            if bell is None:
+                meter.waits += 1
+            elif bell not in dispatcher.consumers:
                 dispatcher.consumers.append(bell)
-            return outcome
+            return None
 
     def _obstacle(self, run: Pass, stops: int, bell: Bell | None) -> End | Failure | None:
         if run.failure is not None:
@@ -242,7 +293,7 @@ class Feed:
             bell.put(None)  # the workers must be engaged again, so do not sleep
         return None
 
-    def _conclude(self, run: Pass, outcome: End | Failure) -> None:
+    def _conclude(self, run: Pass, outcome: End | Failure) -> End | Failure:
         if isinstance(outcome, End):
             run.ended = True
             self._meter.dropped_rows += outcome.dropped_rows
@@ -250,16 +301,17 @@ class Feed:
             run.failure = self._explained(outcome, run)
         self._window = None
         self._dispatcher.wake_consumers()
+        return outcome
 
     def _wind_down(self) -> None:
         """Free what an epoch that ended or failed was holding."""
         with self._control:
             current, shown = self.epochs.current, self._dispatcher.windows
-            if current.failure is not None or self._dispatcher.failure is not None:
-                # The error's traceback will refer to the loader, and the source may well refer to
-                # the error. Workers that stayed would then keep all three alive for ever.
+            if self._dispatcher.failure or (current.failure and self.options.backend == "thread"):
+                # The error's traceback will refer to the loader, and may be kept for long.
+                self._stand_down()
+            elif current.failure is not None:  # processes are dear, and may hold a Fetcher's state
                 with self._changing() as epochs:
-                    self._crew.dismiss()
                     epochs.shed()
             elif current.ended and current.window is not None:
                 self._dispatcher.show(*[window for window in shown if window is not current.window])
@@ -269,95 +321,70 @@ class Feed:
         error = failure.error
         where = f"{failure.where}, epoch {run.position.epoch}, loader {self.name!r}"
         note = f"dataworkers: raised in {where}\n{failure.remark}".rstrip()
-        if note not in getattr(error, "__notes__", ()):
-            if type(error) is BatchError and not hasattr(error, "__notes__"):
+        notes = vars(error).setdefault("__notes__", [])  # a frozen exception refuses add_note
+        if note not in notes:
+            if type(error) is BatchError and not str(error).startswith(f"{self.name}: "):
                 error.args = (f"{self.name}: {error}",)
-            # Not error.add_note, which a frozen dataclass exception refuses.
-            vars(error).setdefault("__notes__", []).append(note)
+            notes.append(note)
         return failure
 
-    def _wait(self, loop: Pass | None, stops: int, timeout: float) -> Batch | End | Failure:
-        bell = Bell()
-        began = now = time.monotonic()
-        warn_at = began + PATIENCE
-        tried = False
+    def _wait(self, loop: Pass | None, stops: int, timeout: float) -> Outcome:
+        dispatcher, bell = self._dispatcher, Bell()
+        began = now = perf_counter()
+        warn_at, nap = began + PATIENCE, 0.0
         try:
             while True:
                 if self._window is None:
                     with self._control:
                         if self._window is None and stops == self._stops and not self._stopped:
                             self._engage()
-                outcome = self._poll(loop, stops, bell)
-                now = time.monotonic()
+                if not self._help() and nap:
+                    inline = self._crew.inline
+                    pause = None if inline is None else inline.seat.pause
+                    sleep(bell, nap if pause is None else min(pause, nap))
+                since, now = now, perf_counter()
+                outcome = self._poll(loop, stops, bell, since, now)
                 if outcome is not None:
                     return outcome
-                if tried and now - began >= timeout:
+                if now - began >= timeout:
                     raise FetchTimeout(
                         f"{self.name}: no batch within {timeout:g} s; waiting for "
-                        f"{self._awaited()}. Nothing is lost: read again, or raise the timeout.\n"
-                        + "\n".join(self._crew.report())
+                        f"{dispatcher.awaited()}. Nothing is lost: read again, or raise the "
+                        "timeout.\n" + "\n".join(self._crew.report())
                     )
                 if now >= warn_at:
-                    waited = now - began
+                    waited, awaited = now - began, dispatcher.awaited()
                     log.warning(
-                        "%s: no data for %.0f s; waiting for %s", self.name, waited, self._awaited()
+                        "%s: no data for %.0f s; waiting for %s", self.name, waited, awaited
                     )
                     warn_at = now + 2 * waited
-                self._pass_time(bell, max(0.0, min(began + timeout, warn_at) - now))
-                tried = True
-        finally:
-            with self._dispatcher.lock:
-                if bell in self._dispatcher.consumers:
-                    self._dispatcher.consumers.remove(bell)
-                warning = self._meter.note_wait(now - began)
-                if warning is not None and self._crew.inline is None:
-                    self._warnings.append(warning)
+                if now >= self._monitor.due:
+                    self._check(now, now - began)
+                nap = max(min(began + timeout, warn_at, self._monitor.due) - now, 1e-6)
+        except BaseException:
+            with dispatcher.lock:
+                if bell in dispatcher.consumers:
+                    dispatcher.consumers.remove(bell)
+            raise
 
-    def _pass_time(self, bell: Bell, longest: float) -> None:
-        inline = self._crew.inline
+    def _help(self) -> bool:
+        """Run a job on this thread, if that is wanted and there is one."""
+        crew, window = self._crew, self._window
+        inline = crew.inline
         if inline is None:
-            sleep(bell, longest)
-            return
+            # Batches that were cut again must not wait for workers that are blocked in a fetch.
+            return window is not None and window.recalled and crew.lend_a_hand()
         try:
-            if not inline.work():
-                pause = inline.seat.pause
-                sleep(bell, longest if pause is None else min(pause, longest))
+            return inline.work(self._dispatcher, crew.recipe)
         except KeyboardInterrupt:
-            with self._changing() as epochs:  # it may have struck in the middle of a plan
+            with self._changing() as epochs:  # it may have struck anywhere in the engine
                 epochs.shed()
             raise
 
-    def _awaited(self) -> str:
-        dispatcher = self._dispatcher
-        with dispatcher.lock:
-            if dispatcher.effort.empty_calls:
-                return f"a Fetcher that has returned None {dispatcher.effort.empty_calls} times"
-            return dispatcher.awaited() or ("rows" if dispatcher.all_arrived else "worker_context")
-
-    def _log_warnings(self) -> None:
+    def _log_skips(self) -> None:
         with self._dispatcher.lock:
-            warnings, self._warnings = self._warnings, []
+            epoch = self.epochs.current.position.epoch
+            warnings = [self._meter.note_skip(epoch, skip) for skip in self._skips]
+            self._skips.clear()
         for warning in warnings:
             log.warning("%s", warning)
-
-    def stats(self) -> Stats:
-        meter, dispatcher, bounds = self._meter, self._dispatcher, self.epochs.pipeline.bounds
-        with dispatcher.lock:
-            return Stats(
-                name=self.name,
-                workers=self.options.workers,
-                batches=meter.batches,
-                rows=meter.rows,
-                fetched_rows=dispatcher.effort.fetched_rows,
-                dropped_rows=meter.dropped_rows,
-                skipped=tuple(meter.skipped),
-                seconds=meter.seconds,
-                wait_seconds=meter.wait_seconds,
-                waits=meter.waits,
-                fetch_seconds=dispatcher.effort.fetch_seconds,
-                assembly_seconds=dispatcher.effort.finish_seconds,
-                buffered_batches=sum(window.ready_batches for window in dispatcher.windows),
-                buffer_batches=bounds.batches,
-                buffered_bytes=sum(window.nbytes for window in dispatcher.windows),
-                buffer_bytes=bounds.nbytes,
-            )

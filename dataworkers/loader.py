@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import json
+import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -15,7 +17,7 @@ from dataworkers import lifetime
 from dataworkers.errors import EndOfData, FetchTimeout, Stopped
 from dataworkers.feed import Feed
 from dataworkers.messages import Batch
-from dataworkers.options import Last, Options, seconds, word
+from dataworkers.options import Backend, Last, Options, seconds, word
 from dataworkers.pipeline import Pass
 from dataworkers.sequences.buckets import Buckets
 from dataworkers.sequences.lanes import Lanes
@@ -63,7 +65,9 @@ class Loader:
         sampler: An iterable of indices, in place of `shuffle`.
         ordered: False delivers what is ready first.
         shard: `(rank, world_size)`, or "auto" to read them from the launcher.
-        workers: A count, or "auto" (the default, but 2 for a `Fetcher`). 0 runs in the caller.
+        workers: A count, or "auto" to tune it as the loader runs (the default, but 2 for a
+            `Fetcher`). 0 runs in the caller.
+        backend: Where user code runs: "thread", "process" or "ray". It changes no batch.
         worker_context: Gives a context manager that each worker enters; see `context()`.
         buffer_batches: The most batches (or chunks) fetched and not delivered.
         buffer_bytes: The most bytes fetched and not delivered.
@@ -90,6 +94,7 @@ class Loader:
         ordered: bool = True,
         shard: tuple[int, int] | Literal["auto"] | None = None,
         workers: int | Literal["auto"] | None = None,
+        backend: Backend = "thread",
         worker_context: Callable[[int], AbstractContextManager[Any]] | None = None,
         buffer_batches: int | None = None,
         buffer_bytes: int = 2**30,
@@ -130,7 +135,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches in a whole epoch on this rank. `TypeError` if that cannot be known."""
-        return self._feed.epochs.pipeline.steps()
+        return self._feed.epochs.steps()
 
     def __bool__(self) -> bool:
         return True  # or `if loader:` would ask for a length that it may not have
@@ -191,6 +196,15 @@ class Loader:
 
     def stats(self) -> Stats:
         return self._feed.stats()
+
+    @contextmanager
+    def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Write each worker's jobs and the consumer's waits in the block to a Perfetto trace."""
+        with self._feed.recording() as timeline, open(path, "w") as file:
+            try:
+                yield
+            finally:
+                json.dump(timeline.as_trace(self.name), file)
 
     def __repr__(self) -> str:
         options = self._feed.options

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import sys
+from pathlib import Path
 
 # torchrun's come first: under srun it is the inner launcher, and Slurm's then count nodes.
 _LAUNCHERS = (
@@ -14,9 +17,33 @@ _LAUNCHERS = (
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.ceil(min(cores or 1, cpu_quota())))
+
+
+@functools.cache
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The tightest cgroup limit, in cores, from this process's own group up."""
+    groups = {line.split(":", 2)[-1].lstrip("/") for line in _read(root / "proc/self/cgroup")}
+    quota = math.inf
+    for group in map(Path, {"", *groups}):
+        for folder in (group, *group.parents):
+            modern, legacy = root / "sys/fs/cgroup" / folder, root / "sys/fs/cgroup/cpu" / folder
+            for words in (
+                _read(modern / "cpu.max"),
+                _read(legacy / "cpu.cfs_quota_us") + _read(legacy / "cpu.cfs_period_us"),
+            ):
+                if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+                    quota = min(quota, int(words[0]) / int(words[1]))
+    return quota
+
+
+def _read(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
 
 
 def launcher_shard() -> tuple[int, int]:

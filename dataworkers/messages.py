@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, Protocol
@@ -130,26 +129,29 @@ class Planned(NamedTuple):
 class Plan(Protocol):
     """Says what to fetch. Only one worker reads it at a time."""
 
+    cheap: bool  # it runs no user code, so it may be read ahead
+
     def read(self, scope: Scope, hints: Hints) -> Planned: ...
 
 
-class Grouper(ABC):
+class Grouper:
     """Decides which fetched rows make which batch. Runs under the lock, so it copies nothing.
 
-    `add` and `end` may raise `BatchError` or `StateError`, which then ends the epoch.
+    `add` and `end` may raise `BatchError` or `StateError`, which then ends the epoch. This base
+    serves fetches that give whole batches, and so add nothing.
     """
 
-    @abstractmethod
-    def add(self, entry: Any) -> None: ...
+    def add(self, entry: Any) -> None:
+        raise NotImplementedError
 
-    @abstractmethod
-    def cut(self) -> Job | Batch | None:
-        """The next batch, or the job that makes it; None until more is added."""
+    def cut(self) -> Job | None:
+        """The job that makes the next batch; None until more is added."""
+        return None
 
-    def skip(self, place: int | None) -> None:  # noqa: B027
+    def skip(self, place: int | None) -> None:
         """The item at this place will never come."""
 
-    def end(self) -> None:  # noqa: B027
+    def end(self) -> None:
         """Nothing more will come."""
 
     @property

@@ -28,6 +28,7 @@ from dataworkers.sources import (
 )
 
 Last = Literal["keep", "drop", "pad"]
+Backend = Literal["thread", "process", "ray"]
 MAX_WORKERS = 4096
 
 
@@ -52,6 +53,8 @@ class Options:
     rank: int
     world_size: int
     workers: int
+    tuned: bool  # then `workers` is only the count to begin with
+    backend: Backend
     worker_context: Callable[[int], AbstractContextManager[Any]] | None
     buffer_batches: int | None
     buffer_bytes: int
@@ -92,7 +95,10 @@ class Options:
         values["seed"] = word("seed", values["seed"])
         values["timeout"] = seconds("timeout", values["timeout"], zero=False)
         values["batch_axes"] = _axes(values["batch_axes"])
-        values["workers"] = _workers(values["workers"], source)
+        backend = values["backend"]
+        if not isinstance(backend, str) or backend not in ("thread", "process", "ray"):
+            raise ValueError(f'backend must be "thread", "process" or "ray", not {backend!r}')
+        values["workers"], values["tuned"] = _workers(values["workers"], source, backend)
         values["shuffle"], values["shuffle_buffer"] = _shuffle(values["shuffle"], source)
         shard = values.pop("shard")
         if shard is not None and isinstance(source, Fetcher):
@@ -231,15 +237,18 @@ def _axes(axes: Any) -> Any:
     raise TypeError(f"batch_axes must be an int, or one per field such as (1, 1, 0), not {axes!r}")
 
 
-def _workers(workers: Any, source: Source) -> int:
+def _workers(workers: Any, source: Source, backend: str) -> tuple[int, bool]:
+    """The count, and whether it is tuned as the loader runs."""
     if workers is None and isinstance(source, Fetcher):
-        return 2
+        return 2, False
     if workers is None or (isinstance(workers, str) and workers == "auto"):
-        return usable_cores()
+        # Each worker of a Fetcher may have rows of its own, so none can be parked.
+        tuned = backend == "thread" and not isinstance(source, Fetcher)
+        return min(usable_cores(), 8) if tuned else usable_cores(), tuned
     count = whole_number("workers", workers, 0, ', or "auto"')
     if count > MAX_WORKERS:
         raise ValueError(f"workers must be at most {MAX_WORKERS}, not {count}")
-    return count
+    return count, False
 
 
 def _shuffle(shuffle: Any, source: Source) -> tuple[bool, int]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from dataworkers.assembly.rebatch import ChunkRebatcher, Mixer, Passthrough, Piece, Rebatcher
-from dataworkers.engine.supply import FetcherSupply, PlanSupply, Turn
+from dataworkers.assembly.rebatch import ChunkRebatcher, Finish, Mixer, Rebatcher
+from dataworkers.engine.lines import ArrivalLine, Line, ProbingLine
+from dataworkers.engine.supply import FetcherSupply, Pace, PlanSupply, Turn
 from dataworkers.engine.window import Bounds, Rules, Window
 from dataworkers.messages import Failure, Grouper, Job
 from dataworkers.options import Options
@@ -36,6 +37,7 @@ class Pass:
     position: Position
     window: Window | None = None
     order: Order | None = None  # outlives the window if it records a sampler
+    first_layout: list[Any] = field(default_factory=list)  # see ChunkRebatcher
     claimed: bool = False  # by a loop, so that the next loop moves on
     ended: bool = False
     failure: Failure | None = None
@@ -52,6 +54,7 @@ class Pipeline:
             if isinstance(getattr(options, role), Iterable):
                 self.stream = Stream(getattr(options, role), role)
         self._turn = Turn()
+        self._pace = Pace()
         if self.recipe.bucketing is not None:
             self.source_length()
 
@@ -73,8 +76,8 @@ class Pipeline:
             return length
         return source.count if isinstance(source, Chunks) else None
 
-    def steps(self) -> int:
-        """The batches of a whole epoch on this rank."""
+    def steps(self, run: Pass) -> int:
+        """The batches of the whole of that epoch on this rank."""
         options = self.options
         length = self.source_length()
         if length is None or options.weaves or (options.chunked and options.batch_size):
@@ -85,13 +88,22 @@ class Pipeline:
             steps, rest = divmod(len(self.recipe.bucketing.cuts) - 1, options.world_size)
             return steps + (rest > 0 and options.last != "drop")
         if self.stream is not None:
-            if not isinstance(self.stream.origin, Sized):
-                raise TypeError(f"this loader has no len(), as its {self.stream.role} has none")
-            length = len(self.stream.origin)
+            length = self._stated_length(self.stream, run)
         size = options.batch_size or 1
         steps, rest = divmod(length, size * options.world_size)
         least = {"keep": size * options.rank, "pad": 0, "drop": rest}[options.last]
         return steps + (rest > least)
+
+    @staticmethod
+    def _stated_length(stream: Stream, run: Pass) -> int:
+        """A sampler's length, which may depend on the epoch that it was last given."""
+        if not isinstance(stream.origin, Sized):
+            raise TypeError(f"this loader has no len(), as its {stream.role} has none")
+        if isinstance(run.order, Recorded) and run.order.stated_length is not None:
+            return run.order.stated_length
+        if hasattr(stream.origin, "set_epoch"):
+            stream.origin.set_epoch(run.position.began)
+        return len(stream.origin)
 
     def check(self, run: Pass) -> None:
         """Compare a loaded position with a sampler now, if that runs no user code."""
@@ -100,27 +112,30 @@ class Pipeline:
 
     def open(self, run: Pass) -> Window:
         """A window that delivers whatever `run` has not."""
-        source = self.options.source
+        options, source = self.options, self.options.source
+        if self.stream is not None:
+            self.stream.used_up = self.stream.one_shot
         if isinstance(source, Fetcher):
-            return self._fetcher_window(run.position)
+            return self._fetcher_window(run)
         if isinstance(source, Stream):
-            plan = StreamPlan(self.options, source, run.position.copy())
-            return self._sample_window(PlanSupply(plan, self._reading_turn()), run.position)
+            plan = StreamPlan(options, source, run.position.copy())
+            return self._sample_window(
+                PlanSupply(plan, self._reading_turn(), self._pace), run.position
+            )
         if run.position.length is None:
             run.position.length = self.source_length()
         start = run.position.copy()
         order = run.order or self._order(start)
         if self.stream is not None:
             run.order = order
+        divisible = isinstance(source, Indexed) and not source.getitems and not self.recipe.gathers
 
         def supply(jobs: Iterator[Job]) -> PlanSupply:
-            return PlanSupply(ordered.OrderedPlan(jobs, order, start), self._reading_turn())
+            plan = ordered.OrderedPlan(jobs, order, start)
+            return PlanSupply(plan, self._reading_turn(), self._pace, divisible)
 
-        options = self.options
         if isinstance(source, Chunks):
-            return self._chunk_window(
-                supply(ordered.chunk_fetches(options, order, start)), run.position
-            )
+            return self._chunk_window(supply(ordered.chunk_fetches(options, order, start)), run)
         if options.weaves or (options.closes_gaps and not self.recipe.gathers):
             lone = options.batch_size is None and not options.weaves
             together = source.getitems is not None and not lone
@@ -132,8 +147,11 @@ class Pipeline:
             jobs = ordered.listed_batches(options, order, start)
         else:
             jobs = ordered.sliced_batches(options, order, start)
-        rules = Rules(options.ordered, options.ordered, options.max_skips, 1, None, False)
-        return Window(supply(jobs), Passthrough(), run.position, rules, self.bounds)
+        rules = Rules(options.ordered, options.max_skips)
+        return Window(supply(jobs), self._line(), Grouper(), run.position, rules, self.bounds)
+
+    def _line(self) -> Line:
+        return Line() if self.options.ordered else ArrivalLine()
 
     @property
     def _block_size(self) -> int:
@@ -178,47 +196,40 @@ class Pipeline:
                 options.last == "drop",
                 lambda pieces, size: FinishSamples(epoch, pieces, None if lone else size, pad),
             )
-        rules = Rules(
-            options.ordered,
-            options.ordered or isinstance(grouper, LaneCutter),  # a window continues the one before
-            options.max_skips,
-            self._block_size,
-            None,
-            self._keeps_inputs,
-        )
-        return Window(supply, grouper, position, rules, self.bounds)
+        in_order = options.ordered or isinstance(grouper, LaneCutter)  # each continues the last
+        rules = Rules(in_order, options.max_skips, self._block_size, 0, self._keeps_inputs)
+        return Window(supply, self._line(), grouper, position, rules, self.bounds)
 
-    def _chunk_window(self, supply: PlanSupply, position: Position) -> Window:
-        options = self.options
+    def _chunk_window(self, supply: PlanSupply, run: Pass) -> Window:
+        options, position = self.options, run.position
         epoch, pad = position.began, options.last == "pad"
         # A pool that was left half delivered can only be made again in order.
         in_order = options.ordered or position.carry is not None
+        line = Line() if in_order else ProbingLine() if position.length is None else ArrivalLine()
         grouper = self._chunk_grouper(
-            lambda pieces, size: FinishChunks(epoch, pieces, size, pad, None), position, in_order
+            lambda pieces, size: FinishChunks(epoch, pieces, size, pad, None), run, in_order
         )
-        return Window(supply, grouper, position, self._chunk_rules(in_order, in_order), self.bounds)
+        return Window(supply, line, grouper, position, self._chunk_rules(in_order), self.bounds)
 
-    def _fetcher_window(self, position: Position) -> Window:
-        supply = FetcherSupply(self._calls(position), max(self.options.workers, 1))
-        grouper = self._chunk_grouper(self._fetcher_finish(position), position, False)
-        # Batches stay in order even if `ordered` is off, or a worker's chunks would not.
-        return Window(supply, grouper, position, self._chunk_rules(False, True), self.bounds)
+    def _fetcher_window(self, run: Pass) -> Window:
+        supply = FetcherSupply(self._calls(run.position), max(self.options.workers, 1))
+        grouper = self._chunk_grouper(self._fetcher_finish(run.position), run, False)
+        rules = self._chunk_rules(True)  # even if `ordered` is off, or a worker's rows would swap
+        return Window(supply, ArrivalLine(), grouper, run.position, rules, self.bounds)
 
     def _calls(self, position: Position) -> Callable[[int], Job]:
         epoch, size = position.began, self.options.batch_size
         return lambda call: CallFetcher(epoch, call, size)
 
-    def _fetcher_finish(self, position: Position) -> Callable[[list[Piece], int], Job]:
+    def _fetcher_finish(self, position: Position) -> Finish:
         epoch, pad, steps = position.began, self.options.last == "pad", itertools.count()
         return lambda pieces, size: FinishChunks(epoch, pieces, size, pad, next(steps))
 
-    def _chunk_grouper(
-        self, finish: Callable[[list[Piece], int], Job], position: Position, in_order: bool
-    ) -> Grouper:
-        options = self.options
+    def _chunk_grouper(self, finish: Finish, run: Pass, in_order: bool) -> Grouper:
+        options, position = self.options, run.position
         if options.batch_size is None:
-            return Passthrough()
-        cutting = (options.batch_size, options.last == "drop", finish)
+            return Grouper()
+        cutting = (options.batch_size, options.last == "drop", finish, run.first_layout)
         if not options.shuffle_buffer:
             return ChunkRebatcher(*cutting)
         numbers = (options.seed, position.began, options.rank)
@@ -228,11 +239,10 @@ class Pipeline:
 
         return Mixer(*cutting, options.shuffle_buffer, key, position.carry or 0, in_order)
 
-    def _chunk_rules(self, ordered_fetches: bool, ordered_batches: bool) -> Rules:
+    def _chunk_rules(self, ordered_batches: bool) -> Rules:
         # A stated bound counts chunks. The default one lets small chunks fill several batches.
-        weigh: Callable[[int], int] = int if self.options.buffer_batches else bool
-        skips = self.options.max_skips
-        return Rules(ordered_fetches, ordered_batches, skips, 1, weigh, self._keeps_inputs)
+        chunk_room = ENDLESS if self.options.buffer_batches else 1
+        return Rules(ordered_batches, self.options.max_skips, 1, chunk_room, self._keeps_inputs)
 
     def carry_over(self, window: Window, position: Position) -> None:
         """Let a Fetcher's window go on in another epoch."""
@@ -249,7 +259,8 @@ class Pipeline:
             raise ValueError(
                 "batch_size cannot change in the middle of this epoch: the rows of a Fetcher or "
                 "stream cannot be fetched again, and batches that went through collate or "
-                "transform, or batch_size=None, cannot be cut again; assign it between epochs"
+                "transform, or batch_size=None, cannot be cut again; assign it between epochs, or "
+                "after set_epoch"
             )
         self.options = options
         grouper: Any = window.grouper
@@ -259,5 +270,5 @@ class Pipeline:
             window.supply.make_call = self._calls(window.position)
         else:
             assert isinstance(window.supply.plan, StreamPlan)
-            window.rules = window.rules._replace(unit=size)
+            window.rules.unit = size
             window.supply.plan.align(window.position.done.prefix, size)

@@ -6,7 +6,7 @@ import bisect
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dataworkers.messages import Bookmark, Coverage
 
@@ -53,6 +53,19 @@ class Ranges:
             start = high
 
 
+class Unsaved(NamedTuple):
+    """Stands for a stream's state that could not be had."""
+
+    reason: str
+
+
+@dataclass(slots=True, eq=False)
+class Edge:
+    """A stream's own state between two epochs: none, until a reader gets there and adds it."""
+
+    states: list[Any] = field(default_factory=list)
+
+
 @dataclass(slots=True)
 class Position:
     """What the consumer has received of one epoch. The same form serves any delivery order."""
@@ -67,6 +80,8 @@ class Position:
     digest: tuple[int, int] | None = None
     bookmarks: list[Bookmark] = field(default_factory=list)
     carry: Any = None
+    opening: Edge = field(default_factory=Edge)
+    closing: Edge = field(default_factory=Edge)
 
     def adopt(self, coverage: Coverage) -> None:
         for start, stop in coverage.spans:

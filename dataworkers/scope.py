@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dataworkers.errors import WorkerError
+
 Indices = Sequence[int] | NDArray[np.int64]
 
 
@@ -25,6 +27,10 @@ class Stage(enum.Enum):
     GETITEMS = 2
     COLLATE = 3
     TRANSFORM = 4
+
+    @property
+    def label(self) -> str:
+        return "__getitems__" if self is Stage.GETITEMS else self.name.lower()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +51,8 @@ class Scope:
     """
 
     __slots__ = (
-        "_drawing_for", "_generator", "_rank", "_seed", "abandoned", "epoch", "indices", "noun",
+        "_drawing_for", "_generator", "_rank", "_seed", "abandoned", "epoch", "fatal", "indices",
+        "noun",
         "offset", "places", "resource", "row", "stage", "worker_id",
     )  # fmt: skip
 
@@ -53,6 +60,7 @@ class Scope:
         self.worker_id = worker_id
         self.resource: Any = None
         self.abandoned = False  # set by another thread: the result is no longer wanted
+        self.fatal: dict[int | None, str] = {}  # items that killed the worker before, and how
         self._seed = seed
         self._rank = rank
         self._generator: np.random.Generator | None = None
@@ -85,14 +93,18 @@ class Scope:
         on_one_item = self.stage in (Stage.FETCH, Stage.MAP) and self.row < len(self.indices)
         return int(self.indices[self.row]) if on_one_item else None
 
+    def check_fatal(self) -> None:
+        """Fail the item in hand, rather than let it kill this worker too."""
+        if self.fatal and self.index in self.fatal:
+            raise WorkerError(self.fatal[self.index])
+
     def describe(self) -> str:
         """The work in hand, in words, such as "map of item 5"."""
         if self.stage is Stage.WORKER_CONTEXT:
             return f"worker_context of worker {self.worker_id}"
         if self.stage is Stage.SAMPLER:
             return "planning the order"
-        stage = "__getitems__" if self.stage is Stage.GETITEMS else self.stage.name.lower()
-        index = self.index
+        stage, index = self.stage.label, self.index
         if index is not None:
             return f"{stage} of {self.noun} {index}"
         if not len(self.indices):

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import axis_per_field, stacking_axis
+from dataworkers.assembly.memory import Recycler
 from dataworkers.errors import StateError
 
 
@@ -118,14 +119,16 @@ class Arrays:
     def __getitem__(self, index: int) -> Any:
         return self._structure.build([field[index] for field in self._fields])
 
-    def _gather(self, indices: NDArray[np.int64], axes: Any) -> Any:
+    def _gather(self, indices: NDArray[np.int64], axes: Any, memory: Recycler) -> Any:
         """The batch that stacking these rows would give, by one gather for each field."""
         batch = []
         for field in self._fields:
             if not isinstance(field, np.ndarray):
                 batch.append(field[sys.modules["torch"].tensor(indices)].contiguous())
             elif field.flags.c_contiguous and field.flags.aligned:
-                batch.append(field.take(indices, 0))
+                out = memory.empty((len(indices), *field.shape[1:]), field.dtype)
+                # The indices are in range, and any other mode would fill a buffer first.
+                batch.append(field.take(indices, 0, out, "clip"))
             else:  # take would first copy the whole field
                 batch.append(np.ascontiguousarray(field[indices]))
         if axes != 0:
@@ -171,19 +174,21 @@ class Stream:
         self.role = role
         self.is_function = not hasattr(origin, "__iter__") and callable(origin)
         self.one_shot = isinstance(origin, Iterator)
+        self.used_up = False  # whether it can no longer be read from its start
+        self.resting_at: object = None  # the edge between epochs that it was last read up to
         self._latest: Iterator[Any] | None = None
 
-    @property
-    def used_up(self) -> bool:
-        """Whether it can no longer be read from its start."""
-        return self.one_shot and self._latest is not None
+    def close(self) -> None:
+        """End an abandoned pass, whose clean-up may touch the object that is about to be reused."""
+        latest = self._latest
+        if inspect.isgenerator(latest) and latest is not self.origin and not self.is_function:
+            latest.close()
 
     def open(self, epoch: int, state: Any = None) -> tuple[Iterator[Any], bool]:
         """An iterator for `epoch`, moved to `state` if given, and whether it is a used one."""
         origin = self.origin
         previous = self._latest
-        if inspect.isgenerator(previous) and previous is not origin and not self.is_function:
-            previous.close()  # its clean-up may touch the object that is about to be reused
+        self.close()
         if hasattr(origin, "set_epoch"):
             origin.set_epoch(epoch)
         if state is not None and has_state(origin):

@@ -15,7 +15,7 @@ from dataworkers.errors import StateError
 from dataworkers.messages import Bookmark
 from dataworkers.options import Options
 from dataworkers.pipeline import Pipeline
-from dataworkers.position import Position, Ranges
+from dataworkers.position import Edge, Position, Ranges, Unsaved
 from dataworkers.sources import Fetcher
 
 FORMAT = 1
@@ -37,6 +37,7 @@ def save(pipeline: Pipeline, position: Position) -> dict[str, Any]:
         "digest": position.digest,
         "carry": position.carry,
         "stream": bookmark and [bookmark.place, _encode(bookmark.state)],
+        "opening": _encode(list(position.opening.states)),
     }
     return {**json.loads(json.dumps(state)), "checksum": _checksum(state)}
 
@@ -61,6 +62,7 @@ def load(pipeline: Pipeline, state: Any) -> Position:
         position.carry = state["carry"]
         if state["stream"]:
             position.bookmarks = [Bookmark(state["stream"][0], _decode(state["stream"][1]))]
+        position.opening = Edge(_decode(state["opening"]))
         _check_owner(options, state["owner"], position)
     except StateError:
         raise
@@ -144,6 +146,11 @@ def _checksum(state: Mapping[str, Any]) -> str:
 def _encode(value: Any) -> Any:
     """A stream's own state. What JSON would change is tagged, so that it comes back the same."""
     kind = type(value)
+    if kind is Unsaved:
+        raise StateError(
+            f"the stream's own state_dict() raised {value.reason}; mend it, or remove it so that "
+            "the stream is resumed by replay"
+        )
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
     if kind is list:

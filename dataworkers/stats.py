@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import textwrap
 import time
 from collections import deque
 from dataclasses import dataclass
+from typing import Literal
 
 from dataworkers.messages import Skip
 
@@ -42,6 +44,8 @@ class Stats:
     buffer_batches: int
     buffered_bytes: int
     buffer_bytes: int
+    bottleneck: Literal["consumer", "io", "cpu", "gil"]  # of the last 30 to 60 seconds
+    advice: str
 
     @property
     def rows_per_second(self) -> float:
@@ -66,7 +70,8 @@ class Stats:
             lines.append(
                 f"  left out  {len(self.skipped):,} skipped, {self.dropped_rows:,} dropped"
             )
-        return "\n".join(lines)
+        verdict = f"  limit     {self.bottleneck}. {self.advice}"
+        return "\n".join([*lines, textwrap.fill(verdict, 88, subsequent_indent=" " * 12)])
 
 
 class Meter:
@@ -99,10 +104,8 @@ class Meter:
         self.skipped.append(skipped)
         return f"{self.name}: skipped {skipped.where} in epoch {epoch}: {skipped.error}"
 
-    def note_wait(self, seconds: float) -> str | None:
-        """Count a wait. Gives a warning if the queue keeps being empty, ever more rarely."""
-        self.waits += 1
-        self.wait_seconds += seconds
+    def hunger_warning(self) -> str | None:
+        """A warning if the queue keeps being empty, ever more rarely."""
         now = (self.seconds, self.batches, self.waits, self.wait_seconds)
         if now[0] - self._span[0] < self._span_length:
             return None
@@ -113,5 +116,5 @@ class Meter:
         self._span_length *= 4
         return (
             f"{self.name}: the queue keeps being empty: {waits} of the last {max(batches, waits)} "
-            f"reads waited, for {waited / span:.0%} of the time; see print(loader.stats())"
+            f"reads waited, for {waited / span:.0%} of the time."
         )

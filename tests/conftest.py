@@ -17,6 +17,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--ray", action="store_true", help="test only the Ray back end; use scripts/loopback-only"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        backends = ["ray"] if metafunc.config.getoption("ray") else ["thread", "process"]
+        metafunc.parametrize("backend", backends, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("ray"):
+        items[:] = [item for item in items if {"backend", "cluster"} & set(item.fixturenames)]
+    else:
+        items[:] = [item for item in items if "cluster" not in item.fixturenames]
+
+
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     before = set(threading.enumerate())

@@ -1,8 +1,10 @@
 """Sources and waits that many tests share."""
 
+import fcntl
 import importlib
 import json
 import os
+import select
 import subprocess
 import sys
 import textwrap
@@ -135,7 +137,7 @@ def wait_until_idle(loader, held=0):
     def idle():
         with dispatcher.lock:
             seats = [seat for seat in dispatcher.seats if not seat.dismissed]
-            return len(dispatcher._idle) + held >= len(seats) > 0
+            return sum(seat.idle for seat in seats) + held >= len(seats) > 0
 
     until(idle)
 
@@ -200,3 +202,39 @@ def loopback_only(command):
     if not os.environ.get("DATAWORKERS_REQUIRE_EXTRAS") and subprocess.call([wrapper, "true"]):
         pytest.skip("needs network namespaces")
     return [wrapper, *command]
+
+
+class FileGate:
+    """A `Gate` that works across processes."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        os.mkfifo(self.folder / "arrivals")
+        self._arrivals = os.open(self.folder / "arrivals", os.O_RDWR)
+        self._lock = os.open(self.folder / "lock", os.O_CREAT)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def hold(self):
+        (self.folder / "arrivals").write_text(f"{os.getpid():10}")
+        with (self.folder / "lock").open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+
+    def wait_for(self):
+        """The id of a process that has come to the gate."""
+        assert select.select([self._arrivals], [], [], 2 * PATIENCE)[0]
+        return int(os.read(self._arrivals, 10))
+
+    def open(self):
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def close(self):
+        self.open()
+        os.close(self._lock)
+        os.close(self._arrivals)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False

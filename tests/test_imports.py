@@ -7,7 +7,7 @@ from support import ROOT
 LAYERS = [
     "errors", "scope", "messages", "position", "permutation", "machine", "assembly", "sources",
     "sequences", "options", "work", "plan", "engine", "pipeline", "state",
-    "stats", "epochs", "lifetime",
+    "stats", "epochs", "tuning", "remote", "lifetime",
     "feed", "loader", "testing", "model", "caffe2", "__init__",
 ]  # fmt: skip
 THREADLESS = {

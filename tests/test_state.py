@@ -4,7 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Items, assert_same, failing_at, lists, rows, source_of, through_json
+from support import (
+    Items,
+    assert_same,
+    failing_at,
+    lists,
+    rows,
+    source_of,
+    through_json,
+    wait_until_idle,
+)
 
 import dataworkers as dw
 from dataworkers.position import Ranges
@@ -267,3 +276,65 @@ def test_ranges_agree_with_a_set():
             set(range(40)) - members
         )
         assert ranges.prefix == min(set(range(40)) - members)
+
+
+def test_a_sampler_whose_last_block_was_skipped_resumes():
+    def make():
+        source = Items(17, failing_at({3, 16}))
+        return dw.Loader(source, 4, sampler=list(range(17)), max_skips=2)
+
+    assert rows(resumed(make, 4)[1]) == []
+
+
+class Rolling:
+    """A stream that goes on from where it was left, and has another order in each pass."""
+
+    at = passes = 0
+
+    def __iter__(self):
+        while self.at < 100:
+            self.at += 1
+            yield (self.at + self.passes) % 100
+        self.at, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"at": self.at, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": 10}, {"prefetch_next_epoch": True}])
+def test_reading_ahead_never_costs_a_stream_with_a_state_its_rows(options):
+    def make(workers):
+        return dw.Loader(Rolling(), 4, workers=workers, **options)
+
+    reference = make(0)
+    epochs = [rows(reference) for _ in range(3)]
+    assert epochs[0] != epochs[1]
+
+    with make(2) as loader:
+        wait_until_idle(loader)
+        loader.load_state_dict(make(2).state_dict())
+        assert rows(loader) == epochs[0]
+        state = through_json(loader.state_dict())
+        wait_until_idle(loader)
+        loader.batch_size = 5
+        assert rows(loader) == epochs[1]
+        next(iter(loader))
+        wait_until_idle(loader)
+        assert sorted(rows(loader)) == list(range(100))
+    with make(2) as loader:
+        wait_until_idle(loader)
+        loader.load_state_dict(state)
+        assert [rows(loader), rows(loader)] == epochs[1:]
+
+
+def test_a_streams_broken_state_dict_matters_only_to_a_run_that_saves():
+    stream = Counter()
+    stream.state_dict = lambda: 1 / 0
+    loader = dw.Loader(stream, 4)
+    first = loader.get()
+    with pytest.raises(dw.StateError, match="ZeroDivisionError"):
+        loader.state_dict()
+    assert rows([first, *loader]) == list(range(20))

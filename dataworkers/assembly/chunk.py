@@ -66,17 +66,24 @@ def read_chunk(value: Any, axes: Any, copy: bool, likely: Layout | None) -> Chun
     """
     if likely is None:
         return _read_any(value, axes, copy)
-    try:
+    kind, keys, _, flat = likely[0]
+    if flat and type(value) is kind and (kind is tuple or kind is list) and len(value) == len(keys):
+        values = value
+    elif flat and type(value) is kind is dict and tuple(value) == keys:
+        values = value.values()
+    elif nest.structure_of(value) == likely[0]:
         values = likely[0].fields(value)
-    except nest.Mismatch:
+    else:
         return _read_any(value, axes, copy)
     rows = nbytes = 0
     fields = []
-    for field, (axis, before, after, dtype) in zip(values, likely[1], strict=True):
-        if type(field) is not np.ndarray or field.dtype is not dtype or field.ndim <= axis:
+    for field, (axis, before, after, dtype) in zip(values, likely[1]):  # noqa: B905
+        if type(field) is not np.ndarray or field.dtype is not dtype:
             return _read_any(value, axes, copy)
-        rows = rows or field.shape[axis]
-        if not rows or field.shape != (*before, rows, *after) or dtype.hasobject:
+        shape = field.shape
+        if not rows and len(shape) > axis:
+            rows = shape[axis]
+        if not rows or shape != before + (rows,) + after or dtype.hasobject:  # noqa: RUF005
             return _read_any(value, axes, copy)
         nbytes += field.nbytes
         fields.append(field.copy() if copy else field)

@@ -10,10 +10,11 @@ import numpy as np
 
 from dataworkers.assembly import chunk as chunks
 from dataworkers.assembly.chunk import Chunk, Layout
-from dataworkers.messages import Batch, Coverage, Grouper
+from dataworkers.messages import Coverage, Grouper
 from dataworkers.permutation import Permutation
 
 Piece = tuple[Any, int, int]  # some Samples, Chunk or Pool, and a range of its rows
+Finish = Callable[[list[Piece], int], Any]
 
 
 class Samples(NamedTuple):
@@ -26,26 +27,10 @@ class Samples(NamedTuple):
     digest: tuple[int, int] | None
 
 
-class Passthrough(Grouper):
-    """For fetches that already give whole batches."""
-
-    def __init__(self) -> None:
-        self._batch: Batch | None = None
-
-    def add(self, entry: Batch) -> None:
-        self._batch = entry
-
-    def cut(self) -> Batch | None:
-        batch, self._batch = self._batch, None
-        return batch
-
-
 class Rebatcher(Grouper):
     """Cuts pieces into runs of `size` rows, and gives each run, with that size, to `finish`."""
 
-    def __init__(
-        self, size: int, drop_last: bool, finish: Callable[[list[Piece], int], Any]
-    ) -> None:
+    def __init__(self, size: int, drop_last: bool, finish: Finish) -> None:
         self.size = size
         self.finish = finish
         self._drop_last = drop_last
@@ -90,14 +75,19 @@ class Rebatcher(Grouper):
 class ChunkRebatcher(Rebatcher):
     """Also holds every chunk to the first one's layout, wherever the batches' edges fall."""
 
-    _first: tuple[Layout, int | str] | None = None
+    def __init__(
+        self, size: int, drop_last: bool, finish: Finish, first: list[tuple[Layout, int | str]]
+    ) -> None:
+        """`first` gets that layout and its chunk's label, and keeps them over a restart."""
+        super().__init__(size, drop_last, finish)
+        self._first = first
 
     def add(self, entry: Piece) -> None:
         chunk: Chunk = entry[0]
-        if self._first is None:
-            self._first = (chunk.layout, chunk.label)
-        elif chunk.layout is not self._first[0]:
-            chunks.conform(chunk, *self._first)
+        if not self._first:
+            self._first.append((chunk.layout, chunk.label))
+        elif chunk.layout is not self._first[0][0]:
+            chunks.conform(chunk, *self._first[0])
         self._pieces.append(entry)
         self._rows += entry[2] - entry[1]
 
@@ -154,7 +144,8 @@ class Mixer(Rebatcher):
         self,
         size: int,
         drop_last: bool,
-        finish: Callable[[list[Piece], int], Any],
+        finish: Finish,
+        first: list[tuple[Layout, int | str]],
         capacity: int,
         key: Callable[[int, int], int],
         taken: int,
@@ -163,7 +154,10 @@ class Mixer(Rebatcher):
         super().__init__(size, drop_last, finish)
         self._taken = taken
         self._pools = ChunkRebatcher(
-            capacity, False, lambda run, _: Pool(run, key(run[0][0].place, run[0][1]), repeatable)
+            capacity,
+            False,
+            lambda run, _: Pool(run, key(run[0][0].place, run[0][1]), repeatable),
+            first,
         )
 
     def add(self, entry: Piece) -> None:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import logging
-import sys
+import math
 import threading
 import time
-import traceback
-from contextlib import ExitStack
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from dataworkers.engine.dispatcher import Bell, Dispatcher, Seat, sleep
-from dataworkers.engine.window import FINISH, READ, Ticket
+from dataworkers.engine.runner import Runner
+from dataworkers.engine.window import FINISH, READ
 from dataworkers.errors import WorkerError
 from dataworkers.messages import Abandoned, Failure
-from dataworkers.options import Options
-from dataworkers.scope import Scope, Stage, current
+from dataworkers.scope import Scope, current
+from dataworkers.work.recipe import Recipe
 
 log = logging.getLogger("dataworkers")
+
+_CPU_READING_INTERVAL = 0.005  # the thread's clock is a system call, too dear for every tiny job
 
 
 def _seconds_until(deadline: float) -> float:
@@ -32,156 +35,139 @@ def join_by(thread: threading.Thread, deadline: float) -> bool:
 
 
 class Worker:
-    """Refers to the dispatcher but never to the loader, so that a dropped loader is collected."""
-
-    def __init__(
-        self, worker_id: int, dispatcher: Dispatcher, options: Options, recipe: Any
-    ) -> None:
-        self.seat = Seat(Scope(worker_id, options.seed, options.rank), Bell())
-        self.name = f"dataworkers-{options.name}-{worker_id}"
-        self._dispatcher = dispatcher
-        self._recipe = recipe
-        self._worker_context = options.worker_context
-        self._resources = ExitStack()
+    def __init__(self, name: str, runner: Runner) -> None:
+        self.name = name
+        self.runner = runner
+        self.seat = Seat(runner.scope, Bell())
+        self.cpu_seconds = 0.0
 
     def dismiss(self) -> None:
         """Takes no lock: a finaliser may call this on a thread that holds it."""
         self.seat.dismissed = self.seat.scope.abandoned = True
+        self.runner.dismiss()
         self.seat.bell.put(None)
 
-    def _enter(self) -> None:
-        scope = self.seat.scope
-        if self._worker_context is not None:
-            scope.resource = self._resources.enter_context(self._worker_context(scope.worker_id))
-        self._dispatcher.arrive(self.seat)
-
     def _exit(self) -> None:
-        self.seat.scope.stage = Stage.WORKER_CONTEXT
         try:
-            self._resources.close()
+            self.runner.exit()
         except (Exception, SystemExit):  # no consumer is left to raise it to
             log.exception("%s: leaving its worker_context failed", self.name)
 
-    def _attempt(self, ticket: Ticket) -> Any:
-        scope = self.seat.scope
-        try:
-            return ticket.job.run(self._recipe, scope)
-        except Abandoned:
-            return Abandoned
-        except BaseException as error:
-            return Failure.caught(error, scope.describe())
-
 
 class ThreadWorker(Worker):
-    def start(self) -> None:
+    """While it sleeps it holds its crew weakly, and so holds no user object.
+
+    A loader can then be collected even if its own functions refer to it, as methods often do.
+    """
+
+    def __init__(self, name: str, runner: Runner, crew: Crew) -> None:
+        super().__init__(name, runner)
+        self._crew = weakref.ref(crew)
+        self._entered = False
         # A daemon, so that a worker that is stuck in user code cannot hold up the exit.
-        self._thread = threading.Thread(target=self._run, name=self.name, daemon=True)
-        self._dispatcher.enrol(self.seat)
-        try:
-            self._thread.start()
-        except RuntimeError:  # the system has no more threads
-            self._dispatcher.leave(self.seat)
-            raise
+        self.thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def _run(self) -> None:
         current.scope = self.seat.scope
-        failure = None
         try:
-            self._enter()
-            self._serve()
-        except BaseException as error:
-            failure = Failure.caught(error, self.seat.scope.describe())
+            while self._work():
+                sleep(self.seat.bell, self.seat.pause)
         finally:
-            self._dispatcher.leave(self.seat, failure)
             self._exit()
 
-    def _serve(self) -> None:
-        seat, exchange, clock = self.seat, self._dispatcher.exchange, time.perf_counter
-        outcome, seconds = None, 0.0
-        while True:
-            ticket = exchange(seat, outcome, seconds)
-            outcome = None  # a sleeping worker keeps no batch alive
-            if ticket is not None:
-                began = clock()
-                outcome = self._attempt(ticket)
-                seconds = clock() - began
-            elif seat.dismissed:
-                return
-            else:
-                sleep(seat.bell, seat.pause)
+    def _work(self) -> bool:
+        """Run jobs until there is none. False if this worker is to end."""
+        crew, seat = self._crew(), self.seat
+        if crew is None:
+            return False
+        dispatcher, recipe, failure = crew.dispatcher, crew.recipe, None
+        try:
+            if not self._entered:
+                self._entered = True
+                failure = self.runner.enter(recipe)
+                if failure is None:
+                    dispatcher.arrive(seat)
+            if failure is None:
+                self._serve(dispatcher, recipe)
+        except BaseException as error:
+            failure = Failure.caught(error, f"{self.name} itself")
+        if failure is None and not seat.dismissed:
+            return True
+        dispatcher.leave(seat, failure)
+        return False
+
+    def _serve(self, dispatcher: Dispatcher, recipe: Recipe) -> None:
+        seat, exchange, run = self.seat, dispatcher.exchange, self.runner.run
+        ticket = exchange(seat, None)
+        read_at = seat.began + _CPU_READING_INTERVAL
+        while ticket is not None:
+            ticket = exchange(seat, run(ticket.job, recipe))
+            if ticket is None or seat.began >= read_at:
+                self.cpu_seconds = time.thread_time()
+                read_at = seat.began + _CPU_READING_INTERVAL
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return self.thread.is_alive()
 
     def join(self, deadline: float) -> None:
-        join_by(self._thread, deadline)
+        join_by(self.thread, deadline)
 
     def report(self) -> str:
-        """What it is doing, with its stack if that is user code."""
-        seat = self.seat
-        if seat.ticket is None and seat.scope.stage is not Stage.WORKER_CONTEXT:
+        """What it is doing, with its stack if it is busy."""
+        if self.seat.idle or not self.alive:
             return f"{self.name} is idle"
-        frame = sys._current_frames().get(self._thread.ident or 0)
-        if frame is None or frame.f_code is sleep.__code__:
-            return f"{self.name} is idle"
-        stack = "".join(traceback.format_stack(frame, 16)).rstrip()
-        return f"{self.name} is in {seat.scope.describe()}:\n{stack}"
+        stack = self.runner.stack(self.thread.ident or 0)
+        return f"{self.name} is in {self.seat.scope.describe()}:\n{stack}"
 
 
 class InlineWorker(Worker):
     """With `workers=0`, a waiting consumer runs one job at a time itself."""
 
-    def start(self) -> None:
+    def __init__(self, name: str, runner: Runner, entered: bool = False) -> None:
+        super().__init__(name, runner)
+        self.alive = False  # while a consumer is at work
         self._turn = threading.RLock()
-        self._entered = self._working = False
-        self._dispatcher.enrol(self.seat)
+        self._entered = entered
 
-    def work(self) -> bool:
-        """Take one fetch as far towards the consumer as it goes. False if there was no job."""
-        if self._working or not self._turn.acquire(False):
+    def work(self, dispatcher: Dispatcher, recipe: Recipe, furthest: int = READ) -> bool:
+        """Take one job as far towards the consumer as it goes. False if there was none."""
+        if self.alive or not self._turn.acquire(False):
             return False  # another consumer is at it, and will ring when it is done
-        outer, current.scope = current.scope, self.seat.scope
-        worked = True
+        outer, worked, began = current.scope, True, time.thread_time()
         try:
-            self._working = True
-            worked = self._work()
+            self.alive, current.scope = True, self.seat.scope
+            worked = self._work(dispatcher, recipe, furthest)
         finally:
-            self._working = False
-            current.scope = outer
+            self.alive, current.scope = False, outer
             self._turn.release()
+            self.cpu_seconds += time.thread_time() - began
             if self.seat.dismissed:
                 self.dismiss()
-            if worked:  # another consumer may have found the turn taken
-                with self._dispatcher.lock:
-                    self._dispatcher.wake_consumers()
+            if worked and dispatcher.consumers:  # one of them may have found the turn taken
+                with dispatcher.lock:
+                    dispatcher.wake_consumers()
         return worked
 
-    def _work(self) -> bool:
-        dispatcher, seat = self._dispatcher, self.seat
+    def _work(self, dispatcher: Dispatcher, recipe: Recipe, furthest: int) -> bool:
+        seat = self.seat
         if not self._entered and not seat.dismissed:
-            try:
-                self._enter()
-            except (Exception, SystemExit) as error:
-                dispatcher.leave(seat, Failure.caught(error, seat.scope.describe()))
+            failure = _unless_interrupted(self.runner.enter(recipe))
+            if failure is not None:
+                dispatcher.leave(seat, failure)
                 return True
             self._entered = True
-        ticket = dispatcher.exchange(seat, None, 0.0)
-        if ticket is None:
-            return False
+            dispatcher.arrive(seat)
         try:
+            ticket = dispatcher.exchange(seat, Abandoned, furthest)
+            if ticket is None:
+                return False
             while ticket is not None:
-                began = time.perf_counter()
-                outcome = self._attempt(ticket)
-                if type(outcome) is Failure and isinstance(outcome.error, KeyboardInterrupt):
-                    raise outcome.error
-                ticket = dispatcher.exchange(
-                    seat, outcome, time.perf_counter() - began, ticket.stage - 1
-                )
+                outcome = _unless_interrupted(self.runner.run(ticket.job, recipe))
+                ticket = dispatcher.exchange(seat, outcome, ticket.stage - 1)
         except KeyboardInterrupt:
             reading = seat.ticket is not None and seat.ticket.stage == READ
-            outcome = _interrupted(seat.scope.describe()) if reading else Abandoned
-            dispatcher.exchange(seat, outcome, 0.0, FINISH - 1)
+            dispatcher.exchange(seat, _broken_iterator(seat.scope) if reading else Abandoned, -1)
             raise
         return True
 
@@ -189,72 +175,95 @@ class InlineWorker(Worker):
         super().dismiss()
         if self._turn.acquire(False):
             try:
-                if not self._working:
+                if not self.alive:
                     self._exit()
             finally:
                 self._turn.release()
-
-    @property
-    def alive(self) -> bool:
-        return self._working
 
     def join(self, deadline: float) -> None:
         if self._turn.acquire(True, _seconds_until(deadline)):
             self._turn.release()
             self.dismiss()
-        self._dispatcher.leave(self.seat)
 
     def report(self) -> str:
-        doing = f"is in {self.seat.scope.describe()}" if self._working else "is idle"
+        doing = f"is in {self.seat.scope.describe()}" if self.alive else "is idle"
         return f"{self.name}, on a consumer's thread, {doing}"
 
 
-def _interrupted(where: str) -> Failure:
+def _unless_interrupted(outcome: Any) -> Any:
+    if type(outcome) is Failure and isinstance(outcome.error, KeyboardInterrupt):
+        raise outcome.error
+    return outcome
+
+
+def _broken_iterator(scope: Scope) -> Failure:
     error = WorkerError(
-        f"Ctrl-C interrupted {where}, and an iterator cannot go on after that; call "
+        f"Ctrl-C interrupted {scope.describe()}, and an iterator cannot go on after that; call "
         "loader.load_state_dict(loader.state_dict()) to replay it, or use workers=1"
     )
-    return Failure(error, None, where)
+    return Failure(error, None, scope.describe())
 
 
 class Crew:
     """The workers of one loader: those on duty, and those dismissed that have yet to end."""
 
-    def __init__(self, dispatcher: Dispatcher, options: Options, recipe: Any) -> None:
-        self.on_duty: list[ThreadWorker | InlineWorker] = []
+    def __init__(self, name: str, recipe: Recipe, make_runner: Callable[[int], Runner]) -> None:
+        self.dispatcher = Dispatcher()
+        self.recipe = recipe
         self.inline: InlineWorker | None = None
+        self._name = name
+        self._make_runner = make_runner
+        self._on_duty: list[ThreadWorker | InlineWorker] = []
         self._leaving: list[ThreadWorker | InlineWorker] = []
-        self._dispatcher = dispatcher
-        self._options = options
-        self._recipe = recipe
+        self._earlier_cpu_seconds = 0.0
 
     def hire(self, count: int) -> None:
         """Bring the crew up to `count` threads, or with 0, to the one inline worker."""
-        kind = ThreadWorker if count else InlineWorker
-        while len(self.on_duty) < max(count, 1):
-            worker = kind(len(self.on_duty), self._dispatcher, self._options, self._recipe)
-            self.on_duty.append(worker)
-            if isinstance(worker, InlineWorker):
-                self.inline = worker
-            try:
-                worker.start()
-            except BaseException:
-                self.dismiss()
-                raise
+        try:
+            while (worker_id := len(self._on_duty)) < max(count, 1):
+                name, runner = f"dataworkers-{self._name}-{worker_id}", self._make_runner(worker_id)
+                worker = ThreadWorker(name, runner, self) if count else InlineWorker(name, runner)
+                self._on_duty.append(worker)
+                self.dispatcher.enrol(worker.seat)
+                if isinstance(worker, InlineWorker):
+                    self.inline = worker
+                else:
+                    worker.thread.start()
+        except BaseException:
+            self.dismiss()
+            raise
+
+    def lend_a_hand(self) -> bool:
+        """Make one batch on the caller's thread. It must need no user code."""
+        helper = InlineWorker(self._name, Runner(Scope(-1, 0, 0)), entered=True)
+        return helper.work(self.dispatcher, self.recipe, FINISH)
 
     def dismiss(self) -> None:
-        workers, self.on_duty, self.inline = self.on_duty, [], None
+        self._earlier_cpu_seconds = self.cpu_seconds
+        workers = self._on_duty
         self._leaving = [worker for worker in self._leaving if worker.alive] + workers
         for worker in workers:
             worker.dismiss()
+        self._on_duty, self.inline = [], None
 
     def wait(self, deadline: float) -> list[str]:
         """Wait for the dismissed workers, and report on those that have not ended by then."""
         leaving = self._leaving
         for worker in leaving:
+            worker.runner.give_up_at(math.inf)
+        for worker in leaving:
             worker.join(deadline)
-        return [worker.report() for worker in leaving if worker.alive]
+        stuck = [worker.report() for worker in leaving if worker.alive]
+        for worker in leaving:
+            worker.runner.give_up_at(deadline)
+        return stuck
 
     def report(self) -> list[str]:
         stuck = [worker for worker in self._leaving if worker.alive]
-        return [worker.report() for worker in (*self.on_duty, *stuck)]
+        return [worker.report() for worker in (*self._on_duty, *stuck)]
+
+    @property
+    def cpu_seconds(self) -> float:
+        return self._earlier_cpu_seconds + sum(
+            worker.cpu_seconds + worker.runner.remote_cpu_seconds() for worker in self._on_duty
+        )

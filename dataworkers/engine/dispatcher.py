@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 import threading
+import time
+from collections.abc import Container
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from dataworkers.engine.window import FETCH, FINISH, READ, Ticket, Window
+from dataworkers.engine.timeline import Timeline
+from dataworkers.engine.window import FINISH, READ, Ticket, Window
 from dataworkers.messages import Abandoned, Failure, Fetched
 from dataworkers.scope import Scope
 
@@ -15,6 +19,8 @@ from dataworkers.scope import Scope
 # against Ctrl-C at any point, and ringing takes no lock, so a finaliser may do it. A spare ring
 # is harmless: whoever wakes looks again.
 Bell = SimpleQueue[None]
+
+HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 def sleep(bell: Bell, seconds: float | None) -> None:
@@ -31,8 +37,10 @@ class Seat:
     scope: Scope
     bell: Bell
     dismissed: bool = False  # written without the lock, and always followed by a ring
+    idle: bool = False
     window: Window | None = None
     ticket: Ticket | None = None
+    began: float = 0.0  # when it got its ticket
     pause: float | None = None  # the longest to sleep, when there was no ticket
 
 
@@ -40,9 +48,10 @@ class Seat:
 class Effort:
     """Totals of the workers' work."""
 
+    jobs: int = 0
     fetched_rows: int = 0
-    fetch_seconds: float = 0.0
-    finish_seconds: float = 0.0
+    seconds: float = 0.0
+    finish_seconds: float = 0.0  # the part of `seconds` that went into making batches
     empty_calls: int = 0  # of a Fetcher, since it last gave rows
 
 
@@ -52,91 +61,124 @@ class Dispatcher:
     `lock` guards this object, its windows and their positions. Nobody blocks or runs user code
     while holding it. Whoever changes a window calls `wake` before letting go. The lock is
     reentrant only so that a signal handler which touches the loader cannot deadlock.
+
+    `held` is only a hint, set on the two busiest paths. A thread that sees it yields the GIL
+    rather than queue for the lock. If it queued, it would own the lock while it waited for the
+    GIL, and the threads would take turns that way from then on, at two switches a batch.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.held = False
         self.effort = Effort()
+        self.timeline: Timeline | None = None
         self.windows: tuple[Window, ...] = ()  # this epoch's, and perhaps the next one's
         self.seats: list[Seat] = []
-        self._arriving: set[Seat] = set()  # still entering their worker_context
         self.failure: Failure | None = None  # of a worker, rather than of a job
         self.consumers: list[Bell] = []
+        self._active = sys.maxsize  # workers with lower ids get tickets, and the rest are parked
+        self._arriving: set[Seat] = set()  # still entering their worker_context
         self._idle: list[Seat] = []
 
     def show(self, *windows: Window) -> None:
-        """Work on these windows from now on, and abandon any others."""
+        """Hand out the tickets of these windows from now on."""
         with self.lock:
             self.windows = windows
             for behind, window in zip((None, *windows), windows, strict=False):
                 window.behind = behind
-            for seat in self.seats:
-                if seat.window is not None and seat.window not in windows:
-                    seat.scope.abandoned = True
             self.wake_consumers()
             self.wake()
 
-    def exchange(
-        self, seat: Seat, outcome: Any, seconds: float, furthest: int = READ
-    ) -> Ticket | None:
+    def abandon_all_but(self, kept: Container[Window | None]) -> None:
+        with self.lock:
+            for seat in self.seats:
+                if seat.window is not None and seat.window not in kept:
+                    seat.scope.abandoned = True
+
+    def set_active(self, count: int) -> None:
+        with self.lock:
+            self._active = count
+            for seat in self.seats:
+                self._ring(seat)
+
+    def exchange(self, seat: Seat, outcome: Any, furthest: int = READ) -> Ticket | None:
         """Settle the seat's ticket, if it has one, and give it the next, in one hold of the lock.
 
         A seat that would take any stage, and gets nothing, is rung when that changes.
         """
-        worker_id = seat.scope.worker_id
+        scope = seat.scope
+        worker_id = scope.worker_id
         # Held until we return, so that a discarded window is not freed under the lock.
-        window, ticket = seat.window, seat.ticket
+        window, done = seat.window, seat.ticket
+        now = time.perf_counter()
+        if self.held:
+            time.sleep(0)
         with self.lock:
-            if window is not None and ticket is not None:
-                self._settle(window, ticket, outcome, worker_id, seconds)
-            elif seat in self._idle:
-                self._idle.remove(seat)
-            seat.window = seat.ticket = seat.pause = None
-            if furthest >= FINISH and not seat.dismissed:
-                seat.scope.abandoned = False
+            self.held = HAS_GIL
+            if window is not None and done is not None:
+                effort, seconds = self.effort, now - seat.began
+                effort.jobs += 1
+                effort.seconds += seconds
+                if type(outcome) is Fetched:
+                    effort.fetched_rows += outcome.rows
+                    effort.empty_calls = effort.empty_calls + 1 if outcome.idle else 0
+                elif done.stage == FINISH:
+                    effort.finish_seconds += seconds
+                if self.timeline is not None:
+                    self.timeline.job(worker_id, done, seat.began, now)
+                if outcome is Abandoned:
+                    window.retry(done)
+                else:
+                    window.settle(done, outcome, worker_id, seconds)
+            elif seat.idle:
+                self._rouse(seat)
+            ticket = seat.window = seat.pause = None
+            if furthest >= FINISH and not seat.dismissed and worker_id < self._active:
+                if scope.abandoned:
+                    scope.abandoned = False
                 for candidate in self.windows:
-                    seat.ticket = candidate.take(worker_id, furthest)
-                    if seat.ticket is not None:
-                        seat.window = candidate
+                    ticket = candidate.take(worker_id, furthest)
+                    if ticket is not None:
+                        seat.window, seat.began = candidate, now
                         break
                     if not candidate.supply.exhausted:
                         seat.pause = candidate.pause(worker_id)
                         break
-            self.wake()
-            if seat.ticket is None and furthest == READ and not seat.dismissed:
-                self._idle.append(seat)
-            return seat.ticket
-
-    def _settle(
-        self, window: Window, ticket: Ticket, outcome: Any, worker_id: int, seconds: float
-    ) -> None:
-        effort = self.effort
-        if ticket.stage == FINISH:
-            effort.finish_seconds += seconds
-        else:
-            effort.fetch_seconds += seconds
-        if outcome is Abandoned:
-            window.retry(ticket)
-            return
-        if ticket.stage == FETCH and type(outcome) is Fetched:
-            effort.fetched_rows += outcome.rows
-            effort.empty_calls = effort.empty_calls + 1 if outcome.idle else 0
-        window.settle(ticket, outcome, worker_id, seconds)
+            seat.ticket = ticket
+            if self.consumers or self._idle:
+                self.wake()
+            if ticket is None and furthest == READ and not seat.dismissed:
+                seat.idle = True
+                if worker_id < self._active:
+                    self._idle.append(seat)
+            self.held = False
+            return ticket
 
     def wake(self) -> None:
         """Ring the consumers if they can go on, and one worker, which will ring the next."""
-        if self.consumers and self.windows and self.windows[0].has_outcome:
+        if not self.windows:
+            return
+        first = self.windows[0]
+        if self.consumers and (first.turn in first.ready or first.at_ending):
             self.wake_consumers()
         # The one that went idle last has the warmest cache.
         for seat in reversed(self._idle):
             if seat.dismissed:
                 continue
             if self._has_work_for(seat):
-                self._idle.remove(seat)
-                seat.bell.put(None)
+                self._ring(seat)
                 return
-            if not self.windows or not self.windows[0].supply.personal:
+            if not first.supply.personal:
                 return
+
+    def _ring(self, seat: Seat) -> None:
+        seat.bell.put(None)  # first, so that an interrupt cannot leave it unlisted and asleep
+        self._rouse(seat)
+
+    def _rouse(self, seat: Seat) -> None:
+        seat.idle = False
+        if seat in self._idle:
+            self._idle.remove(seat)
 
     def _has_work_for(self, seat: Seat) -> bool:
         worker_id = seat.scope.worker_id
@@ -153,23 +195,32 @@ class Dispatcher:
             bell.put(None)
         self.consumers.clear()
 
-    def awaited(self) -> str | None:
-        """The job that the next batch is waiting for, in words."""
-        busy = [
-            (seat.ticket.stage, seat.ticket.number, seat.scope.describe())
-            for seat in self.seats
-            if seat.ticket is not None and seat.window in self.windows[:1]
-        ]
-        return min(busy)[2] if busy else None
+    def awaited(self) -> str:
+        """What the next batch is waiting for, in words."""
+        with self.lock:
+            if self.effort.empty_calls:
+                return f"a Fetcher that has returned None {self.effort.empty_calls} times"
+            busy = [
+                (
+                    seat.ticket.stage,
+                    seat.ticket.number,
+                    seat.ticket.part or 0,
+                    seat.scope.describe(),
+                )
+                for seat in self.seats
+                if seat.ticket is not None and seat.window in self.windows[:1]
+            ]
+            return min(busy)[-1] if busy else "rows" if self.all_arrived else "a worker to start"
 
     @property
     def all_arrived(self) -> bool:
-        return not self._arriving or all(seat.dismissed for seat in self._arriving)
+        return all(seat.dismissed for seat in self._arriving)
 
     def enrol(self, seat: Seat) -> None:
         with self.lock:
             self.seats = [s for s in self.seats if s.ticket or not s.dismissed] + [seat]
-            self._arriving.add(seat)
+            self._arriving = {s for s in self._arriving if not s.dismissed} | {seat}
+            self._idle = [s for s in self._idle if not s.dismissed]
 
     def arrive(self, seat: Seat) -> None:
         with self.lock:
@@ -182,6 +233,6 @@ class Dispatcher:
                 self.failure = failure
             self._arriving.discard(seat)
             self.seats = [other for other in self.seats if other is not seat]
-            self._idle = [other for other in self._idle if other is not seat]
+            self._rouse(seat)
             self.wake_consumers()
             self.wake()  # this seat may have been rung for work that it will not take

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dataworkers.messages import Failure, Fetched, Hints, Job, Plan, Planned, Ready
+from dataworkers.position import Ranges
 from dataworkers.scope import Scope
 
 _WORTH_A_CROSSING = 0.001  # seconds of work beside which handing it to a thread costs little
-_ITEMS_BEFORE_TRUST = 32
+_ROWS_BEFORE_TRUST = 32
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.001, 0.1
+_EMPTY_CHUNKS_BEFORE_BACKOFF = 1000
 
 
 @dataclass(slots=True)
@@ -21,6 +23,14 @@ class Turn:
     """The right to read a plan. Windows share one if their plans touch the same user object."""
 
     taken: bool = False
+
+
+@dataclass(slots=True)
+class Pace:
+    """What a row has lately cost to fetch. It carries over from epoch to epoch."""
+
+    rows: int = 0
+    seconds_per_row: float = 0.0
 
 
 class Read(NamedTuple):
@@ -38,33 +48,49 @@ class PlanSupply:
 
     personal = False
 
-    def __init__(self, plan: Plan, turn: Turn) -> None:
+    def __init__(self, plan: Plan, turn: Turn, pace: Pace, divisible: bool = False) -> None:
         self.plan = plan
+        self.exhausted = False
         self._turn = turn
+        self._pace = pace
+        self._divisible = divisible
         self._jobs: deque[Job] = deque()
+        self._taken = 0
         self._last_read = False
-        self._items = 0
-        self._seconds_per_item = 0.0
-
-    @property
-    def exhausted(self) -> bool:
-        return self._last_read and not self._jobs
-
-    @property
-    def needs_reading(self) -> bool:
-        return not self._jobs
 
     def offers(self, worker_id: int) -> bool:
         return bool(self._jobs) or not (self._last_read or self._turn.taken)
 
-    def take(self, worker_id: int, delivered: int) -> Job:
-        if self._jobs:
-            return self._jobs.popleft()
+    def take(self, worker_id: int) -> Job | None:
+        if not self._jobs:
+            return None
+        job = self._jobs.popleft()
+        self._taken += 1
+        self.exhausted = self._last_read and not self._jobs
+        return job
+
+    def reading(self, delivered: Ranges, workers: int) -> Read | None:
+        """The job that refills a low supply. A cheap plan is read early, to see its end come."""
+        low = workers - 1 if self.plan.cheap else 0
+        if len(self._jobs) > low or self._last_read or self._turn.taken:
+            return None
         self._turn.taken = True
         grain = 1
-        if self._items >= _ITEMS_BEFORE_TRUST:
-            grain += int(_WORTH_A_CROSSING / (self._seconds_per_item + 1e-7))
-        return Read(self.plan, Hints(delivered, grain))
+        if self._pace.rows >= _ROWS_BEFORE_TRUST:
+            grain += int(_WORTH_A_CROSSING / (self._pace.seconds_per_row + 1e-7))
+        return Read(self.plan, Hints(delivered.prefix, grain))
+
+    def parts(self, job: Any, workers: int) -> int:
+        """Among how many workers to split the job just taken.
+
+        Only slow jobs near either end of an epoch are split: there, workers would stand idle.
+        """
+        from_an_end = min(self._taken, len(self._jobs) + 1 if self._last_read else workers)
+        if from_an_end >= workers or not self._divisible or type(job) is Ready:
+            return 1
+        rows, pace = len(job.indices), self._pace
+        worthwhile = int(rows * pace.seconds_per_row / _WORTH_A_CROSSING) if pace.rows else rows
+        return min(-(-workers // from_an_end), rows, worthwhile)
 
     def planned(self, outcome: Planned | Failure) -> None:
         self._turn.taken = False
@@ -73,14 +99,17 @@ class PlanSupply:
         if not self._last_read:
             self._jobs += outcome.jobs
             self._last_read = outcome.last
+            self.exhausted = self._last_read and not self._jobs
 
     def fetched(self, worker_id: int, outcome: Fetched, seconds: float) -> None:
         if outcome.ends:
             self._jobs.clear()
-            self._last_read = True
-        elif outcome.items:
-            self._items += outcome.items
-            self._seconds_per_item += (seconds / outcome.items - self._seconds_per_item) / 4
+            self._last_read = self.exhausted = True
+        elif outcome.rows:
+            pace = self._pace
+            change = seconds / outcome.rows - pace.seconds_per_row
+            pace.seconds_per_row += change / 4 if pace.rows else change
+            pace.rows += outcome.rows
 
     def pause(self, worker_id: int) -> float | None:
         return None
@@ -90,7 +119,6 @@ class FetcherSupply:
     """Calls of a `Fetcher`: each worker has its own, until it retires."""
 
     personal = True
-    needs_reading = False
 
     def __init__(self, make_call: Callable[[int], Job], workers: int) -> None:
         self.make_call = make_call
@@ -100,6 +128,7 @@ class FetcherSupply:
         # After a restart, a worker waits for its namesake's last call, to keep their order.
         self._calling: set[int] = set()
         self._backoff: dict[int, tuple[float, float]] = {}  # worker: the delay, and when it ends
+        self._empty_chunks = 0
 
     @property
     def exhausted(self) -> bool:
@@ -110,23 +139,29 @@ class FetcherSupply:
             return False
         return worker_id not in self._backoff or self._backoff[worker_id][1] <= time.monotonic()
 
-    def take(self, worker_id: int, delivered: int) -> Job:
+    def take(self, worker_id: int) -> Job | None:
+        if not self.offers(worker_id):
+            return None
         call = self._calls.get(worker_id, 0)
         self._calls[worker_id] = call + 1
         self._calling.add(worker_id)
         return self.make_call(call)
 
-    def planned(self, outcome: Planned | Failure) -> None:
-        raise AssertionError("a Fetcher has no plan to read")
-
     def fetched(self, worker_id: int, outcome: Fetched, seconds: float) -> None:
         self._calling.discard(worker_id)
-        delay = self._backoff.pop(worker_id, (_FIRST_BACKOFF / 2,))[0]
-        if outcome.idle:
-            delay = min(2 * delay, _LONGEST_BACKOFF)
-            self._backoff[worker_id] = (delay, time.monotonic() + delay)
+        if outcome.entries:
+            self._empty_chunks = 0
         elif outcome.ends:
             self._retired.add(worker_id)
+        elif outcome.idle or self._empty_chunks >= _EMPTY_CHUNKS_BEFORE_BACKOFF:
+            delay = self._backoff.get(worker_id, (_FIRST_BACKOFF / 2,))[0]
+            delay = min(2 * delay, _LONGEST_BACKOFF)
+            self._backoff[worker_id] = (delay, time.monotonic() + delay)
+            return
+        else:
+            self._empty_chunks += 1
+        if self._backoff:
+            self._backoff.pop(worker_id, None)
 
     def pause(self, worker_id: int) -> float | None:
         """How long until this worker should ask again, if it is backing off."""

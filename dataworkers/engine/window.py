@@ -14,22 +14,13 @@ deadlock, because:
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dataworkers.engine.supply import FetcherSupply, PlanSupply, Read
+from dataworkers.engine.lines import Line
+from dataworkers.engine.supply import FetcherSupply, PlanSupply
 from dataworkers.errors import BatchError, StateError
-from dataworkers.messages import (
-    Batch,
-    Dropped,
-    Empty,
-    Failure,
-    Fetched,
-    Grouper,
-    Planned,
-    Skip,
-)
+from dataworkers.messages import Batch, Dropped, Empty, Failure, Fetched, Grouper, Planned, Skip
 from dataworkers.position import Position
 
 FINISH, FETCH, READ = range(3)  # the stages, nearest to the consumer first
@@ -42,13 +33,23 @@ class Bounds:
     workers: int
 
 
-class Rules(NamedTuple):
-    ordered_fetches: bool
+@dataclass(slots=True)
+class Rules:
     ordered_batches: bool
     max_skips: int
-    unit: int  # the items that take the room of one batch
-    weigh: Callable[[int], int] | None  # a batch's room, from the items it used; None is one unit
-    keeps_inputs: bool  # so that undelivered batches can be cut again
+    unit: int = 1  # the fetched items that take the room of one batch
+    chunk_room: int = 0  # if set, a batch keeps the room of the chunks it used, up to this many
+    keeps_inputs: bool = False  # so that undelivered batches can be cut again
+
+
+@dataclass(slots=True)
+class Split:
+    """A fetch that several workers share. The last to finish its part queues the join."""
+
+    job: Any
+    results: list[Any]
+    running: int
+    seconds: float = 0.0
 
 
 @dataclass(slots=True)
@@ -60,54 +61,39 @@ class Ticket:
     nbytes: int = 0
     notices: list[Skip | Empty] | None = None  # they count once this batch is delivered
     outcome: Any = None
+    split: Split | None = None
+    part: int | None = None
 
 
 class End(NamedTuple):
     dropped_rows: int
 
 
-class Line:
-    """Gives back what was put in, by ticket number or else by arrival."""
-
-    __slots__ = ("_arrived", "_ordered", "issued", "served", "waiting")
-
-    def __init__(self, ordered: bool) -> None:
-        self._ordered = ordered
-        self._arrived = self.issued = self.served = 0
-        self.waiting: dict[int, Any] = {}
-
-    def put(self, number: int, value: Any) -> None:
-        self.waiting[number if self._ordered else self._arrived] = value
-        self._arrived += 1
-
-    def pop(self) -> Any:
-        value = self.waiting.pop(self.served, None)
-        if value is not None:
-            self.served += 1
-        return value
-
-
 class Window:
     def __init__(
         self,
         supply: PlanSupply | FetcherSupply,
+        fetches: Line,
         grouper: Grouper,
         position: Position,
         rules: Rules,
         bounds: Bounds,
     ) -> None:
         self.supply = supply
+        self.grouper = grouper
         self.position = position
         self.rules = rules
         self.room_used = 0  # in items, by what has been fetched and not delivered
         self.nbytes = 0
         self.behind: Window | None = None  # the epoch before, while this one starts early
-        self.grouper = grouper
+        self.recalled = False
+        self.ready: dict[int, Ticket] = {}  # by turn
+        self.turn = 0  # the consumer's next
         self._bounds = bounds
-        self._fetches = Line(rules.ordered_fetches)
-        self._batches = Line(rules.ordered_batches)
+        self._fetches = fetches
+        self._batches_issued = 0
         self._undelivered: dict[int, Ticket] = {}
-        self._retries: list[Ticket] = []
+        self._urgent: deque[Ticket] = deque()  # retries, and the parts and joins of splits
         self._entries: deque[Any] = deque()  # of the fetch that the grouper is being fed
         self._items_fed = 0  # since the last cut
         self._notices: list[Skip | Empty] = []
@@ -124,7 +110,7 @@ class Window:
         """Whether `take` would get anywhere."""
         if self._halted:
             return False
-        if self._retries:
+        if self._urgent:
             return True
         if self._may_cut:
             return self._room_to_cut()
@@ -141,20 +127,32 @@ class Window:
         """The most urgent job, of a stage no further from the consumer than `furthest`."""
         if self._halted:
             return None
-        if self._retries:
-            return self._retries.pop()
+        if self._urgent and self._urgent[0].stage <= furthest:
+            return self._urgent.popleft()
         ticket = self._next_batch()
         if ticket is not None or self._may_cut or self._ending is not None:
             return ticket
-        if furthest < (READ if self.supply.needs_reading else FETCH):
+        if furthest == FINISH or not self._room_to_fetch():
             return None
-        if not (self._room_to_fetch() and self.supply.offers(worker_id)):
+        supply, workers = self.supply, self._bounds.workers
+        if furthest == READ and type(supply) is PlanSupply:
+            reading = supply.reading(self.position.done, workers)
+            if reading is not None:
+                return Ticket(READ, reading)
+        job = supply.take(worker_id)
+        if job is None:
             return None
-        job = self.supply.take(worker_id, self.position.done.prefix)
-        if type(job) is Read:
-            return Ticket(READ, job)
-        self._fetches.issued += 1
-        return Ticket(FETCH, job, self._fetches.issued - 1)
+        number = self._fetches.issued
+        self._fetches.issued = number + 1
+        if workers > 1 and type(supply) is PlanSupply and (parts := supply.parts(job, workers)) > 1:
+            return self._split(job, number, parts)
+        return Ticket(FETCH, job, number)
+
+    def _split(self, job: Any, number: int, count: int) -> Ticket:
+        split = Split(job, [None] * count, count)
+        for index, part in enumerate(job.split(count)):
+            self._urgent.append(Ticket(FETCH, part, number, split=split, part=index))
+        return self._urgent.popleft()
 
     def pause(self, worker_id: int) -> float | None:
         """How soon a worker that got nothing should ask again unprompted."""
@@ -164,25 +162,33 @@ class Window:
         return pause if self._room_to_fetch() else None
 
     def settle(self, ticket: Ticket, outcome: Any, worker_id: int, seconds: float) -> None:
-        if ticket.stage == FINISH:
-            if self._undelivered.get(ticket.number) is ticket:  # or else it has been cut again
-                self._finished(ticket, outcome)
-        elif ticket.stage == FETCH:
+        if ticket.stage == FETCH:
+            if (split := ticket.split) is not None:
+                seconds = split.seconds = split.seconds + seconds
+                if ticket.part is not None:
+                    split.results[ticket.part] = outcome
+                    split.running -= 1
+                    if not split.running:
+                        join = split.job.joined(split.results)
+                        self._urgent.appendleft(Ticket(FETCH, join, ticket.number, split=split))
+                    return
             if type(outcome) is Failure:
                 outcome = Fetched([outcome])
             self.supply.fetched(worker_id, outcome, seconds)
-            if self.rules.ordered_fetches:  # even an outcome with no rows has to wait somewhere
-                outcome.items = outcome.items or 1
+            self._fetches.put(ticket.number, outcome)
             self.room_used += outcome.items
             self.nbytes += outcome.nbytes
-            self._fetches.put(ticket.number, outcome)
+        elif ticket.stage == FINISH:
+            if self._undelivered.get(ticket.number) is ticket:  # or else it has been cut again
+                self._finished(ticket, outcome)
         else:
+            assert isinstance(self.supply, PlanSupply)
             self.supply.planned(outcome)
             if type(outcome) is Planned and outcome.bookmark is not None:
                 self.position.bookmarks.append(outcome.bookmark)
 
     def retry(self, ticket: Ticket) -> None:
-        self._retries.append(ticket)
+        self._urgent.appendleft(ticket)
 
     def _room_to_fetch(self) -> bool:
         used, nbytes = self.room_used, self.nbytes
@@ -192,62 +198,65 @@ class Window:
 
     def _room_to_cut(self) -> bool:
         """A large chunk may make any number of batches, and `transform` may enlarge them."""
-        if len(self._undelivered) < self._bounds.workers:
+        batches, bounds = len(self._undelivered), self._bounds
+        if batches < bounds.workers:
             return True
-        if self.rules.weigh is None and len(self._undelivered) >= self._bounds.batches:
-            return False
-        return self.nbytes < self._bounds.nbytes
+        return self.nbytes < bounds.nbytes and (
+            self.rules.chunk_room > 0 or batches < bounds.batches
+        )
 
     def _next_batch(self) -> Ticket | None:
-        """Feed the grouper until it cuts a batch that needs a worker."""
+        """Feed the grouper until it cuts a batch."""
+        fetches, entries = self._fetches, self._entries
         while True:
             if self._may_cut:
                 if not self._room_to_cut():
                     return None
-                cut = self.grouper.cut()
-                if cut is None:
-                    self._may_cut = False
-                elif type(cut) is Batch:
-                    self._finished(self._issue(None), cut)
-                else:
-                    return self._issue(cut)
-            elif self._ending is not None:
+                job = self.grouper.cut()
+                if job is not None:
+                    return self._issue(job)
+                self._may_cut = False
+            if self._ending is not None:
                 return None
-            elif self._entries:
-                self._feed(self._entries.popleft())
-            elif (fetched := self._fetches.pop()) is not None:
+            if entries:
+                self._feed(entries.popleft())
+            elif fetches.served in fetches.waiting:
+                fetched = fetches.waiting.pop(fetches.served)
+                fetches.served += 1
                 self.room_used -= fetched.items
                 self.nbytes -= fetched.nbytes
                 self._items_fed += fetched.items
-                self._entries += fetched.entries
-                if fetched.ends and self.rules.ordered_fetches:
+                entries += fetched.entries
+                if fetched.ends and fetches.ends_in_turn:
                     self._end()  # later fetches only probed past the end
-            elif self._fetches.served == self._fetches.issued and self.supply.exhausted:
+            elif fetches.served == fetches.issued and self.supply.exhausted:
                 self._end()
             else:
                 return None
 
     def _feed(self, entry: Any) -> None:
         kind = type(entry)
-        if kind is Failure:
-            self._ending = entry
-        elif kind is Skip:
-            if self._earlier_skips + len(self._skips) < self.rules.max_skips:
-                self._skips.append(entry)
-                self._notices.append(entry)
-                self.grouper.skip(entry.place)
-            else:
-                self._ending = entry.failure._replace(remark=self._list_skips())
-        elif kind is Empty:
-            self._notices.append(entry)
-        elif kind is Dropped:
-            self._dropped_rows += entry.rows
-        else:
+        if kind is Batch:
+            self._finished(self._issue(None), entry)
+        elif kind is tuple:
             try:
                 self._may_cut = True
                 self.grouper.add(entry)
             except (BatchError, StateError) as error:
                 self._ending = Failure.caught(error, "joining rows")
+        elif kind is Failure:
+            self._ending = entry
+        elif kind is Empty:
+            self._notices.append(entry)
+        elif kind is Dropped:
+            self._dropped_rows += entry.rows
+        elif self._earlier_skips + len(self._skips) < self.rules.max_skips:
+            self._skips.append(entry)
+            self._notices.append(entry)
+            self.grouper.skip(entry.place)
+            self._may_cut = True
+        else:
+            self._ending = entry.failure._replace(remark=self._list_skips())
 
     def _list_skips(self) -> str:
         if not self.rules.max_skips:
@@ -267,11 +276,11 @@ class Window:
         self._may_cut = True
 
     def _issue(self, job: Any) -> Ticket:
-        rules = self.rules
-        room = rules.unit if rules.weigh is None else rules.weigh(self._items_fed)
-        ticket = Ticket(FINISH, job, self._batches.issued, room)
-        self._batches.issued += 1
-        self._undelivered[ticket.number] = ticket
+        room, most, number = self._items_fed, self.rules.chunk_room, self._batches_issued
+        if room > most or not most:
+            room = most or self.rules.unit
+        ticket = self._undelivered[number] = Ticket(FINISH, job, number, room)
+        self._batches_issued = number + 1
         self.room_used += room
         self._items_fed = 0
         if self._notices:
@@ -283,57 +292,56 @@ class Window:
         if type(outcome) is Batch:
             ticket.nbytes = outcome.nbytes
             if self.rules.keeps_inputs:
-                ticket.nbytes += ticket.job.input_bytes()
+                ticket.nbytes *= 2  # its own rows, and the same again in the pieces
             else:
                 ticket.job = None
             self.nbytes += ticket.nbytes
-        self._batches.put(ticket.number, ticket)
+        ordered = self.rules.ordered_batches
+        self.ready[ticket.number if ordered else self.turn + len(self.ready)] = ticket
 
     # The consumer's side
-
-    @property
-    def has_outcome(self) -> bool:
-        """Whether `pop` would give something."""
-        return self._batches.served in self._batches.waiting or self.at_ending
 
     @property
     def at_ending(self) -> bool:
         return self._ending is not None and not (self._may_cut or self._undelivered)
 
-    @property
-    def ready_batches(self) -> int:
-        return len(self._batches.waiting)
+    def release(self, ticket: Ticket, skipped: list[Skip]) -> None:
+        """Free the room of the ticket whose turn it is. Doing so again changes nothing."""
+        self.room_used -= ticket.room
+        self.nbytes -= ticket.nbytes
+        ticket.room = ticket.nbytes = 0
+        self._undelivered.pop(ticket.number, None)
+        if ticket.notices and type(ticket.outcome) is Batch:
+            self._note(ticket.notices, skipped)
 
-    def pop(self, skipped: list[Skip]) -> Batch | End | Failure | None:
-        """Deliver the next outcome and move the position. Skips on the way go into `skipped`.
+    def deliver(self, ticket: Ticket) -> Any:
+        """Hand over a released ticket's outcome, and move the position.
 
-        A failure is handed over, not kept: once raised, its traceback refers to the loader,
-        which the workers must not keep alive.
+        A failure is not kept: once raised, its traceback refers to the loader.
         """
-        ticket: Ticket | None = self._batches.pop()
-        outcome: Batch | End | Failure
-        if ticket is not None:
-            del self._undelivered[ticket.number]
-            self.room_used -= ticket.room
-            self.nbytes -= ticket.nbytes
-            outcome, ticket.outcome = ticket.outcome, None
-            if type(outcome) is Batch:
-                if ticket.notices:
-                    self._note(ticket.notices, skipped)
-                if outcome.coverage is not None:
-                    self.position.adopt(outcome.coverage)
-                outcome.epoch, outcome.step = self.position.epoch, self.position.step
-                self.position.step += 1
-                return outcome
-        elif self._ending is None or not self.at_ending:
-            return None
-        elif type(self._ending) is End:
+        outcome, position = ticket.outcome, self.position
+        if type(outcome) is not Batch:
+            self._halted = True
+        else:
+            if outcome.coverage is not None:
+                position.adopt(outcome.coverage)
+            # Python runs signal handlers only around calls, so Ctrl-C cannot split what follows.
+            outcome.epoch, outcome.step = position.epoch, position.step
+            position.step += 1
+        del self.ready[self.turn]
+        self.turn += 1
+        ticket.outcome = None
+        return outcome
+
+    def ending(self, skipped: list[Skip]) -> End | Failure:
+        """How the epoch ends, once it is `at_ending`."""
+        ending = self._ending
+        assert ending is not None
+        if isinstance(ending, End):
             self._note(self._notices, skipped)
             return End(self._dropped_rows + self.grouper.dropped_rows)
-        else:
-            outcome, self._ending = self._ending, None
-        self._halted = True
-        return outcome
+        self._ending, self._halted = None, True
+        return ending
 
     def _note(self, notices: list[Skip | Empty], skipped: list[Skip]) -> None:
         for notice in notices:
@@ -342,18 +350,21 @@ class Window:
             if type(notice) is Skip:
                 self.position.skips += 1
                 skipped.append(notice)
+        notices.clear()
 
     def recall(self) -> list[Any]:
         """Withdraw every undelivered batch, and give back their jobs in order."""
-        tickets = list(self._undelivered.values())
+        waiting = {ticket.number: ticket for ticket in self.ready.values()} | self._undelivered
+        tickets = [waiting[number] for number in sorted(waiting)]
         self._undelivered.clear()
-        self._retries = [ticket for ticket in self._retries if ticket.stage != FINISH]
-        self._batches = Line(self.rules.ordered_batches)
+        self.ready.clear()
+        self._batches_issued = self.turn = 0
+        self._urgent = deque(ticket for ticket in self._urgent if ticket.stage != FINISH)
         self._notices[:0] = [notice for ticket in tickets for notice in ticket.notices or ()]
         self.room_used -= sum(ticket.room for ticket in tickets)
         self.nbytes -= sum(ticket.nbytes for ticket in tickets)
         self._items_fed += sum(ticket.room for ticket in tickets)
-        self._may_cut = True
+        self._may_cut = self.recalled = True
         return [ticket.job for ticket in tickets]
 
     def go_on(self, position: Position) -> None:

@@ -124,7 +124,7 @@ class DataInput(Member):
             workers = len(self._workers)
             self.prepare()
             if workers != self.loader._feed.options.workers:
-                self.loader._feed.grow(workers)
+                self.loader._feed.set_workers(workers)
             self.reporter.start()
             self.loader.start()
             self._started = True

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dataworkers.assembly import nest
-from dataworkers.errors import BatchError
+from dataworkers.errors import BatchError, FetchTimeout, Stopped
 from dataworkers.model.names import checked_names, scoped
 from dataworkers.sources import check_callable
 
@@ -32,6 +32,8 @@ class Dequeue:
 
     def run(self) -> Sequence[Any]:
         batch = self.queue.get()
+        if type(batch) is dict and tuple(batch) == self.keys:
+            return list(batch.values())
         keys, values = nest.members(batch) or ((0,), (batch,))
         if set(keys) == set(self.keys):
             by_key = dict(zip(keys, values, strict=True))
@@ -113,24 +115,37 @@ class Workspace(MutableMapping[str, Any]):
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
+        self._interrupted: dict[Net, tuple[int, dict[str, Any]]] = {}  # the op, and values so far
 
     def run(self, net: Net) -> None:
-        """Run each op once, in order. A missing input is reported before any batch is taken."""
+        """Run each op once, in order. A missing input is reported before any batch is taken.
+
+        If a queue op times out or is stopped or interrupted, the next run goes on from that op,
+        so the batches that earlier ones took are not lost.
+        """
         if not isinstance(net, Net):
             raise TypeError(f"a workspace runs a dw.Net, not {type(net).__name__}")
-        values, ops = self._values, net.ops
-        made: set[str] = set()
+        first, made = self._interrupted.pop(net, (0, {}))
+        values, ops = self._values, net.ops[first:]
+        values.update(made)
+        coming: set[str] = set()
         for op in ops:
             for name in op.inputs:
-                if name not in values and name not in made:
+                if name not in values and name not in coming:
                     raise KeyError(
                         f"`{op}` in net {net.name!r} needs {name!r}, which no earlier op makes; "
                         f"set workspace[{name!r}] first"
                     )
-            made.update(op.outputs)
-        for op in ops:
-            results = op.run(*[values[name] for name in op.inputs])
-            values.update(zip(op.outputs, results, strict=True))
+            coming.update(op.outputs)
+        for number, op in enumerate(ops, first):
+            try:
+                results = op.run(*[values[name] for name in op.inputs])
+            except (FetchTimeout, Stopped, KeyboardInterrupt):
+                if isinstance(op, Dequeue):
+                    self._interrupted[net] = (number, made)
+                raise
+            for name, result in zip(op.outputs, results, strict=True):
+                values[name] = made[name] = result
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:

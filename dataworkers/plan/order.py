@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any, Protocol
 
 import numpy as np
@@ -87,6 +87,7 @@ class Recorded:
         self._head_size = head
         self._head: list[Any] = []
         self._iterator: Iterator[Any] | None = None
+        self.stated_length: int | None = None  # when its own epoch was the sampler's
         self._used = False
         self._ended = False
         self._error: BaseException | None = None  # held back until its place is asked for
@@ -132,6 +133,8 @@ class Recorded:
             try:
                 if self._iterator is None:
                     self._iterator, self._used = self._stream.open(self._epoch)
+                    if isinstance(self._stream.origin, Sized):
+                        self.stated_length = len(self._stream.origin)
                 self._extend(itertools.islice(self._iterator, missing))
                 if self._used and not self._base + len(self._items):
                     raise self._stream.exhausted_error()
@@ -172,11 +175,13 @@ class Recorded:
 
     def resume(self, position: Position) -> None:
         """Replay up to `position`, and check that the same indices come."""
-        if position.digest is None:
-            return
+        if position.digest is None or position.digest[0] < self._base:
+            return  # nothing was delivered, or it was from this very recording
         self._read(self._head_size)
-        while self._base < position.done.prefix:
-            reached = self.reach(min(self._base + _BLOCK, position.done.prefix))
+        # Skipped items count as done, and may lie beyond the last batch's digest.
+        delivered = min(position.done.prefix, position.digest[0])
+        while self._base < delivered:
+            reached = self.reach(min(self._base + _BLOCK, delivered))
             if reached == self._base:
                 break
             self.forget(reached)

@@ -29,7 +29,8 @@ class OrderedPlan:
         self._epoch = position.began
         self._unchecked: Position | None = position
         # A sampler is user code that may block or watch the training, so it is not read ahead.
-        self._per_read = 32 if isinstance(order, Computed) else 1
+        self.cheap = isinstance(order, Computed)
+        self._per_read = 64 if self.cheap else 1
 
     def read(self, scope: Scope, hints: Hints) -> Planned:
         scope.begin(self._epoch, Stage.SAMPLER, (0,), ())

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import copy
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from dataworkers.assembly import nest
 from dataworkers.errors import StateError
-from dataworkers.messages import Bookmark, Failure, Fetched, Hints, Job, Planned, Ready
+from dataworkers.messages import Failure, Fetched, Hints, Job, Planned, Ready
 from dataworkers.options import Options
 from dataworkers.permutation import Permutation, Use, make_key, random_words
+from dataworkers.plan.cursor import END, Cursor
 from dataworkers.position import Position
 from dataworkers.scope import Scope, Stage
-from dataworkers.sources import Stream, has_state
+from dataworkers.sources import Stream
 from dataworkers.work.samples import FetchSamples
 
 _TURN_SECONDS = 0.002  # after this long a reader hands over what it has, and can notice a stop
-_END = object()
 
 Item = tuple[int, Any]  # a position in the source, and what stood there
 
@@ -58,8 +56,10 @@ class ShuffleBuffer:
 class StreamPlan:
     """Places count this rank's items as they leave the shuffle buffer."""
 
+    cheap = False
+
     def __init__(self, options: Options, stream: Stream, position: Position) -> None:
-        self._stream = stream
+        self._cursor = Cursor(stream, position, seeks=not options.shuffle_buffer)
         self._epoch = position.began
         self._rank, self._world = options.rank, options.world_size
         self._done = position.done
@@ -69,12 +69,8 @@ class StreamPlan:
             self._buffer = ShuffleBuffer(
                 options.shuffle_buffer, options.seed, self._epoch, self._rank
             )
-        self._bookmark = position.bookmark
-        self._place = self._bookmark.place if self._bookmark else 0
+        self._place = self._cursor.bookmark.place if self._cursor.bookmark else 0
         self._index = (self._place - 1) * self._world + self._rank + 1 if self._place else 0
-        self._iterator: Iterator[Any] | None = None
-        self._stateful: Any = None
-        self._used = False
         self._exhausted = False
         self._finished = False
         self._may_skip = options.max_skips > 0
@@ -103,8 +99,8 @@ class StreamPlan:
                         break
                 elif not items and time.monotonic() > deadline:
                     break
-            if items and self._stateful is not None and not self._exhausted:
-                bookmark = Bookmark(self._place, copy.deepcopy(self._stateful.state_dict()))
+            if items and not self._exhausted:
+                bookmark = self._cursor.mark(self._place)
         except Exception as error:
             failures.append(Ready(Fetched([Failure.caught(error, scope.describe())])))
         jobs: list[Job] = []
@@ -138,20 +134,9 @@ class StreamPlan:
     def _read_own(self, scope: Scope) -> Item | None:
         index = self._index
         scope.begin(self._epoch, Stage.FETCH, (index,), (index,))
-        if self._iterator is None:
-            self._iterator = self._open()
-        value = next(self._iterator, _END)
-        if value is _END:
+        value = self._cursor.next()
+        if value is END:
             self._exhausted = True
-            if self._used and not index:
-                raise self._stream.exhausted_error()
             return None
         self._index += 1
         return (index, nest.snapshot(value)) if index % self._world == self._rank else None
-
-    def _open(self) -> Iterator[Any]:
-        state = None if self._bookmark is None else copy.deepcopy(self._bookmark.state)
-        iterator, self._used = self._stream.open(self._epoch, state)
-        if self._buffer is None:  # a state would not bring back the items in the buffer
-            self._stateful = next(filter(has_state, (self._stream.origin, iterator)), None)
-        return iterator

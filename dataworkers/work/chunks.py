@@ -28,6 +28,7 @@ class CallFetcher:
     def run(self, recipe: Recipe, scope: Scope) -> Fetched:
         scope.begin(self.epoch, Stage.FETCH, (self.call,), (), "chunk", scope.worker_id)
         try:
+            scope.check_fatal()
             try:
                 value = recipe.source.fn(scope.worker_id, self.size)
             except EndOfData:
@@ -61,6 +62,7 @@ class FetchChunk:
     def run(self, recipe: Recipe, scope: Scope) -> Fetched:
         scope.begin(self.epoch, Stage.FETCH, (self.global_place,), (self.index,), "chunk")
         try:
+            scope.check_fatal()
             try:
                 value = recipe.source.fn(self.index)
             except EndOfData:
@@ -157,6 +159,3 @@ class FinishChunks:
             fields = chunks.take(first.layout, fields, np.arange(slots) % rows)
         value = recipe.transformed(scope, chunks.build(first.layout, fields))
         return Batch(value, rows, slots, None, nest.size_of(value), coverage)
-
-    def input_bytes(self) -> int:
-        return sum(b.nbytes * (stop - start) // b.rows for b, start, stop in self.pieces)

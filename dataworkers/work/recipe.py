@@ -7,7 +7,9 @@ from typing import Any
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.chunk import Layout
+from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
+from dataworkers.assembly.stacker import Stacker
 from dataworkers.errors import BatchError
 from dataworkers.messages import Abandoned, Failure
 from dataworkers.options import Options
@@ -16,7 +18,7 @@ from dataworkers.sequences.buckets import Bucketing, Buckets
 from dataworkers.sequences.pad import Pad
 from dataworkers.sources import Arrays, Indexed, Stream
 
-_FETCH, _MAP = Stage.FETCH, Stage.MAP
+_FETCH, _MAP, _COLLATE = Stage.FETCH, Stage.MAP, Stage.COLLATE
 
 
 class Recipe:
@@ -25,6 +27,7 @@ class Recipe:
     def __init__(self, options: Options) -> None:
         # A stream is read by its plan; jobs get its items.
         self.source: Any = None if isinstance(options.source, Stream) else options.source
+        self.worker_context = options.worker_context
         self.map = options.map
         self.collate = options.collate
         self.bucketing = None
@@ -34,16 +37,40 @@ class Recipe:
         self.transform = options.transform
         self.axes = options.batch_axes
         self.max_skips = options.max_skips
-        # Only a guess that saves checks, so workers may overwrite each other's.
-        self.likely_layout: Layout | None = None
         self.gathers = (
             isinstance(self.source, Indexed)
             and type(self.source.dataset) is Arrays
             and self.map is None
             and self.stacks
         )
+        self._forget()
 
-    def samples(self, scope: Scope) -> Iterator[Any]:
+    def _forget(self) -> None:
+        self.memory = Recycler()
+        # Only guesses that save checks, so workers may overwrite each other's.
+        self.likely_layout: Layout | None = None
+        self._likely_stacker: Stacker | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        local = ("memory", "likely_layout", "_likely_stacker")
+        return {name: value for name, value in vars(self).items() if name not in local}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
+
+    def stacked(self, scope: Scope) -> tuple[Any, int]:
+        """The batch of the items of `scope`, and its bytes."""
+        samples = self._samples(scope)
+        first, stacker = next(samples), self._likely_stacker
+        made = stacker.stack(first, samples, scope.indices, self.memory) if stacker else None
+        if made is None:
+            stacker = self._likely_stacker = Stacker(first, self.axes)
+            made = stacker.stack(first, samples, scope.indices, self.memory)
+            assert made is not None
+        return made
+
+    def _samples(self, scope: Scope) -> Iterator[Any]:
         """Each item of `scope`, fetched and mapped. It is only valid until the next is drawn."""
         fetched = self._fetch_together(scope)
         dataset, mapper = self.source.dataset, self.map
@@ -56,7 +83,7 @@ class Recipe:
                 sample = mapper(sample)
                 scope.stage = _FETCH
             yield sample
-        scope.stage = Stage.COLLATE
+        scope.stage = _COLLATE
 
     def attempts(
         self,
@@ -87,6 +114,7 @@ class Recipe:
                 continue
             try:
                 scope.stage = _FETCH
+                scope.check_fatal()
                 sample = self.source.dataset[index] if fetched is None else fetched[scope.row]
                 if self.map is not None:
                     scope.stage = _MAP
@@ -103,6 +131,7 @@ class Recipe:
         if self.source.getitems is None:
             return None
         scope.stage = Stage.GETITEMS
+        scope.check_fatal()
         samples = self.source.getitems(list(scope.indices))
         if not isinstance(samples, (list, tuple)) and not nest.is_array(samples):
             found = f"a {type(samples).__name__}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,54 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.rebatch import Piece, Samples
-from dataworkers.assembly.samples import stack_as_they_come
-from dataworkers.messages import Batch, Coverage, Failure, Fetched, Skip
+from dataworkers.messages import Batch, Coverage, Failure, Fetched, Job, Ready, Skip
 from dataworkers.scope import Scope, Stage
 from dataworkers.work.recipe import Recipe
 
+_FETCH, _COLLATE = Stage.FETCH, Stage.COLLATE
+
 
 @dataclass(slots=True)
-class FetchBatch:
+class FetchPart:
+    """Some of the items of a job that several workers share."""
+
+    epoch: int
+    places: Sequence[int]
+    indices: list[int]
+
+    def run(self, recipe: Recipe, scope: Scope) -> list[Any]:
+        scope.begin(self.epoch, _FETCH, self.places, self.indices)
+        results = recipe.attempts(scope, False)
+        return results + [None] * (len(self.indices) - len(results))
+
+
+class Divisible:
+    """A job whose items can be fetched apart. `results` is set once they have been."""
+
+    __slots__ = ()
+    epoch: int
+    places: Sequence[int]
+    indices: Any
+
+    def split(self, count: int) -> list[FetchPart]:
+        indices = list(map(int, self.indices))
+        edges = [len(indices) * part // count for part in range(count + 1)]
+        return [
+            FetchPart(self.epoch, self.places[start:stop], indices[start:stop])
+            for start, stop in itertools.pairwise(edges)
+        ]
+
+    def joined(self: Any, parts: list[list[Any] | Failure]) -> Job:
+        results: list[Any] = []
+        for part in parts:
+            if isinstance(part, Failure):
+                return Ready(Fetched([part]))
+            results += part
+        return replace(self, results=results)  # type: ignore[no-any-return]
+
+
+@dataclass(slots=True)
+class FetchBatch(Divisible):
     """A batch whose indices are known beforehand, from fetch to `transform` on one worker."""
 
     epoch: int
@@ -28,20 +68,24 @@ class FetchBatch:
     slots: int | None  # rows after filling; None for a lone item that is not made into a batch
     donors: NDArray[np.int64] | None  # where filler comes from if there is no real row
     coverage: Coverage
+    results: list[Any] | None = None
 
     def run(self, recipe: Recipe, scope: Scope) -> Fetched:
         rows = len(self.indices)
-        if rows != self.slots or not recipe.stacks or (recipe.max_skips and not recipe.gathers):
+        if rows != self.slots or self.results is not None:
             return self._run_carefully(recipe, scope)
         if recipe.gathers:
-            scope.begin(self.epoch, Stage.COLLATE, self.places, self.indices)
-            value = recipe.source.dataset._gather(self.indices, recipe.axes)
+            scope.begin(self.epoch, _COLLATE, self.places, self.indices)
+            value = recipe.source.dataset._gather(self.indices, recipe.axes, recipe.memory)
+            nbytes = nest.size_of(value)
+        elif recipe.stacks and not recipe.max_skips:
+            scope.begin(self.epoch, _FETCH, self.places, self.indices.tolist())
+            value, nbytes = recipe.stacked(scope)
         else:
-            indices = self.indices.tolist()
-            scope.begin(self.epoch, Stage.FETCH, self.places, indices)
-            value = stack_as_they_come(recipe.samples(scope), indices, recipe.axes)
-        value = recipe.transformed(scope, value)
-        nbytes = nest.size_of(value)
+            return self._run_carefully(recipe, scope)
+        if recipe.transform is not None:
+            value = recipe.transformed(scope, value)
+            nbytes = nest.size_of(value)
         return Fetched(
             [Batch(value, rows, rows, self.indices, nbytes, self.coverage)], 1, rows, nbytes
         )
@@ -49,8 +93,8 @@ class FetchBatch:
     def _run_carefully(self, recipe: Recipe, scope: Scope) -> Fetched:
         """The slower way, which can skip and fill."""
         indices = self.indices.tolist()
-        scope.begin(self.epoch, Stage.FETCH, self.places, indices)
-        samples = recipe.attempts(scope, self.slots is not None and bool(indices))
+        scope.begin(self.epoch, _FETCH, self.places, indices)
+        samples = self.results or recipe.attempts(scope, self.slots is not None and bool(indices))
         entries: list[Any] = []
         for row, sample in enumerate(samples):
             if type(sample) is Failure:
@@ -108,7 +152,7 @@ def finish(
     if slots is None:
         value = samples[0]
     elif recipe.gathers:  # the same batch as a full one would be, strings and objects included
-        value = recipe.source.dataset._gather(np.array(sources), recipe.axes)
+        value = recipe.source.dataset._gather(np.array(sources), recipe.axes, recipe.memory)
     else:
         value = recipe.collated(scope, samples)
     value = recipe.transformed(scope, value)
@@ -116,7 +160,7 @@ def finish(
 
 
 @dataclass(slots=True)
-class FetchSamples:
+class FetchSamples(Divisible):
     """Samples from consecutive places, whose batches are decided once they have come."""
 
     epoch: int
@@ -127,9 +171,12 @@ class FetchSamples:
     whole_batch: bool = False
     wanted: Sequence[bool] | None = None  # which of a whole batch are still undelivered
     digest: tuple[int, int] | None = None
+    results: list[Any] | None = None
 
     def run(self, recipe: Recipe, scope: Scope) -> Fetched:
-        if self.given is not None and recipe.map is None:
+        if self.results is not None:
+            results = self.results
+        elif self.given is not None and recipe.map is None:
             results = self.given
         else:
             scope.begin(self.epoch, Stage.FETCH, self.places, self.indices)
@@ -179,6 +226,3 @@ class FinishSamples:
         batch = finish(recipe, scope, self.epoch, coverage.spans[0][0], samples, indices, slots)
         batch.coverage = coverage
         return batch
-
-    def input_bytes(self) -> int:
-        return sum(b.nbytes * (stop - start) // len(b.values) for b, start, stop in self.pieces)

@@ -5,7 +5,7 @@ import traceback
 
 import numpy as np
 import pytest
-from support import KINDS, Items, failing_at, holding_at, lists, rows, source_of
+from support import KINDS, Items, failing_at, holding_at, lists, rows, source_of, wait_until_idle
 
 import dataworkers as dw
 from dataworkers import feed, stats
@@ -183,7 +183,9 @@ def test_a_queue_that_keeps_being_empty_is_logged_ever_more_rarely(monkeypatch):
         for tick in range(1, 601):
             now[0] += 0.5
             meter.batches += 1
-            if meter.note_wait(wait):
+            meter.waits += 1
+            meter.wait_seconds += wait
+            if meter.hunger_warning():
                 times.append(tick / 2)
         return times
 
@@ -201,3 +203,25 @@ def test_failing_to_leave_a_worker_context_is_logged(caplog):
         list(loader)
     assert caplog.records[0].levelno == logging.ERROR
     assert "cannot close" in caplog.text
+
+
+def test_unordered_chunks_ignore_what_probes_past_the_end_raise(gate):
+    def chunk(index):
+        if index == 5:
+            gate.hold()
+            raise dw.EndOfData
+        return np.array([range(5)[index]])
+
+    with dw.Loader(dw.Chunks(chunk), 1, ordered=False, workers=3) as loader:
+        gate.wait_for()
+        wait_until_idle(loader, held=1)
+        gate.open()
+        assert sorted(rows(loader)) == list(range(5))
+
+
+def test_chunks_are_held_to_the_first_ones_dtype_across_a_restart():
+    loader = dw.Loader(dw.Chunks(lambda index: np.ones(2, ["f4", "f8"][index]), 2), 2)
+    loader.get()
+    loader.stop()
+    with pytest.raises(dw.BatchError, match="float64"):
+        list(loader)

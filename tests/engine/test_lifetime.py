@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -273,3 +274,18 @@ def test_importing_starts_no_thread_and_imports_no_framework():
         print(threading.active_count(), {"torch", "jax", "ray"} & set(sys.modules))
     """)
     assert result.stdout == "1 set()\n"
+
+
+def test_a_loader_whose_functions_refer_to_it_is_collected():
+    class Owner:
+        def __init__(self):
+            self.loader = dw.Loader(self.numbers, 2, map=self.double, workers=2)
+
+        def numbers(self):
+            yield from range(1000)
+
+        def double(self, number):
+            return 2 * number
+
+    Owner().loader.get()
+    until(lambda: gc.collect() >= 0 and not worker_threads())

@@ -134,3 +134,42 @@ def test_several_consumers_share_every_row_once(kind, workers):
 
     consumers = [in_thread(drain) for _ in range(4)]
     assert sorted(row for consumer in consumers for row in consumer.result(30)) == list(range(1500))
+
+
+@pytest.mark.parametrize("kind", ["fetcher", "stream"])
+def test_a_new_batch_size_strands_no_rows_behind_a_blocked_fetch(kind, gate):
+    loader = dw.Loader(source_of(kind, 20, holding_at(12, gate)), 4, workers=1)
+    first = loader.get()
+    gate.wait_for()
+    loader.batch_size = 2
+    assert rows([first, *(loader.get(20) for _ in range(4))]) == list(range(12))
+
+
+def test_key_order_does_not_depend_on_which_chunk_comes_first(gate):
+    def chunk(index):
+        holding_at(0, gate)(index)
+        return dict.fromkeys("ba" if index else "ab", np.ones(1))
+
+    with dw.Loader(dw.Chunks(chunk, 2), 2, workers=2) as loader:
+        gate.wait_for()
+        wait_until_idle(loader, held=1)
+        gate.open()
+        assert list(loader.get()) == ["a", "b"]
+
+
+@pytest.mark.parametrize("max_skips", [0, 1])
+def test_a_first_batch_is_shared_among_the_workers(max_skips):
+    together = threading.Barrier(4, timeout=20)
+    source = Items(4, lambda index: (together.wait(), index)[1])
+    assert rows(dw.Loader(source, 4, workers=4, max_skips=max_skips)) == [0, 1, 2, 3]
+
+
+def test_moving_to_a_prefetched_epoch_keeps_its_running_jobs(gate):
+    source = Items(4, lambda index: holding_at(10, gate)(10 * dw.context().epoch + index))
+    loader = dw.Loader(source, 4, workers=1, prefetch_next_epoch=True)
+    list(loader)
+    gate.wait_for()
+    loader.set_epoch(1)
+    gate.open()
+    assert rows(loader) == [10, 11, 12, 13]
+    assert source.asked[:8] == [0, 1, 2, 3] * 2

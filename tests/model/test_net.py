@@ -1,5 +1,8 @@
+import contextlib
+
 import numpy as np
 import pytest
+from support import Items, holding_at
 
 import dataworkers as dw
 
@@ -71,3 +74,18 @@ def test_mistakes_in_building_a_net_are_named():
         dw.Workspace().run(net)
     with pytest.raises(KeyError, match="has no 'x'"):
         dw.Workspace()["x"]
+
+
+def test_a_run_that_timed_out_goes_on_without_losing_or_misaligning_a_batch(gate):
+    net, workspace = dw.Net(), dw.Workspace()
+    net.dequeue(dw.Loader(range(3)), "a")
+    net.dequeue(dw.Loader(Items(3, holding_at(0, gate)), timeout=0.01), "b")
+    with pytest.raises(dw.FetchTimeout):
+        workspace.run(net)
+    gate.open()
+    pairs = []
+    while len(pairs) < 3:
+        with contextlib.suppress(dw.FetchTimeout):
+            workspace.run(net)
+            pairs.append((workspace["a"], workspace["b"]))
+    assert pairs == [(0, 0), (1, 1), (2, 2)]

@@ -116,3 +116,20 @@ def test_torchs_samplers_work():
     assert first != second == list(sampler)
     batching = data.BatchSampler(data.SequentialSampler(range(5)), 2, drop_last=False)
     assert lists(dw.Loader(range(5), batching=batching)) == [[0, 1], [2, 3], [4]]
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_len_follows_a_sampler_whose_length_depends_on_the_epoch(early):
+    class Growing:
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return 2 + self.epoch
+
+        def __iter__(self):
+            return iter(range(len(self)))
+
+    loader = dw.Loader(range(9), sampler=Growing(), prefetch_next_epoch=early)
+    for epoch in range(3):
+        assert [len(loader)] + [len(loader) for _ in loader] == [2 + epoch] * (3 + epoch)

@@ -1,0 +1,77 @@
+"""Reuses the memory of large batches, as fresh pages cost more than the copy that fills them."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MOST_SPARE_BLOCKS = 16
+_MOST_SPARE_BYTES = 2**29
+
+
+class Recycler:
+    """Gives out arrays, and takes a block back once nothing refers to it.
+
+    Every view and tensor of an array keeps its lease alive, and only the lease's death returns
+    the block. That may happen on any thread, so there is no lock: blocks move only by the atomic
+    operations of a deque, and each is in one place at a time.
+    """
+
+    smallest = 2**17  # below this, the C allocator reuses memory by itself
+
+    def __init__(self) -> None:
+        self._spare: deque[memoryview] = deque()
+        self._leases: dict[int, weakref.ref[Any]] = {}
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < self.smallest or dtype.hasobject:
+            return np.empty(shape, dtype)
+        grain = 1 << (nbytes.bit_length() - 4)  # so that batches of nearly one size share blocks
+        block = self._block(-(-nbytes // grain) * grain)
+        # NumPy makes the base of a view the first array that does not itself view an array.
+        lease = np.frombuffer(block, np.uint8)
+        key, home = id(block), weakref.ref(self)
+
+        def returned(_: Any) -> None:
+            if (recycler := home()) is not None:
+                del recycler._leases[key]
+                recycler._take_back(block)
+
+        self._leases[key] = weakref.ref(lease, returned)
+        return np.ndarray(shape, dtype, lease)
+
+    def _block(self, size: int) -> memoryview:
+        for _ in range(len(self._spare)):
+            try:
+                block = self._spare.pop()  # the latest is the likeliest to be in the cache
+            except IndexError:
+                break
+            if len(block) == size:
+                return block
+            self._spare.appendleft(block)
+        return self._allocate(size)
+
+    def _take_back(self, block: memoryview) -> None:
+        self._spare.append(block)
+        self.trim(min(_MOST_SPARE_BLOCKS, max(2, _MOST_SPARE_BYTES // len(block))))
+
+    def trim(self, blocks: int = 0) -> None:
+        while len(self._spare) > blocks:
+            try:
+                self._discard(self._spare.popleft())
+            except IndexError:
+                return
+
+    def _allocate(self, size: int) -> memoryview:
+        raw = np.empty(size + 64, np.uint8)
+        start = -raw.ctypes.data % 64  # aligned, for vector code and for frameworks to adopt
+        return raw.data[start : start + size]
+
+    def _discard(self, block: memoryview) -> None:
+        pass

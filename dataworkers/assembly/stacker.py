@@ -1,0 +1,207 @@
+"""The fast way to stack samples: a loop written for their exact structure.
+
+It gives the same batch as `stack_samples`, but copies each array before the next sample is asked
+for. So a source may refill its buffer, and a large sample is still in the cache when it is copied.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.axes import axis_per_field, stacking_axis
+from dataworkers.assembly.column import Column, stack
+from dataworkers.assembly.memory import Recycler
+from dataworkers.assembly.samples import stack_samples
+from dataworkers.scope import Indices
+
+_SMALL_ARRAY = 1024  # bytes; up to here, joining bytes beats assigning rows
+_NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
+
+# How a field is collected.
+_BYTES, _ROWS, _NUMBER, _OTHER = range(4)
+
+
+class Stacker:
+    """Stacks samples that are like `model`. It does not change, so workers may share it."""
+
+    def __init__(self, model: Any, axes: Any) -> None:
+        self._axes = axes
+        self._structure = structure = nest.structure_of(model)
+        self._paths = structure.paths()
+        self._fields = [
+            _describe(value, axis, path)
+            for value, axis, path in zip(
+                structure.fields(model), axis_per_field(axes, structure), self._paths, strict=True
+            )
+        ]
+        self._exact = all(field[0] != _OTHER for field in self._fields)
+        self._loop = _write_loop(structure, self._fields)
+
+    def stack(
+        self, first: Any, rest: Iterator[Any], indices: Indices, memory: Recycler
+    ) -> tuple[Any, int] | None:
+        """The batch and its bytes. None, with `rest` untouched, if `first` is unlike the model."""
+        if not self._exact and nest.structure_of(first) != self._structure:
+            return None
+        count = len(indices)
+        sinks: list[Any] = []
+        for how, _, shape, dtype, axis in self._fields:
+            if how != _ROWS:
+                sinks.append([])
+                continue
+            full = (*shape[:axis], count, *shape[axis:])
+            out = memory.empty(full, dtype) if isinstance(dtype, np.dtype) else _tensor(full, dtype)
+            sinks.append(out if not axis else _moved(out, axis, 0))
+        odd = self._loop(itertools.chain((first,), rest), *sinks)
+        if odd is not None:
+            return self._stack_generally(sinks, odd[0], odd[1], rest, indices) if odd[0] else None
+        nbytes = 0
+        for number, (how, _, shape, dtype, axis) in enumerate(self._fields):
+            values = sinks[number]
+            if how == _BYTES:
+                values = np.ndarray((count, *shape), dtype, bytearray().join(values))
+            elif how == _ROWS:
+                values = values if not axis else _moved(values, 0, axis)
+            else:
+                values = self._stack_column(number, values, indices)
+            nbytes += nest.size_of(values) if how == _OTHER else values.nbytes
+            sinks[number] = values
+        return self._structure.build(sinks), nbytes
+
+    def _stack_column(self, number: int, values: list[Any], indices: Indices) -> Any:
+        how, _, _, dtype, axis = self._fields[number]
+        if how == _NUMBER:
+            try:
+                return np.array(values, dtype)
+            except OverflowError:
+                pass
+        return stack(Column(self._paths[number], values, indices), axis)
+
+    def _stack_generally(
+        self, sinks: list[Any], row: int, odd: Any, rest: Iterator[Any], indices: Indices
+    ) -> tuple[Any, int]:
+        """The general path decides whether the odd sample can join, and words the error."""
+        columns: list[Any] = [
+            [np.frombuffer(data, dtype).reshape(shape) for data in sink] if how == _BYTES else sink
+            for sink, (how, _, shape, dtype, _) in zip(sinks, self._fields, strict=True)
+        ]
+        # With an ellipsis, a row of no dimensions stays an array.
+        earlier = [
+            self._structure.build([c[n] if type(c) is list else c[n, ...] for c in columns])
+            for n in range(row)
+        ]
+        samples = [*earlier, nest.snapshot(odd), *map(nest.snapshot, rest)]
+        batch = stack_samples(samples, indices, self._axes)
+        return batch, nest.size_of(batch)
+
+
+def _describe(value: Any, axis: int, path: tuple[Any, ...]) -> tuple[int, type, Any, Any, int]:
+    kind = type(value)
+    if kind is np.ndarray and value.dtype.kind in "biufc":
+        axis = stacking_axis(axis, value.ndim, path)
+        small = not axis and 0 < value.nbytes <= _SMALL_ARRAY
+        return _BYTES if small else _ROWS, kind, value.shape, value.dtype, axis
+    if nest.is_tensor(value) and _is_plain(value):
+        return _ROWS, kind, value.shape, value.dtype, stacking_axis(axis, value.ndim, path)
+    if kind in _NUMBER_DTYPES or (isinstance(value, np.number) and value.dtype.kind in "iuf"):
+        stacking_axis(axis, 0, path)
+        return _NUMBER, kind, (), _NUMBER_DTYPES.get(kind) or value.dtype, axis
+    return _OTHER, kind, (), None, axis
+
+
+def _is_plain(tensor: Any) -> bool:
+    unusual = tensor.requires_grad or tensor.is_sparse or tensor.is_quantized
+    return bool(type(tensor).__name__ == "Tensor" and tensor.is_cpu and not unusual)
+
+
+def _tensor(shape: tuple[int, ...], dtype: Any) -> Any:
+    import torch
+
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _moved(array: Any, source: int, target: int) -> Any:
+    if isinstance(array, np.ndarray):
+        return np.moveaxis(array, source, target)
+    return array.movedim(source, target)
+
+
+def _write_loop(structure: nest.Structure, fields: list[Any]) -> Callable[..., Any]:
+    """A function that collects samples until one is odd, and then returns its row and itself.
+
+    Nothing of the user's goes into its text: types, keys and shapes are passed in as constants.
+    """
+    constants: list[Any] = []
+    checks: list[str] = []
+    nests, numbers = itertools.count(), itertools.count()
+
+    def constant(value: Any) -> str:
+        constants.append(value)
+        return f"c{len(constants) - 1}"
+
+    def name_for(part: nest.Structure) -> str:
+        return f"v{next(numbers)}" if part.kind is None else f"n{next(nests)}"
+
+    def take_apart(part: nest.Structure, name: str) -> None:
+        if part.kind is None:
+            return
+        odd = f"type({name}) is not {constant(part.kind)}"
+        if issubclass(part.kind, (tuple, list)):
+            odd, members = f"{odd} or len({name}) != {len(part.keys)}", name
+        elif issubclass(part.kind, Mapping):
+            odd, members = f"{odd} or tuple({name}) != {constant(part.keys)}", f"{name}.values()"
+        else:
+            members = f"members({name})[1]"
+        checks.extend([f"if {odd}: return row, sample", ""])
+        line, inner = len(checks) - 1, []
+        for child in part.children:  # depth first, which is the order of the fields
+            inner.append(name_for(child))
+            take_apart(child, inner[-1])
+        checks[line] = f"[{', '.join(inner)}] = {members}"
+
+    root = name_for(structure)
+    take_apart(structure, root)
+    stores = []
+    for number, (how, kind, shape, dtype, _) in enumerate(fields):
+        value, sink = f"v{number}", f"s{number}"
+        if how != _OTHER:
+            odd = f"type({value}) is not {constant(kind)}"
+            if how != _NUMBER:
+                own = constant(dtype)
+                odd += f" or {value}.shape != {constant(shape)}"
+                odd += f" or ({value}.dtype is not {own} and {value}.dtype != {own})"
+                odd += "" if kind is np.ndarray else f" or not is_plain({value})"
+            checks.append(f"if {odd}: return row, sample")
+        stores.append(
+            {
+                _BYTES: f"{sink}.append({value}.tobytes())",
+                _ROWS: f"{sink}[row] = {value}",
+                _NUMBER: f"{sink}.append({value})",
+                _OTHER: f"{sink}.append(snapshot({value}))",
+            }[how]
+        )
+    body = "".join(f"\n            {line}" for line in (f"{root} = sample", *checks, *stores))
+    text = f"""
+def make({", ".join(f"c{n}" for n in range(len(constants)))}):
+    def loop(samples, {", ".join(f"s{n}" for n in range(len(fields)))}):
+        for row, sample in enumerate(samples):{body}
+    return loop
+"""
+    return _compiled(text)(*constants)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(text: str) -> Callable[..., Callable[..., Any]]:
+    names: dict[str, Any] = {
+        "members": nest.members,
+        "snapshot": nest.snapshot,
+        "is_plain": _is_plain,
+    }
+    exec(compile(text, "<dataworkers stacker>", "exec"), names)
+    return names["make"]  # type: ignore[no-any-return]

@@ -1,0 +1,111 @@
+"""A worker on a Ray cluster."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import ray
+
+from dataworkers.assembly.memory import Recycler
+from dataworkers.remote import wire
+from dataworkers.remote.host import THREAD_LIMITS, Host
+from dataworkers.remote.relay import Lost, Setup
+from dataworkers.remote.shipment import Outbox, Shipment
+from dataworkers.scope import Scope, Stage
+
+# Enough to keep off nodes that offer no CPU, such as a trainer's, and so little that a
+# replacement never has to wait for room.
+_CPU_SHARE = 0.01
+
+
+class FarWorker:
+    def __init__(self, setup: Setup, path: list[str]) -> None:
+        sys.path += [folder for folder in path if folder not in sys.path and os.path.exists(folder)]
+        self._host = Host(Scope(setup.worker_id, setup.seed, setup.rank), Recycler())
+
+    def call(self, verb: str, request: tuple[bytes, list[Any]]) -> Any:
+        began = time.process_time()
+        payload, buffers = request
+        if verb == "run":  # Ray's buffers are read-only, and user code may write to its items
+            buffers = [buffer.copy() for buffer in buffers]
+        host = self._host
+        payload, views = host.exit() if verb == "exit" else getattr(host, verb)(payload, buffers)
+        return payload, _as_arrays(views), time.process_time() - began
+
+
+def _as_arrays(buffers: list[Any]) -> list[Any]:
+    """Ray moves arrays through its object store, without pickling them."""
+    return [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+
+
+class ActorLink:
+    replaceable = True
+
+    def __init__(self, setup: Setup, outbox: Outbox, overdue: Callable[[], bool]) -> None:
+        if not ray.is_initialized():
+            raise RuntimeError(
+                'backend="ray" uses the cluster that you have joined; call ray.init() first'
+            )
+        self.cpu_seconds = 0.0
+        self._outbox = outbox
+        self._overdue = overdue
+        self._memory = Recycler()
+        self._actor: Any = (
+            ray.remote(FarWorker)
+            .options(
+                num_cpus=_CPU_SHARE,
+                scheduling_strategy="SPREAD",
+                runtime_env={"env_vars": dict.fromkeys(THREAD_LIMITS, "1")},
+            )
+            .remote(setup, list(map(str, sys.path)))
+        )
+
+    def load(self, shipment: Shipment) -> Any:
+        with self._outbox.lock:
+            if shipment.reference is None:  # one copy on each node, for all of its workers
+                shipment.reference = ray.put((shipment.payload, _as_arrays(shipment.buffers)))
+        return self._call("load", shipment.reference)
+
+    def run(self, payload: bytes, buffers: list[memoryview]) -> Any:
+        return self._call("run", (payload, _as_arrays(buffers)))
+
+    def exit(self) -> Any:
+        return self._call("exit", (b"", []))
+
+    def _call(self, verb: str, request: Any) -> Any:
+        reply = self._actor.call.remote(verb, request)
+        while True:
+            try:
+                payload, buffers, cpu_seconds = ray.get(reply, timeout=0.5)
+                break
+            except ray.exceptions.GetTimeoutError:
+                if self._overdue():
+                    raise Lost("was stopped") from None
+            except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+                raise Lost(f"was lost with its actor or node ({type(error).__name__})") from None
+        self.cpu_seconds += cpu_seconds if verb == "run" else 0.0
+        copies = [self._memory.empty(buffer.shape, buffer.dtype) for buffer in buffers]
+        for copy, buffer in zip(copies, buffers, strict=True):
+            copy[:] = buffer
+        return wire.loads(payload, copies)
+
+    def close(self) -> None:
+        self.kill()
+
+    def abandon(self, abandoned: bool) -> None:
+        """An actor finishes the job in hand."""
+
+    def progress(self) -> tuple[Stage, int | None] | None:
+        return None
+
+    def stack(self) -> str:
+        return "  (on a Ray actor, or waiting for one; `ray stack` on its node shows where)"
+
+    def kill(self) -> None:
+        if ray.is_initialized():
+            ray.kill(self._actor)

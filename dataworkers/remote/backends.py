@@ -1,0 +1,62 @@
+"""Gives each worker the runner that the loader's `backend` calls for."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+from dataworkers.engine.runner import Runner
+from dataworkers.options import Options
+from dataworkers.position import Position
+from dataworkers.scope import Scope
+from dataworkers.sources import Fetcher
+from dataworkers.work.recipe import Recipe
+
+if TYPE_CHECKING:
+    from dataworkers.remote.shipment import Outbox
+
+
+class Backend:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._outbox: Outbox | None = None
+        self._shipped_for: Position | None = None
+        self._remote = options.backend != "thread" and options.workers > 0
+        if options.backend == "ray" and importlib.util.find_spec("ray") is None:
+            raise ModuleNotFoundError('backend="ray" needs Ray: pip install "dataworkers[ray]"')
+        if options.backend == "process" and os.name != "posix":
+            raise ValueError('backend="process" needs Linux or macOS; use backend="thread"')
+
+    def ship(self, recipe: Recipe, position: Position | None) -> None:
+        """Copy the user's objects for the epoch of `position`, or with None, check that it works.
+
+        Each epoch gets a new copy, as users change their datasets between epochs. A Fetcher does
+        not, as its place in the data is in the workers' copies.
+        """
+        if not self._remote:
+            return
+        from dataworkers.remote import shipment
+
+        if position is None:
+            shipment.pack(recipe)
+        elif self._outbox is None:
+            self._outbox = shipment.Outbox(self._options)
+        if self._outbox is not None and position is not self._shipped_for:
+            if self._shipped_for is None or not isinstance(self._options.source, Fetcher):
+                self._outbox.put(*shipment.pack(recipe))
+            self._shipped_for = position
+
+    def make_runner(self, worker_id: int) -> Runner:
+        options = self._options
+        if self._outbox is None:
+            return Runner(Scope(worker_id, options.seed, options.rank))
+        from dataworkers.remote.relay import RemoteRunner
+
+        if options.backend == "ray":
+            from dataworkers.remote.actor import ActorLink
+
+            return RemoteRunner(worker_id, options, self._outbox, ActorLink)
+        from dataworkers.remote.process import ProcessLink
+
+        return RemoteRunner(worker_id, options, self._outbox, ProcessLink)

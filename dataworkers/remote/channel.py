@@ -1,0 +1,69 @@
+"""What a loader and a worker process say to each other: a socket, and three shared numbers."""
+
+from __future__ import annotations
+
+import mmap
+import pickle
+import socket
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+# The shared numbers. They outlive a worker that is killed, and can be read while it is stuck.
+STAGE, INDEX, ABANDONED = range(3)
+BOARD_BYTES = 24
+NO_STAGE, NO_INDEX = -100, -1
+
+_LENGTH = struct.Struct("<Q")
+
+
+def open_board(descriptor: int) -> memoryview:
+    return memoryview(mmap.mmap(descriptor, BOARD_BYTES)).cast("q")
+
+
+class Channel:
+    """Each side sends one message, and then waits for the other's. A closed one raises OSError."""
+
+    def __init__(self, connection: socket.socket, waiting: Callable[[], None]) -> None:
+        """`waiting` is called whenever the socket's timeout passes."""
+        self.socket = connection
+        self._waiting = waiting
+        self._start = memoryview(bytearray(2**14))
+
+    def send(self, message: Any, buffers: Sequence[Any] = ()) -> None:
+        head = pickle.dumps((message, [len(buffer) for buffer in buffers]), 5)
+        for data in (_LENGTH.pack(len(head)) + head, *buffers):
+            self._transfer(self.socket.send, memoryview(data))
+
+    def receive(self) -> tuple[Any, list[Any]]:
+        # One call, and so one wait for the GIL, gets most messages whole.
+        count = self._transfer(self.socket.recv_into, self._start, _LENGTH.size)
+        spare = self._start[_LENGTH.size : count]
+
+        def read(size: int) -> Any:
+            nonlocal spare
+            data = np.empty(size, np.uint8)
+            known = min(size, len(spare))
+            data.data[:known], spare = spare[:known], spare[known:]
+            self._transfer(self.socket.recv_into, data.data[known:])
+            return data
+
+        message, sizes = pickle.loads(read(_LENGTH.unpack_from(self._start)[0]))
+        return message, [read(size) for size in sizes]
+
+    def _transfer(
+        self, move: Callable[[Any], int], data: memoryview, least: int | None = None
+    ) -> int:
+        done = 0
+        while done < (len(data) if least is None else least):
+            try:
+                count = move(data[done:])
+            except TimeoutError:
+                self._waiting()
+                continue
+            if not count:
+                raise ConnectionResetError
+            done += count
+        return done

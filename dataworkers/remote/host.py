@@ -1,0 +1,95 @@
+"""A worker's far end: it holds a copy of the user's objects, and runs the jobs that it is sent."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataworkers.assembly.memory import Recycler
+from dataworkers.engine.runner import Runner
+from dataworkers.errors import WorkerError
+from dataworkers.messages import Failure
+from dataworkers.remote import wire
+from dataworkers.scope import Scope, current
+
+THREAD_LIMITS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+
+loading = False  # true while this process imports the user's modules as a worker
+
+
+class Apply(NamedTuple):
+    """One step of a job that otherwise runs in the loader's process."""
+
+    method: str
+    arguments: tuple[Any, ...]
+    where: tuple[Any, ...]  # the arguments of Scope.begin
+
+    def run(self, recipe: Any, scope: Scope) -> Any:
+        scope.begin(*self.where)
+        return getattr(recipe, self.method)(scope, *self.arguments)
+
+
+class Host:
+    def __init__(self, scope: Scope, memory: Recycler) -> None:
+        self._runner = Runner(scope)
+        self._memory = memory
+        self._recipe: Any = None
+
+    def load(self, payload: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
+        """Take on the user's objects, and enter their `worker_context`."""
+        global loading
+        scope = current.scope = self._runner.scope
+        try:
+            self._runner.exit()
+            loading = True
+            self._recipe = wire.loads(payload, buffers, on_worker=True)
+        except BaseException as error:
+            return wire.dumps(
+                Failure.caught(error, f"loading your objects on worker {scope.worker_id}")
+            )
+        finally:
+            loading = False
+        self._recipe.memory = self._memory
+        _seed_apart()
+        return wire.dumps(self._runner.enter(self._recipe))
+
+    def run(self, payload: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
+        scope = current.scope = self._runner.scope
+        try:
+            job, scope.fatal = wire.loads(payload, buffers, on_worker=True)
+        except Exception as error:
+            return wire.dumps(Failure.caught(error, "unpickling items for a worker"))
+        outcome = self._runner.run(job, self._recipe)
+        try:
+            return wire.dumps(outcome)
+        except Exception as cause:
+            message = (
+                f"the result of {scope.describe()} cannot be pickled to leave its worker "
+                f'({cause}); return arrays and plain values, or use backend="thread"'
+            )
+            return wire.dumps(Failure(WorkerError(message), None, scope.describe()))
+
+    def exit(self) -> tuple[bytes, list[memoryview]]:
+        try:
+            self._runner.exit()
+        except BaseException as error:
+            return wire.dumps(Failure.caught(error, self._runner.scope.describe()))
+        return wire.dumps(None)
+
+
+def _seed_apart() -> None:
+    """After the imports, as a module may have given every worker the same seed."""
+    random.seed()
+    np.random.seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(random.getrandbits(63))

@@ -1,0 +1,33 @@
+"""Names what limits a loader, and what to do about it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from dataworkers.options import Options
+from dataworkers.sources import Stream
+from dataworkers.tuning.span import Span
+
+Bottleneck = Literal["consumer", "io", "cpu", "gil"]
+
+
+def diagnose(span: Span, options: Options, cores: int) -> tuple[Bottleneck, str]:
+    workers, cores_used = options.workers, span.share(span.worker_cpu)
+    stream = " A stream is read by one thread at a time, so move the slow part into map."
+    stream = stream if isinstance(options.source, Stream) else ""
+    # First, because it slows a consumer that never has to wait for a batch.
+    if span.late_probes > 0.4 * span.probes and 0.25 < cores_used < 1.3:
+        return "gil", (
+            "The workers run Python code that holds the GIL, which keeps them from running side "
+            f'by side and slows your own step. Pass backend="process".{stream}'
+        )
+    if span.share(span.waited) < 0.1:
+        return "consumer", "Batches are ready when they are asked for; the loader is fast enough."
+    if span.worker_cpu < 0.25 * span.busy_seconds and cores_used < 0.7:
+        remedy = f"If that can serve more at once, raise workers from {workers}"
+        return "io", f"The workers mostly wait, as on a disk or a network. {remedy}.{stream}"
+    if workers < cores and not options.tuned:
+        remedy = f"Raise workers from {workers}, as there are {cores} cores"
+    else:
+        remedy = "Do less for each row: vectorise it in transform, cache it, or use larger batches"
+    return "cpu", f"The workers are computing, on {cores_used:.1f} cores. {remedy}.{stream}"
