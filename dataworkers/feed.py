@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from time import sleep as yield_gil
 from typing import Any
 
 from dataworkers import lifetime
@@ -229,8 +228,12 @@ class Feed:
 
     def _check(self, now: float, waiting: float) -> None:
         count = self._monitor.check(now, waiting)
-        if count is not None and count != self.options.workers:
-            self.set_workers(count)
+        if count is not None:
+            if count != self.options.workers:
+                self.set_workers(count)
+            with self._dispatcher.lock:
+                self.epochs.pipeline.make_room_for(count, hungry=self._meter.waits > 2)
+                self._dispatcher.wake()
         if self._crew.inline is None and (warning := self._meter.hunger_warning()):
             log.warning("%s %s", warning, self.stats().advice)
 
@@ -239,41 +242,43 @@ class Feed:
     ) -> Outcome | None:
         """An outcome if there is one; otherwise `bell` is rung when there may be."""
         dispatcher, meter = self._dispatcher, self._meter
-        if dispatcher.held:
-            yield_gil(0)
-        with dispatcher.lock:
-            if bell is not None:
-                meter.wait_seconds += now - since
-                if dispatcher.timeline is not None:
-                    dispatcher.timeline.wait(since, now)
-            window, current = self._window, self.epochs.current
-            if (
-                window is None
-                or stops != self._stops
-                or (loop is not None and loop is not current)
-                or dispatcher.failure is not None
-            ):
-                return self._obstacle(loop or current, stops, bell)
-            if window.turn in window.ready:
-                dispatcher.held = HAS_GIL
-                ticket = window.ready[window.turn]
-                window.release(ticket, self._skips)
-                dispatcher.wake()
-                outcome = window.deliver(ticket)
-                dispatcher.held = False
-                if type(outcome) is not Batch:
-                    return self._conclude(current, outcome)
-                meter.batches += 1
-                meter.rows += outcome.rows
-                return outcome
-            # The end waits for every worker_context, so that a failure there is never missed.
-            if window.at_ending and dispatcher.all_arrived:
-                return self._conclude(current, window.ending(self._skips))
-            if bell is None:
-                meter.waits += 1
-            elif bell not in dispatcher.consumers:
-                dispatcher.consumers.append(bell)
-            return None
+        if dispatcher.crowd:
+            dispatcher.give_way()
+        dispatcher.crowd += HAS_GIL
+        try:
+            with dispatcher.lock:
+                if bell is not None:
+                    meter.wait_seconds += now - since
+                    if dispatcher.timeline is not None:
+                        dispatcher.timeline.wait(since, now)
+                window, current = self._window, self.epochs.current
+                if (
+                    window is None
+                    or stops != self._stops
+                    or (loop is not None and loop is not current)
+                    or dispatcher.failure is not None
+                ):
+                    return self._obstacle(loop or current, stops, bell)
+                if window.turn in window.ready:
+                    ticket = window.ready[window.turn]
+                    window.release(ticket, self._skips)
+                    dispatcher.wake()
+                    outcome = window.deliver(ticket)
+                    if type(outcome) is not Batch:
+                        return self._conclude(current, outcome)
+                    meter.batches += 1
+                    meter.rows += outcome.rows
+                    return outcome
+                # The end waits for every worker_context, so that a failure there is never missed.
+                if window.at_ending and dispatcher.all_arrived:
+                    return self._conclude(current, window.ending(self._skips))
+                if bell is None:
+                    meter.waits += 1
+                elif bell not in dispatcher.consumers:
+                    dispatcher.consumers.append(bell)
+                return None
+        finally:
+            dispatcher.crowd -= HAS_GIL
 
     def _obstacle(self, run: Pass, stops: int, bell: Bell | None) -> End | Failure | None:
         if run.failure is not None:

@@ -200,6 +200,8 @@ class Options:
 
 
 def seconds(name: str, value: Any, zero: bool = True) -> float:
+    if type(value) is float and value > 0:  # asked for every batch, so spare the wording below
+        return value
     least = "0 or more" if zero else "more than 0"
     wanted = f"{name} must be {least} seconds, or None for no limit, not {value!r}"
     if value is None:

@@ -13,7 +13,7 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-_SORTED_UP_TO = 1 << 14
+_SORTED_UP_TO = 1 << 18
 _ROUNDS = 6
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MIX_A = np.uint64(0xBF58476D1CE4E5B9)
@@ -38,9 +38,11 @@ def make_key(use: Use, *numbers: int) -> int:
 def random_words(key: int, start: int, stop: int) -> NDArray[np.uint64]:
     """Words `start` to `stop` of the SplitMix64 sequence seeded with `key`. No two are equal."""
     words: NDArray[np.uint64] = np.arange(start + 1, stop + 1, dtype=np.uint64)
-    words = words * _GOLDEN + np.uint64(key)
-    words = (words ^ (words >> np.uint64(30))) * _MIX_A
-    words = (words ^ (words >> np.uint64(27))) * _MIX_B
+    words *= _GOLDEN
+    words += np.uint64(key)
+    for shift, factor in ((30, _MIX_A), (27, _MIX_B)):
+        words ^= words >> np.uint64(shift)
+        words *= factor
     words ^= words >> np.uint64(31)
     return words
 
@@ -48,18 +50,25 @@ def random_words(key: int, start: int, stop: int) -> NDArray[np.uint64]:
 class Permutation:
     """A shuffle of `range(size)`, any stretch of which costs only its own length.
 
-    A Feistel network mixes too little on a few bits, so small sizes sort random words instead.
+    A Feistel network mixes too little on a few bits, so small sizes sort random words instead,
+    which for them is also quicker.
     """
 
     def __init__(self, size: int, key: int) -> None:
         self._size = size
         self._key = key
+        self._round_keys = [] if size <= _SORTED_UP_TO else list(random_words(key, 0, _ROUNDS))
         self._table: NDArray[np.int64] | None = None
 
     def take(self, start: int, stop: int) -> NDArray[np.int64]:
         if self._size <= _SORTED_UP_TO:
             if self._table is None:
-                self._table = np.argsort(random_words(self._key, 0, self._size)).astype(np.int64)
+                # Each word carries its number in its low bits: sort is far quicker than argsort.
+                low = np.uint64(_SORTED_UP_TO - 1)
+                words = random_words(self._key, 0, self._size) & ~low
+                words |= np.arange(self._size, dtype=np.uint64)
+                words.sort()
+                self._table = (words & low).view(np.int64)
             return self._table[start:stop]
         values = self._encipher(np.arange(start, stop, dtype=np.uint64))
         # The cipher permutes a power of two. Following a cycle until it is back in range turns
@@ -77,7 +86,7 @@ class Permutation:
         left_bits, right_bits = bits - bits // 2, bits // 2
         left = values >> np.uint64(right_bits)
         right = values & np.uint64((1 << right_bits) - 1)
-        for round_key in random_words(self._key, 0, _ROUNDS):
+        for round_key in self._round_keys:
             mixed = right + round_key
             mixed *= _MIX_A
             mixed ^= mixed >> np.uint64(32)

@@ -11,8 +11,8 @@ import numpy as np
 
 from dataworkers.assembly.rebatch import ChunkRebatcher, Finish, Mixer, Rebatcher
 from dataworkers.engine.lines import ArrivalLine, Line, ProbingLine
-from dataworkers.engine.supply import FetcherSupply, Pace, PlanSupply, Turn
-from dataworkers.engine.window import Bounds, Rules, Window
+from dataworkers.engine.supply import Bounds, FetcherSupply, GatherSupply, Pace, PlanSupply, Turn
+from dataworkers.engine.window import Rules, Window
 from dataworkers.messages import Failure, Grouper, Job
 from dataworkers.options import Options
 from dataworkers.permutation import Use, make_key
@@ -28,6 +28,7 @@ from dataworkers.work.recipe import Recipe
 from dataworkers.work.samples import FinishSamples
 
 _MOST_DONORS = 1024
+_QUICK_BATCH, _DEEP_BATCHES, _DEEP_BYTES = 0.001, 64, 2**24
 
 
 @dataclass(slots=True, eq=False)
@@ -48,19 +49,37 @@ class Pipeline:
         self.options = options
         self.recipe = Recipe(options)
         self.bounds = Bounds(0, options.buffer_bytes, 0)
+        self._pace = Pace()
         self.make_room_for(options.workers)
         self.stream = options.source if isinstance(options.source, Stream) else None
         for role in ("sampler", "batching"):
             if isinstance(getattr(options, role), Iterable):
                 self.stream = Stream(getattr(options, role), role)
         self._turn = Turn()
-        self._pace = Pace()
         if self.recipe.bucketing is not None:
             self.source_length()
 
-    def make_room_for(self, workers: int) -> None:
+    def make_room_for(self, workers: int, hungry: bool = False) -> None:
+        """Set the bounds. Small, quick batches for a `hungry` consumer get a deeper buffer.
+
+        Each time that the buffer fills or empties, threads are switched.
+        """
+        options, pace = self.options, self._pace
+        batches = max(4 * workers, 8)
+        rows = self._block_size
+        if hungry and 0 < rows * pace.seconds_per_row < _QUICK_BATCH:
+            fitting = int(_DEEP_BYTES / (rows * pace.bytes_per_row + 1))
+            batches = max(batches, min(fitting, _DEEP_BATCHES))
         self.bounds.workers = max(workers, 1)
-        self.bounds.batches = self.options.buffer_batches or max(4 * workers, 8)
+        self.bounds.batches = options.buffer_batches or batches
+
+    @property
+    def _bundles(self) -> bool:
+        options = self.options
+        plain = (
+            options.transform is None and options.batch_axes == 0 and options.backend == "thread"
+        )
+        return self.recipe.gathers and plain and options.buffer_batches is None
 
     @property
     def refetches(self) -> bool:
@@ -132,6 +151,8 @@ class Pipeline:
 
         def supply(jobs: Iterator[Job]) -> PlanSupply:
             plan = ordered.OrderedPlan(jobs, order, start)
+            if self._bundles:
+                return GatherSupply(plan, self._reading_turn(), self._pace, self.bounds)
             return PlanSupply(plan, self._reading_turn(), self._pace, divisible)
 
         if isinstance(source, Chunks):

@@ -34,6 +34,8 @@ def check_callable(name: str, function: Any, *parameters: str) -> None:
 
 
 def whole_number(name: str, value: Any, least: int, also: str = "") -> int:
+    if type(value) is int and value >= least:
+        return value
     wanted = f"{name} must be a whole number of at least {least}{also}, not {value!r}"
     if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
         raise TypeError(wanted)

@@ -32,6 +32,7 @@ class FieldType(NamedTuple):
 class Layout(NamedTuple):
     structure: nest.Structure
     types: tuple[FieldType, ...]
+    rows_first: bool  # every batch axis is 0
 
 
 class Chunk:
@@ -53,9 +54,11 @@ class Chunk:
         if stop - start == self.rows:
             return self.fields
         rows = slice(start, stop)
+        if self.layout.rows_first:
+            return [field[rows] for field in self.fields]
         return [
-            field[rows] if not kind[0] else field[(_ALL,) * kind[0] + (rows,)]
-            for field, kind in zip(self.fields, self.layout[1], strict=True)
+            field[(_ALL,) * kind.axis + (rows,)] if kind.axis else field[rows]
+            for field, kind in zip(self.fields, self.layout.types, strict=True)
         ]
 
 
@@ -126,7 +129,8 @@ def _read_any(value: Any, axes: Any, copy: bool) -> Chunk | None:
     fields = [np.asarray(f) if isinstance(f, np.ndarray) else f for f in fields]
     if copy:
         fields = [nest.snapshot(field) for field in fields]
-    return Chunk(Layout(structure, tuple(types)), fields, counts[0], nest.size_of(fields))
+    layout = Layout(structure, tuple(types), not any(kind.axis for kind in types))
+    return Chunk(layout, fields, counts[0], nest.size_of(fields))
 
 
 def _shape(field: Any) -> tuple[int, ...]:

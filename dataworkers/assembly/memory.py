@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_MOST_SPARE_BLOCKS = 16
+_MOST_SPARE_BLOCKS = 32
 _MOST_SPARE_BYTES = 2**29
 
 

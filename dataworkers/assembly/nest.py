@@ -67,7 +67,7 @@ def rebuild(kind: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
     """The inverse of `members`."""
     if kind is tuple or kind is list:
         return kind(values)
-    if issubclass(kind, Mapping):
+    if kind is dict or issubclass(kind, Mapping):
         plain = dict(zip(keys, values, strict=True))
         try:
             return plain if kind is dict else kind(plain)
@@ -142,7 +142,7 @@ class Structure(NamedTuple):
     def build(self, fields: Sequence[Any]) -> Any:
         """A nest of this structure around `fields`."""
         if self.flat:
-            return rebuild(self.kind, self.keys, fields)
+            return tuple(fields) if self.kind is tuple else rebuild(self.kind, self.keys, fields)
         return self._build(iter(fields))
 
     def _build(self, fields: Iterator[Any]) -> Any:
@@ -237,6 +237,8 @@ def size_of(value: Any, depth: int = 0) -> int:
         return 8 * len(value)
     elif kind is tuple or kind is list:
         values = value
+    elif kind is dict:
+        values = value.values()
     elif (inside := members(value)) is not None:
         values = inside[1]
     elif is_tensor(value) and not _is_dense(value):
@@ -247,5 +249,6 @@ def size_of(value: Any, depth: int = 0) -> int:
     _check_depth(depth)
     total = 0
     for member in values:
-        total += size_of(member, depth + 1)
+        plain = type(member) is np.ndarray and not member.dtype.hasobject
+        total += member.nbytes if plain else size_of(member, depth + 1)
     return total

@@ -62,14 +62,14 @@ class Dispatcher:
     while holding it. Whoever changes a window calls `wake` before letting go. The lock is
     reentrant only so that a signal handler which touches the loader cannot deadlock.
 
-    `held` is only a hint, set on the two busiest paths. A thread that sees it yields the GIL
-    rather than queue for the lock. If it queued, it would own the lock while it waited for the
-    GIL, and the threads would take turns that way from then on, at two switches a batch.
+    `crowd` is only a hint: how many threads on the two busiest paths hold the lock or wait for it.
+    Others `give_way` rather than queue. A thread that queued would own the lock while it waited
+    for the GIL, and all would take turns that way from then on, at several switches a batch.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.held = False
+        self.crowd = 0
         self.effort = Effort()
         self.timeline: Timeline | None = None
         self.windows: tuple[Window, ...] = ()  # this epoch's, and perhaps the next one's
@@ -106,53 +106,67 @@ class Dispatcher:
 
         A seat that would take any stage, and gets nothing, is rung when that changes.
         """
-        scope = seat.scope
-        worker_id = scope.worker_id
         # Held until we return, so that a discarded window is not freed under the lock.
         window, done = seat.window, seat.ticket
         now = time.perf_counter()
-        if self.held:
+        if self.crowd:
+            self.give_way()
+        self.crowd += HAS_GIL
+        try:
+            with self.lock:
+                if window is not None and done is not None:
+                    self._settle(seat, window, done, outcome, now)
+                elif seat.idle:
+                    self._rouse(seat)
+                return self._assign(seat, furthest, now)
+        finally:
+            self.crowd -= HAS_GIL
+
+    def give_way(self) -> None:
+        for _ in range(20):
             time.sleep(0)
-        with self.lock:
-            self.held = HAS_GIL
-            if window is not None and done is not None:
-                effort, seconds = self.effort, now - seat.began
-                effort.jobs += 1
-                effort.seconds += seconds
-                if type(outcome) is Fetched:
-                    effort.fetched_rows += outcome.rows
-                    effort.empty_calls = effort.empty_calls + 1 if outcome.idle else 0
-                elif done.stage == FINISH:
-                    effort.finish_seconds += seconds
-                if self.timeline is not None:
-                    self.timeline.job(worker_id, done, seat.began, now)
-                if outcome is Abandoned:
-                    window.retry(done)
-                else:
-                    window.settle(done, outcome, worker_id, seconds)
-            elif seat.idle:
-                self._rouse(seat)
-            ticket = seat.window = seat.pause = None
-            if furthest >= FINISH and not seat.dismissed and worker_id < self._active:
-                if scope.abandoned:
-                    scope.abandoned = False
-                for candidate in self.windows:
-                    ticket = candidate.take(worker_id, furthest)
-                    if ticket is not None:
-                        seat.window, seat.began = candidate, now
-                        break
-                    if not candidate.supply.exhausted:
-                        seat.pause = candidate.pause(worker_id)
-                        break
-            seat.ticket = ticket
-            if self.consumers or self._idle:
-                self.wake()
-            if ticket is None and furthest == READ and not seat.dismissed:
-                seat.idle = True
-                if worker_id < self._active:
-                    self._idle.append(seat)
-            self.held = False
-            return ticket
+            if not self.crowd:
+                return
+
+    def _settle(self, seat: Seat, window: Window, done: Ticket, outcome: Any, now: float) -> None:
+        worker_id = seat.scope.worker_id
+        effort, seconds = self.effort, now - seat.began
+        effort.jobs += 1
+        effort.seconds += seconds
+        if type(outcome) is Fetched:
+            effort.fetched_rows += outcome.rows
+            effort.empty_calls = effort.empty_calls + 1 if outcome.idle else 0
+        elif done.stage == FINISH:
+            effort.finish_seconds += seconds
+        if self.timeline is not None:
+            self.timeline.job(worker_id, done, seat.began, now)
+        if outcome is Abandoned:
+            window.retry(done)
+        else:
+            window.settle(done, outcome, worker_id, seconds)
+
+    def _assign(self, seat: Seat, furthest: int, now: float) -> Ticket | None:
+        scope, worker_id = seat.scope, seat.scope.worker_id
+        ticket = seat.window = seat.pause = None
+        if furthest >= FINISH and not seat.dismissed and worker_id < self._active:
+            if scope.abandoned:
+                scope.abandoned = False
+            for candidate in self.windows:
+                ticket = candidate.take(worker_id, furthest)
+                if ticket is not None:
+                    seat.window, seat.began = candidate, now
+                    break
+                if not candidate.supply.exhausted:
+                    seat.pause = candidate.pause(worker_id)
+                    break
+        seat.ticket = ticket
+        if self.consumers or self._idle:
+            self.wake()
+        if ticket is None and furthest == READ and not seat.dismissed:
+            seat.idle = True
+            if worker_id < self._active:
+                self._idle.append(seat)
+        return ticket
 
     def wake(self) -> None:
         """Ring the consumers if they can go on, and one worker, which will ring the next."""

@@ -11,11 +11,20 @@ from typing import Any, NamedTuple
 from dataworkers.messages import Failure, Fetched, Hints, Job, Plan, Planned, Ready
 from dataworkers.position import Ranges
 from dataworkers.scope import Scope
+from dataworkers.work.samples import FetchBatch, GatherRun
 
 _WORTH_A_CROSSING = 0.001  # seconds of work beside which handing it to a thread costs little
 _ROWS_BEFORE_TRUST = 32
+_LARGEST_RUN = 2**23  # bytes; one batch that is kept holds on to its whole run
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.001, 0.1
 _EMPTY_CHUNKS_BEFORE_BACKOFF = 1000
+
+
+@dataclass(slots=True)
+class Bounds:
+    batches: int
+    nbytes: int
+    workers: int
 
 
 @dataclass(slots=True)
@@ -31,6 +40,7 @@ class Pace:
 
     rows: int = 0
     seconds_per_row: float = 0.0
+    bytes_per_row: float = 0.0
 
 
 class Read(NamedTuple):
@@ -109,10 +119,37 @@ class PlanSupply:
             pace = self._pace
             change = seconds / outcome.rows - pace.seconds_per_row
             pace.seconds_per_row += change / 4 if pace.rows else change
+            pace.bytes_per_row = outcome.nbytes / outcome.rows
             pace.rows += outcome.rows
 
     def pause(self, worker_id: int) -> float | None:
         return None
+
+
+class GatherSupply(PlanSupply):
+    """Bundles whole batches of `Arrays`, each of which may cost less than handing it over."""
+
+    def __init__(self, plan: Plan, turn: Turn, pace: Pace, bounds: Bounds) -> None:
+        super().__init__(plan, turn, pace)
+        self._bounds = bounds
+
+    def take(self, worker_id: int) -> Job | None:
+        job, pace, bounds = super().take(worker_id), self._pace, self._bounds
+        if type(job) is not FetchBatch or len(job.indices) != job.slots or not pace.rows:
+            return job
+        rows, run = len(job.indices), [job]
+        most = min(
+            bounds.batches // (2 * bounds.workers),
+            _WORTH_A_CROSSING / (rows * pace.seconds_per_row + 1e-7),
+            min(_LARGEST_RUN, bounds.nbytes // bounds.batches) / (rows * pace.bytes_per_row + 1),
+        )
+        while len(run) + 1 <= most and self._jobs:
+            other = self._jobs[0]
+            if type(other) is not FetchBatch or not len(other.indices) == other.slots == rows:
+                break
+            super().take(worker_id)
+            run.append(other)
+        return GatherRun(run) if len(run) > 1 else job
 
 
 class FetcherSupply:

@@ -18,19 +18,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dataworkers.engine.lines import Line
-from dataworkers.engine.supply import FetcherSupply, PlanSupply
+from dataworkers.engine.supply import Bounds, FetcherSupply, PlanSupply
 from dataworkers.errors import BatchError, StateError
 from dataworkers.messages import Batch, Dropped, Empty, Failure, Fetched, Grouper, Planned, Skip
 from dataworkers.position import Position
 
 FINISH, FETCH, READ = range(3)  # the stages, nearest to the consumer first
-
-
-@dataclass(slots=True)
-class Bounds:
-    batches: int
-    nbytes: int
-    workers: int
 
 
 @dataclass(slots=True)
@@ -135,7 +128,7 @@ class Window:
         if furthest == FINISH or not self._room_to_fetch():
             return None
         supply, workers = self.supply, self._bounds.workers
-        if furthest == READ and type(supply) is PlanSupply:
+        if furthest == READ and isinstance(supply, PlanSupply):
             reading = supply.reading(self.position.done, workers)
             if reading is not None:
                 return Ticket(READ, reading)

@@ -16,7 +16,7 @@ from dataworkers.permutation import Permutation
 from dataworkers.position import Position
 from dataworkers.sources import Stream
 
-_BLOCK = 8192  # places shuffled or replayed at a time: enough to vectorise, and within the cache
+_BLOCK = 32768  # places shuffled or replayed at a time: enough to vectorise, and within the cache
 
 
 class Order(Protocol):
@@ -48,7 +48,7 @@ class Computed:
         self._block = np.zeros(0, np.int64)
 
     def reach(self, stop: int) -> int:
-        return min(stop, self._length)
+        return stop if stop < self._length else self._length
 
     def take(self, start: int, stop: int) -> NDArray[np.int64]:
         if start < self._start or stop > self._start + len(self._block):

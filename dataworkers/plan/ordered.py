@@ -54,7 +54,12 @@ def _runs(done: Ranges, width: int, order: Order) -> Iterator[tuple[list[Span], 
     count = 0
     for start, gap_end in done.gaps():
         while start < gap_end:
-            wanted = min(gap_end, start + width - count)
+            stop = start + width
+            if not count and stop <= gap_end and order.reach(stop) == stop:  # nearly always
+                yield [(start, stop)], width
+                start = stop
+                continue
+            wanted = min(gap_end, stop - count)
             stop = order.reach(wanted)
             if stop > start:
                 run.append((start, stop))
@@ -91,7 +96,8 @@ def sliced_batches(options: Options, order: Order, position: Position) -> Iterat
         own = run if width == size else _slice(run, low, low + size)
         places: Sequence[int]
         if len(own) == 1:
-            indices, places = order.take(*own[0]), range(*own[0])
+            start, stop = own[0]
+            indices, places = order.take(start, stop), range(start, stop)
         else:
             indices = np.concatenate([np.zeros(0, np.int64), *(order.take(*span) for span in own)])
             places = [place for span in own for place in range(*span)] or [run[0][0] + low]

@@ -73,13 +73,14 @@ class Tuner:
     def _try(self, span: Span, totals: Span, only_onward: bool = False) -> bool:
         cores_used = span.share(span.process_cpu)
         parallel = cores_used > 0.8 * self.count
+        would_run = self.count < self._cores or span.worker_cpu < 0.6 * span.busy_seconds
         cheap = span.job_seconds < _CHEAP_JOB * span.jobs
         more = min(
             2 * self.count if parallel else math.ceil(1.5 * self.count), most_workers(self._cores)
         )
         fewer = max(1, 2 * self.count // 3)
         candidates = {
-            True: more if cores_used < 0.85 * self._cores else self.count,
+            True: more if cores_used < 0.85 * self._cores and would_run else self.count,
             # A trial of long jobs is dear, and they only gain if they are fighting for the CPU.
             False: fewer if cheap or (cores_used > 0.9 and not parallel) else self.count,
         }

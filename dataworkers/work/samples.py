@@ -124,6 +124,31 @@ class FetchBatch(Divisible):
         return donor, sample
 
 
+@dataclass(slots=True)
+class GatherRun:
+    """Several whole batches of `Arrays` by one gather, as views of it that do not overlap.
+
+    Only for batches that need no user code, which might block and so strand the others.
+    """
+
+    jobs: list[FetchBatch]
+
+    def run(self, recipe: Recipe, scope: Scope) -> Fetched:
+        first, indices = self.jobs[0], np.concatenate([job.indices for job in self.jobs])
+        scope.begin(first.epoch, _COLLATE, first.places, indices)
+        structure, rows = recipe.source.dataset._structure, len(first.indices)
+        whole = recipe.source.dataset._gather(indices, 0, recipe.memory)
+        fields, nbytes = structure.fields(whole), nest.size_of(whole)
+        batches = []
+        for number, job in enumerate(self.jobs):
+            own = slice(number * rows, (number + 1) * rows)
+            value = structure.build([field[own] for field in fields])
+            batches.append(
+                Batch(value, rows, rows, job.indices, nbytes // len(self.jobs), job.coverage)
+            )
+        return Fetched(batches, len(batches), len(indices), nbytes)
+
+
 def finish(
     recipe: Recipe,
     scope: Scope,

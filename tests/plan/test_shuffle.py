@@ -21,7 +21,7 @@ def assert_uniform(counts, cells):
     assert statistic < cells - 1 + 5 * math.sqrt(2 * (cells - 1)) + 5
 
 
-@pytest.mark.parametrize("size", [0, 1, 2, 17, 2**14, 2**14 + 1, 2**15, 100_003])
+@pytest.mark.parametrize("size", [0, 1, 2, 17, 2**18, 2**18 + 1, 2**19, 1_000_003])
 def test_it_is_a_permutation_whatever_stretches_are_asked_for(size):
     permutation = Permutation(size, 7)
     whole = permutation.take(0, size)
@@ -35,14 +35,14 @@ def test_every_order_of_a_tiny_source_is_equally_likely(size):
     assert_uniform(orders.values(), math.factorial(size))
 
 
-@pytest.mark.parametrize("size", [100, 2**14 + 1, 10**6, 10**10])
+@pytest.mark.parametrize("size", [100, 2**18 + 1, 10**6, 10**10])
 def test_the_first_two_places_are_uniform_and_independent(size):
     pairs = np.array([shuffled(size, epoch, 2) for epoch in range(1500)])
     for bins in (pairs * 5 // size, pairs % 5):
         assert_uniform(np.bincount(bins[:, 0] * 5 + bins[:, 1]), 25)
 
 
-@pytest.mark.parametrize("size", [10**4, 10**5, 10**10])
+@pytest.mark.parametrize("size", [10**4, 3 * 10**5, 10**10])
 @pytest.mark.parametrize("lag", [1, 2, 128, 256])
 def test_places_within_one_order_are_unrelated(size, lag):
     order = shuffled(size, 0, min(size, 10**5))
