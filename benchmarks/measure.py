@@ -1,0 +1,101 @@
+"""One run of one loader, in a process of its own."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from contestants import Ways
+from workloads import WORKLOADS, Workload
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+class Run(NamedTuple):
+    rate: float  # rows a second
+    cpu: float  # seconds a row, with worker processes
+    memory: float  # bytes at the peak, beyond the dataset
+    first: float  # seconds from making the loader to its first batch
+
+
+def preload(modules: list[str]) -> None:
+    """Every run starts with the same modules loaded, and none pays to import them."""
+    _CONTEXT.set_forkserver_preload(modules)
+
+
+def run_apart(name: str, ways: Callable[[Workload], Ways], way: str, warm_up: float = 0) -> Run:
+    receiver, sender = _CONTEXT.Pipe(False)
+    process = _CONTEXT.Process(target=_report, args=(sender, name, ways, way, warm_up))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    finally:
+        process.join()
+
+
+def _report(sender: Any, name: str, ways: Any, way: str, warm_up: float) -> None:
+    warnings.simplefilter("ignore")  # torch warns of more workers than cores
+    workload = WORKLOADS[name]()
+    sender.send(_measure(workload, ways(workload)[way], warm_up))
+
+
+def _measure(workload: Workload, make: Any, warm_up: float) -> Run:
+    """One epoch to warm up, and then whole epochs for at least a second."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _status(os.getpid(), "VmRSS")
+    made = time.perf_counter()
+    epoch = make()
+    first = _consume(workload, epoch(), check_data=True) - made
+    while time.perf_counter() - made < warm_up:
+        _consume(workload, epoch())
+    began, cpu, rows = time.perf_counter(), _cpu_seconds(), 0
+    while (seconds := time.perf_counter() - began) < 1:
+        _consume(workload, epoch())
+        rows += workload.rows
+    # Of a worker, only what it does not share with this process.
+    workers = sum(_private_bytes(pid) for pid in _children())
+    memory = _status(os.getpid(), "VmHWM") - before + workers
+    return Run(rows / seconds, (_cpu_seconds() - cpu) / rows, memory, first)
+
+
+def _consume(workload: Workload, batches: Iterable[Any], check_data: bool = False) -> float:
+    """Check that the epoch holds every row once, and say when its first batch came."""
+    labels, first = [], 0.0
+    for data, own in batches:
+        first = first or time.perf_counter()
+        labels.append(own if type(own) is np.ndarray else np.array(own.numpy()))
+        if check_data and len(labels) % 16 == 1:
+            assert np.array_equal(data[-1], workload[int(own[-1])][0]), "data and labels differ"
+    found = np.concatenate(labels)
+    found = np.sort(found) if workload.shuffle else found
+    assert np.array_equal(found, np.arange(workload.rows)), "rows are missing or out of order"
+    return first
+
+
+def _children() -> list[int]:
+    lists = [path.read_text() for path in Path("/proc/self/task").glob("*/children")]
+    return list(map(int, " ".join(lists).split()))
+
+
+def _cpu_seconds() -> float:
+    fields = [Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split() for pid in _children()]
+    ticks = sum(int(own[11]) + int(own[12]) for own in fields)
+    times = os.times()
+    ended = times.children_user + times.children_system
+    return time.process_time() + ended + ticks / os.sysconf("SC_CLK_TCK")
+
+
+def _status(pid: int, key: str, file: str = "status") -> int:
+    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))
+
+
+def _private_bytes(pid: int) -> int:
+    return _status(pid, "Private_Dirty", "smaps_rollup")

@@ -1,0 +1,152 @@
+"""The datasets of the comparison. Every sample is (data, its own index)."""
+
+from __future__ import annotations
+
+import io
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+class Workload:
+    title: str
+    rows: int
+    batch_size = 32
+    shuffle = True
+    workers: Sequence[int] = (0, 1, 2)  # the counts that each peer is tried with
+    own_options: Any = {}  # for dw.Loader; none means its defaults  # noqa: RUF012
+    processes = False  # whether every library has to use worker processes
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        raise NotImplementedError
+
+    def batch(self, indices: Sequence[int]) -> tuple[Any, Any]:
+        """One task for each batch, which is how the threaded peers are fastest."""
+        return collate([self[index] for index in indices])
+
+    def limit(self, bare_rate: float, cores: int) -> float:
+        """Rows a second, given those of a plain loop."""
+        return bare_rate
+
+
+def collate(samples: Sequence[tuple[Any, int]]) -> tuple[Any, Any]:
+    data, labels = zip(*samples, strict=True)
+    return np.stack(data), np.array(labels)
+
+
+class Tiny(Workload):
+    title = "tiny samples"
+    rows = 200_000
+
+    def __init__(self) -> None:
+        self.data = np.random.default_rng(0).random((self.rows, 16), np.float32)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.data[index], index
+
+
+class Gather(Tiny):
+    title = "arrays in memory"
+    rows = 50_000
+    batch_size = 256
+
+    def __init__(self) -> None:
+        self.data = np.random.default_rng(0).integers(0, 256, (self.rows, 32, 32, 3), np.uint8)
+        self.labels = np.arange(self.rows)
+
+    def batch(self, indices: Any) -> tuple[Any, Any]:
+        return self.data.take(indices, 0), self.labels.take(indices)
+
+
+class Large(Workload):
+    title = "large samples"
+    rows = 4096
+
+    def __init__(self) -> None:
+        self.data = np.random.default_rng(0).random((8, 3, 224, 224), np.float32)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.data[index % 8], index
+
+
+class LargeInProcesses(Large):
+    title = "large samples, 2 processes"
+    workers = (2,)
+    own_options: Any = {"backend": "process", "workers": 2}  # noqa: RUF012
+    processes = True
+
+
+class Jpeg(Workload):
+    title = "JPEG decoding"
+    rows = 1024
+    workers = (2, 4)
+
+    def __init__(self) -> None:
+        from PIL import Image
+
+        self.files = []
+        for seed in range(16):
+            noise = np.random.default_rng(seed).integers(0, 256, (47, 63, 3), np.uint8)
+            file = io.BytesIO()
+            Image.fromarray(noise).resize((500, 375)).save(file, "JPEG", quality=90)
+            self.files.append(file.getvalue())
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        from PIL import Image
+
+        image = Image.open(io.BytesIO(self.files[index % 16]))
+        return np.asarray(image.resize((224, 224), Image.Resampling.BILINEAR)), index
+
+    def limit(self, bare_rate: float, cores: int) -> float:
+        return bare_rate * cores
+
+
+class SlowStorage(Workload):
+    title = "slow storage"
+    rows = 8192
+    shuffle = False
+    workers = (32,)
+    own_options: Any = {"workers": 32}  # noqa: RUF012
+
+    def __init__(self) -> None:
+        self.delays = np.where(np.random.default_rng(0).random(self.rows) < 0.01, 0.1, 0.005)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        time.sleep(self.delays[index])
+        return np.full(16, index, np.float32), index
+
+    def limit(self, bare_rate: float, cores: int) -> float:
+        return float(32 / self.delays.mean())
+
+
+class PurePython(Workload):
+    title = "pure Python, 2 processes"
+    rows = 4096
+    workers = (2,)
+    own_options: Any = {"backend": "process", "workers": 2}  # noqa: RUF012
+    processes = True
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        value = index
+        for step in range(8000):
+            value = (value * 31 + step) % 1009
+        return np.full(16, value, np.float32), index
+
+    def limit(self, bare_rate: float, cores: int) -> float:
+        return bare_rate * cores
+
+
+WORKLOADS: dict[str, type[Workload]] = {
+    "tiny": Tiny,
+    "arrays": Gather,
+    "large": Large,
+    "jpeg": Jpeg,
+    "storage": SlowStorage,
+    "python": PurePython,
+    "large-processes": LargeInProcesses,
+}
