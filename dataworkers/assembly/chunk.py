@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import axis_per_field, checked_axis
-from dataworkers.assembly.column import numbers_to_array, refuse_masked, widens
+from dataworkers.assembly.column import numbers_to_array, refuse_masked, widens, widest_dtype
 from dataworkers.errors import BatchError
 
 _ALL = slice(None)
@@ -191,7 +191,7 @@ def join(layout: Layout, parts: Sequence[list[Any]]) -> list[Any]:
         if type(first) is np.ndarray:
             joined = np.concatenate(column, kind[0]) if len(column) > 1 else first.copy()
             # concatenate follows the memory order of its inputs
-            fields.append(joined if joined.flags.c_contiguous else joined.copy())
+            fields.append(np.ascontiguousarray(joined, widest_dtype(column)))
         elif type(first) is list:
             fields.append([row for rows in column for row in rows])
         else:

@@ -71,6 +71,14 @@ def widens(one: Any, other: Any) -> bool:
     return kind in ("U", "S") and kind == getattr(other, "kind", None)
 
 
+def widest_dtype(arrays: Sequence[Any]) -> Any:
+    """The dtype of their join. NumPy's own choice would change the byte order."""
+    first = arrays[0].dtype
+    if first.kind not in "US":
+        return first
+    return max((array.dtype for array in arrays), key=lambda dtype: dtype.itemsize)
+
+
 def refuse_masked(value: Any, path: tuple[Any, ...]) -> None:
     masked = sys.modules.get("numpy.ma")
     if masked is not None and isinstance(value, masked.MaskedArray):
@@ -179,6 +187,7 @@ def stack(column: Column, axis: int) -> Any:
     axis = stacking_axis(axis, len(shape), column.path)
     if not isinstance(arrays[0], np.ndarray):
         return sys.modules["torch"].stack(list(arrays), axis).contiguous()
-    if axis == 0 and arrays[0].dtype.kind != "O":
-        return np.array(arrays, order="C")  # the same result as np.stack, several times sooner
-    return np.ascontiguousarray(np.stack(arrays, axis))
+    dtype = widest_dtype(arrays)
+    if axis == 0 and dtype.kind != "O":
+        return np.array(list(arrays), dtype, order="C")  # several times sooner than np.stack
+    return np.ascontiguousarray(np.stack(arrays, axis), dtype)

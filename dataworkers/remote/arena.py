@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataworkers.assembly.memory import Recycler
+from dataworkers.remote import memory_file
 
 SIZE = 2**36
 
@@ -102,7 +103,7 @@ class Borrower:
     """The loader's side, which hands out arrays and notes when nothing refers to one any more."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("dataworkers-batches")
+        self.descriptor = memory_file.create("dataworkers-batches")
         try:
             os.ftruncate(self.descriptor, SIZE)
             self._map = mmap.mmap(self.descriptor, SIZE)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dataworkers.remote import channel as board
-from dataworkers.remote import wire
+from dataworkers.remote import memory_file, wire
 from dataworkers.remote.arena import Borrower
 from dataworkers.remote.channel import Channel
 from dataworkers.remote.host import THREAD_LIMITS
@@ -45,12 +45,11 @@ class ProcessLink:
         self._started = False
         self._arena: Borrower | None = None
         with contextlib.ExitStack() as passed, contextlib.ExitStack() as kept:
-            if hasattr(os, "memfd_create"):
-                try:
-                    self._arena = Borrower()
-                    passed.callback(os.close, self._arena.descriptor)
-                except OSError as error:
-                    outbox.warn_of_pipes(str(error))
+            try:
+                self._arena = Borrower()
+                passed.callback(os.close, self._arena.descriptor)
+            except OSError as error:
+                outbox.warn_of_pipes(str(error))
             near, far = socket.socketpair()
             stacks, far_stacks = socket.socketpair()
             self._stacks = kept.enter_context(stacks)
@@ -175,8 +174,8 @@ class ProcessLink:
 
 def _small_file() -> Any:
     try:
-        file = open(os.memfd_create("dataworkers-board"), "r+b", 0)  # noqa: SIM115
-    except (AttributeError, OSError):
+        file = open(memory_file.create("dataworkers-board"), "r+b", 0)  # noqa: SIM115
+    except OSError:
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     file.write(bytes(board.BOARD_BYTES))
     return file

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dataworkers.options import Options
-from dataworkers.remote import wire
+from dataworkers.remote import memory_file, wire
 from dataworkers.work.recipe import Recipe
 
 log = logging.getLogger("dataworkers")
@@ -85,7 +85,7 @@ class Shipment:
         if not shared:
             self.buffers = [bytes(buffer) for buffer in buffers]
         elif buffers:
-            self.descriptor = os.memfd_create("dataworkers-source")
+            self.descriptor = memory_file.create("dataworkers-source")
             weakref.finalize(self, os.close, self.descriptor).atexit = False
             self.write(buffers)
 
@@ -114,7 +114,7 @@ class Outbox:
     def __init__(self, options: Options) -> None:
         self.lock = threading.Lock()
         self._name = options.name
-        self._shared = options.backend == "process" and hasattr(os, "memfd_create")
+        self._shared = options.backend == "process"
         self._warned = False
         self.latest = Shipment(b"", [], False)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.column import Column, as_arrays
+from dataworkers.assembly.column import Column, as_arrays, widest_dtype
 from dataworkers.errors import BatchError
 from dataworkers.sources import whole_number
 
@@ -94,8 +94,7 @@ def lay_out(
     model = arrays[0]
     full = (*(shape[::-1] if swapped else shape), *model.shape[1:])
     if isinstance(model, np.ndarray):
-        dtype = max((array.dtype for array in arrays), key=lambda dtype: dtype.itemsize)
-        out = np.zeros(full, dtype)
+        out = np.zeros(full, widest_dtype(arrays))
     else:
         out = model.new_zeros(full)
     if value != 0:

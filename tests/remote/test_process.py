@@ -164,7 +164,7 @@ def test_without_shared_memory_it_uses_pipes_and_warns_once(trouble, monkeypatch
     if trouble == "full":
         monkeypatch.setattr(arena, "SIZE", 2**20)
     else:
-        monkeypatch.setattr(os, "memfd_create", refuse)
+        monkeypatch.setattr("dataworkers.remote.memory_file.create", refuse)
     data = np.arange(40 * 2**14).reshape(40, -1)
     assert np.array_equal(np.concatenate(list(loader(data, 2, 2))), data)
     assert caplog.text.count("go through pipes") == 1

@@ -1,0 +1,34 @@
+import math
+
+import pytest
+
+from dataworkers import machine
+
+LEGACY = {"cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "cores"),
+    [
+        ("0::/", {}, math.inf),
+        ("0::/", {"cpu.max": "max 100000"}, math.inf),
+        ("0::/", {"cpu.max": "150000 100000"}, 1.5),
+        ("0::/pod/job", {"pod/cpu.max": "200000 100000", "pod/job/cpu.max": "800000 100000"}, 2),
+        ("3:cpu,cpuacct:/docker/a", {"cpu/cpu.cfs_quota_us": "50000", **LEGACY}, 0.5),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", **LEGACY}, math.inf),
+        ("", {"cpu.max": "100000 0"}, math.inf),
+    ],
+)
+def test_the_tightest_cgroup_quota_counts(tmp_path, group, files, cores):
+    paths = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": group, **paths}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert machine.cpu_quota(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("quota", "cores"), [(math.inf, 6), (2.5, 3), (0.1, 1), (64, 6)])
+def test_usable_cores_are_within_the_affinity_and_the_quota(monkeypatch, quota, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(6)), raising=False)
+    monkeypatch.setattr(machine, "cpu_quota", lambda: quota)
+    assert machine.usable_cores() == cores

@@ -1,0 +1,109 @@
+"""Each bottleneck, built for real. The sleeps here are the workload, and synchronise nothing."""
+
+import hashlib
+import itertools
+import json
+import logging
+import time
+
+import pytest
+from support import Items, holding_at, in_thread, until, wait_until_blocked, wait_until_idle
+
+import dataworkers as dw
+from dataworkers import stats
+from dataworkers.engine.dispatcher import HAS_GIL
+
+
+def settled(loader, expected, step=lambda: None):
+    """The stats, once they have said `expected` for 20 batches in a row, after half a second."""
+    streak, deadline = 0, time.monotonic() + 30
+    with loader:
+        while streak < 20 and time.monotonic() < deadline:
+            loader.get()
+            step()
+            snapshot = loader.stats()
+            streak = streak + 1 if snapshot.bottleneck == expected and snapshot.seconds > 0.5 else 0
+    assert snapshot.bottleneck == expected, str(snapshot)
+    return snapshot
+
+
+def endless(make):
+    return Items(10**9, make)
+
+
+def interpreting(index):
+    return sum(number * number % 7 for number in range(30_000))
+
+
+def hashing(index, block=bytes(2**21)):
+    return len(hashlib.sha256(block).digest())  # lets go of the GIL
+
+
+def test_a_slow_model_is_the_consumer():
+    settled(dw.Loader(endless(int), 4), "consumer", lambda: time.sleep(0.01))
+
+
+def test_slow_storage_is_io():
+    loader = dw.Loader(endless(lambda index: time.sleep(0.005) or index), 4, workers=2)
+    assert "raise workers from 2" in settled(loader, "io").advice
+
+
+def test_native_code_is_cpu():
+    assert "computing" in settled(dw.Loader(endless(hashing), 4, workers=1), "cpu").advice
+
+
+@pytest.mark.skipif(not HAS_GIL, reason="this Python has no GIL")
+def test_python_code_is_the_gil_and_the_remedy_works():
+    advice = settled(dw.Loader(endless(interpreting), 4, workers=2), "gil").advice
+    assert 'backend="process"' in advice
+    settled(dw.Loader(endless(interpreting), 4, workers=2, backend="process"), "cpu")
+
+
+def test_a_slow_stream_is_pointed_to_map():
+    loader = dw.Loader((time.sleep(0.005) or n for n in itertools.count()), 4, workers=2)
+    assert "into map" in settled(loader, "io").advice
+
+
+def test_the_hunger_warning_comes_ever_more_rarely():
+    meter, warned_at = stats.Meter("feed"), []
+    for second in range(1, 1000):
+        meter._earlier_seconds, meter.wait_seconds = second, 0.9 * second
+        meter.batches = meter.waits = 5 * second
+        if meter.hunger_warning():
+            warned_at.append(second)
+    assert warned_at == [10, 50, 210, 850]
+
+
+def test_a_long_wait_is_logged_with_its_item(gate, caplog, monkeypatch):
+    monkeypatch.setattr("dataworkers.feed.PATIENCE", 0.01)
+    with caplog.at_level(logging.WARNING, "dataworkers"):
+        batch = in_thread(dw.Loader(Items(4, holding_at(0, gate)), 1, workers=1).get)
+        until(lambda: "waiting for fetch of item 0" in caplog.text)
+    gate.open()
+    assert batch.result().tolist() == [0]
+
+
+def test_the_timeline_shows_each_workers_jobs_and_the_consumers_waits(gate, tmp_path):
+    loader = dw.Loader(Items(6, holding_at(0, gate)), 1, workers=2, name="feed")
+    with loader.record_timeline(tmp_path / "trace.json"):
+        epoch = in_thread(list, loader)
+        gate.wait_for()
+        wait_until_blocked(loader)
+        wait_until_idle(loader, held=1)
+        gate.open()
+        assert len(epoch.result()) == 6
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    fetches = {e["args"]["ticket"]: e for e in events if e["name"] == "fetch"}
+    assert sorted(fetches) == list(range(6))
+    assert {tracks[e["tid"]] for e in fetches.values()} == {"worker 0", "worker 1"}
+    assert fetches[0]["ts"] + fetches[0]["dur"] > fetches[5]["ts"]  # it was held until the last
+    assert any(e["name"] == "wait" and tracks[e["tid"]].startswith("consumer") for e in events)
+
+
+def test_a_timeline_that_cannot_be_written_fails_first_and_leaves_nothing_on(tmp_path):
+    loader = dw.Loader(range(4), 2)
+    with pytest.raises(FileNotFoundError), loader.record_timeline(tmp_path / "no" / "trace.json"):
+        pytest.fail("the block ran")
+    with loader.record_timeline(tmp_path / "a"), pytest.raises(RuntimeError, match="already"):
+        loader.record_timeline(tmp_path / "b").__enter__()

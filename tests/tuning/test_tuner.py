@@ -1,0 +1,101 @@
+"""The tuner against models of machines, and then in a real loader."""
+
+import threading
+
+import pytest
+from support import PATIENCE, Items, rows, source_of
+
+import dataworkers as dw
+from dataworkers.machine import usable_cores
+from dataworkers.tuning.span import Span
+from dataworkers.tuning.tuner import Tuner, most_workers
+
+TICK = 0.02
+
+
+def simulate(tuner, model, seconds, totals=None):
+    """The count at each tick. `model(count)` gives jobs a second, cores in use and hunger."""
+    totals, counts = totals or Span(), []
+    for _ in range(round(seconds / TICK)):
+        rate, cores, hungry = model(tuner.count)
+        jobs, cpu = rate * TICK, cores * TICK
+        busy = tuner.count * TICK * (1 if hungry else 0.1)
+        step = Span(TICK, TICK * hungry, jobs, 32 * jobs, busy, busy, cpu, cpu)
+        totals = Span(*map(sum, zip(totals, step, strict=True)))
+        counts.append(tuner.observe(totals))
+    return counts, totals
+
+
+def storage(count):
+    return count / 0.16, 0.002 * count, True
+
+
+def decoding(cores):
+    return lambda count: (min(count, cores) / 0.01, min(count, cores), True)
+
+
+def half_waiting(count):
+    return min(count / 2, 8) / 0.01, min(count / 2, 8), True
+
+
+def fighting_for_the_gil(count):
+    return 20_000 / (1 + 0.3 * (count - 1)), 1.0, True
+
+
+@pytest.mark.parametrize(
+    ("model", "cores", "best"),
+    [
+        (storage, 2, 32),
+        (storage, 48, 96),
+        (decoding(2), 2, 2),
+        (decoding(48), 48, 48),
+        (half_waiting, 8, 16),
+        (fighting_for_the_gil, 2, 1),
+        (fighting_for_the_gil, 16, 1),
+    ],
+)
+def test_it_comes_within_a_tenth_of_the_best_count_in_two_seconds(model, cores, best):
+    counts, _ = simulate(Tuner(min(cores, 8), cores), model, 12)
+    settled = counts[round(2 / TICK) :]
+    assert sum(model(count)[0] for count in settled) / len(settled) >= 0.9 * model(best)[0]
+    assert 1 <= min(counts) <= max(counts) <= most_workers(cores)
+
+
+def test_nothing_changes_while_the_consumer_is_fed():
+    counts, _ = simulate(Tuner(4, 4), lambda count: (100, 0.1, False), 5)
+    assert set(counts) == {4}
+
+
+def test_it_parks_workers_when_the_work_turns_cheap():
+    tuner = Tuner(2, 2)
+    counts, totals = simulate(tuner, storage, 5)
+    assert counts[-1] == 32
+    counts, _ = simulate(tuner, fighting_for_the_gil, 5, totals)
+    assert counts[-1] == 1
+
+
+def test_blocked_workers_are_multiplied_and_the_rows_stay_the_same():
+    callers, met = set(), threading.Event()
+
+    def make(index):
+        callers.add(dw.context().worker_id)
+        if len(callers) >= 12:
+            met.set()
+        assert met.wait(PATIENCE)
+        return index
+
+    assert rows(dw.Loader(Items(500, make), 1)) == list(range(500))
+    assert 12 <= len(callers) <= most_workers(usable_cores())
+
+
+@pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
+def test_parking_and_hiring_at_every_step_changes_no_batch(kind):
+    def make(workers):
+        source = source_of(kind, 200)
+        return dw.Loader(source, 3, transform=lambda b: b + dw.rng().random(), workers=workers)
+
+    loader, found = make(4), []
+    for step, batch in enumerate(loader):
+        found.append(batch)
+        loader._feed.set_workers((1, 7, 2, 5)[step % 4])
+    assert rows(found) == rows(make(0))
