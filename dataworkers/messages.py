@@ -78,6 +78,7 @@ class Coverage:
     parts: list[tuple[int, int, int, int]] = field(default_factory=list)  # place, start, stop, rows
     digest: tuple[int, int] | None = None  # of a sampler's indices, up to a place
     carry: Any = None  # what the grouper needs to go on from here
+    dropped_rows: int = 0
 
 
 @dataclass(slots=True)

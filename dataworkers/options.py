@@ -137,9 +137,10 @@ class Options:
             stepwise = self.sharded and not self.interleaves
             fills = self.last == "pad" and isinstance(self.batching, (Buckets, Lanes))
             if self.last != "keep" and not stepwise and not fills:
-                raise ValueError(
-                    f"last={self.last!r} needs a batch_size to tell what a short batch is"
+                cause = (
+                    "needs a batch_size" if self.batching is None else "is not for this batching"
                 )
+                raise ValueError(f"last={self.last!r} {cause}, as no batch is short; leave it out")
         if self.prefetch_next_epoch and self.reads_once:
             raise ValueError(
                 "prefetch_next_epoch needs a source that can be read again from its start, which "

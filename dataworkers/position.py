@@ -74,6 +74,7 @@ class Position:
     began: int  # the epoch that user code sees; it lags only if a one-shot iterator is renumbered
     step: int = 0
     skips: int = 0
+    dropped_rows: int = 0  # for the stats only, so it is not saved
     length: int | None = None  # of the source, when the epoch began
     done: Ranges = field(default_factory=Ranges)
     parts: dict[int, tuple[int, Ranges]] = field(default_factory=dict)  # place: rows, those done
@@ -97,6 +98,7 @@ class Position:
         if coverage.digest and (not self.digest or coverage.digest > self.digest):
             self.digest = coverage.digest
         self.carry = coverage.carry
+        self.dropped_rows += coverage.dropped_rows
         while len(self.bookmarks) > 1 and self.bookmarks[1].place <= self.done.prefix:
             del self.bookmarks[0]
 

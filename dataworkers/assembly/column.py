@@ -100,7 +100,7 @@ def _kind(value: Any) -> str:
     return "an object" if nest.members(value) is None else "a nest"
 
 
-def _is_empty_list(value: Any) -> bool:
+def is_empty_list(value: Any) -> bool:
     return type(value) is list and not value
 
 
@@ -108,7 +108,7 @@ def as_arrays(column: Column) -> list[Any] | None:
     """The values as arrays (or tensors) that agree in dtype, or None if they are objects."""
     values = column.values
     # An empty list has no dtype of its own, so it has no say.
-    telling = [row for row, value in enumerate(values) if not _is_empty_list(value)]
+    telling = [row for row, value in enumerate(values) if not is_empty_list(value)]
     if not telling:
         return [np.zeros(0) for _ in values]
     first = telling[0]
@@ -134,7 +134,7 @@ def as_arrays(column: Column) -> list[Any] | None:
     if len(telling) < len(values):
         shape = (0, *model.shape[1:])
         empty = model.new_zeros(shape) if kind == "a tensor" else np.zeros(shape, model.dtype)
-        arrays = [empty if _is_empty_list(v) else a for v, a in zip(values, arrays, strict=True)]
+        arrays = [empty if is_empty_list(v) else a for v, a in zip(values, arrays, strict=True)]
     return arrays
 
 

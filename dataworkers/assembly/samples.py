@@ -20,10 +20,15 @@ def columns_of(samples: Sequence[Any], indices: Indices) -> tuple[nest.Structure
         try:
             rows.append(structure.fields(sample))
         except nest.Mismatch as mismatch:
+            frames = mismatch.expected.startswith("a list") and mismatch.found.startswith("a list")
+            fix = (
+                "make a list of frames one array, with np.array"
+                if frames
+                else "give every item the same fields"
+            )
             raise BatchError(
                 f"{nest.name_field(mismatch.path)} is {mismatch.expected} in item {indices[0]} "
-                f"but {mismatch.found} in item {indices[row]}; give every item the same fields, "
-                "or pass your own collate"
+                f"but {mismatch.found} in item {indices[row]}; {fix}, or pass your own collate"
             ) from None
     return structure, [
         Column(path, values, indices)

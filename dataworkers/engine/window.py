@@ -332,7 +332,7 @@ class Window:
         assert ending is not None
         if isinstance(ending, End):
             self._note(self._notices, skipped)
-            return End(self._dropped_rows + self.grouper.dropped_rows)
+            return End(self._dropped_rows + self.position.dropped_rows + self.grouper.dropped_rows)
         self._ending, self._halted = None, True
         return ending
 

@@ -131,7 +131,7 @@ def bucket_batches(
     """The order holds the numbers of batches. Too few for the last step are split among ranks."""
     world, rank = options.world_size, options.rank
     samples = bucketing.arrange(make_key(Use.BUCKETS, options.seed, position.began))
-    if bucketing.left_out and not rank and not position.step:
+    if bucketing.left_out and not rank:
         yield Ready(Fetched([Dropped(bucketing.left_out)]))
     for run, count in _runs(position.done, world, order):
         part, turn = divmod(rank, count)
@@ -143,10 +143,11 @@ def bucket_batches(
         parts = len(range(turn, world, count))
         start, stop = (first + (end - first) * n // parts for n in (part, part + 1))
         slots = bucketing.slots(samples[first], stop - start)
-        # Those that follow are no longer, so they keep to the budget.
         donors = samples[first : end + options.max_skips]
         if options.max_skips:
-            donors = np.concatenate([donors, samples[-options.max_skips - 1 :]])
+            donors = np.concatenate(
+                [donors, samples[bucketing.left_out :][-options.max_skips - 1 :]]
+            )
         places = range(start, stop) or [first]
         yield FetchBatch(position.began, samples[start:stop], places, slots, donors, Coverage(run))
 

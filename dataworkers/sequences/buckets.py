@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dataworkers.assembly import nest
+from dataworkers.assembly.column import is_empty_list
 from dataworkers.errors import BatchError
 from dataworkers.permutation import random_words
 from dataworkers.scope import Indices
@@ -162,31 +163,38 @@ class Bucketing:
         return buckets.max_tokens // self._pad._width(min(length, self._limit))
 
     def join(self, samples: list[Any], indices: Indices, axes: Any) -> Any:
-        samples = [self._fit(*pair) for pair in zip(samples, indices, strict=True)]
+        model = nest.structure_of(samples[0])
+        samples = [self._fit(*pair, model) for pair in zip(samples, indices, strict=True)]
         if self._collate is not None:
             return self._collate(samples)
         return self._pad._join(samples, indices, axes, strict=False)
 
-    def _fit(self, sample: Any, index: int) -> Any:
+    def _fit(self, sample: Any, index: int, structure: nest.Structure) -> Any:
         """Check a sample against the table, and cut it if need be."""
-        structure = nest.structure_of(sample)
-        values = list(structure.fields(sample))
+        try:
+            values = list(structure.fields(sample))
+        except nest.Mismatch:  # whether that is allowed is for the collate to say
+            structure = nest.structure_of(sample)
+            values = list(structure.fields(sample))
         padded = [n for n in self._pad._named(structure) if fields.is_sequence(values[n])]
         stated = self.buckets.lengths[index]
         cutting = stated > self._limit and self.buckets.too_long == "cut"
+        if self._collate is not None and not cutting:
+            # It may measure any field, or text that it has yet to tokenise.
+            lengths = [len(values[n]) for n in padded]
+            if not lengths or stated in lengths or any(isinstance(v, (str, bytes)) for v in values):
+                return sample
         if not padded:
-            if self._collate is not None and not cutting:
-                return sample  # such as text that the user's collate tokenises
             raise BatchError(f"item {index} holds no sequence; {fields.NOT_A_SEQUENCE}")
-        if len(values[padded[0]]) != stated:
+        first = next((n for n in padded if not (stated and is_empty_list(values[n]))), padded[0])
+        if len(values[first]) != stated:
             raise BatchError(
-                f"{nest.name_field(structure.paths()[padded[0]])} of item {index} has length "
-                f"{len(values[padded[0]])}, but lengths[{index}] is {stated}; give Buckets the "
+                f"{nest.name_field(structure.paths()[first])} of item {index} has length "
+                f"{len(values[first])}, but lengths[{index}] is {stated}; give Buckets the "
                 "lengths after map, of the first field that is padded"
             )
         if not cutting:
             return sample
-        for number in padded:
-            if len(values[number]) == stated:  # such as targets that run beside the inputs
-                values[number] = values[number][: self._limit]
+        for number in padded:  # all of them, so that targets stay beside their inputs
+            values[number] = values[number][: self._limit]
         return structure.build(values)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.column import Column, as_arrays, widest_dtype
+from dataworkers.assembly.column import Column, as_arrays, is_empty_list, widest_dtype
 from dataworkers.errors import BatchError
 from dataworkers.sources import whole_number
 
@@ -51,14 +51,14 @@ def checked_edges(edges: Any) -> tuple[int, ...] | None:
     return numbers
 
 
-def sequences_in(column: Column) -> list[Any] | None:
+def sequences_in(column: Column, padding: Any = 0) -> list[Any] | None:
     """A field's values as arrays that differ only in length, or None if it holds no sequences."""
-    if not any(
-        is_sequence(value) and (len(value) or type(value) is not list) for value in column.values
-    ):
-        if not all(type(value) is list and not value for value in column.values):
-            return None
-        return [np.zeros(0, np.int64) for _ in column.values]  # a list most often holds tokens
+    if all(map(is_empty_list, column.values)):  # a list most often holds tokens
+        return [np.zeros(0, np.float64 if type(padding) is float else np.int64)] * len(
+            column.values
+        )
+    if not any(is_sequence(value) and not is_empty_list(value) for value in column.values):
+        return None
     arrays = as_arrays(column)
     assert arrays is not None
     model = next(row for row, array in enumerate(arrays) if array.ndim)

@@ -86,7 +86,7 @@ class Packer(Grouper):
 
     @property
     def dropped_rows(self) -> int:
-        return self._dropped
+        return self._dropped + self._coverage.dropped_rows
 
     def cut(self) -> FinishPack | None:
         pack = self._pack
@@ -98,7 +98,7 @@ class Packer(Grouper):
                 return self._finish([[strand]], 1, strand.length)
             else:
                 strand.cover(self._coverage)
-                self._dropped += 1
+                self._coverage.dropped_rows += 1
         if not self._pool or (self._lacking > 0 and not self._ended):
             return None
         rows: list[list[Strand]] = []
@@ -122,8 +122,8 @@ class Packer(Grouper):
             strand = self._pool.pop(-self._by_length.pop(at)[1])
             self._lacking += max(strand.length, 1)
             row.append(strand)
-            room -= strand.length
-            at = bisect.bisect_left(self._by_length, (room + 1,)) - 1
+            room -= max(strand.length, 1)  # as in the pool, which so never runs dry early
+            at = bisect.bisect_left(self._by_length, (room + 1,)) - 1 if room else -1
         # Empty sequences go last, so that the segments that have cells count from 1 with no gap.
         return sorted(row, key=lambda strand: not strand.length)
 
@@ -169,9 +169,7 @@ class FinishPack:
             firsts = [(row, 0) for row in range(len(by_row))]
             return fields.lay_out(by_row, firsts, indices.shape, False, 0, column.path)
 
-        samples = [
-            s.stretch(0, self.length) if s.length == self.length else s.sample for s in strands
-        ]
+        samples = [strand.stretch(0, self.length) for strand in strands]
         woven = weave(samples, items, starts, shape, recipe.axes, one_for_each_segment)
         beside = [fields.oriented(a, woven.swapped, woven.first) for a in (segments, positions)]
         value = recipe.transformed(scope, Packed(woven.values, *beside))

@@ -100,7 +100,7 @@ class Pad:
         padded: dict[int, Padded] = {}
         for number in dict.fromkeys(self._named(structure)):
             path = columns[number].path
-            arrays = sequences_in(columns[number])
+            arrays = sequences_in(columns[number], self.value)
             if arrays is None:
                 if self.fields and len(path) < 2:
                     raise BatchError(

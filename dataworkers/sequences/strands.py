@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import axis_per_field
-from dataworkers.assembly.column import Column
+from dataworkers.assembly.column import Column, is_empty_list
 from dataworkers.assembly.rebatch import Piece
 from dataworkers.assembly.samples import columns_of
 from dataworkers.errors import BatchError
@@ -20,7 +20,9 @@ class Strand(NamedTuple):
 
     place: int
     item: int
-    sample: Any
+    structure: nest.Structure
+    values: Sequence[Any]
+    timed: Container[int]  # the numbers of the fields that are sequences
     length: int
     digest: tuple[int, int] | None
 
@@ -32,34 +34,35 @@ class Strand(NamedTuple):
 
     def stretch(self, start: int, stop: int) -> Any:
         """The sample with only some steps of its sequences."""
-        structure = nest.structure_of(self.sample)
-        values = structure.fields(self.sample)
-        return structure.build([v[start:stop] if fields.is_sequence(v) else v for v in values])
+        return self.structure.build(
+            [value[start:stop] if n in self.timed else value for n, value in enumerate(self.values)]
+        )
 
 
 def strands_of(piece: Piece) -> Iterator[Strand]:
     block, start, stop = piece
     for row in range(start, stop):
-        sample, item = block.values[row], block.indices[row]
-        yield Strand(block.place + row, item, sample, _length(sample, item), block.digest)
+        item, structure = block.indices[row], nest.structure_of(block.values[row])
+        values = structure.fields(block.values[row])
+        lengths = _lengths(structure, values, item)
+        length = max(lengths.values())
+        yield Strand(block.place + row, item, structure, values, lengths, length, block.digest)
 
 
-def _length(sample: Any, item: int) -> int:
-    structure = nest.structure_of(sample)
-    lengths = {
-        path: len(value)
-        for path, value in zip(structure.paths(), structure.fields(sample), strict=True)
-        if fields.is_sequence(value)
-    }
+def _lengths(structure: nest.Structure, values: Sequence[Any], item: int) -> dict[int, int]:
+    lengths = {n: len(value) for n, value in enumerate(values) if fields.is_sequence(value)}
+    if any(lengths.values()):  # then an empty list is another field, such as one of tags
+        lengths = {n: length for n, length in lengths.items() if not is_empty_list(values[n])}
     if not lengths:
         raise BatchError(f"item {item} holds no sequence; {fields.NOT_A_SEQUENCE}")
     if len(set(lengths.values())) > 1:
-        listed = " and ".join(f"{nest.name_field(path)} {n}" for path, n in lengths.items())
+        paths = structure.paths()
+        listed = " and ".join(f"{nest.name_field(paths[n])} {size}" for n, size in lengths.items())
         raise BatchError(
             f"the arrays of item {item} differ in length: {listed}; Lanes and Pack need them "
             "equally long, so look anything else up through info.indices"
         )
-    return next(iter(lengths.values()))
+    return lengths
 
 
 class Woven(NamedTuple):
@@ -79,8 +82,10 @@ def weave(
     """Write each sample's sequences from its (row, step) on. `others` joins the other fields."""
     structure, columns = columns_of(samples, items)
     values, leads = [], []
-    for column, axis in zip(columns, axis_per_field(axes, structure), strict=True):
-        arrays = fields.sequences_in(column)
+    blank = [all(map(is_empty_list, column.values)) for column in columns]
+    has_steps = any(fields.is_sequence(v) and len(v) for column in columns for v in column.values)
+    for column, axis, empty in zip(columns, axis_per_field(axes, structure), blank, strict=True):
+        arrays = None if empty and has_steps else fields.sequences_in(column)
         if arrays is None:
             values.append(others(column))
         else:

@@ -102,14 +102,14 @@ class FetchBatch(Divisible):
                 indices[row] = -1
         if len(entries) > recipe.max_skips:
             return Fetched(entries)
-        stand_in = None
+        stand_in, slots = None, self.slots
         if len(entries) == len(indices):
             stand_in = self._borrow(recipe, scope)
             if type(stand_in[1]) is Failure:
                 return Fetched([*entries, stand_in[1]])
-        batch = finish(
-            recipe, scope, self.epoch, self.places[0], samples, indices, self.slots, stand_in
-        )
+            if recipe.bucketing is not None:  # the shape of the donor's own bucket
+                samples, indices, slots = [], [], recipe.bucketing.slots(stand_in[0], 0)
+        batch = finish(recipe, scope, self.epoch, self.places[0], samples, indices, slots, stand_in)
         batch.coverage = self.coverage
         return Fetched([*entries, batch], 1, batch.rows, batch.nbytes)
 

@@ -89,10 +89,49 @@ def test_too_long(edges):
     assert lengths("cut") == ([[3, 4], [8]], 0)
 
 
-def test_a_cut_applies_to_the_fields_that_run_beside_the_first():
-    source = [(np.arange(9), np.arange(1, 10), np.arange(6))]
+def test_a_cut_applies_to_every_padded_field():
+    source = [(np.arange(9), np.arange(1, 10), np.arange(6), np.arange(2))]
     batch = dw.Loader(source, batching=dw.Buckets([9], 4, too_long="cut")).get()
-    assert [field.lengths[0] for field in batch] == [4, 4, 6]
+    assert [field.lengths[0] for field in batch] == [4, 4, 4, 2]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "shapes"),
+    [
+        ([128, 3], {"edges": [4, 128]}, {(1, 128), (32, 4)}),
+        ([4, 32, 4], {"edges": [4, 32]}, {(4, 32), (32, 4)}),
+        ([1000, 3, 128], {"too_long": "skip"}, {(1, 128)}),
+    ],
+)
+def test_a_batch_of_filler_alone_keeps_to_the_budget_and_the_edges(lengths, options, shapes):
+    def make(index):
+        return np.ones(lengths[index]) if index != 1 else 1 / 0
+
+    buckets = dw.Buckets(lengths, 128, **options)
+    loader = dw.Loader(range(len(lengths)), map=make, batching=buckets, max_skips=1)
+    found = [batch.values.shape for batch in loader]
+    assert len(found) == 2
+    assert set(found) <= shapes
+
+
+@pytest.mark.parametrize("kind", ["buckets", "pack"])
+def test_rows_that_were_too_long_are_counted_across_a_stop(kind):
+    lengths = [99] * 3 + [4] * 400
+    batching = dw.Buckets(lengths, 8, None, "skip") if kind == "buckets" else dw.Pack(1, 8, "skip")
+    loader = dw.Loader(of_lengths(*lengths), batching=batching)
+    loader.get()
+    loader.stop()
+    list(loader)
+    assert loader.stats().dropped_rows == 3
+
+
+def test_the_table_is_checked_against_the_right_field():
+    a, b = np.ones(3), np.ones(5)
+    swapped = dw.Loader([{"a": a, "b": b}, {"b": b, "a": a}], batching=dw.Buckets([3, 3], 16))
+    assert swapped.get()["b"].lengths.tolist() == [5, 5]
+    tagged = dw.Loader([(["x"], a), ([], a)], batching=dw.Buckets([3, 3], 16))
+    assert tagged.get()[0] == [["x"], []]
+    assert dw.Loader([(a, b)], batching=dw.Buckets([5], 16), collate=len).get() == 1
 
 
 def test_a_table_that_disagrees_is_named():
@@ -115,7 +154,7 @@ def test_a_table_that_disagrees_is_named():
         (lambda: dw.Loader([], batching=dw.Buckets([], 8), sampler=[]), "leave out sampler"),
         (lambda: dw.Loader([], 2, collate=dw.Pad), r"dw\.Pad\(\)"),
         (lambda: dw.Loader([], batching=dw.Lanes(1, 1), collate=list), "use transform"),
-        (lambda: dw.Loader([], batching=dw.Lanes(1, 1), last="drop"), "needs a batch_size"),
+        (lambda: dw.Loader([], batching=dw.Lanes(1, 1), last="drop"), "leave it out"),
         (lambda: dw.Loader(dw.Chunks(abs), batching=dw.Pack(1, 1)), "gives chunks"),
         (lambda: dw.Lanes(0, 4), "rows"),
         (lambda: dw.Pack(2, 4.0), "length"),

@@ -3,6 +3,7 @@ import pytest
 from support import Items, optional, wait_until_idle
 
 import dataworkers as dw
+from dataworkers.assembly import nest
 
 
 def test_rows_continue_and_resets_mark_the_starts():
@@ -85,3 +86,17 @@ def test_windows_of_a_long_sequence_keep_to_the_buffer():
     ) as loader:
         wait_until_idle(loader)
         assert loader.stats().buffered_batches == 3
+
+
+def test_an_empty_list_beside_a_sequence_is_another_field():
+    source = [{"tokens": [1, 2], "tags": ["a"]}, {"tokens": [3], "tags": []}]
+    window = dw.Loader(source, batching=dw.Lanes(2, 2)).get()
+    assert window.values["tags"] == [["a"], []]
+    assert window.values["tokens"].tolist() == [[1, 2], [3, 0]]
+
+
+def test_a_long_list_is_not_read_again_for_each_window(monkeypatch):
+    read, holds_numbers = [], nest.holds_numbers
+    monkeypatch.setattr(nest, "holds_numbers", lambda v: read.append(len(v)) or holds_numbers(v))
+    assert len(list(dw.Loader([list(range(1000))], batching=dw.Lanes(1, 10)))) == 100
+    assert 0 < read.count(1000) < 10

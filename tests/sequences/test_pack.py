@@ -45,3 +45,10 @@ def test_too_long():
     assert packed("alone") == ([[[2] * 5], [[1, 3, 0]]], 0)
     assert packed("skip") == ([[[1, 3, 0]]], 1)
     assert packed("cut") == ([[[1, 3, 0]], [[2] * 3]], 0)
+
+
+def test_a_run_of_empty_sequences_shortens_no_batch_but_the_last():
+    source = [np.ones(length) for length in [8] * 3 + [0] * 2000 + [8] * 8]
+    batches = list(dw.Loader(source, batching=dw.Pack(4, 8), last="keep"))
+    assert {len(batch.values) for batch in batches[:-1]} == {4}
+    assert sum(batch.values.sum() for batch in batches) == 88

@@ -74,3 +74,12 @@ def test_padded_goes_straight_into_pack_padded_sequence(axis, tensors):
         torch.as_tensor(batch.values), batch.lengths, batch_first=not axis, enforce_sorted=False
     )
     assert all(map(torch.equal, rnn.unpack_sequence(packed), sequences))
+
+
+def test_a_list_of_frames_is_pointed_to_an_array():
+    with pytest.raises(dw.BatchError, match=r"np\.array"):
+        dw.Pad()([[[0.0, 1.0]] * 2, [[0.0, 1.0]] * 3])
+
+
+def test_empty_lists_take_a_float_padding():
+    assert np.isnan(dw.Pad(value=float("nan"), edges=[2])([[], []]).values).all()
