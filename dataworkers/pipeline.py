@@ -79,7 +79,18 @@ class Pipeline:
         plain = (
             options.transform is None and options.batch_axes == 0 and options.backend == "thread"
         )
-        return self.recipe.gathers and plain and options.buffer_batches is None
+        if not self.recipe.gathers or not plain or options.buffer_batches is not None:
+            return False
+        # Views of one tensor share a version counter, which autograd checks.
+        return all(isinstance(field, np.ndarray) for field in self.recipe.source.dataset._fields)
+
+    @property
+    def _divisible(self) -> bool:
+        """Whether workers may share a batch. Samples that user code consumes may not pickle."""
+        options, source = self.options, self.options.source
+        if options.backend != "thread" and (options.collate or options.transform):
+            return False
+        return isinstance(source, Indexed) and not source.getitems and not self.recipe.gathers
 
     @property
     def refetches(self) -> bool:
@@ -147,13 +158,12 @@ class Pipeline:
         order = run.order or self._order(start)
         if self.stream is not None:
             run.order = order
-        divisible = isinstance(source, Indexed) and not source.getitems and not self.recipe.gathers
 
         def supply(jobs: Iterator[Job]) -> PlanSupply:
             plan = ordered.OrderedPlan(jobs, order, start)
             if self._bundles:
                 return GatherSupply(plan, self._reading_turn(), self._pace, self.bounds)
-            return PlanSupply(plan, self._reading_turn(), self._pace, divisible)
+            return PlanSupply(plan, self._reading_turn(), self._pace, self._divisible)
 
         if isinstance(source, Chunks):
             return self._chunk_window(supply(ordered.chunk_fetches(options, order, start)), run)

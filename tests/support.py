@@ -163,7 +163,8 @@ def worker_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("dataworkers")]
 
 
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
+# OpenMP's threads spin, so they crawl beside other tests.
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 
 
 def script_command(code):

@@ -249,14 +249,15 @@ class Crew:
     def wait(self, deadline: float) -> list[str]:
         """Wait for the dismissed workers, and report on those that have not ended by then."""
         leaving = self._leaving
-        for worker in leaving:
-            worker.runner.give_up_at(math.inf)
-        for worker in leaving:
-            worker.join(deadline)
-        stuck = [worker.report() for worker in leaving if worker.alive]
-        for worker in leaving:
-            worker.runner.give_up_at(deadline)
-        return stuck
+        try:
+            for worker in leaving:
+                worker.runner.give_up_at(math.inf)  # not before its stack has been taken
+            for worker in leaving:
+                worker.join(deadline)
+            return [worker.report() for worker in leaving if worker.alive]
+        finally:
+            for worker in leaving:
+                worker.runner.give_up_at(min(deadline, time.monotonic()))
 
     def report(self) -> list[str]:
         stuck = [worker for worker in self._leaving if worker.alive]

@@ -24,15 +24,15 @@ _CPU_SHARE = 0.01
 
 
 class FarWorker:
-    def __init__(self, setup: Setup, path: list[str]) -> None:
+    def __init__(self, setup: Setup, path: list[str], argv: list[str]) -> None:
+        sys.argv[:] = argv
         sys.path += [folder for folder in path if folder not in sys.path and os.path.exists(folder)]
         self._host = Host(Scope(setup.worker_id, setup.seed, setup.rank), Recycler())
 
     def call(self, verb: str, request: tuple[bytes, list[Any]]) -> Any:
         began = time.process_time()
         payload, buffers = request
-        if verb == "run":  # Ray's buffers are read-only, and user code may write to its items
-            buffers = [buffer.copy() for buffer in buffers]
+        buffers = [buffer.copy() for buffer in buffers]  # Ray's are read-only
         host = self._host
         payload, views = host.exit() if verb == "exit" else getattr(host, verb)(payload, buffers)
         return payload, _as_arrays(views), time.process_time() - began
@@ -62,12 +62,12 @@ class ActorLink:
                 scheduling_strategy="SPREAD",
                 runtime_env={"env_vars": dict.fromkeys(THREAD_LIMITS, "1")},
             )
-            .remote(setup, list(map(str, sys.path)))
+            .remote(setup, list(map(str, sys.path)), sys.argv)
         )
 
     def load(self, shipment: Shipment) -> Any:
         with self._outbox.lock:
-            if shipment.reference is None:  # one copy on each node, for all of its workers
+            if shipment.reference is None:  # sent once to each node, for all of its workers
                 shipment.reference = ray.put((shipment.payload, _as_arrays(shipment.buffers)))
         return self._call("load", shipment.reference)
 

@@ -6,9 +6,12 @@ of /dev/shm does not limit it. It is sparse: a block gets pages only while it is
 
 from __future__ import annotations
 
+import bisect
+import ctypes
 import itertools
 import mmap
 import os
+import threading
 import weakref
 from collections import defaultdict, deque
 from typing import Any, NamedTuple
@@ -19,6 +22,7 @@ from dataworkers.assembly.memory import Recycler
 from dataworkers.remote import memory_file
 
 SIZE = 2**36
+_MAP_FIXED = 0x10
 
 
 class Placed(NamedTuple):
@@ -27,6 +31,7 @@ class Placed(NamedTuple):
     token: int
     start: int
     size: int
+    block: tuple[int, int]  # the start and end of the pages that it lies in, and may share
 
 
 def _pages(size: int) -> int:
@@ -45,7 +50,8 @@ class Lender(Recycler):
         self._lent: dict[int, Any] = {}
         self._tokens = itertools.count()
         self._vacant: defaultdict[int, list[int]] = defaultdict(list)  # by size, with no pages
-        self._end = self._size = self._address = 0
+        self._edges = [0]  # between blocks, which keep their sizes
+        self._size = self._address = 0
         try:
             if descriptor is not None:
                 self._map = mmap.mmap(descriptor, 0)
@@ -55,14 +61,15 @@ class Lender(Recycler):
 
     def _allocate(self, size: int) -> memoryview:
         vacant = self._vacant[size]
-        start = vacant[-1] if vacant else self._end
+        start = vacant[-1] if vacant else self._edges[-1]
         if self._descriptor is not None and self._size:
             try:
                 if start + size > self._size:
                     raise OSError("the batches that are being kept have filled it")
                 # Claim the pages now: a write to one that cannot be had would be a bus error.
                 os.posix_fallocate(self._descriptor, start, size)
-                self._end = max(self._end, start + _pages(size))
+                if not vacant:
+                    self._edges.append(start + _pages(size))
                 del vacant[-1:]
                 return memoryview(self._map)[start : start + size]
             except OSError as error:
@@ -88,7 +95,8 @@ class Lender(Recycler):
             return None
         token = next(self._tokens)
         self._lent[token] = held
-        return Placed(token, start, len(buffer))
+        after = bisect.bisect_right(self._edges, start)
+        return Placed(token, start, len(buffer), (self._edges[after - 1], self._edges[after]))
 
     def take_back(self, tokens: list[int]) -> None:
         for token in tokens:
@@ -106,31 +114,79 @@ class Borrower:
         self.descriptor = memory_file.create("dataworkers-batches")
         try:
             os.ftruncate(self.descriptor, SIZE)
-            self._map = mmap.mmap(self.descriptor, SIZE)
+            self.map = mmap.mmap(self.descriptor, SIZE)
         except BaseException:
             os.close(self.descriptor)
             raise
-        self._held: dict[int, tuple[Placed, weakref.ref[Any]]] = {}
+        self.closed = False
+        self.process_id = os.getpid()
+        self._blocks: weakref.WeakValueDictionary[int, _Block] = weakref.WeakValueDictionary()
         self._released: deque[int] = deque()  # appended to by whichever thread drops an array
 
     def borrow(self, placed: Placed) -> Any:
-        lease = np.frombuffer(self._map, np.uint8, placed.size, placed.start)
-        released, token = self._released, placed.token
-        self._held[token] = (placed, weakref.ref(lease, lambda _: released.append(token)))
+        lease = np.frombuffer(self.map, np.uint8, placed.size, placed.start)
+        block = self._blocks.get(placed.block[0]) or _Block(self, *placed.block)
+        self._blocks[block.start] = block
+        key, in_use = (id(self), placed.token), _in_use
+
+        def returned(_: Any) -> None:
+            del in_use[key]
+            self._released.append(placed.token)
+
+        in_use[key] = (block, weakref.ref(lease, returned))
         return lease
 
     def released(self) -> list[int]:
-        tokens = [self._released.popleft() for _ in range(len(self._released))]
-        for token in tokens:
-            del self._held[token]
-        return tokens
+        return [self._released.popleft() for _ in range(len(self._released))]
 
     def close(self) -> None:
-        """Once the worker has gone, free all but the batches that are still in use."""
-        self.released()
-        start = 0
-        for low, size in [*sorted(placed[1:] for placed, _ in self._held.values()), (SIZE, 0)]:
-            stop = low - low % mmap.PAGESIZE
-            if stop > start:
-                self._map.madvise(mmap.MADV_REMOVE, start, stop - start)
-            start = max(start, _pages(low + size))
+        """Once the worker has gone, free each block that is not in use, and the rest as they go."""
+        self.closed = True
+        blocks = sorted(self._blocks.values(), key=lambda block: block.start)
+        edges = [0, *(edge for block in blocks for edge in (block.start, block.end)), SIZE]
+        for start, end in zip(edges[::2], edges[1::2], strict=True):
+            self.free(start, end)
+
+    def free(self, start: int, end: int) -> None:
+        if self.closed and start < end and self.process_id == os.getpid():
+            self.map.madvise(mmap.MADV_REMOVE, start, end - start)
+
+
+class _Block:
+    """Lives as long as any array that was borrowed from it."""
+
+    def __init__(self, arena: Borrower, start: int, end: int) -> None:
+        self.arena, self.start, self.end = arena, start, end
+        self.shared = True
+        weakref.finalize(self, arena.free, start, end).atexit = False
+
+    def make_private(self, content: bytes) -> None:
+        """Put ordinary memory at the same address."""
+        address = ctypes.c_void_p(_address_of(self.arena.map) + self.start)
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        size = ctypes.c_size_t(len(content))
+        ctypes.CDLL(None).mmap(address, size, access, flags, -1, ctypes.c_long(0))
+        self.arena.map[self.start : self.end] = content
+        self.shared = False
+
+
+_in_use: dict[tuple[int, int], tuple[_Block, weakref.ref[Any]]] = {}
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """A child gets copies of the batches. They are taken now, before any block can be reused."""
+    blocks = {block for block, _ in _in_use.copy().values() if block.shared}
+    _forking.copies = [(block, block.arena.map[block.start : block.end]) for block in blocks]
+
+
+def _in_child() -> None:
+    while _forking.copies:
+        block, content = _forking.copies.pop()
+        block.make_private(content)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _forking.copies.clear(), after_in_child=_in_child
+)

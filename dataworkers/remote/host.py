@@ -24,6 +24,8 @@ THREAD_LIMITS = (
     "NUMEXPR_NUM_THREADS",
 )
 
+_LARGEST_HANDOVER = 2**26  # bytes; more would slow every stop
+
 loading = False  # true while this process imports the user's modules as a worker
 
 
@@ -37,6 +39,16 @@ class Apply(NamedTuple):
     def run(self, recipe: Any, scope: Scope) -> Any:
         scope.begin(*self.where)
         return getattr(recipe, self.method)(scope, *self.arguments)
+
+
+class HandOver:
+    """Gives the user's objects as they are now, for this worker's successor."""
+
+    def run(self, recipe: Any, scope: Scope) -> tuple[bytes, list[bytes]] | None:
+        payload, buffers = wire.dumps(recipe, wire.RecipePickler)
+        if len(payload) + sum(map(len, buffers)) > _LARGEST_HANDOVER:
+            return None
+        return payload, list(map(bytes, buffers))
 
 
 class Host:

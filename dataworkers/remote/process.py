@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,11 +27,9 @@ from dataworkers.remote.shipment import Outbox, Shipment
 from dataworkers.scope import Stage
 
 _PROGRAM = """\
-import signal, sys
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-sys.path[:] = sys.argv[2:]
-numbers = map(int, sys.argv[1].split())
-del sys.argv[1:]
+import sys
+*numbers, folders = map(int, sys.argv[1].split())
+sys.path[:], sys.argv[:] = sys.argv[2 : 2 + folders], sys.argv[2 + folders :]
 from dataworkers.remote.child import main
 main(*numbers)"""
 
@@ -39,7 +38,8 @@ class ProcessLink:
     replaceable = False
 
     def __init__(self, setup: Setup, outbox: Outbox, overdue: Callable[[], bool]) -> None:
-        self.cpu_seconds = self._cpu_of_loading = 0.0
+        self._cpu_reported = self._cpu_of_loading = 0.0
+        self._in_a_job = False
         self._outbox = outbox
         self._overdue = overdue
         self._started = False
@@ -62,9 +62,10 @@ class ProcessLink:
                 passed.enter_context(far_stacks).fileno(),
                 -1 if self._arena is None else self._arena.descriptor,
             ]
-            arguments = " ".join(map(str, (*descriptors, setup.worker_id, setup.seed, setup.rank)))
+            given = (*descriptors, setup.worker_id, setup.seed, setup.rank, len(sys.path))
+            arguments = map(str, (" ".join(map(str, given)), *sys.path, *sys.argv))
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, arguments, *map(str, sys.path)],
+                [sys.executable, "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
                 env=_environment(setup.threads),
@@ -108,14 +109,13 @@ class ProcessLink:
                 channel.receive()
                 socket.send_fds(channel.socket, [b"."], [shipment.descriptor])
             reply = channel.receive()
-        cpu_seconds = self.cpu_seconds
+        before = self._cpu_reported
         outcome = self._opened(*reply)
-        self._cpu_of_loading += self.cpu_seconds - cpu_seconds
-        self.cpu_seconds = cpu_seconds
+        self._cpu_of_loading += self._cpu_reported - before
         return outcome
 
     def run(self, payload: bytes, buffers: list[memoryview]) -> Any:
-        self._board[board.STAGE] = board.NO_STAGE
+        self._board[board.STAGE], self._in_a_job = board.NO_STAGE, True
         with self._talking() as channel:
             channel.send(("run", payload, self._arena.released() if self._arena else []), buffers)
             reply = channel.receive()
@@ -128,8 +128,8 @@ class ProcessLink:
         return self._opened(*reply)
 
     def _opened(self, message: Any, piped: list[Any]) -> Any:
-        payload, places, trouble, cpu_seconds = message
-        self.cpu_seconds = cpu_seconds - self._cpu_of_loading
+        payload, places, trouble, self._cpu_reported = message
+        self._in_a_job = False
         if trouble is not None:
             self._outbox.warn_of_pipes(trouble)
         arena, rest = self._arena, iter(piped)
@@ -144,6 +144,14 @@ class ProcessLink:
         if self._arena is not None:
             self._arena.close()
         del self._channel  # which refers to this link
+
+    @property
+    def cpu_seconds(self) -> float:
+        seconds = self._cpu_reported
+        if self._in_a_job and sys.platform == "linux":
+            with contextlib.suppress(OSError):  # the id that clock_getcpuclockid would give
+                seconds = time.clock_gettime(~self._process.pid << 3 | 2)
+        return seconds - self._cpu_of_loading
 
     def abandon(self, abandoned: bool) -> None:
         self._board[board.ABANDONED] = abandoned
@@ -169,7 +177,10 @@ class ProcessLink:
         return text.decode(errors="replace").rstrip()
 
     def kill(self) -> None:
-        self._process.kill()
+        """With the programs that it started. Once it is reaped, its id may be another's."""
+        if self._process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
 
 
 def _small_file() -> Any:

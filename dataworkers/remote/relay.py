@@ -14,7 +14,7 @@ from dataworkers.options import Options
 from dataworkers.remote import host, wire
 from dataworkers.remote.shipment import Outbox, Shipment
 from dataworkers.scope import Scope, Stage, name_items
-from dataworkers.sources import Chunks, Indexed
+from dataworkers.sources import Chunks, Fetcher, Indexed
 from dataworkers.work.chunks import CallFetcher, FetchChunk
 from dataworkers.work.recipe import Recipe
 from dataworkers.work.samples import FetchBatch
@@ -38,7 +38,6 @@ class Link(Protocol):
     """A process or an actor. Calls block, asking `overdue` now and then, and may raise `Lost`."""
 
     replaceable: bool  # whether a loss is more likely the machine's fault than the item's
-    cpu_seconds: float
 
     def __init__(self, setup: Setup, outbox: Outbox, overdue: Callable[[], bool]) -> None: ...
 
@@ -52,6 +51,9 @@ class Link(Protocol):
         """End it by force, and free what it held."""
 
     # Any thread may call these.
+
+    @property
+    def cpu_seconds(self) -> float: ...
 
     def abandon(self, abandoned: bool) -> None: ...
 
@@ -113,6 +115,7 @@ class RemoteRunner(Runner):
         self._kind = kind
         self._max_skips = options.max_skips
         self._refetches = isinstance(options.source, (Indexed, Chunks))
+        self._keeps_a_place = isinstance(options.source, Fetcher)
         self._loaded: Shipment | None = None
         self._deadline: float | None = None
         self._earlier_cpu_seconds = 0.0
@@ -193,6 +196,8 @@ class RemoteRunner(Runner):
         if link is None:
             link = scope.link = self._kind(self._setup, self._outbox, self._overdue)
             link.abandon(scope.abandoned)
+        if self._keeps_a_place:
+            shipment = self._loaded or self._outbox.fetcher_for(scope.worker_id)
         if self._loaded is not shipment:
             stage, scope.stage = scope.stage, Stage.WORKER_CONTEXT
             if (failure := link.load(shipment)) is not None:
@@ -211,8 +216,13 @@ class RemoteRunner(Runner):
 
     def exit(self) -> None:
         self.scope.stage = Stage.WORKER_CONTEXT
+        link = self.scope.link
         try:
-            failure = None if self.scope.link is None else self.scope.link.exit()
+            if link is not None and self._keeps_a_place and self._loaded is not None:
+                left = link.run(*wire.dumps((host.HandOver(), {})))
+                if type(left) is tuple:
+                    self._outbox.left_by[self.scope.worker_id] = Shipment(left[0], left[1], False)
+            failure = None if link is None else link.exit()
         except Lost:
             failure = None
         finally:

@@ -20,6 +20,8 @@ from dataworkers.work.recipe import Recipe
 
 log = logging.getLogger("dataworkers")
 
+_PIECE = 2**18
+
 
 def pack(recipe: Recipe) -> tuple[bytes, list[memoryview]]:
     """One pickle for all of it, so that objects which the functions share stay shared."""
@@ -87,14 +89,26 @@ class Shipment:
         elif buffers:
             self.descriptor = memory_file.create("dataworkers-source")
             weakref.finalize(self, os.close, self.descriptor).atexit = False
-            self.write(buffers)
+            for piece, start in _pieces(buffers):
+                while written := os.pwrite(self.descriptor, piece, start):
+                    piece, start = piece[written:], start + written
 
-    def write(self, buffers: list[memoryview]) -> None:
-        assert self.descriptor is not None
-        for buffer, start in zip(buffers, offsets(self.sizes), strict=True):
-            done = 0
-            while done < len(buffer):
-                done += os.pwrite(self.descriptor, buffer[done:], start + done)
+    def holds(self, payload: bytes, buffers: list[memoryview]) -> bool:
+        if payload != self.payload or self.sizes != list(map(len, buffers)):
+            return False
+        if self.descriptor is None:
+            return all(map(operator.eq, map(bytes, buffers), self.buffers))
+        return all(
+            os.pread(self.descriptor, len(piece), start) == bytes(piece)
+            for piece, start in _pieces(buffers)
+        )
+
+
+def _pieces(buffers: list[memoryview]) -> Iterator[tuple[memoryview, int]]:
+    """The buffers in parts that fit the cache, with where each begins in the file."""
+    for buffer, start in zip(buffers, offsets(list(map(len, buffers))), strict=True):
+        for done in range(0, len(buffer), _PIECE):
+            yield buffer[done : done + _PIECE], start + done
 
 
 def offsets(sizes: list[int]) -> list[int]:
@@ -117,19 +131,31 @@ class Outbox:
         self._shared = options.backend == "process"
         self._warned = False
         self.latest = Shipment(b"", [], False)
+        # For each worker of a Fetcher that has run: its objects as it left them, if they came back.
+        self.left_by: dict[int, Shipment | None] = {}
 
     def put(self, payload: bytes, buffers: list[memoryview]) -> None:
         """Workers keep their copy, and whatever it has cached, unless something has changed."""
-        old = self.latest
-        alike = old.payload == payload and old.sizes == list(map(len, buffers))
         try:
-            if alike and old.descriptor is not None:
-                old.write(buffers)
-            elif not alike or any(map(operator.ne, map(bytes, buffers), old.buffers)):
+            if not self.latest.holds(payload, buffers):
                 self.latest = Shipment(payload, buffers, self._shared)
         except OSError as error:
             self.warn_of_pipes(str(error))
             self.latest = Shipment(payload, buffers, False)
+
+    def fetcher_for(self, worker_id: int) -> Shipment:
+        """A Fetcher may keep its place in the data, so a new worker goes on from the last one."""
+        left = self.left_by.get(worker_id, self.latest)
+        self.left_by[worker_id] = None
+        if left is None:
+            log.warning(
+                "%s: worker %d starts over from the first copy of its Fetcher, as the last one was "
+                "killed, too large or not picklable. If the Fetcher keeps a place in the data, "
+                "rows will repeat; dw.Chunks needs no such state",
+                self._name,
+                worker_id,
+            )
+        return left or self.latest
 
     def warn_of_pipes(self, reason: str) -> None:
         with self.lock:

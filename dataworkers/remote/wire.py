@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import io
 import os
@@ -9,6 +10,7 @@ import pickle
 import traceback
 import weakref
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -27,6 +29,8 @@ _received: dict[type, int] = {}
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    for_workers = False
+
     def __init__(self) -> None:
         self.file = io.BytesIO()
         self.classes: dict[int, type] = {}
@@ -49,11 +53,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_failure(value)
         if nest.is_tensor(value):
             return _reduce_tensor(value)
-        if isinstance(value, type) and value in _received:
+        if isinstance(value, type) and value in _received and not self.for_workers:
             return _own_class, (_received[value],)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type):
-            self.classes[id(value)] = value
+            self.classes[_received.get(value, id(value))] = value
         return reduced
 
     def _reduce_array(self, array: Any) -> Any:
@@ -65,6 +69,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class RecipePickler(_Pickler):
     """For the user's objects: files stay files, and a loader among them stays behind."""
 
+    for_workers = True
+
     def reducer_override(self, value: Any) -> Any:
         if type(value).__module__ == "dataworkers.loader" and type(value).__name__ == "Loader":
             return _AbsentLoader, ()
@@ -72,21 +78,55 @@ class RecipePickler(_Pickler):
 
     def _reduce_array(self, array: Any) -> Any:
         root = array
-        while isinstance(root.base, np.ndarray):
+        while hasattr(getattr(root, "base", None), "__array_interface__"):
             root = root.base
-        mapped = isinstance(root, np.memmap) and root.base is not None and root.mode != "c"
-        if mapped and array.size and root.filename and os.path.exists(root.filename):
-            start = root.offset + array.ctypes.data - root.ctypes.data
-            return _map_again, (
-                os.fspath(root.filename),
-                start,
-                array.shape,
-                array.dtype,
-                array.strides,
-            )
+        layout = (array.shape, array.dtype, array.strides)
+        if array.size and isinstance(root, np.memmap) and (path := self._file_of(root)):
+            return _map_again, (path, root.offset + array.ctypes.data - root.ctypes.data, *layout)
+        if array.nbytes >= LARGE and not array.dtype.hasobject:
+            span, start = _span(array)
+            if len(span) < array.nbytes:  # rows that overlap, such as sliding windows
+                return _view, (span, start, *layout)
         if type(array) is np.memmap:
             return np.asarray, (np.asarray(array),)
         return super()._reduce_array(array)
+
+    def _file_of(self, root: Any) -> str | None:
+        """The path by which a worker can map the same bytes, if there is one."""
+        if root.base is None or root.mode == "c" or not root.filename:
+            return None
+        path: str = os.path.realpath(root.filename)
+        if not os.path.exists(path):
+            return None
+        # The file at that path may have been replaced since it was mapped.
+        below = bisect.bisect_right(self._mappings, root.ctypes.data, key=lambda entry: entry[0])
+        return path if not below or self._mappings[below - 1][1] == path else None
+
+    @functools.cached_property
+    def _mappings(self) -> list[tuple[int, str]]:
+        """Where each of this process's mappings starts, and its file, if the system says."""
+        try:
+            with open("/proc/self/maps", errors="surrogateescape") as lines:
+                return [(int(n.split("-")[0], 16), n[:-1].split(maxsplit=5)[-1]) for n in lines]
+        except OSError:
+            return []
+
+
+def _span(array: Any) -> tuple[Any, int]:
+    """The bytes from an array's lowest element to its highest, and where its first one lies."""
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    start = -sum(reach for reach in reaches if reach < 0)
+    interface = {
+        "version": 3,
+        "typestr": "|u1",
+        "shape": (sum(map(abs, reaches)) + array.itemsize,),
+        "data": (array.ctypes.data - start, not array.flags.writeable),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)), start
+
+
+def _view(memory: Any, start: int, shape: Any, dtype: Any, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, memory, start, strides)
 
 
 class _AbsentLoader:
@@ -99,10 +139,10 @@ def _mapping(path: str, version: object) -> Any:
     return np.memmap(path, np.uint8, "r")
 
 
-def _map_again(path: str, start: int, shape: Any, dtype: Any, strides: Any) -> Any:
+def _map_again(path: str, *layout: Any) -> Any:
     status = os.stat(path)
     whole = _mapping(path, (status.st_ino, status.st_size))  # one for all the views of a file
-    return np.ndarray(shape, dtype, whole, start, strides)
+    return _view(whole, *layout)
 
 
 def dumps(value: Any, kind: type[_Pickler] = _Pickler) -> tuple[bytes, list[memoryview]]:

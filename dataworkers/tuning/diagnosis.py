@@ -7,6 +7,7 @@ from typing import Literal
 from dataworkers.options import Options
 from dataworkers.sources import Stream
 from dataworkers.tuning.span import Span
+from dataworkers.tuning.tuner import most_workers
 
 Bottleneck = Literal["consumer", "io", "cpu", "gil"]
 
@@ -16,15 +17,18 @@ def diagnose(span: Span, options: Options, cores: int) -> tuple[Bottleneck, str]
     stream = " A stream is read by one thread at a time, so move the slow part into map."
     stream = stream if isinstance(options.source, Stream) else ""
     # First, because it slows a consumer that never has to wait for a batch.
-    if span.late_probes > 0.4 * span.probes and 0.25 < cores_used < 1.3:
+    held = span.late_probes > 0.4 * span.probes and options.backend == "thread"
+    if held and 0.25 < cores_used < 1.3:
         return "gil", (
             "The workers run Python code that holds the GIL, which keeps them from running side "
             f'by side and slows your own step. Pass backend="process".{stream}'
         )
     if span.share(span.waited) < 0.1:
         return "consumer", "Batches are ready when they are asked for; the loader is fast enough."
-    if span.worker_cpu < 0.25 * span.busy_seconds and cores_used < 0.7:
+    if cores_used < 0.1 or (span.worker_cpu < 0.25 * span.busy_seconds and cores_used < 0.7):
         remedy = f"If that can serve more at once, raise workers from {workers}"
+        if options.tuned and workers < most_workers(cores):
+            remedy = "More of them have not helped, so cache the data or read it in larger pieces"
         return "io", f"The workers mostly wait, as on a disk or a network. {remedy}.{stream}"
     if workers < cores and not options.tuned:
         remedy = f"Raise workers from {workers}, as there are {cores} cores"

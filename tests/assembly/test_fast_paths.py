@@ -111,3 +111,8 @@ def test_gathering_several_batches_at_once_changes_nothing(monkeypatch):
         assert_same(batch, wanted)
         assert batch["x"].flags.c_contiguous
         batch["x"][:] = -1  # would spoil a neighbour that overlapped it
+
+
+def test_batches_of_tensors_share_no_storage():
+    batches = list(dw.Loader(optional("torch").zeros(4000, 4), 4, workers=1))
+    assert len({batch.untyped_storage().data_ptr() for batch in batches}) == 1000

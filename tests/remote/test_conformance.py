@@ -230,3 +230,31 @@ def test_any_number_of_batches_may_be_kept_and_changed(backend):
     assert [(row.min(), row.max()) for row in kept] == [
         (n, n) for n in range(2, 601, 2) if n % 6 != 2
     ]
+
+
+def test_a_fetcher_keeps_its_place_across_a_stop(backend):
+    @dataclasses.dataclass
+    class Row:
+        number: np.ndarray
+
+    class Counter:
+        at = 0
+
+        def __call__(self, worker_id, batch_size):
+            self.at += 1
+            return Row(np.array([self.at]))
+
+    loader, found = dw.Loader(dw.Fetcher(Counter()), workers=1, backend=backend), []
+    for _ in range(3):
+        with loader:
+            found += [loader.get() for _ in range(10)]
+    assert {type(row) for row in found} == {Row}
+    assert rows(row.number for row in found) == list(range(1, 31))
+
+
+def test_a_source_may_write_to_its_large_arrays_and_still_sees_changes(backend):
+    data = np.zeros((4, 2**14))
+    loader = dw.Loader(data, 4, map=lambda row: row.clip(0, 9, row), workers=1, backend=backend)
+    for epoch in range(3):
+        data[:] = epoch
+        assert [batch.mean() for batch in loader] == [epoch]

@@ -258,3 +258,87 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ImportError, match=r"dataworkers\[ray\]"):
         dw.Loader([], backend="ray")
+
+
+def test_a_fork_gets_batches_of_its_own():
+    done = run_script("""
+        batches = iter(dw.Loader(range(400), 2, map=lambda n: np.full(2**13, n), backend="process"))
+        kept = [next(batches) for _ in range(4)]
+        reading, writing = os.pipe()
+        if not (child := os.fork()):
+            kept[2][:] = -1
+            os.read(reading, 1)
+            os._exit(int(kept[3][:, -1].tolist() != [6, 7]))
+        del kept[3]
+        assert sum(int(batch[:, 0].sum()) for batch in batches) == sum(range(8, 400))
+        os.write(writing, b".")
+        print(os.waitpid(child, 0)[1], kept[2][:, -1])
+    """)
+    assert done.stdout == "0 [4 5]\n", done.stderr
+
+
+def test_shared_memory_is_freed_batch_by_batch_after_a_stop():
+    def allocated():
+        return os.fstat(descriptor).st_blocks * 512 // 2**20
+
+    feed = loader(Items(20, lambda index: np.full(2**17, index)), 1)
+    batches = list(feed)
+    paths = [p for p in Path("/proc/self/fd").iterdir() if p.exists()]
+    inode = int(mapping_of(batches[-1]).split()[4])
+    descriptor = next(int(p.name) for p in paths if p.exists() and p.stat().st_ino == inode)
+    assert feed.stop()
+    assert allocated() >= 19
+    del batches[:-1]
+    assert allocated() == 1
+    assert (batches[0] == 19).all()
+
+
+def test_workers_see_the_command_line(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--scale", "10"])
+    assert (
+        loader([0], map=lambda _: " ".join(__import__("sys").argv)).get() == "train.py --scale 10"
+    )
+
+
+def test_a_mapped_file_that_was_replaced_keeps_its_old_rows(tmp_path):
+    np.save(tmp_path / "data.npy", np.arange(3))
+    mapped = np.load(tmp_path / "data.npy", mmap_mode="r")
+    np.save(tmp_path / "new.npy", np.ones(3))
+    os.replace(tmp_path / "new.npy", tmp_path / "data.npy")
+    assert loader(mapped, 3).get().tolist() == [0, 1, 2]
+
+
+def test_overlapping_windows_are_not_expanded():
+    windows = np.lib.stride_tricks.sliding_window_view(np.arange(2**21), 2**20)[::-1]  # 8 TiB
+    assert np.array_equal(loader(windows, 2, buffer_batches=1).get(), windows[:2])
+
+
+def test_samples_that_collate_consumes_need_no_pickle():
+    feed = loader(range(8), 4, 2, map=lambda _: threading.Lock(), collate=len)
+    assert list(feed) == [4, 4]
+
+
+def test_a_killed_worker_takes_its_programs_with_it(gate, tmp_path):
+    def make(index):
+        (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "100"]).pid))
+        gate.hold()
+
+    feed = loader(Items(1, make))
+    feed.start()
+    gate.wait_for()
+    assert not feed.stop(0.01)
+    until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+def test_a_fetcher_that_cannot_be_handed_over_is_reported(caplog):
+    def fetch(worker_id, batch_size):
+        locks.append(threading.Lock())
+        return np.zeros(1)
+
+    locks = []
+    feed = loader(dw.Fetcher(fetch), buffer_batches=1)
+    feed.get()
+    assert feed.stop()
+    feed.start()
+    feed.get(), feed.get()
+    assert "worker 0 starts over" in caplog.text

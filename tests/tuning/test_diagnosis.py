@@ -107,3 +107,9 @@ def test_a_timeline_that_cannot_be_written_fails_first_and_leaves_nothing_on(tmp
         pytest.fail("the block ran")
     with loader.record_timeline(tmp_path / "a"), pytest.raises(RuntimeError, match="already"):
         loader.record_timeline(tmp_path / "b").__enter__()
+
+
+def test_a_fetcher_that_has_nothing_yet_is_io():
+    calls = itertools.count()
+    source = dw.Fetcher(lambda *_: None if next(calls) % 5 else [0])
+    settled(dw.Loader(source, workers=1), "io")

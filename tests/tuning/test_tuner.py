@@ -61,6 +61,14 @@ def test_it_comes_within_a_tenth_of_the_best_count_in_two_seconds(model, cores, 
     assert 1 <= min(counts) <= max(counts) <= most_workers(cores)
 
 
+@pytest.mark.parametrize("connections", [1, 4])
+def test_it_parks_workers_that_only_queue(connections):
+    counts, _ = simulate(
+        Tuner(2, 2), lambda count: (min(count, connections) / 0.005, 0.05, True), 9
+    )
+    assert connections <= counts[-1] <= 2 * connections
+
+
 def test_nothing_changes_while_the_consumer_is_fed():
     counts, _ = simulate(Tuner(4, 4), lambda count: (100, 0.1, False), 5)
     assert set(counts) == {4}
