@@ -39,6 +39,7 @@ class Feed:
 
     def __init__(self, options: Options) -> None:
         self.name = options.name
+        self._mover = options.mover
         self._stopped = False
         self._stops = 0  # so that a waiting consumer notices a stop that a start has followed
         self._equip(Epochs(options))
@@ -60,7 +61,11 @@ class Feed:
 
     def __del__(self) -> None:
         if hasattr(self, "_crew"):
-            self._crew.dismiss()
+            self.dismiss()
+
+    def dismiss(self) -> None:
+        """End the workers for good. It takes no lock, so a finaliser may call it."""
+        self._crew.dismiss()
 
     @property
     def options(self) -> Options:
@@ -220,6 +225,8 @@ class Feed:
         if self._skips:
             self._log_skips()
         if type(outcome) is Batch:
+            if self._mover is not None:
+                self._mover.hand_over(outcome.value)
             return outcome
         self._wind_down()
         if type(outcome) is Failure:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +17,20 @@ from dataworkers import lifetime
 from dataworkers.errors import EndOfData, FetchTimeout, Stopped
 from dataworkers.feed import Feed
 from dataworkers.messages import Batch
-from dataworkers.options import Backend, Last, Options, seconds, word
+from dataworkers.options import Backend, Last, Options, refuse_keywords, seconds, word
 from dataworkers.pipeline import Pass
 from dataworkers.sequences.buckets import Buckets
 from dataworkers.sequences.lanes import Lanes
 from dataworkers.sequences.pack import Pack
 from dataworkers.sources import classify
 from dataworkers.stats import Stats
+
+if TYPE_CHECKING:  # a default needs Python 3.13, but every checker has this module
+    import typing_extensions
+
+    B = typing_extensions.TypeVar("B", covariant=True, default=Any)
+else:
+    B = TypeVar("B", covariant=True)
 
 _numbers = itertools.count()
 
@@ -41,13 +48,13 @@ class Info:
     """True for real rows."""
 
 
-class Loader:
+class Loader(Generic[B]):
     """Batches from `source`, made ahead of the consumer by workers.
 
     Every row is delivered exactly once in an epoch. With `ordered=True`, the batches are the same
     for any number of workers, except from a `Fetcher`. A delivered batch belongs to the consumer.
     An exception in user code is raised to the consumer, and again on every later read of that
-    epoch. Dropping the loader ends its workers.
+    epoch. Dropping the loader ends its workers. `Loader[B]` tells a type checker what a batch is.
 
     Args:
         source: `Arrays`, `Chunks`, `Fetcher`, an array, an object with `__len__` and
@@ -74,6 +81,7 @@ class Loader:
         timeout: The longest wait for one batch, in seconds. None sets no limit.
         max_skips: How many failed items an epoch may step over.
         prefetch_next_epoch: Start on the next epoch before this one has been delivered.
+        device: A torch device or its name, or a JAX device or sharding, to deliver on.
         name: For errors, threads, logs and the coordinator.
     """
 
@@ -101,14 +109,17 @@ class Loader:
         timeout: float | None = 600.0,
         max_skips: int = 0,
         prefetch_next_epoch: bool = False,
+        device: Any = None,
         name: str | None = None,
+        **unknown: Never,
     ) -> None:
-        given = {key: value for key, value in locals().items() if key not in ("self", "source")}
+        given = {k: v for k, v in locals().items() if k not in ("self", "source", "unknown")}
+        refuse_keywords(unknown, given)
         if name is None:
             given["name"] = f"loader-{next(_numbers)}"
         self._feed = Feed(Options.checked(classify(source), given))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[B]:
         """One epoch. After a `break`, the next loop begins the next epoch.
 
         A `Fetcher` or a one-shot iterator just goes on. So does any source after a timeout, a
@@ -116,11 +127,11 @@ class Loader:
         """
         return _Loop(self._feed, False)
 
-    def with_info(self) -> Iterator[tuple[Any, Info]]:
+    def with_info(self) -> Iterator[tuple[B, Info]]:
         """One epoch, as `(batch, info)`."""
         return _Loop(self._feed, True)
 
-    def get(self, timeout: float | None = None) -> Any:
+    def get(self, timeout: float | None = None) -> B:
         """The next batch. Safe from several threads; starts the workers if they never ran.
 
         Raises:
@@ -131,7 +142,7 @@ class Loader:
         batch = self._feed.read(None, None if timeout is None else seconds("timeout", timeout))
         if batch is None:
             raise EndOfData(f"{self.name} is at the end of an epoch; set_epoch(n) begins another")
-        return batch.value
+        return batch.value  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         """The batches in a whole epoch on this rank. `TypeError` if that cannot be known."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import math
 import numbers
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dataworkers.assembly import nest
+from dataworkers.device import Mover, mover_for
 from dataworkers.machine import launcher_shard, usable_cores
 from dataworkers.sequences.buckets import Buckets
 from dataworkers.sequences.lanes import Lanes
@@ -30,6 +32,21 @@ from dataworkers.sources import (
 Last = Literal["keep", "drop", "pad"]
 Backend = Literal["thread", "process", "ray"]
 MAX_WORKERS = 4096
+_TORCH_NAMES = {
+    "dataset": "pass it first, as the source",
+    "num_workers": "use workers",
+    "drop_last": 'use last="drop"',
+    "collate_fn": "use collate",
+    "batch_sampler": "use batching",
+    "pin_memory": 'use device="cuda"',
+    "pin_memory_device": "use device",
+    "worker_init_fn": "use worker_context",
+    "generator": "use seed",
+    "prefetch_factor": "use buffer_batches",
+    "persistent_workers": "workers always persist",
+    "in_order": "use ordered",
+    "multiprocessing_context": 'use backend="process"',
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +78,7 @@ class Options:
     timeout: float
     max_skips: int
     prefetch_next_epoch: bool
+    mover: Mover | None
     name: str
 
     @classmethod
@@ -95,9 +113,8 @@ class Options:
         values["seed"] = word("seed", values["seed"])
         values["timeout"] = seconds("timeout", values["timeout"], zero=False)
         values["batch_axes"] = _axes(values["batch_axes"])
-        backend = values["backend"]
-        if not isinstance(backend, str) or backend not in ("thread", "process", "ray"):
-            raise ValueError(f'backend must be "thread", "process" or "ray", not {backend!r}')
+        backend = check_backend(values["backend"])
+        values["mover"] = mover_for(values.pop("device"))
         values["workers"], values["tuned"] = _workers(values["workers"], source, backend)
         values["shuffle"], values["shuffle_buffer"] = _shuffle(values["shuffle"], source)
         shard = values.pop("shard")
@@ -212,6 +229,24 @@ def seconds(name: str, value: Any, zero: bool = True) -> float:
     if not (float(value) > 0 or (zero and value == 0)):
         raise ValueError(wanted)
     return float(value)
+
+
+def check_backend(backend: Any) -> str:
+    if not isinstance(backend, str) or backend not in ("thread", "process", "ray"):
+        raise ValueError(f'backend must be "thread", "process" or "ray", not {backend!r}')
+    return backend
+
+
+def refuse_keywords(unknown: Iterable[str], known: Iterable[str]) -> None:
+    for name in unknown:
+        if name in _TORCH_NAMES:
+            raise TypeError(
+                f"{name} is an argument of torch's DataLoader; here, {_TORCH_NAMES[name]}. "
+                "dataworkers.torch.DataLoader takes torch's arguments"
+            )
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
+        raise TypeError(f"Loader has no option {name}; {hint}")
 
 
 def word(name: str, value: Any) -> int:

@@ -1,7 +1,7 @@
 """Sources and waits that many tests share."""
 
 import fcntl
-import importlib
+import importlib.util
 import json
 import os
 import select
@@ -27,6 +27,13 @@ def optional(name):
     if os.environ.get("DATAWORKERS_REQUIRE_EXTRAS"):
         return importlib.import_module(name)
     return pytest.importorskip(name)
+
+
+def installed(*names):
+    """The same for libraries that only another process imports."""
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            optional(name)
 
 
 class Gate:
@@ -163,8 +170,13 @@ def worker_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("dataworkers")]
 
 
-# OpenMP's threads spin, so they crawl beside other tests.
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {
+    **os.environ,
+    "PYTHONPATH": str(ROOT),
+    "OMP_NUM_THREADS": "1",  # its threads spin, so they crawl beside other tests
+    "KERAS_BACKEND": "jax",
+    "HF_HUB_OFFLINE": "1",
+}
 
 
 def script_command(code):
@@ -184,6 +196,8 @@ def assert_same(one, other):
     if isinstance(one, np.ndarray):
         assert (one.dtype, one.shape) == (other.dtype, other.shape)
         assert one.tobytes() == other.tobytes()
+    elif type(one).__name__ == "Tensor":
+        assert_same(one.numpy(), other.numpy())
     elif isinstance(one, dict):
         assert list(one) == list(other)
         assert_same(list(one.values()), list(other.values()))

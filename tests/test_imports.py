@@ -6,9 +6,9 @@ from support import ROOT
 
 LAYERS = [
     "errors", "scope", "messages", "position", "permutation", "machine", "assembly", "sources",
-    "sequences", "options", "work", "plan", "engine", "pipeline", "state",
+    "device", "sequences", "options", "work", "plan", "engine", "pipeline", "state",
     "stats", "epochs", "tuning", "remote", "lifetime",
-    "feed", "loader", "testing", "model", "caffe2", "__init__",
+    "feed", "loader", "testing", "model", "caffe2", "torch", "keras", "__init__",
 ]  # fmt: skip
 THREADLESS = {
     "position",

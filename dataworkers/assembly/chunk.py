@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import axis_per_field, checked_axis
 from dataworkers.assembly.column import numbers_to_array, refuse_masked, widens, widest_dtype
+from dataworkers.assembly.memory import LARGE, aligned_empty
 from dataworkers.errors import BatchError
 
 _ALL = slice(None)
@@ -188,7 +189,12 @@ def join(layout: Layout, parts: Sequence[list[Any]]) -> list[Any]:
     fields: list[Any] = []
     for column, kind in zip(zip(*parts, strict=True), layout[1], strict=True):
         first = column[0]
-        if type(first) is np.ndarray:
+        if type(first) is np.ndarray and first.nbytes * len(column) >= LARGE:
+            shape = list(first.shape)
+            shape[kind.axis] = sum(part.shape[kind.axis] for part in column)
+            out = aligned_empty(tuple(shape), widest_dtype(column))
+            fields.append(np.concatenate(column, kind.axis, out))
+        elif type(first) is np.ndarray:
             joined = np.concatenate(column, kind[0]) if len(column) > 1 else first.copy()
             # concatenate follows the memory order of its inputs
             fields.append(np.ascontiguousarray(joined, widest_dtype(column)))

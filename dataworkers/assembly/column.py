@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import stacking_axis
+from dataworkers.assembly.memory import LARGE, aligned_empty
 from dataworkers.errors import BatchError
 from dataworkers.scope import Indices
 
@@ -188,6 +189,9 @@ def stack(column: Column, axis: int) -> Any:
     if not isinstance(arrays[0], np.ndarray):
         return sys.modules["torch"].stack(list(arrays), axis).contiguous()
     dtype = widest_dtype(arrays)
+    if arrays[0].nbytes * len(arrays) >= LARGE:
+        out = aligned_empty((*shape[:axis], len(arrays), *shape[axis:]), dtype)
+        return np.stack(arrays, axis, out)
     if axis == 0 and dtype.kind != "O":
         return np.array(list(arrays), dtype, order="C")  # several times sooner than np.stack
     return np.ascontiguousarray(np.stack(arrays, axis), dtype)

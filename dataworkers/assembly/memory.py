@@ -14,6 +14,23 @@ _MOST_SPARE_BLOCKS = 32
 _MOST_SPARE_BYTES = 2**29
 
 
+LARGE = 2**17  # bytes; below this, the C allocator reuses memory by itself
+
+
+def _aligned(size: int) -> memoryview:
+    """For vector code, and because JAX adopts no other memory."""
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw.data[start : start + size]
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < LARGE or dtype.kind not in "biufc":
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _aligned(nbytes))
+
+
 class Recycler:
     """Gives out arrays, and takes a block back once nothing refers to it.
 
@@ -22,7 +39,7 @@ class Recycler:
     operations of a deque, and each is in one place at a time.
     """
 
-    smallest = 2**17  # below this, the C allocator reuses memory by itself
+    smallest = LARGE
 
     def __init__(self) -> None:
         self._spare: deque[memoryview] = deque()
@@ -69,9 +86,7 @@ class Recycler:
                 return
 
     def _allocate(self, size: int) -> memoryview:
-        raw = np.empty(size + 64, np.uint8)
-        start = -raw.ctypes.data % 64  # aligned, for vector code and for frameworks to adopt
-        return raw.data[start : start + size]
+        return _aligned(size)
 
     def _discard(self, block: memoryview) -> None:
         pass

@@ -7,7 +7,8 @@ import traceback
 from contextlib import ExitStack
 from typing import Any
 
-from dataworkers.messages import Abandoned, Failure, Job
+from dataworkers.device import Mover
+from dataworkers.messages import Abandoned, Batch, Failure, Fetched, Job
 from dataworkers.scope import Scope, Stage
 from dataworkers.work.recipe import Recipe
 
@@ -32,6 +33,14 @@ class Runner:
 
     def run(self, job: Job, recipe: Any) -> Any:
         """What the job gives, or else a `Failure` or `Abandoned`."""
+        outcome = self._outcome_of(job, recipe)
+        if recipe.mover is not None:
+            if type(outcome) is Fetched:
+                outcome.entries = [_moved(entry, recipe.mover) for entry in outcome.entries]
+            outcome = _moved(outcome, recipe.mover)
+        return outcome
+
+    def _outcome_of(self, job: Job, recipe: Any) -> Any:
         try:
             return job.run(recipe, self.scope)
         except Abandoned:
@@ -56,3 +65,12 @@ class Runner:
 
     def give_up_at(self, deadline: float) -> None:
         """From any thread: end the job in hand by force at `deadline`, if that can be done."""
+
+
+def _moved(entry: Any, mover: Mover) -> Any:
+    try:
+        if type(entry) is Batch:
+            entry.value = mover.move(entry.value)
+    except Exception as error:
+        return Failure.caught(error, "moving a batch to its device")
+    return entry

@@ -27,6 +27,7 @@ THREAD_LIMITS = (
 _LARGEST_HANDOVER = 2**26  # bytes; more would slow every stop
 
 loading = False  # true while this process imports the user's modules as a worker
+batch_memory: Recycler | None = None  # of the worker that this process is
 
 
 class Apply(NamedTuple):
@@ -53,8 +54,9 @@ class HandOver:
 
 class Host:
     def __init__(self, scope: Scope, memory: Recycler) -> None:
+        global batch_memory
         self._runner = Runner(scope)
-        self._memory = memory
+        batch_memory = memory
         self._recipe: Any = None
 
     def load(self, payload: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
@@ -71,7 +73,7 @@ class Host:
             )
         finally:
             loading = False
-        self._recipe.memory = self._memory
+        self._recipe.memory = batch_memory
         _seed_apart()
         return wire.dumps(self._runner.enter(self._recipe))
 

@@ -124,7 +124,7 @@ class RemoteRunner(Runner):
         outcome = self._call(None)
         return outcome if isinstance(outcome, Failure) else None
 
-    def run(self, job: Job, recipe: Any) -> Any:
+    def _outcome_of(self, job: Job, recipe: Any) -> Any:
         if isinstance(job, CallFetcher):
             outcome = self._call(job, "chunk", f"a chunk on worker {self.scope.worker_id}")
             return Fetched([]) if outcome is Abandoned else outcome  # no other worker can redo it
@@ -132,7 +132,7 @@ class RemoteRunner(Runner):
             return self._call(job, "chunk", f"chunk {job.index}")
         if isinstance(job, FetchBatch) and job.results is None:
             return self._call(job, "item", name_items("item", job.indices))
-        outcome = super().run(job, _Relay(recipe, self))
+        outcome = super()._outcome_of(job, _Relay(recipe, self))
         relayed = type(outcome) is Failure and isinstance(outcome.error, _Relayed)
         return outcome.error.args[0] if relayed else outcome
 

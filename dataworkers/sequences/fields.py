@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.column import Column, as_arrays, is_empty_list, widest_dtype
+from dataworkers.assembly.memory import aligned_empty
 from dataworkers.errors import BatchError
 from dataworkers.sources import whole_number
 
@@ -94,7 +95,8 @@ def lay_out(
     model = arrays[0]
     full = (*(shape[::-1] if swapped else shape), *model.shape[1:])
     if isinstance(model, np.ndarray):
-        out = np.zeros(full, widest_dtype(arrays))
+        out = aligned_empty(full, widest_dtype(arrays))
+        out[...] = np.zeros((), out.dtype)
     else:
         out = model.new_zeros(full)
     if value != 0:

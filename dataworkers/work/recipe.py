@@ -43,6 +43,7 @@ class Recipe:
             and self.map is None
             and self.stacks
         )
+        self.mover = options.mover
         self._forget()
 
     def _forget(self) -> None:
@@ -52,11 +53,11 @@ class Recipe:
         self._likely_stacker: Stacker | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("memory", "likely_layout", "_likely_stacker")
+        local = ("memory", "likely_layout", "_likely_stacker", "mover")
         return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, mover=None)
         self._forget()
 
     def stacked(self, scope: Scope) -> tuple[Any, int]:

@@ -13,6 +13,7 @@ from support import (
     holding_at,
     in_thread,
     lists,
+    optional,
     rows,
     source_of,
     through_json,
@@ -258,3 +259,13 @@ def test_a_source_may_write_to_its_large_arrays_and_still_sees_changes(backend):
     for epoch in range(3):
         data[:] = epoch
         assert [batch.mean() for batch in loader] == [epoch]
+
+
+def test_a_device_gets_the_same_structure(backend):
+    torch = optional("torch")
+    samples = [{"tokens": np.arange(n, dtype=">i4"), "name": str(n)} for n in (1, 2)]
+    options = {"collate": dw.Pad(), "device": torch.device("cpu"), "backend": backend}
+    batch = dw.Loader(samples, 2, workers=1, **options).get()
+    assert batch["name"] == ["1", "2"]
+    assert [field.dtype for field in batch["tokens"]] == [torch.int32, torch.int64, torch.bool]
+    assert batch["tokens"].values.tolist() == [[0, 0], [0, 1]]

@@ -1,0 +1,141 @@
+"""Moves finished batches to a torch or JAX device, on the workers and so ahead of the consumer."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import sys
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly import nest
+from dataworkers.errors import BatchError
+
+log = logging.getLogger("dataworkers")
+
+
+def extra(module: str, needed_by: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        message = f'{needed_by} needs {module}: pip install "dataworkers[{module}]"'
+        raise ModuleNotFoundError(message, name=module) from None
+
+
+class Mover:
+    def move(self, batch: Any) -> Any:
+        """Runs on a worker of the loader's own process. Other fields than numbers stay behind."""
+        structure = nest.structure_of(batch)
+        fields = structure.fields(batch)
+        return structure.build(
+            [
+                self._move_field(field, path) if _is_numeric(field) else field
+                for field, path in zip(fields, structure.paths(), strict=True)
+            ]
+        )
+
+    def _move_field(self, field: Any, path: tuple[Any, ...]) -> Any:
+        raise NotImplementedError
+
+    def hand_over(self, batch: Any) -> None:
+        """Runs on the consumer's thread, as it takes the batch."""
+
+
+def _is_numeric(field: Any) -> bool:
+    if isinstance(field, (np.ndarray, np.generic)):
+        return field.dtype.kind in "biufc"
+    return nest.is_tensor(field)
+
+
+def _adoptable(field: Any) -> Any:
+    """The same array, unless it came from user code in a form that frameworks cannot take."""
+    return np.require(np.asarray(field), field.dtype.newbyteorder("="), ["C", "W", "A"])
+
+
+class ToTorch(Mover):
+    def __init__(self, device: Any) -> None:
+        self._torch = sys.modules["torch"]
+        self._device = device
+
+    def _move_field(self, field: Any, path: tuple[Any, ...]) -> Any:
+        tensor = field if nest.is_tensor(field) else self._torch.from_numpy(_adoptable(field))
+        return self._copy(tensor)
+
+    def _copy(self, tensor: Any) -> Any:
+        return tensor.to(self._device)
+
+
+class ToCuda(ToTorch):
+    """Copies through pinned memory on a stream of its own, beside the model's kernels."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__(device)
+        self._stream = self._torch.cuda.Stream(device)
+
+    def _copy(self, tensor: Any) -> Any:
+        if not tensor.is_cpu or tensor.is_sparse:
+            return tensor.to(self._device)
+        with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._stream):
+            # torch reuses the pinned block only once the copy out of it is done.
+            return tensor.pin_memory().to(self._device, non_blocking=True)
+
+    def move(self, batch: Any) -> Any:
+        moved = super().move(batch)
+        self._stream.record_event().synchronize()  # so that any stream may read it
+        return moved
+
+    def hand_over(self, batch: Any) -> None:
+        """Or a freed batch could be overwritten while the consumer's kernels are still queued."""
+        stream = self._torch.cuda.current_stream(self._device)
+        for field in nest.structure_of(batch).fields(batch):
+            if nest.is_tensor(field) and not field.is_sparse:
+                field.record_stream(stream)
+
+
+class ToJax(Mover):
+    def __init__(self, device: Any) -> None:
+        self._jax = sys.modules["jax"]
+        self._device = device
+        # Asked here, as jax.enable_x64 holds only on the thread that entered it.
+        self._wide = bool(self._jax.config.jax_enable_x64)
+        self._warned = False
+
+    def _move_field(self, field: Any, path: tuple[Any, ...]) -> Any:
+        array = _adoptable(field.numpy(force=True) if nest.is_tensor(field) else field)
+        with self._jax.enable_x64(self._wide):
+            self._check_narrowing(array, self._jax.dtypes.canonicalize_dtype(array.dtype), path)
+            return self._jax.device_put(array, self._device).block_until_ready()
+
+    def _check_narrowing(self, array: Any, dtype: Any, path: tuple[Any, ...]) -> None:
+        if dtype == array.dtype:
+            return
+        name, fix = nest.name_field(path), "cast it yourself, or turn on jax_enable_x64"
+        if dtype.kind in "iu":
+            if not np.array_equal(array.astype(dtype), array):
+                raise BatchError(f"{name} holds numbers that do not fit JAX's {dtype}; {fix}")
+        elif not self._warned:
+            self._warned = True
+            log.warning("JAX rounds %s from %s to %s; %s", name, array.dtype, dtype, fix)
+
+
+def mover_for(device: Any) -> Mover | None:
+    if device is None or isinstance(device, Mover):
+        return device
+    jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
+    if jax is not None and isinstance(device, (jax.Device, jax.sharding.Sharding)):
+        return ToJax(device)
+    if isinstance(device, str):
+        torch = extra("torch", f"device={device!r}")
+    elif torch is None or not isinstance(device, torch.device):
+        raise TypeError(
+            'device must be a torch device or its name, such as "cuda:0", a JAX device or '
+            f"sharding, or None, not {device!r}"
+        )
+    try:
+        found = torch.empty(0, device=device).device  # with the index of this thread's current one
+    except Exception as error:
+        raise ValueError(f"torch cannot use device={device!r} here: {error}") from error
+    return ToCuda(found) if found.type == "cuda" else ToTorch(found)

@@ -1,0 +1,83 @@
+import threading
+
+import numpy as np
+import pytest
+from support import KINDS, Items, optional, run_script, source_of
+
+import dataworkers as dw
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_source_delivers_tensors(kind):
+    torch = optional("torch")
+    batches = list(dw.Loader(source_of(kind, 10), 4, device="cpu", workers=1))
+    assert torch.cat(batches).tolist() == list(range(10))
+
+
+@pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_on_the_cpu_nothing_is_copied_or_reused_too_soon(library, kind):
+    module, addresses = optional(library), {}
+
+    def note(batch):
+        addresses[int(batch[0, 0])] = batch.ctypes.data
+        return batch
+
+    device = "cpu" if library == "torch" else module.devices("cpu")[0]
+    source = source_of(kind, 60, lambda index: np.full(2**15, index, np.float32))
+    batches = list(dw.Loader(source, 2, transform=note, device=device))
+    for step, batch in enumerate(batches):
+        address = batch.data_ptr() if library == "torch" else batch.unsafe_buffer_pointer()
+        assert address == addresses[2 * step]
+        assert np.asarray(batch)[:, -1].tolist() == [2 * step, 2 * step + 1]
+
+
+def test_batches_are_moved_on_the_workers(monkeypatch):
+    torch, threads = optional("torch"), set()
+    from_numpy = torch.from_numpy
+    monkeypatch.setattr(
+        torch, "from_numpy", lambda a: threads.add(threading.current_thread()) or from_numpy(a)
+    )
+    assert [b.device.type for b in dw.Loader(np.arange(4), 2, device="meta")] == ["meta"] * 2
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+def test_jax_narrows_nothing_in_silence(caplog):
+    jax = optional("jax")
+    device = jax.devices("cpu")[0]
+    loader = dw.Loader(np.array([1, 2**40]), 1, device=device)
+    assert loader.get().tolist() == [1]
+    with pytest.raises(dw.BatchError, match="do not fit JAX's int32"):
+        loader.get()
+    list(dw.Loader(np.ones(4), 1, device=device, workers=1))
+    assert caplog.text.count("from float64 to float32") == 1
+    with jax.enable_x64(True):
+        assert dw.Loader(np.array([2**40]), 1, device=device).get().tolist() == [2**40]
+
+
+def test_a_wrong_device_is_refused_when_the_loader_is_made():
+    with pytest.raises(TypeError, match="torch device"):
+        dw.Loader(range(3), device=0)
+    optional("torch")
+    with pytest.raises(ValueError, match="cannot use device='cuda:99'"):
+        dw.Loader(range(3), device="cuda:99")
+
+
+@pytest.mark.parametrize("use", ["import dataworkers.torch", "dw.Loader([], device='cpu')"])
+def test_a_missing_extra_is_named(use):
+    done = run_script(f"sys.modules['torch'] = None; {use}")
+    assert 'pip install "dataworkers[torch]"' in done.stderr
+
+
+def test_cuda_batches_keep_their_values_while_the_consumers_stream_lags():
+    torch = optional("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    source = Items(400, lambda index: np.full(2**18, index, np.float32))
+    busy, sums = torch.eye(4096, device="cuda"), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in dw.Loader(source, 4, device="cuda"):
+            busy @ busy
+            sums.append(batch.double().mean(1))
+        assert torch.cat(sums).tolist() == list(range(400))
