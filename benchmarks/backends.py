@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import os
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -21,7 +22,8 @@ from workloads import Large, PurePython, Tiny, Workload
 
 import dataworkers as dw
 
-ROUNDS = 5
+ROUNDS = 9
+WORKERS = ((1, "thread"), (2, "thread"), (2, "process"))
 
 
 def interleaved(ways: dict[str, Callable[[], float]]) -> dict[str, tuple[float, float]]:
@@ -80,10 +82,18 @@ def step() -> None:
             loader.get()
             return seconds_per_step()
 
+    def beside_a_stranger() -> float:
+        with subprocess.Popen([sys.executable, "-c", "while True: sum(range(99))"]) as stranger:
+            try:
+                return seconds_per_step()
+            finally:
+                stranger.kill()
+
     ways = {
         "alone": seconds_per_step,
         "beside a busy thread": lambda: beside("thread"),
         "beside a busy process": lambda: beside("process"),
+        "beside an unrelated busy program": beside_a_stranger,
     }
     print("| a training step | takes | against alone |\n|---|---|---|")
     for name, (seconds, ratio) in interleaved(ways).items():
@@ -93,7 +103,7 @@ def step() -> None:
 def threads() -> None:
     print(f"| Python {sys.version.split()[0]}{sys.abiflags} | rows/s | against a plain loop |")
     print("|---|---|---|")
-    options = {f"workers={count}": {"workers": count} for count in (1, 2)}
+    options = {f"{n} workers, {b}": {"workers": n, "backend": b} for n, b in WORKERS}
     for name, (median, ratio) in rates(PurePython(), **options).items():
         print(f"| {name} | {median:,.0f} | {ratio:.2f}x |")
 

@@ -69,16 +69,16 @@ def draw(everything: dict[str, Results], path: str) -> None:
 
     columns = min(len(everything), 2)
     rows = -(-len(everything) // columns)
-    figure = Figure((5 * columns, 1.7 * rows), layout="constrained")
+    figure = Figure((5 * columns, 1.9 * rows), layout="constrained")
     for number, (name, results) in enumerate(everything.items(), 1):
         best: dict[str, float] = {}
         for (library, _), runs in results.items():
             best[library] = max(best.get(library, 0), medians(runs).rate)
         axes: Any = figure.add_subplot(rows, columns, number)
-        colours = ["#1769aa" if library == "dataworkers" else "#b0b7bf" for library in best]
+        colours = ["#1769aa" if "dataworkers" in library else "#b0b7bf" for library in best]
         bars = axes.barh(list(best), list(best.values()), color=colours)
         axes.bar_label(bars, [f"{rate:,.0f}" for rate in best.values()], padding=3, fontsize=9)
-        axes.set(xticks=[], xlim=(0, 1.25 * max(best.values())), ylim=(5.6, -0.6))
+        axes.set(xticks=[], xlim=(0, 1.25 * max(best.values())), ylim=(len(LIBRARIES) - 0.4, -0.6))
         axes.set_title(f"{WORKLOADS[name].title} (rows/s)", loc="left", fontsize=11)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=90)
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart")
     arguments = parser.parse_args()
-    preload(["dataworkers", "torch", "torchdata.nodes", "grain", "spdl.pipeline", "PIL.Image"])
+    preload(["dataworkers.torch", "torchdata.nodes", "grain", "spdl.pipeline", "PIL.Image"])
     everything = {}
     for name in arguments.workloads or WORKLOADS:
         everything[name] = compare(name, arguments.rounds)

@@ -94,8 +94,19 @@ def torch(workload: Workload) -> Ways:
             make, workers, batched
         )
         for workers, batched in itertools.product(workload.workers, (False, True))
-        if batched or not isinstance(workload, Gather)
     }
+
+
+def drop_in(workload: Workload) -> Ways:
+    """Our DataLoader, used as torch's usually is."""
+    from dataworkers.torch import DataLoader
+
+    def make(workers: int) -> Epochs:
+        options: Any = {"num_workers": workers, "persistent_workers": workers > 0}
+        options["backend"] = "process" if workload.processes else "thread"
+        return DataLoader(workload, workload.batch_size, workload.shuffle, **options).__iter__
+
+    return {f"{workers} workers": functools.partial(make, workers) for workers in workload.workers}
 
 
 def torchdata(workload: Workload) -> Ways:
@@ -167,6 +178,7 @@ def _each(make: Callable[[int, bool], Epochs], workload: Workload, counts: Itera
 
 LIBRARIES: dict[str, Callable[[Workload], Ways]] = {
     "dataworkers": dataworkers,
+    "dataworkers.torch": drop_in,
     "torch": torch,
     "torchdata": torchdata,
     "Grain": grain,

@@ -28,6 +28,7 @@ class Use(enum.IntEnum):
     BUFFER_REST = 2
     POOL = 3
     BUCKETS = 4
+    GLOBALS = 5
 
 
 def make_key(use: Use, *numbers: int) -> int:

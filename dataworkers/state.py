@@ -25,7 +25,6 @@ def save(pipeline: Pipeline, position: Position) -> dict[str, Any]:
     options = pipeline.options
     bookmark = position.bookmark
     state = {
-        "format": FORMAT,
         **_identity(pipeline, position.length),
         "owner": _owner(options) if options.per_rank and position.step else None,
         "epoch": position.epoch,
@@ -39,12 +38,16 @@ def save(pipeline: Pipeline, position: Position) -> dict[str, Any]:
         "stream": bookmark and [bookmark.place, _encode(bookmark.state)],
         "opening": _encode(list(position.opening.states)),
     }
+    return sealed(state)
+
+
+def sealed(state: dict[str, Any]) -> dict[str, Any]:
+    state = {"format": FORMAT, **state}
     return {**json.loads(json.dumps(state)), "checksum": _checksum(state)}
 
 
-def load(pipeline: Pipeline, state: Any) -> Position:
-    options, length = pipeline.options, pipeline.source_length()
-    identity = _identity(pipeline, length)
+def check(state: Any, identity: dict[str, Any]) -> None:
+    """Refuse a state that is damaged, newer, or from a loader of another `identity`."""
     _check_intact(state)
     for key, own in identity.items():
         if state.get(key) != own:
@@ -52,6 +55,11 @@ def load(pipeline: Pipeline, state: Any) -> Position:
                 f"the state was saved with {key}={state.get(key)!r}, but this loader has "
                 f"{key}={own!r}; build the loader as it was when the state was saved"
             )
+
+
+def load(pipeline: Pipeline, state: Any) -> Position:
+    options, length = pipeline.options, pipeline.source_length()
+    check(state, _identity(pipeline, length))
     try:
         position = Position(state["epoch"], state["began"], state["step"], length=length)
         if state["skips"] and state["skips"][0] == options.rank:

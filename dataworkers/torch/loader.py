@@ -1,0 +1,144 @@
+"""`DataLoader`, the public handle."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.utils import data
+
+from dataworkers.options import Backend, check_backend
+from dataworkers.stats import Stats
+from dataworkers.torch import progress
+from dataworkers.torch.epoch import Engine, Epoch, generators_of, samplers_of
+from dataworkers.torch.progress import Progress
+
+Sample = TypeVar("Sample", covariant=True)
+_RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+
+def _caller_is_lightning() -> bool:
+    return str(sys._getframe(2).f_globals.get("__name__")).endswith(".utilities.combined_loader")
+
+
+class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
+    """torch's DataLoader, with its arguments and its batches, on the dataworkers engine.
+
+    It adds `state_dict`, `load_state_dict`, `stats`, and `backend`: workers are threads unless
+    that is "process" or "ray". docs/torch.md lists every difference.
+    """
+
+    def __init__(
+        self,
+        dataset: data.Dataset[Sample],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        backend: Backend = "thread",
+    ) -> None:
+        given = {k: v for k, v in locals().items() if k not in ("self", "backend", "__class__")}
+        check_backend(backend)
+        if isinstance(dataset, (data.IterDataPipe, data.MapDataPipe)):
+            raise TypeError("DataPipes shard and seed through torch's own DataLoader; use that")
+        super().__init__(**given)
+        if not num_workers and (timeout or backend != "thread"):
+            name = "timeout" if timeout else "backend"
+            warnings.warn(f"{name} has no effect with num_workers=0", stacklevel=2)
+        if multiprocessing_context is not None:
+            remedy = 'backend="process" gives new interpreters, as "spawn" does'
+            warnings.warn(f"multiprocessing_context has no effect; {remedy}", stacklevel=2)
+        if pin_memory_device:
+            remedy = "memory is pinned for the current accelerator"
+            warnings.warn(f"pin_memory_device has no effect; {remedy}", stacklevel=2)
+        self.backend = backend
+        self._progress = Progress()
+        self._engine: Engine | None = None
+        # A guess until the first epoch shows it.
+        self._draws_globally = any(
+            isinstance(part, _RANDOM) and part.generator is None for part in samplers_of(self)
+        )
+
+    def check_worker_number_rationality(self) -> None:
+        """More threads than cores is right for slow storage."""
+
+    def __iter__(self) -> Iterator[Any]:
+        run = self._progress
+        if run.base_seed is not None and run.latest is None:  # it was begun, and not loaded
+            unused = not run.done.spans()  # Lightning makes some iterators only to drop them
+            run = self._progress = Progress(run.epoch, run.seed) if unused else run.following()
+        if run.base_seed is None:
+            run.latest = None
+            if run.seed is None or not self.persistent_workers:
+                run.base_seed = int(
+                    torch.empty((), dtype=torch.int64).random_(generator=self.generator)
+                )
+            else:
+                run.base_seed = run.seed
+        if run.seed is None:
+            run.seed = run.base_seed
+        if self._engine is None or not self.persistent_workers:
+            self._engine = Engine(self, run.seed, run.base_seed)
+        # A resumed Trainer may skip a validation, and its draws, so there the order avoids them.
+        return Epoch(self, self._engine, run, keyed=run.epoch > 0 and _caller_is_lightning())
+
+    def stats(self) -> Stats:
+        """Of the latest epoch, or with `persistent_workers` of all. A row here is a batch."""
+        return (self._engine or Engine(self, 0, 0)).core.stats()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the latest iterator has delivered, as plain JSON."""
+        generators = generators_of(self)
+        if not self._draws_globally:
+            generators[0] = None
+        latest = self._progress.latest or progress.note(generators)
+        return progress.save(self._progress, latest, self._identity())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next loop finishes the saved epoch.
+
+        If the order is drawn from torch's global generator, that is put back as it was when the
+        state was saved, so that later epochs are the same too.
+        """
+        run = progress.load(state, self._identity())
+        # Lightning counts an epoch as over at its last batch, and never runs the empty rest.
+        if _caller_is_lightning():
+            with contextlib.suppress(TypeError):
+                run = run.following() if run.done.prefix >= len(self) else run
+        if run.base_seed is None:
+            progress.restore(generators_of(self), run.latest or [])
+        self._progress, self._engine = run, None
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            "source": "torch DataLoader",
+            "length": len(self.dataset) if isinstance(self.dataset, Sized) else None,
+            "batch_size": getattr(self.batch_sampler, "batch_size", None),
+            "generators": len(generators_of(self)) - 1,
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engine": None}
+
+    def __repr__(self) -> str:
+        return (
+            f"<dataworkers DataLoader of {type(self.dataset).__name__}: batch_size="
+            f"{self.batch_size}, num_workers={self.num_workers}, backend={self.backend!r}>"
+        )

@@ -1,0 +1,100 @@
+"""What code written for torch's worker processes expects, given to it on threads."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+from torch.utils.data._utils import worker as torch_worker
+
+
+class _Visible(threading.local):
+    info: Any = None
+
+
+visible = _Visible()  # what `get_worker_info` gives on this thread
+_initialising = threading.Lock()
+
+
+def _get_worker_info() -> Any:
+    names = globals()  # those of torch's module, once this code is torch's function's
+    return names["_dataworkers_visible"].info or names["_worker_info"]
+
+
+# torch keeps one WorkerInfo for the whole process, and datasets import the function by name. So
+# its code is replaced, by code that differs only on threads that have an info of their own.
+vars(torch_worker)["_dataworkers_visible"] = visible
+torch_worker.get_worker_info.__code__ = _get_worker_info.__code__
+
+
+def make_info(worker_id: int, count: int, base_seed: int, dataset: Any) -> Any:
+    return torch_worker.WorkerInfo(
+        id=worker_id, num_workers=count, seed=base_seed + worker_id, dataset=dataset
+    )
+
+
+@contextlib.contextmanager
+def showing(info: Any) -> Iterator[None]:
+    outer, visible.info = visible.info, info
+    try:
+        yield
+    finally:
+        visible.info = outer
+
+
+def own_copy(dataset: Any, copies: dict[int, Any] | None = None) -> Any:
+    """A copy that shares the data, so that a handle which a worker opens and sets is its own.
+
+    One with a `__del__` is not copied, as the copy's would close what the original uses.
+    """
+    copies = {} if copies is None else copies
+    kind: Any = type(dataset)
+    plain = not any(vars(base).get("__slots__") for base in kind.__mro__)
+    if not plain or kind.__new__ is not object.__new__ or hasattr(kind, "__del__"):
+        return dataset
+    if id(dataset) not in copies:
+        copy = copies[id(dataset)] = object.__new__(kind)
+        for name, value in getattr(dataset, "__dict__", {}).items():
+            if isinstance(value, Dataset):  # as in Subset and ConcatDataset
+                value = own_copy(value, copies)
+            elif type(value) is list and value and isinstance(value[0], Dataset):
+                value = [own_copy(member, copies) for member in value]
+            vars(copy)[name] = value
+    return copies[id(dataset)]
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed([seed % 2**32, seed >> 32, 1])  # without the 1, it would repeat Python's draws
+    torch.default_generator.manual_seed(seed)
+
+
+def initialise_thread(worker_init_fn: Callable[[int], object], info: Any) -> None:
+    """Undoes any seeding: threads share the generators, and every epoch would draw alike."""
+    with _initialising, showing(info):
+        python, numpy, own = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        try:
+            worker_init_fn(info.id)
+            seeded = (
+                random.getstate() != python
+                or pickle.dumps(np.random.get_state()) != pickle.dumps(numpy)
+                or not torch.equal(torch.get_rng_state(), own)
+            )
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(own)
+    if seeded:
+        warnings.warn(
+            "worker_init_fn seeded a global random generator, which threads share, so that was "
+            'undone. For repeatable draws use dw.rng(), or pass backend="process"',
+            stacklevel=1,
+        )

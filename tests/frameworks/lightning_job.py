@@ -1,0 +1,62 @@
+"""Fits and validates, then resumes from three checkpoints. Each rank writes the batches it saw."""
+
+import json
+import sys
+from pathlib import Path
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from dataworkers.torch import DataLoader
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(1, 1))
+        self.trained, self.validated = [], []
+
+    def training_step(self, batch):
+        self.trained.append([self.current_epoch, batch.tolist()])
+        return self.layer(batch[:, None].float()).square().mean()
+
+    def validation_step(self, batch):
+        self.validated += batch.tolist()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-4)
+
+
+def run(folder, devices, seed, resume=None):
+    lightning.seed_everything(seed)
+    every = {"save_top_k": -1, "dirpath": folder, "auto_insert_metric_name": False}
+    savers = [
+        ModelCheckpoint(filename="step-{step}", every_n_train_steps=1, **every),
+        ModelCheckpoint(filename="epoch-{epoch}", every_n_epochs=1, **every),
+    ]
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=devices,
+        max_epochs=3,
+        callbacks=[] if resume else savers,
+        enable_checkpointing=not resume,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        logger=False,
+    )
+    model, validation = Model(), DataLoader(range(10), 2, num_workers=1)
+    train = DataLoader(range(16), 4 // devices, shuffle=True, num_workers=2)
+    trainer.fit(model, train, validation, ckpt_path=resume and folder / f"{resume}.ckpt")
+    assert type(trainer.train_dataloader) is DataLoader
+    model.validated.clear()
+    trainer.validate(model, validation, verbose=False)
+    return trainer.global_rank, {"trained": model.trained, "validated": model.validated}
+
+
+if __name__ == "__main__":
+    folder, devices = Path(sys.argv[1]), int(sys.argv[2])
+    rank, whole = run(folder, devices, 0)
+    # Lightning's DistributedSampler takes its seed from seed_everything.
+    runs = {name: run(folder, devices, 2 - devices, name)[1] for name in sys.argv[3:]}
+    (folder / f"{rank}.json").write_text(json.dumps({"whole": whole, **runs}))

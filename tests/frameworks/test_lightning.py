@@ -1,0 +1,39 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ENVIRONMENT, installed, loopback_only
+
+STEPS_DONE = {"step-6": 6, "step-8": 8}  # in the middle of an epoch, and on its last batch
+
+
+@pytest.mark.timeout(180)
+@pytest.mark.parametrize("devices", [1, 2])
+def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices):
+    installed("lightning")
+    job = Path(__file__).with_name("lightning_job.py")
+    command = loopback_only([sys.executable, job, tmp_path, str(devices), *STEPS_DONE, "epoch-0"])
+    network = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+    subprocess.run(command, env=ENVIRONMENT | network, cwd=tmp_path, check=True)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(devices)]
+
+    orders = [
+        [
+            row
+            for runs in ranks
+            for n, rows in runs["whole"]["trained"]
+            if n == epoch
+            for row in rows
+        ]
+        for epoch in range(3)
+    ]
+    assert all(sorted(order) == list(range(16)) for order in orders)
+    assert orders[0] != orders[1] != orders[2]
+    assert sorted(row for runs in ranks for row in runs["whole"]["validated"]) == list(range(10))
+    for runs in ranks:
+        for name, steps in STEPS_DONE.items():
+            assert runs[name]["trained"] == runs["whole"]["trained"][steps:], name
+        # From the end of an epoch Lightning loads no loader's state, so only the steps must agree.
+        assert [epoch for epoch, _ in runs["epoch-0"]["trained"]] == [1] * 4 + [2] * 4
