@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ENVIRONMENT, ROOT, loopback_only, optional
+from support import ENVIRONMENT, ROOT, installed, loopback_only, optional
 
 import dataworkers as dw
 
@@ -90,12 +90,41 @@ def test_ddp_resumes_after_sigkill_to_the_same_weights(tmp_path):
 
 
 def test_the_gru_learns_from_buckets():
-    optional("torch")
+    installed("torch")
     baseline, reached = numbers_after("error rate", run_example("bucketed_gru.py", "--epochs=1"))
     assert reached < 0.7 * baseline
 
 
 def test_the_language_model_learns_from_lanes():
-    optional("torch")
+    installed("torch")
     output = run_example("stateful_lm.py", "--epochs=1")
     assert numbers_after("validation loss", output)[0] < 0.7 * numbers_after("baseline:", output)[0]
+
+
+def test_the_jax_step_learns_and_compiles_once():
+    installed("jax")
+    output = run_example("jax_step.py")
+    assert numbers_after("accuracy", output)[-1] > 0.95
+    assert output.count("on 1001 rows") == 3
+    assert "compilations: 1" in output
+
+
+def test_keras_learns():
+    installed("jax", "keras")
+    assert numbers_after("accuracy", run_example("keras_fit.py"))[2] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "needs", "output"),
+    [
+        ("jpeg_folder", "PIL", "(16, 48, 48, 3), (1, 48, 48, 3)]\nskipped ['7.jpg']"),
+        ("parquet", "pyarrow", "(10, 100): 1000 different rows"),
+        ("hdf5", "h5py", "(10, 100, 3): 1000 different rows"),
+        ("memory_map", "numpy", "(10, 100, 3): 1000 different rows"),
+        ("hugging_face", "datasets", "(100, 7): 1000 different rows"),
+        ("http_store", "numpy", "(100, 10, 3): 1000 different rows"),
+    ],
+)
+def test_the_recipes_deliver_their_rows(name, needs, output):
+    installed(needs)
+    assert output in run_example(f"recipes/{name}.py")

@@ -1,0 +1,39 @@
+"""A slow object store. Each worker keeps a connection, and workers are added while they help."""
+
+import contextlib
+import threading
+import time
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+
+import dataworkers as dw
+
+
+class SlowStore(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self) -> None:
+        time.sleep(0.02)
+        body = np.full(3, int(self.path[1:])).tobytes()
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+
+
+def download(key: int) -> np.ndarray:
+    connection = dw.context().resource
+    connection.request("GET", f"/{key}")
+    return np.frombuffer(connection.getresponse().read(), np.int64)
+
+
+ThreadingHTTPServer.request_queue_size = 64
+with ThreadingHTTPServer(("127.0.0.1", 0), SlowStore) as server:
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+    def connect(worker_id: int) -> contextlib.closing[HTTPConnection]:
+        return contextlib.closing(HTTPConnection("127.0.0.1", server.server_port, timeout=10))
+
+    with dw.Loader(range(1000), 10, map=download, worker_context=connect, shuffle=True) as loader:
+        rows = np.stack(list(loader))
+    print(f"{rows.shape}: {len(np.unique(rows))} different rows\n{loader.stats()}")
+    server.shutdown()
