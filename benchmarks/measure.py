@@ -98,4 +98,7 @@ def _status(pid: int, key: str, file: str = "status") -> int:
 
 
 def _private_bytes(pid: int) -> int:
-    return _status(pid, "Private_Dirty", "smaps_rollup")
+    try:
+        return _status(pid, "Private_Dirty", "smaps_rollup")
+    except (ProcessLookupError, FileNotFoundError):  # a helper that has just ended
+        return 0

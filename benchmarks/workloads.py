@@ -134,7 +134,7 @@ class PurePython(Workload):
     def __getitem__(self, index: int) -> tuple[Any, int]:
         value = index
         for step in range(8000):
-            value = (value * 31 + step) % 1009
+            value = (value * 31 + step) % 251  # small, so no two threads count its references
         return np.full(16, value, np.float32), index
 
     def limit(self, bare_rate: float, cores: int) -> float:

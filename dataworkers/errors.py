@@ -26,3 +26,7 @@ class WorkerError(RuntimeError):
 
 class StateError(ValueError):
     """A state cannot be saved or loaded exactly."""
+
+
+class TraceError(TypeError):
+    """A function does something that a net cannot record."""

@@ -128,3 +128,9 @@ def test_keras_learns():
 def test_the_recipes_deliver_their_rows(name, needs, output):
     installed(needs)
     assert output in run_example(f"recipes/{name}.py")
+
+
+def test_serving_from_an_export_equals_training():
+    output = run_example("train_then_serve.py")
+    assert numbers_after("accuracy", output)[0] > 0.97
+    assert "the same as in training: True" in output

@@ -8,7 +8,8 @@ LAYERS = [
     "errors", "scope", "messages", "position", "permutation", "machine", "assembly", "sources",
     "device", "sequences", "options", "work", "plan", "engine", "pipeline", "state",
     "stats", "epochs", "tuning", "remote", "lifetime",
-    "feed", "loader", "testing", "model", "caffe2", "torch", "keras", "__init__",
+    "feed", "loader", "testing", "tracing", "planning",
+    "model", "caffe2", "torch", "keras", "__init__",
 ]  # fmt: skip
 THREADLESS = {
     "position",
@@ -45,3 +46,12 @@ def test_pure_logic_knows_nothing_of_threads():
     users = {layer for layer, name in imports() if name.split(".")[0] in ("threading", "queue")}
     assert "engine" in users
     assert not users & THREADLESS
+
+
+def test_traced_nets_know_nothing_of_the_engine():
+    used = {
+        name.split(".")[1]
+        for layer, name in imports()
+        if layer in ("tracing", "planning") and name.startswith("dataworkers.")
+    }
+    assert used == {"tracing", "planning", "assembly", "errors", "scope"}

@@ -41,7 +41,9 @@ class Recycler:
 
     smallest = LARGE
 
-    def __init__(self) -> None:
+    def __init__(self, exact: bool = False) -> None:
+        """Unless it is `exact`, it rounds sizes up, so that nearly equal ones share blocks."""
+        self._exact = exact
         self._spare: deque[memoryview] = deque()
         self._leases: dict[int, weakref.ref[Any]] = {}
 
@@ -49,7 +51,7 @@ class Recycler:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < self.smallest or dtype.hasobject:
             return np.empty(shape, dtype)
-        grain = 1 << (nbytes.bit_length() - 4)  # so that batches of nearly one size share blocks
+        grain = 1 if self._exact else 1 << (nbytes.bit_length() - 4)
         block = self._block(-(-nbytes // grain) * grain)
         # NumPy makes the base of a view the first array that does not itself view an array.
         lease = np.frombuffer(block, np.uint8)

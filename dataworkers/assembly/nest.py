@@ -18,6 +18,12 @@ _IMMUTABLE = PLAIN_NUMBERS | {str, bytes, type(None)}
 _MAX_DEPTH = 64
 
 
+class StandIn:
+    """Takes an array's place in a nest."""
+
+    __slots__ = ()
+
+
 def is_tensor(value: object) -> bool:
     # If torch was never imported, nothing can be a tensor.
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
@@ -58,7 +64,7 @@ def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
 
 
 def _is_opaque(value: Any) -> bool:
-    if isinstance(value, (list, *NUMBERS)) or is_array(value):
+    if isinstance(value, (list, StandIn, *NUMBERS)) or is_array(value):
         return False
     return members(value) is None
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from dataworkers.assembly.nest import snapshot
 from dataworkers.model.coordinator import net_of
-from dataworkers.model.net import Net, Workspace
+from dataworkers.model.net import Net
+from dataworkers.model.workspace import Workspace
 from dataworkers.sources import whole_number
 
 __all__ = [

@@ -1,0 +1,1 @@
+"""Records NumPy functions as graphs of ops, and saves and exports them."""

@@ -1,0 +1,280 @@
+"""What an op can be: each function's operands, options, Python source and result shape.
+
+The source is the only definition of what an op does. It is made of nothing but this file's text
+and options that passed `check`, so an archive cannot put code into it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+Options = Mapping[str, Any]
+
+UFUNCS = {
+    value.__name__: value
+    for value in vars(np).values()
+    if isinstance(value, np.ufunc) and value.nout == 1 and value.signature is None
+}
+REDUCTIONS = ("sum", "prod", "mean", "std", "var", "min", "max", "any", "all", "argmin", "argmax")
+DTYPES = frozenset(np.dtype(order + code).str for code in "?bBhHiIqQefdFD" for order in "<>")
+WHOLE = ("slice", None, None, None)
+PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (bool, float, complex) or (type(value) is int and abs(value) < 2**1023)
+
+
+def literal(value: Any) -> str:
+    if type(value) is complex:
+        return f"complex({literal(value.real)}, {literal(value.imag)})"
+    if type(value) is float and not math.isfinite(value):
+        return f'float("{value}")'
+    return repr(value)
+
+
+def _whole(value: Any) -> bool:
+    return type(value) is int and abs(value) < 2**63
+
+
+def _wholes(value: Any) -> bool:
+    return type(value) is tuple and all(map(_whole, value))
+
+
+def _index_entry(entry: Any) -> bool:
+    """An int, None, "...", ("slice", start, stop, step) or ("list", *ints)."""
+    if type(entry) is not tuple:
+        return entry is None or entry == "..." or _whole(entry)
+    if entry[:1] == ("slice",):
+        return len(entry) == 4 and all(end is None or _whole(end) for end in entry[1:])
+    return entry[:1] == ("list",) and len(entry) > 1 and _wholes(entry[1:])
+
+
+_VALID: dict[str, Callable[[Any], bool]] = {
+    "axis": lambda value: value is None or _whole(value) or _wholes(value),
+    "axes": _wholes,
+    "shape": _wholes,
+    "decimals": _whole,
+    "ddof": _whole,
+    "keepdims": lambda value: type(value) is bool,
+    "dtype": lambda value: type(value) is str and value in DTYPES,
+    "order": lambda value: value in ("C", "F", "A", "K"),
+    "mode": lambda value: value in PAD_MODES,
+    "pad_width": lambda value: type(value) is tuple and all(map(_wholes, value)),
+    "index": lambda value: type(value) is tuple and all(map(_index_entry, value)),
+}
+
+
+def _index_source(index: Sequence[Any]) -> str:
+    def entry_source(entry: Any) -> str:
+        if type(entry) is not tuple:
+            return str(entry)
+        if entry[0] == "list":
+            return str(list(entry[1:]))
+        ends = ["" if end is None else str(end) for end in entry[1:]]
+        return ":".join(ends if ends[2] else ends[:2])
+
+    return ", ".join(map(entry_source, index)) or "()"
+
+
+def by_axis(index: Sequence[Any], ndim: int) -> list[Any]:
+    """An index's entry for each axis of the array."""
+    entries = [entry for entry in index if entry is not None]
+    at = entries.index("...") if "..." in entries else len(entries)
+    missing = ndim - len(entries) + (at < len(entries))
+    return [*entries[:at], *[WHOLE] * missing, *entries[at + 1 :]]
+
+
+def _hollow(shape: Shape) -> NDArray[np.bool_]:
+    """An array of any size that takes no memory, for NumPy to work out a view's shape."""
+    return np.broadcast_to(np.False_, shape)
+
+
+def _axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for {ndim} dimensions")
+    return axis % ndim
+
+
+def _broadcast(shapes: list[Shape], options: Options) -> Shape:
+    return np.broadcast_shapes(*shapes)
+
+
+def _indexed(shapes: list[Shape], options: Options) -> Shape:
+    index = options["index"]
+    lists = [entry for entry in index if type(entry) is tuple and entry[0] == "list"]
+    if lists and len(lists) + sum(type(entry) is int for entry in index) > 1:
+        raise ValueError("a list index can stand only beside slices; index in two steps")
+
+    def shape_with(stand_in: slice) -> Shape:
+        plain = [
+            ...
+            if e == "..."
+            else e
+            if type(e) is not tuple
+            else stand_in
+            if e in lists
+            else slice(*e[1:])
+            for e in index
+        ]
+        return np.shape(_hollow(shapes[0])[tuple(plain)])
+
+    whole = shape_with(slice(None))
+    if not lists:
+        return whole
+    pairs = zip(whole, shape_with(slice(0)), strict=True)
+    return tuple(size if size == emptied else len(lists[0]) - 1 for size, emptied in pairs)
+
+
+def _assigned(shapes: list[Shape], options: Options) -> Shape:
+    target, value = _indexed(shapes, options), shapes[1]
+    while len(value) > len(target) and value[0] == 1:
+        value = value[1:]
+    np.broadcast_to(_hollow(value), target)
+    return shapes[0]
+
+
+def _reduced(shapes: list[Shape], options: Options) -> Shape:
+    (shape,), axis = shapes, options.get("axis")
+    given = range(len(shape)) if axis is None else axis if type(axis) is tuple else (axis,)
+    axes = {_axis(each, len(shape)) for each in given}
+    if options.get("keepdims"):
+        return tuple(1 if n in axes else size for n, size in enumerate(shape))
+    return tuple(size for n, size in enumerate(shape) if n not in axes)
+
+
+def _concatenated(shapes: list[Shape], options: Options) -> Shape:
+    axis = _axis(options["axis"], len(shapes[0]))
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise ValueError(f"the shapes {shapes} differ outside axis {axis}")
+    return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+
+
+def _stacked(shapes: list[Shape], options: Options) -> Shape:
+    axis = _axis(options["axis"], len(shapes[0]) + 1)
+    return _concatenated([(*shape[:axis], 1, *shape[axis:]) for shape in shapes], {"axis": axis})
+
+
+def _taken(shapes: list[Shape], options: Options) -> Shape:
+    (shape, indices), axis = shapes, options["axis"]
+    if axis is None:
+        return indices
+    axis = _axis(axis, len(shape))
+    return (*shape[:axis], *indices, *shape[axis + 1 :])
+
+
+def _padded(shapes: list[Shape], options: Options) -> Shape:
+    pairs = list(zip(shapes[0], options["pad_width"], strict=True))
+    if any(min(widths) < 0 for _, widths in pairs):
+        raise ValueError("pad widths cannot be negative")
+    return tuple(size + before + after for size, (before, after) in pairs)
+
+
+def _multiplied(shapes: list[Shape], options: Options) -> Shape:
+    left, right = shapes
+    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
+        raise ValueError(f"matrices of shapes {left} and {right} cannot be multiplied")
+    columns = right[-1:] if len(right) > 1 else ()
+    return (*np.broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *columns)
+
+
+class Function(NamedTuple):
+    template: str  # {0} is an operand, {all} all of them, and {keywords} the other options
+    operands: int | None  # None for one or more
+    shape: Callable[[list[Shape], Options], Shape]
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    keeps_dtype: bool = False
+
+
+def _first(shapes: list[Shape], options: Options) -> Shape:
+    return shapes[0]
+
+
+def _reshaped(shapes: list[Shape], options: Options) -> Shape:
+    return np.shape(_hollow(shapes[0]).reshape(options["shape"]))
+
+
+def _transposed(shapes: list[Shape], options: Options) -> Shape:
+    return np.shape(_hollow(shapes[0]).transpose(options["axes"]))
+
+
+FUNCTIONS = {
+    **{
+        name: Function(
+            f"np.{name}({{all}}, {{keywords}})", ufunc.nin, _broadcast, (), ("dtype", "order")
+        )
+        for name, ufunc in UFUNCS.items()
+    },
+    **{
+        name: Function(
+            f"{{0}}.{name}({{keywords}})", 1, _reduced, (), ("axis", "dtype", "keepdims", "ddof")
+        )
+        for name in REDUCTIONS
+    },
+    "alias": Function("{0}", 1, _first),
+    "pow": Function("{0} ** {1}", 2, _broadcast),  # the operator rounds otherwise than np.power
+    "clip": Function("{0}.clip({1}, {2}, {keywords})", 3, _broadcast),
+    "where": Function("np.where({all})", 3, _broadcast),
+    "round": Function("{0}.round({keywords})", 1, _first, ("decimals",)),
+    "full_like": Function("np.full_like({all}, {keywords})", 2, _first, ("dtype",)),
+    "astype": Function("{0}.astype({keywords})", 1, _first, ("dtype", "order")),
+    "contiguous": Function("np.ascontiguousarray({0})", 1, lambda shapes, _: shapes[0] or (1,)),
+    "real": Function("{0}.real", 1, _first),
+    "imag": Function("{0}.imag", 1, _first),
+    "reshape": Function("{0}.reshape({shape})", 1, _reshaped, ("shape",), (), True),
+    "transpose": Function("{0}.transpose({axes})", 1, _transposed, ("axes",), (), True),
+    "getitem": Function("{0}[{index}]", 1, _indexed, ("index",), (), True),
+    "setitem": Function("{0}[{index}] = {1}", 2, _assigned, ("index",), (), True),
+    "take": Function("{0}.take({1}, {keywords})", 2, _taken, ("axis",), (), True),
+    "pad": Function("np.pad({0}, {keywords})", 1, _padded, ("pad_width", "mode"), (), True),
+    "pad_with": Function(
+        "np.pad({0}, constant_values={1}, {keywords})", 2, _padded, ("pad_width",), (), True
+    ),
+    "concatenate": Function("np.concatenate([{all}], {keywords})", None, _concatenated, ("axis",)),
+    "stack": Function("np.stack([{all}], {keywords})", None, _stacked, ("axis",)),
+    "matmul": Function("np.matmul({all}, {keywords})", 2, _multiplied),
+}
+
+
+def takes_out(name: str) -> bool:
+    return name in UFUNCS or name in ("clip", "concatenate", "stack", "matmul")
+
+
+def check(name: str, operands: int, options: Options) -> Function:
+    if name not in FUNCTIONS:
+        raise ValueError(f"there is no function {name!r}")
+    function = FUNCTIONS[name]
+    if operands != (function.operands or max(operands, 1)):
+        raise ValueError(f"{name} cannot take {operands} operands")
+    for key in {*options, *function.required}:
+        known = key in options and key in function.required + function.optional
+        if not known or not _VALID[key](options[key]):
+            raise ValueError(f"{name} cannot take {key}={options.get(key)!r}")
+    return function
+
+
+def source(name: str, operands: Sequence[str], options: Options, out: str | None = None) -> str:
+    """The op as Python, given its operands as Python."""
+    template = FUNCTIONS[name].template
+    if name == "pow" and operands[0].startswith("-"):
+        template = "({0}) ** {1}"
+    texts = {key: _option_source(key, value) for key, value in options.items()}
+    keywords = [f"{key}={text}" for key, text in texts.items()] + ([f"out={out}"] if out else [])
+    if not keywords:
+        template = template.replace(", {keywords}", "")
+    return template.format(
+        *operands, all=", ".join(operands), keywords=", ".join(keywords), **texts
+    )
+
+
+def _option_source(key: str, value: Any) -> str:
+    if key == "dtype" and np.dtype(value).isnative:
+        return "bool" if value == "|b1" else f"np.{np.dtype(value).name}"
+    return _index_source(value) if key == "index" else repr(value)
