@@ -19,6 +19,8 @@ from dataworkers.position import Edge, Position, Ranges, Unsaved
 from dataworkers.sources import Fetcher
 
 FORMAT = 1
+MOST_BYTES = 2**26
+_MOST_DEPTH = 64
 
 
 def save(pipeline: Pipeline, position: Position) -> dict[str, Any]:
@@ -43,7 +45,8 @@ def save(pipeline: Pipeline, position: Position) -> dict[str, Any]:
 
 def sealed(state: dict[str, Any]) -> dict[str, Any]:
     state = {"format": FORMAT, **state}
-    return {**json.loads(json.dumps(state)), "checksum": _checksum(state)}
+    checksum = _checksum(state)
+    return {**json.loads(json.dumps(state)), "checksum": checksum}
 
 
 def check(state: Any, identity: dict[str, Any]) -> None:
@@ -138,7 +141,9 @@ def _check_intact(state: Any) -> None:
         )
     try:
         expected = _checksum({key: value for key, value in state.items() if key != "checksum"})
-    except (TypeError, ValueError, RecursionError):
+    except StateError:
+        raise
+    except TypeError:
         expected = "none"
     if state.get("checksum") != expected:
         raise StateError(
@@ -148,12 +153,30 @@ def _check_intact(state: Any) -> None:
 
 
 def _checksum(state: Mapping[str, Any]) -> str:
-    return f"{zlib.crc32(json.dumps(state, sort_keys=True, separators=(',', ':')).encode()):08x}"
+    try:
+        text = json.dumps(state, sort_keys=True, separators=(",", ":"))
+    except (ValueError, RecursionError):
+        raise _too_deep() from None
+    if len(text) > MOST_BYTES:
+        raise StateError(
+            f"the state is over the limit of {MOST_BYTES >> 20} MiB; have a stream's state_dict() "
+            "hold a place in the data rather than rows, and keep shuffle=N small if unordered"
+        )
+    return f"{zlib.crc32(text.encode()):08x}"
 
 
-def _encode(value: Any) -> Any:
+def _too_deep() -> StateError:
+    return StateError(
+        f"the state is nested more than {_MOST_DEPTH} deep, or contains itself; flatten what the "
+        "stream's state_dict() returns"
+    )
+
+
+def _encode(value: Any, depth: int = 0) -> Any:
     """A stream's own state. What JSON would change is tagged, so that it comes back the same."""
-    kind = type(value)
+    kind, depth = type(value), depth + 1
+    if depth > _MOST_DEPTH:
+        raise _too_deep()
     if kind is Unsaved:
         raise StateError(
             f"the stream's own state_dict() raised {value.reason}; mend it, or remove it so that "
@@ -162,11 +185,13 @@ def _encode(value: Any) -> Any:
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
     if kind is list:
-        return [_encode(member) for member in value]
+        return [_encode(member, depth) for member in value]
     if kind is tuple:
-        return {"tuple": [_encode(member) for member in value]}
+        return {"tuple": [_encode(member, depth) for member in value]}
     if isinstance(value, Mapping):
-        return {"dict": [[_encode(key), _encode(member)] for key, member in value.items()]}
+        return {
+            "dict": [[_encode(key, depth), _encode(member, depth)] for key, member in value.items()]
+        }
     if kind is bytes:
         return {"bytes": base64.b64encode(value).decode()}
     if kind is float:

@@ -7,7 +7,9 @@ import sys
 import pytest
 from support import ENVIRONMENT, ROOT, installed
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+import dataworkers as dw
+
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.M | re.S)
 
 
@@ -33,3 +35,9 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_reference_lists_every_public_name():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    names = [*dw.__all__, *dw.Stats.__dataclass_fields__]
+    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
+import signal
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dataworkers.engine.dispatcher import Bell, Dispatcher, Seat, sleep
@@ -32,6 +34,22 @@ def join_by(thread: threading.Thread, deadline: float) -> bool:
     if thread.is_alive() and thread is not threading.current_thread():
         thread.join(_seconds_until(deadline))
     return not thread.is_alive()
+
+
+@contextlib.contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """`Thread.start` waits on a Condition, which an exception can leave locked for good."""
+    handler, frames = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if frames:
+            handler(signal.SIGINT, frames.pop())
 
 
 class Worker:
@@ -228,7 +246,8 @@ class Crew:
                 if isinstance(worker, InlineWorker):
                     self.inline = worker
                 else:
-                    worker.thread.start()
+                    with _ctrl_c_deferred():
+                        worker.thread.start()
         except BaseException:
             self.dismiss()
             raise

@@ -187,6 +187,9 @@ def _in_child() -> None:
         block.make_private(content)
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=lambda: _forking.copies.clear(), after_in_child=_in_child
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _forking.copies.clear(),
+        after_in_child=_in_child,
+    )

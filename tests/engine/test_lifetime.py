@@ -289,3 +289,22 @@ def test_a_loader_whose_functions_refer_to_it_is_collected():
 
     Owner().loader.get()
     until(lambda: gc.collect() >= 0 and not worker_threads())
+
+
+def test_ctrl_c_while_a_thread_starts_comes_after_it_and_loses_nothing():
+    done = run_script("""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        start = threading.Thread.start
+        def interrupted(thread):
+            threading.Thread.start = start
+            signal.raise_signal(signal.SIGINT)
+            start(thread)
+            print("started")
+        threading.Thread.start = interrupted
+        loader = dw.Loader(range(3), 3, workers=2)
+        try:
+            loader.get()
+        except KeyboardInterrupt:
+            print(loader.get())
+    """)
+    assert done.stdout == "started\n[0 1 2]\n", done.stderr
