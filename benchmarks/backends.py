@@ -22,7 +22,7 @@ from workloads import Large, PurePython, Tiny, Workload
 
 import dataworkers as dw
 
-ROUNDS = 9
+ROUNDS = 7
 WORKERS = ((1, "thread"), (2, "thread"), (2, "process"))
 
 

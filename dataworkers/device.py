@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import logging
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -28,14 +29,20 @@ def extra(module: str, needed_by: str) -> Any:
 class Mover:
     def move(self, batch: Any) -> Any:
         """Runs on a worker of the loader's own process. Other fields than numbers stay behind."""
-        structure = nest.structure_of(batch)
-        fields = structure.fields(batch)
-        return structure.build(
-            [
-                self._move_field(field, path) if _is_numeric(field) else field
-                for field, path in zip(fields, structure.paths(), strict=True)
-            ]
-        )
+        return self._move(batch, ())
+
+    def _move(self, value: Any, path: tuple[Any, ...]) -> Any:
+        if self._takes(value):
+            return self._move_field(value, path)
+        if (inside := nest.members(value)) is None:
+            return value
+        members = [self._move(member, (*path, key)) for key, member in zip(*inside, strict=True)]
+        return nest.rebuild(type(value), inside[0], members)
+
+    def _takes(self, value: Any) -> bool:
+        if isinstance(value, (np.ndarray, np.generic)):
+            return value.dtype.kind in "biufc"
+        return nest.is_tensor(value)
 
     def _move_field(self, field: Any, path: tuple[Any, ...]) -> Any:
         raise NotImplementedError
@@ -44,15 +51,10 @@ class Mover:
         """Runs on the consumer's thread, as it takes the batch."""
 
 
-def _is_numeric(field: Any) -> bool:
-    if isinstance(field, (np.ndarray, np.generic)):
-        return field.dtype.kind in "biufc"
-    return nest.is_tensor(field)
-
-
 def _adoptable(field: Any) -> Any:
     """The same array, unless it came from user code in a form that frameworks cannot take."""
-    return np.require(np.asarray(field), field.dtype.newbyteorder("="), ["C", "W", "A"])
+    dtype = field.dtype if field.dtype.isnative else field.dtype.newbyteorder("=")
+    return np.require(np.asarray(field), dtype, ["C", "W", "A"])
 
 
 class ToTorch(Mover):
@@ -60,9 +62,14 @@ class ToTorch(Mover):
         self._torch = sys.modules["torch"]
         self._device = device
 
+    def _takes(self, value: Any) -> bool:
+        """A PackedSequence or a graph knows best how to move. A mapping's `to` may skip arrays."""
+        moves_itself = callable(getattr(value, "to", None)) and not isinstance(value, Mapping)
+        return moves_itself or super()._takes(value)
+
     def _move_field(self, field: Any, path: tuple[Any, ...]) -> Any:
-        tensor = field if nest.is_tensor(field) else self._torch.from_numpy(_adoptable(field))
-        return self._copy(tensor)
+        is_array = isinstance(field, (np.ndarray, np.generic))
+        return self._copy(self._torch.from_numpy(_adoptable(field)) if is_array else field)
 
     def _copy(self, tensor: Any) -> Any:
         return tensor.to(self._device)
@@ -76,8 +83,10 @@ class ToCuda(ToTorch):
         self._stream = self._torch.cuda.Stream(device)
 
     def _copy(self, tensor: Any) -> Any:
-        if not tensor.is_cpu or tensor.is_sparse:
-            return tensor.to(self._device)
+        if not nest.is_tensor(tensor) or not tensor.is_cpu or tensor.is_sparse:
+            moved = tensor.to(self._device)
+            self._stream.wait_stream(self._torch.cuda.current_stream(self._device))
+            return moved
         with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._stream):
             # torch reuses the pinned block only once the copy out of it is done.
             return tensor.pin_memory().to(self._device, non_blocking=True)
@@ -91,7 +100,7 @@ class ToCuda(ToTorch):
         """Or a freed batch could be overwritten while the consumer's kernels are still queued."""
         stream = self._torch.cuda.current_stream(self._device)
         for field in nest.structure_of(batch).fields(batch):
-            if nest.is_tensor(field) and not field.is_sparse:
+            if nest.is_tensor(field) and field.is_cuda and not field.is_sparse:
                 field.record_stream(stream)
 
 
@@ -103,7 +112,13 @@ class ToJax(Mover):
         self._wide = bool(self._jax.config.jax_enable_x64)
         self._warned = False
 
+    def _takes(self, value: Any) -> bool:
+        extended = isinstance(value, np.ndarray) and value.dtype.type.__module__ == "ml_dtypes"
+        return extended or super()._takes(value)
+
     def _move_field(self, field: Any, path: tuple[Any, ...]) -> Any:
+        if nest.is_tensor(field) and str(field.dtype) == "torch.bfloat16":
+            field = field.view(sys.modules["torch"].int16).numpy().view(self._jax.numpy.bfloat16)
         array = _adoptable(field.numpy(force=True) if nest.is_tensor(field) else field)
         with self._jax.enable_x64(self._wide):
             self._check_narrowing(array, self._jax.dtypes.canonicalize_dtype(array.dtype), path)

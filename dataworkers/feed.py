@@ -13,6 +13,7 @@ from dataworkers import lifetime
 from dataworkers import state as state_format
 from dataworkers.engine.crew import Crew
 from dataworkers.engine.dispatcher import HAS_GIL, Bell, sleep
+from dataworkers.engine.interrupts import ctrl_c_deferred
 from dataworkers.engine.timeline import Timeline
 from dataworkers.engine.window import End, Window
 from dataworkers.epochs import Epochs
@@ -79,6 +80,7 @@ class Feed:
         with self._control:
             with self._dispatcher.lock:
                 self._window = None
+                self.epochs.current.position.catch_up()
                 shown = self._dispatcher.windows  # freeing one may run user code, so not here
                 self._dispatcher.show()
             yield self.epochs
@@ -270,15 +272,17 @@ class Feed:
                     ticket = window.ready[window.turn]
                     window.release(ticket, self._skips)
                     dispatcher.wake()
-                    outcome = window.deliver(ticket)
-                    if type(outcome) is not Batch:
-                        return self._conclude(current, outcome)
+                    if type(ticket.outcome) is not Batch:
+                        with ctrl_c_deferred():  # or neither would have the failure
+                            return self._conclude(current, window.deliver(ticket))
+                    outcome: Batch = window.deliver(ticket)
                     meter.batches += 1
                     meter.rows += outcome.rows
                     return outcome
                 # The end waits for every worker_context, so that a failure there is never missed.
                 if window.at_ending and dispatcher.all_arrived:
-                    return self._conclude(current, window.ending(self._skips))
+                    with ctrl_c_deferred():
+                        return self._conclude(current, window.ending(self._skips))
                 if bell is None:
                     meter.waits += 1
                 elif bell not in dispatcher.consumers:

@@ -31,11 +31,14 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
 
     def __getitem__(self, step: int) -> Any:
         if step == 0:
-            self._batches = iter(self._loader)
+            self._batches = self._loader.with_info()
         elif step != self._expected:
             raise ValueError(
                 "Keras asked for batches out of order; pass shuffle=False to fit, and "
                 "shuffle=True to the loader"
             )
         self._expected = step + 1
-        return next(self._batches)
+        batch, info = next(self._batches)
+        if not info.mask.all():
+            raise ValueError('Keras would count filler as data; use last="keep" or "drop"')
+        return batch

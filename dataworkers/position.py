@@ -83,8 +83,13 @@ class Position:
     carry: Any = None
     opening: Edge = field(default_factory=Edge)
     closing: Edge = field(default_factory=Edge)
+    latest: Coverage | None = None  # of the last batch, so that delivering one is a single store
 
-    def adopt(self, coverage: Coverage) -> None:
+    def catch_up(self) -> None:
+        """Adopt `latest`. If Ctrl-C stops this halfway, it can be done again."""
+        coverage = self.latest
+        if coverage is None:
+            return
         for start, stop in coverage.spans:
             self.done.add(start, stop)
         for place, start, stop, rows in coverage.parts:
@@ -92,15 +97,15 @@ class Position:
                 self.parts[place] = (rows, Ranges())
             delivered = self.parts[place][1]
             delivered.add(start, stop)
-            if delivered.prefix == rows:
-                del self.parts[place]
+            if delivered.prefix == rows or place in self.done:
                 self.done.add(place, place + 1)
+                del self.parts[place]
         if coverage.digest and (not self.digest or coverage.digest > self.digest):
             self.digest = coverage.digest
         self.carry = coverage.carry
-        self.dropped_rows += coverage.dropped_rows
         while len(self.bookmarks) > 1 and self.bookmarks[1].place <= self.done.prefix:
             del self.bookmarks[0]
+        self.dropped_rows, self.latest = self.dropped_rows + coverage.dropped_rows, None
 
     @property
     def bookmark(self) -> Bookmark | None:
@@ -109,6 +114,7 @@ class Position:
         return usable[-1] if usable else None
 
     def copy(self) -> Position:
+        self.catch_up()
         return replace(
             self,
             done=Ranges(self.done.spans()),

@@ -34,7 +34,7 @@ MUTANTS = {  # the file, the right text and the wrong
         "engine/window.py",
         "            ticket.nbytes = outcome.nbytes\n",
         "            ticket.nbytes = outcome.nbytes\n"
-        "            outcome.coverage and self.position.adopt(outcome.coverage)\n",
+        "            self.position.latest = outcome.coverage; self.position.catch_up()\n",
     ),
     "deliver in order of arrival": (
         "pipeline.py",

@@ -192,6 +192,8 @@ class Lifecycle:
             totals["timeouts"] += 1
         except KeyboardInterrupt:
             totals["interrupts"] += 1
+            if self.loader.epoch and not self.fatal:  # it struck after the end was taken
+                raise dw.EndOfData from None
             if position.step != step:
                 assert not self.interrupter.while_asleep, "Ctrl-C during the wait lost a batch"
                 totals["interrupts after a batch was taken"] += 1

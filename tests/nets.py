@@ -52,4 +52,6 @@ def assert_all_agree(fn, net, inputs, folder):
         expected = bits([fn(*given), given])
         for way in (net, optimised, optimised, reloaded(net), exported(net, folder)):
             given = inputs()
-            assert bits([way(*given), given]) == expected, (way, str(net))
+            result = way(*given)
+            way(*[np.add(array, 1, out=array) for array in inputs()])  # which must not reach it
+            assert bits([result, given]) == expected, (way, str(net))

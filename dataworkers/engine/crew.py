@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
-import signal
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from dataworkers.engine.dispatcher import Bell, Dispatcher, Seat, sleep
+from dataworkers.engine.interrupts import ctrl_c_deferred
 from dataworkers.engine.runner import Runner
 from dataworkers.engine.window import FINISH, READ
 from dataworkers.errors import WorkerError
@@ -34,22 +33,6 @@ def join_by(thread: threading.Thread, deadline: float) -> bool:
     if thread.is_alive() and thread is not threading.current_thread():
         thread.join(_seconds_until(deadline))
     return not thread.is_alive()
-
-
-@contextlib.contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """`Thread.start` waits on a Condition, which an exception can leave locked for good."""
-    handler, frames = signal.getsignal(signal.SIGINT), []
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    try:
-        signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if frames:
-            handler(signal.SIGINT, frames.pop())
 
 
 class Worker:
@@ -174,8 +157,9 @@ class InlineWorker(Worker):
             if failure is not None:
                 dispatcher.leave(seat, failure)
                 return True
-            self._entered = True
-            dispatcher.arrive(seat)
+            with ctrl_c_deferred():
+                self._entered = True
+                dispatcher.arrive(seat)
         try:
             ticket = dispatcher.exchange(seat, Abandoned, furthest)
             if ticket is None:
@@ -246,7 +230,7 @@ class Crew:
                 if isinstance(worker, InlineWorker):
                     self.inline = worker
                 else:
-                    with _ctrl_c_deferred():
+                    with ctrl_c_deferred():
                         worker.thread.start()
         except BaseException:
             self.dismiss()
@@ -255,7 +239,8 @@ class Crew:
     def lend_a_hand(self) -> bool:
         """Make one batch on the caller's thread. It must need no user code."""
         helper = InlineWorker(self._name, Runner(Scope(-1, 0, 0)), entered=True)
-        return helper.work(self.dispatcher, self.recipe, FINISH)
+        with ctrl_c_deferred():
+            return helper.work(self.dispatcher, self.recipe, FINISH)
 
     def dismiss(self) -> None:
         self._earlier_cpu_seconds = self.cpu_seconds

@@ -316,11 +316,11 @@ class Window:
         if type(outcome) is not Batch:
             self._halted = True
         else:
-            if outcome.coverage is not None:
-                position.adopt(outcome.coverage)
+            position.catch_up()
             # Python runs signal handlers only around calls, so Ctrl-C cannot split what follows.
             outcome.epoch, outcome.step = position.epoch, position.step
             position.step += 1
+            position.latest = outcome.coverage
         del self.ready[self.turn]
         self.turn += 1
         ticket.outcome = None
@@ -332,18 +332,21 @@ class Window:
         assert ending is not None
         if isinstance(ending, End):
             self._note(self._notices, skipped)
+            self.position.catch_up()
             return End(self._dropped_rows + self.position.dropped_rows + self.grouper.dropped_rows)
         self._ending, self._halted = None, True
         return ending
 
     def _note(self, notices: list[Skip | Empty], skipped: list[Skip]) -> None:
-        for notice in notices:
+        while notices:  # each is counted once, wherever Ctrl-C strikes
+            notice = notices[0]
             if notice.place is not None:
                 self.position.done.add(notice.place, notice.place + 1)
-            if type(notice) is Skip:
+            counts = isinstance(notice, Skip)
+            del notices[0]
+            if counts:
                 self.position.skips += 1
-                skipped.append(notice)
-        notices.clear()
+                skipped.append(notice)  # type: ignore[arg-type]
 
     def recall(self) -> list[Any]:
         """Withdraw every undelivered batch, and give back their jobs in order."""

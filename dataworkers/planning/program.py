@@ -18,7 +18,7 @@ from dataworkers.planning.writer import LARGE, Writer
 from dataworkers.tracing.graph import Graph
 from dataworkers.tracing.rewriting import inlined
 
-_MOST_PLANS = 256
+_MOST_PLANS, _MOST_SHAPES = 32, 4096
 
 
 class _Scratch(threading.local):
@@ -56,7 +56,13 @@ class Program:
 
     def _prepare(self, arrays: Sequence[Any]) -> Callable[..., list[Any]]:
         key, scratch = tuple((a.shape, a.strides, a.dtype) for a in arrays), self._scratch
+        if len(scratch.functions) >= _MOST_SHAPES:
+            scratch.functions.clear()
         if (written := self._written.get(key)) is None:
+            if len(self._written) >= _MOST_PLANS:
+                if sum(array.nbytes for array in arrays) < LARGE:  # a plan would not pay for itself
+                    return scratch.functions.setdefault(key, self.graph.function)
+                self._written, scratch.functions = {}, {}
             plan = self.plan(arrays)
             writer = Writer(plan)
             written = (
@@ -64,11 +70,9 @@ class Program:
                 writer,
                 compile(writer.source(), "<dataworkers plan>", "exec"),
             )
-            if len(self._written) >= _MOST_PLANS:
-                self._written = {}
             self._written[key] = written
         size, writer, code = written
-        if size > len(scratch.memory) or len(scratch.functions) >= _MOST_PLANS:
+        if size > len(scratch.memory):
             scratch.functions.clear()
             scratch.memory = aligned_empty((size,), np.dtype(np.uint8))
         outputs = self._outputs

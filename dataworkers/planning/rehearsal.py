@@ -1,16 +1,18 @@
-"""Runs a graph on two rows, to see which values NumPy makes views, and how it lays out the rest.
+"""Runs a graph, on two rows if it can, to see which values are views and how the rest are laid out.
 
 A plan keeps those layouts, because the order in which NumPy adds floats depends on them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataworkers.tracing import functions
 from dataworkers.tracing.graph import Graph, last_uses
 from dataworkers.tracing.inference import shapes_through
 
@@ -31,26 +33,28 @@ Facts = dict[str, Fact]
 
 
 def rehearse(graph: Graph, arrays: Sequence[Any]) -> Facts:
-    def shapes_with(given: Sequence[Any]) -> dict[str, tuple[int, ...]]:
-        return shapes_through(
-            graph.ops, {n: a.shape for n, a in zip(graph.inputs, given, strict=True)}
-        )
-
-    shapes = shapes_with(arrays)
-    few = [
-        array[(slice(None),) * kind.varying[0] + (slice(2),)] if kind.varying else array
-        for array, kind in zip(arrays, graph.inputs.values(), strict=True)
-    ]
-    try:
-        # Sizes matter to a layout only if they are 0 or 1.
-        small = shapes_with(few)
-        if all(
-            min(a, 2) == min(b, 2) for n in shapes for a, b in zip(shapes[n], small[n], strict=True)
-        ):
-            return _observe(graph, few, shapes)
-    except (IndexError, ValueError):  # it needs more rows than that
-        pass
+    shapes = shapes_through(
+        graph.ops, {n: a.shape for n, a in zip(graph.inputs, arrays, strict=True)}
+    )
+    kinds = graph.inputs.values()
+    few = [a[:2] if kind.varying else a for a, kind in zip(arrays, kinds, strict=True)]
+    if _keeps_rows_first(graph):
+        with contextlib.suppress(IndexError):  # it takes rows that these lack
+            facts = _observe(graph, few, shapes)
+            if all(facts[name].axes[0] == 0 for name, kind in graph.types.items() if kind.varying):
+                return facts
     return _observe(graph, arrays, shapes)
+
+
+def _keeps_rows_first(graph: Graph) -> bool:
+    """Only then, and if they are outermost in memory, do two rows show what any number would."""
+    types = graph.types
+    return all(kind.batch_major for kind in types.values() if kind.varying) and all(
+        functions.by_axis(op.options["index"], types[name].ndim)[0] == functions.WHOLE
+        for op in graph.ops
+        for name in op.inputs[:1]
+        if "index" in op.options and types[name].varying
+    )
 
 
 def _observe(graph: Graph, arrays: Sequence[Any], shapes: dict[str, tuple[int, ...]]) -> Facts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from dataworkers.torch import progress as draws
 from dataworkers.torch import tasks, workers
 from dataworkers.torch.progress import Progress
 from dataworkers.torch.work import Pinner, Task, Work
+
+log = logging.getLogger("dataworkers")
 
 
 def rank() -> int:
@@ -98,7 +101,7 @@ class Epoch:
         self._progress = progress
         self._rank = rank()
         self._results: Iterator[tuple[int, int, Any]] | None = None
-        self._ended = False
+        self._begun = self._ended = False
         self._iterable = isinstance(loader.dataset, IterableDataset)
         if not loader.persistent_workers:  # the loader keeps the engine, for its stats
             weakref.finalize(self, engine.core._feed.dismiss).atexit = False
@@ -136,11 +139,15 @@ class Epoch:
     def _tasks(self) -> Iterator[Task]:
         loader, progress = self._loader, self._progress
         if self._iterable:
-            return self._engine.dataset_tasks(loader, progress)
-        batched, digest = loader.batch_sampler is not None, progress.digest
-        check = digest[1:] if digest is not None and digest[0] == self._rank else None
-        sampler = loader.batch_sampler if batched else loader.sampler
-        return tasks.from_sampler(sampler, batched, progress.epoch, check)
+            made = self._engine.dataset_tasks(loader, progress)
+        else:
+            batched = loader.batch_sampler is not None
+            sampler = loader.batch_sampler if batched else loader.sampler
+            made = tasks.from_sampler(sampler, batched, progress.epoch)
+        digest = progress.digest
+        if digest is None or digest[0] != self._rank:
+            return made
+        return tasks.checked(made, digest[1], digest[2], self._iterable)
 
     def __iter__(self) -> Self:
         return self
@@ -148,11 +155,26 @@ class Epoch:
     def __len__(self) -> int:
         return len(self._loader)
 
+    def _first(self) -> tuple[int, int, Any] | None:
+        """This thread only waits, so whatever is drawn meanwhile is drawn by the workers."""
+        results, loader = self._results or self._open(), self._loader
+        self._begun, before = True, torch.get_rng_state()
+        result = next(results, None)
+        shared = loader.num_workers and (loader.backend == "thread" or self._iterable)
+        if shared and not self._progress.keyed and not torch.equal(before, torch.get_rng_state()):
+            self._progress.keyed = True
+            log.warning(
+                "%r: its workers use torch's global generator, which threads share, so no draw "
+                'from it is repeatable. Use dw.rng(), or pass backend="process"',
+                loader,
+            )
+        return result
+
     def __next__(self) -> Any:
         progress = self._progress
         if self._ended:
             raise StopIteration
-        result = next(self._results or self._open(), None)
+        result = next(self._results, None) if self._begun and self._results else self._first()
         if result is None:
             self._ended = True
             if self._loader._progress is progress:

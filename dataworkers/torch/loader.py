@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import replace
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -21,8 +22,10 @@ Sample = TypeVar("Sample", covariant=True)
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-def _caller_is_lightning() -> bool:
-    return str(sys._getframe(2).f_globals.get("__name__")).endswith(".utilities.combined_loader")
+def _lightning_frame() -> FrameType | None:
+    """The caller's caller, if that is Lightning's wrapper of loaders, which offers no hook."""
+    frame = sys._getframe(2)
+    return frame if str(frame.f_globals.get("__name__")).endswith(".combined_loader") else None
 
 
 class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
@@ -83,7 +86,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         run = self._progress
         if run.base_seed is not None and run.latest is None:  # it was begun, and not loaded
             unused = not run.done.spans()  # Lightning makes some iterators only to drop them
-            run = self._progress = Progress(run.epoch, run.seed) if unused else run.following()
+            run = self._progress = replace(run.following(), epoch=run.epoch + (not unused))
         if run.base_seed is None:
             run.latest = None
             if run.seed is None or not self.persistent_workers:
@@ -97,7 +100,8 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         if self._engine is None or not self.persistent_workers:
             self._engine = Engine(self, run.seed, run.base_seed)
         # A resumed Trainer may skip a validation, and its draws, so there the order avoids them.
-        return Epoch(self, self._engine, run, keyed=run.epoch > 0 and _caller_is_lightning())
+        keyed = run.epoch > 0 and (run.keyed or _lightning_frame() is not None)
+        return Epoch(self, self._engine, run, keyed)
 
     def stats(self) -> Stats:
         """Of the latest epoch, or with `persistent_workers` of all. A row here is a batch."""
@@ -119,9 +123,11 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         """
         run = progress.load(state, self._identity())
         # Lightning counts an epoch as over at its last batch, and never runs the empty rest.
-        if _caller_is_lightning():
-            with contextlib.suppress(TypeError):
-                run = run.following() if run.done.prefix >= len(self) else run
+        if (frame := _lightning_frame()) is not None:
+            wrapper = frame.f_locals["self"]
+            limits = zip(wrapper.flattened, wrapper.limits or (), strict=False)
+            if any(loader is self and run.done.prefix >= limit for loader, limit in limits):
+                run = run.following()
         if run.base_seed is None:
             progress.restore(generators_of(self), run.latest or [])
         self._progress, self._engine = run, None

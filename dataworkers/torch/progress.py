@@ -33,10 +33,11 @@ class Progress:
     opening: Draws | None = None  # from before the sampler's first batch
     done: Ranges = field(default_factory=Ranges)  # the batches that were delivered
     digest: tuple[int, int, int] | None = None  # rank, batch, and a checksum of indices up to it
+    keyed: bool = False  # later orders come from `seed`, as workers draw from the global generator
     latest: Draws | None = None  # in a state: from when it was saved
 
     def following(self) -> Progress:
-        return Progress(self.epoch + 1, self.seed, latest=self.latest)
+        return Progress(self.epoch + 1, self.seed, keyed=self.keyed, latest=self.latest)
 
 
 def save(progress: Progress, latest: Draws, identity: dict[str, Any]) -> dict[str, Any]:
@@ -49,6 +50,7 @@ def save(progress: Progress, latest: Draws, identity: dict[str, Any]) -> dict[st
             "epoch": progress.epoch,
             "seed": progress.seed,
             "base_seed": progress.base_seed,
+            "keyed": progress.keyed,
             "opening": encoded(progress.opening),
             "done": progress.done.spans(),
             "digest": progress.digest,
@@ -64,7 +66,7 @@ def load(state: Any, identity: dict[str, Any]) -> Progress:
     state_format.check(state, identity)
     try:
         return Progress(
-            **{key: state[key] for key in ("epoch", "seed", "base_seed")},
+            **{key: state[key] for key in ("epoch", "seed", "base_seed", "keyed")},
             opening=decoded(state["opening"]),
             done=Ranges(state["done"]),
             digest=state["digest"] and tuple(state["digest"]),

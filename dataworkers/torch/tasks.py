@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.errors import StateError
@@ -14,28 +17,55 @@ from dataworkers.position import Ranges
 from dataworkers.torch import workers
 from dataworkers.torch.work import Task, as_indices
 
+log = logging.getLogger("dataworkers")
 
-def from_sampler(
-    sampler: Iterable[Any], batched: bool, epoch: int, check: tuple[int, int] | None
-) -> Iterator[Task]:
-    """`check` is a batch's number, and the digest that it had when a state was saved."""
-    digest, number = 0, -1
+
+def from_sampler(sampler: Iterable[Any], batched: bool, epoch: int) -> Iterator[Task]:
+    digest = 0
     for number, keys in enumerate(sampler):
         # A list is copied, as some samplers refill theirs.
         listed = batched and (type(keys) is list or not hasattr(keys, "__len__"))
         task = Task(epoch, number, list(keys) if listed else keys)
         task.indices = as_indices(task.content if batched else (keys,))
-        task.digest = digest = zlib.crc32(array("q", task.indices or ()), digest)
-        if check is not None and number == check[0] and digest != check[1]:
+        sign = array("q", task.indices) if task.indices else _sign(task.content)
+        task.digest = digest = zlib.crc32(sign, digest)
+        yield task
+
+
+def _sign(value: Any, depth: int = 3) -> Any:
+    """A few bytes of a key or sample, which are the same in any process."""
+    if nest.is_tensor(value) and value.is_cpu and not value.is_sparse:
+        return repr(value.flatten()[:8].tolist()).encode()
+    if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+        return value.flat[:8].tobytes()
+    if isinstance(value, (str, bytes, int, float)):
+        return repr(value[:64] if isinstance(value, (str, bytes)) else value).encode(
+            errors="replace"
+        )
+    inside = value if isinstance(value, (list, tuple)) else (nest.members(value) or ((), ()))[1]
+    return b"".join(_sign(member, depth - 1) for member in inside[:8]) if depth else b""
+
+
+def checked(tasks: Iterator[Task], number: int, digest: int, iterable: bool) -> Iterator[Task]:
+    """A replay, which must have this digest at this batch. Samples may differ by augmentation."""
+    same = False
+    for task in tasks:
+        if task.number == number:
+            same = task.digest == digest
             break
         yield task
-    else:
-        if check is None or number >= check[0]:
-            return
-    raise StateError(
-        "the sampler gave other indices than when the state was saved; call its set_epoch as you "
-        "did then, and have it draw only from torch's global generator or its `generator`"
-    )
+    if not same and not iterable:
+        raise StateError(
+            "the sampler gave other indices than when the state was saved; call its set_epoch as "
+            "you did then, and have it draw from its own `generator`, or from torch's global one "
+            "only before its first batch"
+        )
+    if not same:
+        log.warning(
+            "the iterable dataset gave other samples than when the state was saved; if their order "
+            "is random, the rest of this epoch repeats some and misses others. Seed it by the epoch"
+        )
+    yield from tasks
 
 
 def from_dataset(
@@ -53,12 +83,15 @@ def from_dataset(
         samples = iter(dataset)
     if info is not None:
         samples = map(nest.snapshot, samples)  # it may refill a buffer before that is collated
+    digest = 0
     for number in itertools.count():
         with workers.showing(info):
             batch = list(itertools.islice(samples, size or 1))
         short = len(batch) < (size or 1)
         if batch and not (short and drop_last):
-            yield Task(epoch, number, batch if size else batch[0])
+            task = Task(epoch, number, batch if size else batch[0])
+            task.digest = digest = zlib.crc32(_sign(batch[0]), digest)
+            yield task
         if short:
             return
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,8 @@ def own_copy(dataset: Any, copies: dict[int, Any] | None = None) -> Any:
                 value = own_copy(value, copies)
             elif type(value) is list and value and isinstance(value[0], Dataset):
                 value = [own_copy(member, copies) for member in value]
+            elif isinstance(value, MethodType) and value.__self__ is dataset:
+                value = MethodType(value.__func__, copy)
             vars(copy)[name] = value
     return copies[id(dataset)]
 
@@ -77,21 +79,36 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def _torch_is_fresh(now: Any, before: Any) -> bool:
+    fresh = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+    return bool(torch.equal(now, fresh) and not torch.equal(now, before))
+
+
+_UNUSED = 624  # the place of a Mersenne Twister that has just been seeded
+_GLOBAL_GENERATORS: list[tuple[Any, Any, Callable[[Any, Any], bool]]] = [
+    (random.getstate, random.setstate, lambda now, before: now[1][-1] == _UNUSED and now != before),
+    (
+        np.random.get_state,
+        np.random.set_state,
+        lambda now, before: now[2] == _UNUSED and (now[1] != before[1]).any(),
+    ),
+    (torch.get_rng_state, torch.set_rng_state, _torch_is_fresh),
+]
+
+
 def initialise_thread(worker_init_fn: Callable[[int], object], info: Any) -> None:
     """Undoes any seeding: threads share the generators, and every epoch would draw alike."""
     with _initialising, showing(info):
-        python, numpy, own = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        before = [get() for get, _, _ in _GLOBAL_GENERATORS]
         try:
             worker_init_fn(info.id)
-            seeded = (
-                random.getstate() != python
-                or pickle.dumps(np.random.get_state()) != pickle.dumps(numpy)
-                or not torch.equal(torch.get_rng_state(), own)
-            )
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(own)
+            seeded = False
+            for (get, put, is_fresh), state in zip(_GLOBAL_GENERATORS, before, strict=True):
+                # One that has merely moved may be in use by another thread.
+                if is_fresh(get(), state):
+                    put(state)
+                    seeded = True
     if seeded:
         warnings.warn(
             "worker_init_fn seeded a global random generator, which threads share, so that was "

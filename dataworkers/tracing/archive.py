@@ -123,7 +123,10 @@ def _describe(graph: Graph, constants: dict[Constant, int]) -> Any:
 def _check_limits(size: int, json_size: int = 0, net: Any = None) -> None:
     level, ops, depth = [net] if net else [], 0, 0
     while level:
-        ops, depth = ops + sum(len(each["ops"]) for each in level), depth + 1
+        ops, depth = (
+            ops + sum(1 + len(op["operands"]) // 4 for each in level for op in each["ops"]),
+            depth + 1,
+        )
         level = [op["net"] for each in level for op in each["ops"] if op["net"]]
     for found, most, what in (
         (size, MOST_BYTES, "bytes"),

@@ -32,6 +32,12 @@ def _constant(dtype, shape, order, data):
     return np.frombuffer(base64.b64decode(data), dtype).reshape(shape, order=order)
 
 
+def _numbers(values, dtype):
+    array = np.array(values, dtype)
+    array.flags.writeable = False
+    return array
+
+
 def _record(fields, *values):
     return collections.namedtuple("Record", fields)(*values)
 
@@ -125,7 +131,7 @@ def _constant(constant: Constant) -> str:
         and np.isfinite(array).all()
         and not fortran
     ):
-        return f"np.array({array.tolist()}, {dtype!a})"
+        return f"_numbers({array.tolist()}, {dtype!a})"
     data = base64.b64encode(array.tobytes("A")).decode()
     lines = "".join(f'\n    "{data[at : at + 92]}"' for at in range(0, len(data) or 1, 92))
     return f"_constant({dtype!a}, {shape}, {'F' if fortran else 'C'!a},{lines}\n)"

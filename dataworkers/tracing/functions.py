@@ -60,7 +60,7 @@ _VALID: dict[str, Callable[[Any], bool]] = {
     "axis": lambda value: value is None or _whole(value) or _wholes(value),
     "axes": _wholes,
     "shape": _wholes,
-    "decimals": _whole,
+    "decimals": lambda value: _whole(value) and abs(value) < 400,
     "ddof": _whole,
     "keepdims": lambda value: type(value) is bool,
     "dtype": lambda value: type(value) is str and value in DTYPES,

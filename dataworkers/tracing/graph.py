@@ -73,7 +73,7 @@ class Constant:
     """An array that the function held when it was traced. Equal if the bytes are."""
 
     def __init__(self, array: Any) -> None:
-        fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+        fortran = array.copy("K").flags.fnc
         self.array = np.array(array, order="F" if fortran else "C")
         self.array.flags.writeable = False
         digest = hashlib.sha256(self.array.ravel("K").data).digest()
@@ -175,17 +175,37 @@ class Graph:
         }
         return self.inputs | made
 
-    @functools.cached_property
-    def _releases(self) -> list[list[str]]:
-        return last_uses(self.ops, self.outputs)
-
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        values = dict(zip(self.inputs, arrays, strict=True))
-        for op, finished in zip(self.ops, self._releases, strict=True):
-            values.update(zip(op.outputs, op.run(*[values[n] for n in op.inputs]), strict=True))
-            for name in finished:
-                del values[name]
-        return [values[name] for name in self.outputs]
+        return self.function(*arrays)
+
+    @functools.cached_property
+    def function(self) -> Callable[..., list[Any]]:
+        """The ops as straight Python, with nothing planned."""
+        numbers, known = {name: n for n, name in enumerate(self.types)}, dict[str, Any](np=np)
+
+        def text_of(value: Any) -> str:
+            if isinstance(value, str):
+                return f"v{numbers[value]}"
+            known[f"c{len(known)}"] = _bare(value)
+            return f"c{len(known) - 1}"
+
+        def listed(values: Sequence[Any]) -> str:
+            return ", ".join(map(text_of, values))
+
+        lines = [f"def run({listed(list(self.inputs))}):"]
+        for op, finished in zip(self.ops, last_uses(self.ops, self.outputs), strict=True):
+            if op.graph is not None:
+                call = f"{text_of(op.graph.function)}({listed(op.operands)})"
+                lines.append(f"[{listed(op.outputs)}] = {call}")
+            else:
+                lines.append(" = ".join([*map(text_of, op.outputs), op.source(text_of)]))
+            lines += [f"del {listed(finished)}"] * bool(finished)
+        text = "\n    ".join([*lines, f"return [{listed(self.outputs)}]"])
+        exec(compile(text, "<dataworkers net>", "exec"), known)
+        return known.pop("run")  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "function"}
 
 
 def last_uses(ops: Sequence[Any], kept: Sequence[str]) -> list[list[str]]:

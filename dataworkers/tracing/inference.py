@@ -66,6 +66,8 @@ def _dtype(op: Op, types: Mapping[str, Type]) -> np.dtype[Any]:
     subject = operands[in_place]
     if not isinstance(subject, (str, Constant)) and name not in (*functions.UFUNCS, "pow", "where"):
         raise ValueError(f"{name} needs an array, not {subject!r}")
+    if not any(isinstance(operand, (str, Constant)) for operand in operands):
+        raise ValueError(f"{name} needs an array")
     if None in operands and name != "clip":
         raise ValueError(f"{name} cannot take None")
     samples = [_sample(operand, types) for operand in operands]

@@ -50,10 +50,12 @@ def _array(value: Any) -> Any:
     return value if isinstance(value, Tracer) else np.asarray(value)
 
 
-def _reduce(name: str, t: Tracer, a: Any, axis: Any = None, **options: Any) -> Any:
+def _reduce(
+    name: str, t: Tracer, a: Any, axis: Any = None, dtype: Any = None, **options: Any
+) -> Any:
     if options.get("out") is not None:
         t.unsupported(f"{name} with out")
-    return t.record(name, a, axis=_axes(axis), **options)
+    return t.record(name, a, axis=_axes(axis), dtype=dtype, **options)
 
 
 for _name in functions.REDUCTIONS:
@@ -82,13 +84,20 @@ def _contiguous(t: Tracer, a: Any, dtype: Any = None) -> Any:
 
 
 @_handles("asarray", "asanyarray")
-def _asarray(t: Tracer, a: Any, dtype: Any = None) -> Any:
-    return a if dtype is None else a.astype(dtype, copy=False)
+def _asarray(t: Tracer, a: Any, dtype: Any = None, order: Any = None) -> Any:
+    if order not in (None, "K", "C"):
+        t.unsupported("asarray")
+    a = a if dtype is None else a.astype(dtype, copy=False)
+    return t.record("contiguous", a) if order == "C" and a.ndim else a
 
 
 @_handles("array")
-def _new_array(t: Tracer, a: Any, dtype: Any = None, *, order: str = "K") -> Any:
-    return a.astype(a.dtype if dtype is None else dtype, order)
+def _new_array(t: Tracer, a: Any, dtype: Any = None, *, copy: Any = True, order: str = "K") -> Any:
+    return (
+        a.astype(a.dtype if dtype is None else dtype, order)
+        if copy
+        else _asarray(t, a, dtype, order)
+    )
 
 
 @_handles("reshape")

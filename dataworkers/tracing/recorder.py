@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
@@ -49,6 +50,7 @@ class Recorder:
         self.names = Names()
         self.types: dict[str, Type] = {}
         self.shapes: dict[str, Shape] = {}  # with the examples
+        self.least_shapes: dict[str, Shape] = {}  # with one row, where that works
         self.ops: list[Op] = []
         self.lines: list[str] = []
         self.refusal: TraceError | None = None
@@ -99,6 +101,10 @@ class Recorder:
             self.refuse(
                 f"{BATCH_AS_CONSTANT}. If an input has no batch axis, or another than axis 0, pass "
                 "batch_axes to dw.trace"
+            )
+        with contextlib.suppress(LookupError, ValueError):
+            self.least_shapes |= inference.shapes_through(
+                [op], {n: self.least_shapes[n] for n in op.inputs}
             )
         op = inference.typed(op, self.types)
         self.types.update(zip(names, op.types, strict=True))

@@ -29,7 +29,12 @@ def describe(structure: Structure) -> Any:
 
 @functools.cache
 def record(keys: tuple[str, ...]) -> Any:
-    return collections.namedtuple("Record", keys)
+    base = collections.namedtuple("Record", keys)  # type: ignore[misc]
+    return type("Record", (base,), {"__reduce__": lambda self: (_filled_record, (keys, (*self,)))})
+
+
+def _filled_record(keys: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return record(keys)(*values)
 
 
 def rebuild(description: Any) -> Structure:

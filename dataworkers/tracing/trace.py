@@ -44,7 +44,8 @@ def trace_graph(fn: Callable[..., Any], examples: tuple[Any, ...], batch_axes: A
     ):
         recorder.refuse(
             "on the examples, the net's result differs from the function's, so that does something "
-            "which a trace cannot see, such as checking for np.ndarray; leave that out",
+            "which a trace cannot see, such as checking for np.ndarray; leave that out. If it "
+            "multiplies by a strided constant, pass that through np.ascontiguousarray",
             _definition(fn),
         )
     return graph
@@ -126,6 +127,9 @@ def _record(
         recorder.names.fresh(name)
         recorder.types[name] = Type.of(array.dtype, array.shape, axis)
         recorder.shapes[name] = array.shape
+        recorder.least_shapes[name] = tuple(
+            1 if n == axis else s for n, s in enumerate(array.shape)
+        )
     tracers, watch = [Tracer(recorder, name) for name in arrays], Watch(recorder)
     try:
         with watch.watching():

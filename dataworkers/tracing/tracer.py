@@ -38,11 +38,12 @@ class Size:
         return (isinstance(other, Size) and self.sizes == other.sizes) or self._refuse()
 
     def __repr__(self) -> str:
-        return str(Type(np.dtype(int), tuple((size,) for size in self.sizes)).shape[0])
+        return str(Type(np.dtype(int), tuple((size,) for size in self.sizes[:-1])).shape[0])
 
     __rmul__ = __mul__
     __index__ = __int__ = __float__ = __bool__ = __array__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+    __rfloordiv__ = __rmod__ = __rpow__ = _refuse
     __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __pow__ = __neg__ = _refuse
 
 
@@ -127,11 +128,16 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(self._size, zip(*self.type.shapes, strict=True)))
+        return tuple(map(self._size, zip(*self._shapes, strict=True)))
+
+    @property
+    def _shapes(self) -> tuple[tuple[int, ...], ...]:
+        """With a batch of one too, where a slice such as [:32] shows that its size varies."""
+        return (*self.type.shapes, self.recorder.least_shapes.get(self.name, self.type.shapes[0]))
 
     @property
     def size(self) -> Any:
-        return self._size([math.prod(shape) for shape in self.type.shapes])
+        return self._size([math.prod(shape) for shape in self._shapes])
 
     def _size(self, sizes: Sequence[int]) -> Any:
         return sizes[0] if len(set(sizes)) == 1 else Size(self.recorder, sizes)
@@ -170,7 +176,10 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
     def imag(self) -> Any:
         return self.record("imag", self)
 
-    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True) -> Any:
+    def astype(
+        self, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+    ) -> Any:
+        np.zeros(0, self.dtype).astype(dtype, casting=casting)
         if not copy and order == "K" and np.dtype(dtype) == self.dtype:
             return self
         return self.record("astype", self, dtype=np.dtype(dtype), order=order)
@@ -188,11 +197,17 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
 
     def reshape(self, *shape: Any) -> Any:
         """The size that depends on the batch size is recorded as -1."""
-        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape
+        sizes = (
+            shape[0]
+            if len(shape) == 1 and isinstance(shape[0], (tuple, list, np.ndarray))
+            else shape
+        )
         hollow = [np.broadcast_to(np.False_, own) for own in self.type.shapes]
         fixed = tuple(-1 if isinstance(size, Size) else operator.index(size) for size in sizes)
         symbolic = any(isinstance(size, Size) for size in sizes)
         if symbolic:
+            if any(isinstance(size, Size) and size.sizes[0] == size.sizes[1] for size in sizes):
+                self.recorder.refuse("this size comes from a slice of the batch; write -1 for it")
             found = [
                 array.reshape([s.sizes[n] if isinstance(s, Size) else s for s in sizes]).shape
                 for n, array in enumerate(hollow)
@@ -204,8 +219,9 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
         before, after = self.type.varying, result.type.varying
         if before and after and not symbolic:
             # Such as reshape(64, -1), which would go on working for other batches, but wrongly.
-            outer = math.prod(self.type.shapes[0][: before[0]]) * (self.recorder.rows or 0)
-            if after[0] > before[0] and math.prod(fixed[: after[0]]) == outer:
+            outer = math.prod(self.type.shapes[0][: before[0]])
+            one_row = self.recorder.rows == 1 and after[0] > before[0]
+            if one_row or math.prod(fixed[: after[0]]) > outer:
                 self.recorder.refuse(BATCH_AS_CONSTANT)
         return result
 
@@ -225,6 +241,9 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
             return ("list", *keys.tolist()) if keys.ndim else int(keys)
 
         index = tuple(map(entry, given if type(given) is tuple else (given,)))
+        lists = sum(type(key) is tuple and key[0] == "list" for key in index)
+        if lists and lists + sum(type(key) is int for key in index) > 1:
+            self.recorder.refuse("a list index can stand only beside slices; index in two steps")
         for axis, key in enumerate(functions.by_axis(index, self.ndim)):
             sliced = axis in self.type.varying and type(key) is tuple and key[0] == "slice"
             if sliced and key[2] == self.recorder.rows and not key[1]:

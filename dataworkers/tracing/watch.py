@@ -65,6 +65,11 @@ def _within_reach(values: list[Any], names: tuple[str, ...]) -> Iterator[Any]:
                 values += itertools.islice(value.values() if type(value) is dict else value, 64)
             elif value is not None and not isinstance(value, (Tracer, np.ndarray, np.ufunc)):
                 values += [inspect.getattr_static(value, name, None) for name in names]
+                values.append(
+                    value.__self__
+                    if inspect.isroutine(value) and hasattr(value, "__self__")
+                    else None
+                )
 
 
 class Watch:

@@ -1,6 +1,9 @@
 import contextlib
 import dataclasses
+import itertools
 import logging
+import signal
+import sys
 import traceback
 
 import numpy as np
@@ -225,3 +228,35 @@ def test_chunks_are_held_to_the_first_ones_dtype_across_a_restart():
     loader.stop()
     with pytest.raises(dw.BatchError, match="float64"):
         list(loader)
+
+
+@pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
+def test_ctrl_c_at_any_call_of_a_read_leaves_the_position_and_the_failure_whole(kind, no_gc):
+    def read_interrupted_at(loader, call):
+        def profile(frame, event, argument):
+            if event == "call" and next(calls) == call:
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+        calls = itertools.count()
+        sys.setprofile(profile)
+        try:
+            return loader.get(20).tolist()
+        except (KeyboardInterrupt, ValueError):
+            return []
+        finally:
+            sys.setprofile(None)
+
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for reads, call in itertools.product((1, 2), range(40)):
+            loader = dw.Loader(source_of(kind, 9, failing_at({4})), 2, workers=1)
+            found = rows(loader.get() for _ in range(reads))
+            wait_until_idle(loader)
+            found += read_interrupted_at(loader, call)
+            assert loader.state_dict()["done"] == [[0, len(found)]]
+            with pytest.raises(ValueError, match="bad 4"):
+                while True:
+                    found += loader.get(20).tolist()
+            assert found == [0, 1, 2, 3]
+    finally:
+        signal.signal(signal.SIGINT, outer)

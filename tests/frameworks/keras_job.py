@@ -34,4 +34,6 @@ sums = fit(DataLoader(dataset, 4, shuffle=True, num_workers=2), DataLoader(datas
 loaders = [Dataset(dw.Loader(dw.Arrays(x, y), 4, shuffle=True)) for _ in range(2)]
 with pytest.raises(ValueError, match="shuffle=False"):
     loaders[0][2]
+with pytest.raises(ValueError, match="filler"):
+    Dataset(dw.Loader(x, 16, last="pad"))[0]
 print(json.dumps(sums + fit(*loaders)))

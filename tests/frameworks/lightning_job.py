@@ -28,7 +28,7 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-4)
 
 
-def run(folder, devices, seed, resume=None):
+def run(folder, devices, seed, resume=None, limit=None):
     lightning.seed_everything(seed)
     every = {"save_top_k": -1, "dirpath": folder, "auto_insert_metric_name": False}
     savers = [
@@ -39,6 +39,7 @@ def run(folder, devices, seed, resume=None):
         accelerator="cpu",
         devices=devices,
         max_epochs=3,
+        limit_train_batches=limit,
         callbacks=[] if resume else savers,
         enable_checkpointing=not resume,
         enable_progress_bar=False,
@@ -59,4 +60,7 @@ if __name__ == "__main__":
     rank, whole = run(folder, devices, 0)
     # Lightning's DistributedSampler takes its seed from seed_everything.
     runs = {name: run(folder, devices, 2 - devices, name)[1] for name in sys.argv[3:]}
+    if devices == 1:
+        runs["limited"] = run(folder / "limited", 1, 0, limit=3)[1]
+        runs["limited, resumed"] = run(folder / "limited", 1, 1, "step-3", limit=3)[1]
     (folder / f"{rank}.json").write_text(json.dumps({"whole": whole, **runs}))

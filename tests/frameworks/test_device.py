@@ -81,3 +81,14 @@ def test_cuda_batches_keep_their_values_while_the_consumers_stream_lags():
             busy @ busy
             sums.append(batch.double().mean(1))
         assert torch.cat(sums).tolist() == list(range(400))
+
+
+def test_what_knows_how_to_move_does_so_and_bfloat16_reaches_jax():
+    torch, jax = optional("torch"), optional("jax")
+    pack = torch.nn.utils.rnn.pack_sequence
+    packed = dw.Loader([torch.ones(2)] * 2, 2, collate=pack, device="meta").get()
+    assert (packed.data.device.type, packed.batch_sizes.device.type) == ("meta", "cpu")
+    for source in (torch.ones(2, dtype=torch.bfloat16), np.ones(2, jax.numpy.bfloat16)):
+        batch = dw.Loader(source, 2, device=jax.devices("cpu")[0]).get()
+        assert isinstance(batch, jax.Array)
+        assert (batch.dtype, batch.tolist()) == (jax.numpy.bfloat16, [1, 1])

@@ -37,3 +37,5 @@ def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices):
             assert runs[name]["trained"] == runs["whole"]["trained"][steps:], name
         # From the end of an epoch Lightning loads no loader's state, so only the steps must agree.
         assert [epoch for epoch, _ in runs["epoch-0"]["trained"]] == [1] * 4 + [2] * 4
+    if devices == 1:
+        assert ranks[0]["limited, resumed"]["trained"] == ranks[0]["limited"]["trained"][3:]

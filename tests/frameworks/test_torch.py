@@ -321,3 +321,60 @@ def test_an_argument_that_has_no_effect_warns(options):
         iter(DataLoader(range(3), **options))
     with warnings.catch_warnings(action="error"):
         list(DataLoader(range(3), num_workers=32))
+
+
+def test_workers_that_use_the_global_generator_cannot_steer_the_order(caplog):
+    def make():
+        dataset = Items(8, lambda index: (torch.manual_seed(index), index)[1])
+        return DataLoader(dataset, 2, shuffle=True, num_workers=1)
+
+    def orders(loader, count):
+        return [tuple(torch.cat(list(loader)).tolist()) for _ in range(count)]
+
+    loader, resumed = make(), make()
+    batches = iter(loader)
+    next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    expected = orders(batches, 1) + orders(loader, 4)
+    assert orders(resumed, 5) == expected
+    assert len(set(expected)) == 5
+    assert caplog.text.count("global generator") == 1
+
+
+def test_a_replay_that_differs_is_reported(caplog):
+    shuffling = Stream(12, lambda _: random.random())
+    loader = DataLoader(shuffling, 3)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert len(list(loader)) == 3
+    assert "gave other samples" in caplog.text
+    one, other = (DataLoader({"a": 1, "b": 2}, sampler=keys) for keys in ("ab", "ba"))
+    next(iter(one))
+    other.load_state_dict(one.state_dict())
+    with pytest.raises(dw.StateError, match="other indices"):
+        list(other)
+
+
+def test_an_init_fn_that_only_draws_is_not_rewound():
+    drawn = []
+    loader = DataLoader(
+        range(4), num_workers=2, worker_init_fn=lambda _: drawn.append(random.random())
+    )
+    random.seed(0)
+    with warnings.catch_warnings(action="error"):
+        list(loader)
+    assert len({*drawn, random.random()}) == 3
+
+
+def test_a_stored_method_follows_the_workers_copy():
+    class Lazy(Items):
+        def __getitem__(self, index):
+            self.handle = [7]
+            return self.make(index)
+
+        def read(self, index):
+            return self.handle[index]
+
+    dataset = Lazy(1)
+    dataset.make = dataset.read
+    assert next(iter(DataLoader(dataset, num_workers=1))).item() == 7

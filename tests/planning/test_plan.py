@@ -110,3 +110,9 @@ def test_the_verifier_rejects_a_wrong_plan(fault):
         plan = dataclasses.replace(plan, scratch_bytes=10**6)
     with pytest.raises(RuntimeError, match="memory plan"):
         verify(plan)
+
+
+def test_many_small_batch_sizes_do_not_pile_up_plans():
+    net = trace(lambda x: (x - X[0]) * 2, X).optimize()
+    assert all(np.array_equal(net(X[:n]), (X[:n] - X[0]) * 2) for n in range(64))
+    assert len(net._traced._program._written) == 32

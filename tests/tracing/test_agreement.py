@@ -144,7 +144,7 @@ def long_rows(x):
 @pytest.mark.parametrize("fn", [images, long_rows])
 def test_real_chains_for_any_batch_size(fn, rows, tmp_path):
     data = np.random.default_rng(0).integers(0, 256, (23, 96, 96, 3), np.uint8)
-    assert_all_agree(fn, trace(fn, data[:4]), lambda: [data[:rows]], tmp_path)
+    assert_all_agree(fn, trace(fn, data[:4]), lambda: [data[:rows].copy()], tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -166,4 +166,30 @@ def test_real_chains_for_any_batch_size(fn, rows, tmp_path):
 )
 def test_other_spellings(fn, tmp_path):
     data = np.random.default_rng(0).random((9, 4, 3))
-    assert_all_agree(fn, trace(fn, data[:5]), lambda: [data], tmp_path)
+    assert_all_agree(fn, trace(fn, data[:5]), lambda: [data.copy()], tmp_path)
+
+
+def write_through_a_reshape(x):
+    view = x.reshape(-1, 3)
+    view -= 1
+    return x * 1
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.reshape(-1, 3) * 2,
+        lambda x: np.ascontiguousarray(x.T) * 2,
+        lambda x: (x * 2).T.copy()[:, ::2, ::2].reshape(-1),
+        write_through_a_reshape,
+    ],
+)
+def test_whether_a_reshape_copies_may_depend_on_the_rows(fn, axis, order, tmp_path):
+    def make(rows):
+        return np.arange(rows * 15.0).reshape((5, rows, 3) if axis else (rows, 5, 3)).copy(order)
+
+    net = trace(fn, make(2), batch_axes=axis)
+    for rows in (1, 2, 3, 4):
+        assert_all_agree(fn, net, lambda rows=rows: [make(rows)], tmp_path)

@@ -170,6 +170,13 @@ def test_a_graph_that_was_edited_and_resealed_is_refused_or_stays_data(net, tmp_
     assert 20 < loaded < 250
 
 
+def test_an_op_on_numbers_alone_is_not_worked_out():
+    members = members_of(saved(trace(lambda x: x**3, X)))
+    edited = members["graph.json"].replace(b'["x",3]', b"[10,1000000000]")
+    with pytest.raises(ValueError, match="needs an array"):
+        dw.load(zipped({**members, "graph.json": edited}, True))
+
+
 def test_any_name_stays_data_in_an_export(tmp_path):
     def fn(batch):
         return {key: value + 1 for key, value in batch.items()}

@@ -69,6 +69,7 @@ def test_records_and_other_batch_axes(tmp_path):
     net = trace(fn, Batch(X, X[:, 0]), batch_axes=(1, None))
     batch = Batch(X[:, :3], X[:, 1])
     assert type(net(batch)) is Batch
+    assert pickle.loads(pickle.dumps(reloaded(net)(batch)))._fields == ("steps", "scale")
     for way in (net, net.optimize(), reloaded(net), exported(net, tmp_path)):
         assert bits(way(batch).steps) == bits(fn(batch).steps)
 
@@ -136,6 +137,10 @@ class Jitter:
         (lambda x: x + np.zeros((6, 4)), "np.zeros", "batch size"),
         (lambda x: x.reshape(6, 2, 2), "reshape(6", "batch size"),
         (lambda x: np.concatenate([x] * 3, 1).reshape(6, -1), "reshape(6", "batch size"),
+        (lambda x: np.stack([x] * 3, 2).reshape(6, 2, -1), "reshape(6, 2", "batch size"),
+        (lambda x: x[:3].sum(0) / len(x[:3]), "len(", "batch size"),
+        (lambda x: x[:3].reshape(x[:3].shape[0], -1), "reshape", "slice of the batch"),
+        (lambda x, draw=RNG.random: x if draw() < 2 else -x, "draw()", "random draw"),
         (lambda x: x[:6], "x[:6]", "batch size"),
         (lambda x: np.stack([2 * row for row in x]), "for row in x", "batch size"),
         (accumulate, "out=TOTAL", "outside the net"),
