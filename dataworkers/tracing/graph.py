@@ -73,7 +73,7 @@ class Constant:
     """An array that the function held when it was traced. Equal if the bytes are."""
 
     def __init__(self, array: Any) -> None:
-        fortran = array.copy("K").flags.fnc
+        fortran = all(array.strides) and array.copy("K").flags.fnc
         self.array = np.array(array, order="F" if fortran else "C")
         self.array.flags.writeable = False
         digest = hashlib.sha256(self.array.ravel("K").data).digest()

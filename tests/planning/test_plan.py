@@ -10,6 +10,7 @@ import dataworkers as dw
 from dataworkers.planning.plan import make_plan
 from dataworkers.planning.tiles import Run
 from dataworkers.planning.verify import verify
+from dataworkers.tracing.graph import Constant
 
 X = np.random.default_rng(0).random((64, 8), np.float32)
 
@@ -116,3 +117,8 @@ def test_many_small_batch_sizes_do_not_pile_up_plans():
     net = trace(lambda x: (x - X[0]) * 2, X).optimize()
     assert all(np.array_equal(net(X[:n]), (X[:n] - X[0]) * 2) for n in range(64))
     assert len(net._traced._program._written) == 32
+
+
+def test_a_constant_keeps_its_order_and_a_repeated_one_runs_along_the_rows():
+    assert Constant(np.asfortranarray(X)[:5]).array.flags.f_contiguous
+    assert Constant(np.broadcast_to(X[0], X.shape)).array.flags.c_contiguous
