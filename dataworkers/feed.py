@@ -13,7 +13,7 @@ from dataworkers import lifetime
 from dataworkers import state as state_format
 from dataworkers.engine.crew import Crew
 from dataworkers.engine.dispatcher import HAS_GIL, Bell, sleep
-from dataworkers.engine.interrupts import ctrl_c_deferred
+from dataworkers.engine.interrupts import ctrl_c_deferred, release_leaked
 from dataworkers.engine.timeline import Timeline
 from dataworkers.engine.window import End, Window
 from dataworkers.epochs import Epochs
@@ -219,18 +219,23 @@ class Feed:
         Taking the batch is the last thing that it does, so that Ctrl-C does not lose one.
         """
         stops = self._stops
-        if (now := perf_counter()) >= self._monitor.due:
-            self._check(now, 0.0)
-        outcome = self._poll(loop, stops, None, 0.0, 0.0)
-        if outcome is None:
-            outcome = self._wait(loop, stops, self.options.timeout if timeout is None else timeout)
-        if self._skips:
-            self._log_skips()
-        if type(outcome) is Batch:
-            if self._mover is not None:
-                self._mover.hand_over(outcome.value)
-            return outcome
-        self._wind_down()
+        try:
+            if (now := perf_counter()) >= self._monitor.due:
+                self._check(now, 0.0)
+            outcome = self._poll(loop, stops, None, 0.0, 0.0)
+            if outcome is None:
+                patience = self.options.timeout if timeout is None else timeout
+                outcome = self._wait(loop, stops, patience)
+            if self._skips:
+                self._log_skips()
+            if type(outcome) is Batch:
+                if self._mover is not None:
+                    self._mover.hand_over(outcome.value)
+                return outcome
+            self._wind_down()
+        except BaseException:
+            release_leaked(self._dispatcher.lock, self._control)
+            raise
         if type(outcome) is Failure:
             raise outcome.error.with_traceback(outcome.traceback)
         return None
@@ -348,6 +353,7 @@ class Feed:
         dispatcher, bell = self._dispatcher, Bell()
         began = now = perf_counter()
         warn_at, nap = began + PATIENCE, 0.0
+        release_leaked(dispatcher.lock)  # by another call, such as stats
         try:
             while True:
                 if self._window is None:

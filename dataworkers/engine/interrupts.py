@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back for a moment."""
+"""Keeps Ctrl-C from leaving the engine broken."""
 
 from __future__ import annotations
 
@@ -22,3 +22,11 @@ def ctrl_c_deferred() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if frames:
             handler(signal.SIGINT, frames.pop())
+
+
+def release_leaked(*locks: threading.RLock) -> None:
+    """For a thread that should hold none. In Python 3.14, Ctrl-C can strike `with` as it enters."""
+    for lock in locks:
+        with contextlib.suppress(RuntimeError):
+            while True:
+                lock.release()

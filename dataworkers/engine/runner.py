@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import traceback
 from contextlib import ExitStack
@@ -57,8 +58,15 @@ class Runner:
 
     def stack(self, thread_id: int) -> str:
         """Where the job in hand has got to. Any thread may ask."""
-        frame = sys._current_frames().get(thread_id)
-        return "" if frame is None else "".join(traceback.format_stack(frame, 16)).rstrip()
+        # Python 3.11 can crash if a collection lets the thread run while its frames are listed.
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            frame = sys._current_frames().get(thread_id)
+            return "" if frame is None else "".join(traceback.format_stack(frame, 16)).rstrip()
+        finally:
+            if collecting:
+                gc.enable()
 
     def dismiss(self) -> None:
         """From any thread, or a finaliser: the worker has been told to end."""

@@ -308,3 +308,10 @@ def test_ctrl_c_while_a_thread_starts_comes_after_it_and_loses_nothing():
             print(loader.get())
     """)
     assert done.stdout == "started\n[0 1 2]\n", done.stderr
+
+
+def test_a_lock_that_ctrl_c_left_held_is_given_back():
+    loader = dw.Loader(range(100), 1, workers=2)
+    loader.get()
+    loader._feed._dispatcher.lock.acquire()
+    assert len([loader.get(20) for _ in range(99)]) == 99
