@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
@@ -15,13 +15,13 @@ from dataworkers.engine.crew import Crew
 from dataworkers.engine.dispatcher import HAS_GIL, Bell, sleep
 from dataworkers.engine.interrupts import ctrl_c_deferred, release_leaked
 from dataworkers.engine.timeline import Timeline
-from dataworkers.engine.window import End, Window
+from dataworkers.engine.window import End, Ticket, Window
 from dataworkers.epochs import Epochs
 from dataworkers.errors import BatchError, FetchTimeout, Stopped
 from dataworkers.messages import Batch, Failure, Skip
 from dataworkers.options import Options
 from dataworkers.pipeline import Pass
-from dataworkers.remote.backends import Backend
+from dataworkers.remote.backends import Runners
 from dataworkers.stats import PATIENCE, Meter, Stats
 from dataworkers.tuning.monitor import Monitor
 
@@ -44,7 +44,7 @@ class Feed:
         self._stopped = False
         self._stops = 0  # so that a waiting consumer notices a stop that a start has followed
         self._equip(Epochs(options))
-        self._backend.ship(self.epochs.pipeline.recipe, None)
+        self._runners.ship(self.epochs.pipeline.recipe, None)
         lifetime.register(self)
 
     def _equip(self, epochs: Epochs) -> None:
@@ -52,8 +52,8 @@ class Feed:
         self.epochs = epochs
         self.running = False
         self._control = threading.RLock()
-        self._backend = Backend(options)
-        self._crew = Crew(self.name, epochs.pipeline.recipe, self._backend.make_runner)
+        self._runners = Runners(options)
+        self._crew = Crew(self.name, epochs.pipeline.recipe, self._runners.make_runner)
         self._dispatcher = self._crew.dispatcher
         self._meter = Meter(self.name)
         self._monitor = Monitor(options, self._crew, self._meter)
@@ -95,7 +95,7 @@ class Feed:
         with dispatcher.lock:
             self._meter.start()
         if windows and dispatcher.failure is None:
-            self._backend.ship(self.epochs.pipeline.recipe, current.position)
+            self._runners.ship(self.epochs.pipeline.recipe, current.position)
             self._crew.hire(self.options.workers)
         with dispatcher.lock:
             dispatcher.show(*windows)
@@ -226,12 +226,13 @@ class Feed:
             if outcome is None:
                 patience = self.options.timeout if timeout is None else timeout
                 outcome = self._wait(loop, stops, patience)
-            if self._skips:
-                self._log_skips()
             if type(outcome) is Batch:
                 if self._mover is not None:
                     self._mover.hand_over(outcome.value)
                 return outcome
+            with self._dispatcher.lock:
+                skips = self._list_skips()
+            self._log(skips)
             self._wind_down()
         except BaseException:
             release_leaked(self._dispatcher.lock, self._control)
@@ -273,28 +274,38 @@ class Feed:
                     or dispatcher.failure is not None
                 ):
                     return self._obstacle(loop or current, stops, bell)
-                if window.turn in window.ready:
-                    ticket = window.ready[window.turn]
-                    window.release(ticket, self._skips)
-                    dispatcher.wake()
-                    if type(ticket.outcome) is not Batch:
-                        with ctrl_c_deferred():  # or neither would have the failure
-                            return self._conclude(current, window.deliver(ticket))
-                    outcome: Batch = window.deliver(ticket)
-                    meter.batches += 1
-                    meter.rows += outcome.rows
-                    return outcome
+                ticket = window.ready.get(window.turn)
+                if ticket is not None and (not ticket.notices or ticket.logged):
+                    return self._take(current, window, ticket)
                 # The end waits for every worker_context, so that a failure there is never missed.
-                if window.at_ending and dispatcher.all_arrived:
+                if ticket is None and window.at_ending and dispatcher.all_arrived:
                     with ctrl_c_deferred():
                         return self._conclude(current, window.ending(self._skips))
-                if bell is None:
-                    meter.waits += 1
-                elif bell not in dispatcher.consumers:
-                    dispatcher.consumers.append(bell)
-                return None
+                if ticket is None:
+                    if bell is None:
+                        meter.waits += 1
+                    elif bell not in dispatcher.consumers:
+                        dispatcher.consumers.append(bell)
+                    return None
+                ticket.logged, notices = True, list(ticket.notices or ())
         finally:
             dispatcher.crowd -= HAS_GIL
+        self._log(notices)  # before the batch is taken, as a handler may be slow, or raise
+        return self._poll(loop, stops, bell, now, now)
+
+    def _take(self, run: Pass, window: Window, ticket: Ticket) -> Outcome:
+        meter = self._meter
+        window.release(ticket, self._skips)
+        if self._skips:
+            self._list_skips()
+        self._dispatcher.wake()
+        if type(ticket.outcome) is not Batch:
+            with ctrl_c_deferred():  # or neither would have the failure
+                return self._conclude(run, window.deliver(ticket))
+        batch: Batch = window.deliver(ticket)
+        meter.batches += 1
+        meter.rows += batch.rows
+        return batch
 
     def _obstacle(self, run: Pass, stops: int, bell: Bell | None) -> End | Failure | None:
         if run.failure is not None:
@@ -403,10 +414,13 @@ class Feed:
                 epochs.shed()
             raise
 
-    def _log_skips(self) -> None:
-        with self._dispatcher.lock:
-            epoch = self.epochs.current.position.epoch
-            warnings = [self._meter.note_skip(epoch, skip) for skip in self._skips]
-            self._skips.clear()
-        for warning in warnings:
-            log.warning("%s", warning)
+    def _list_skips(self) -> list[Skip]:
+        skips, self._skips = self._skips, []
+        self._meter.note_skips(self.epochs.current.position.epoch, skips)
+        return skips
+
+    def _log(self, notices: Sequence[object]) -> None:
+        epoch = self.epochs.current.position.epoch
+        for failure in (notice.failure for notice in notices if isinstance(notice, Skip)):
+            where, error = failure.where, repr(failure.error)
+            log.warning("%s: skipped %s in epoch %d: %s", self.name, where, epoch, error)

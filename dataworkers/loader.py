@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers import lifetime
+from dataworkers.checks import seconds, word
 from dataworkers.errors import EndOfData, FetchTimeout, Stopped
 from dataworkers.feed import Feed
 from dataworkers.messages import Batch
-from dataworkers.options import Backend, Last, Options, refuse_keywords, seconds, word
+from dataworkers.options import Backend, Last, Options, refuse_keywords
 from dataworkers.pipeline import Pass
 from dataworkers.sequences.buckets import Buckets
 from dataworkers.sequences.lanes import Lanes

@@ -4,30 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import math
-import numbers
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from dataworkers.assembly import nest
+from dataworkers.checks import check_callable, check_flag, seconds, whole_number, word
 from dataworkers.device import Mover, mover_for
 from dataworkers.machine import launcher_shard, usable_cores
 from dataworkers.sequences.buckets import Buckets
 from dataworkers.sequences.lanes import Lanes
 from dataworkers.sequences.pack import Pack
 from dataworkers.sequences.pad import Pad
-from dataworkers.sources import (
-    Chunks,
-    Fetcher,
-    Indexed,
-    Source,
-    Stream,
-    check_callable,
-    check_flag,
-    whole_number,
-)
+from dataworkers.sources import Chunks, Fetcher, Indexed, Source, Stream
 
 Last = Literal["keep", "drop", "pad"]
 Backend = Literal["thread", "process", "ray"]
@@ -217,20 +207,6 @@ class Options:
         return isinstance(self.source, Fetcher) or any(hasattr(o, "__next__") for o in orders)
 
 
-def seconds(name: str, value: Any, zero: bool = True) -> float:
-    if type(value) is float and value > 0:  # asked for every batch, so spare the wording below
-        return value
-    least = "0 or more" if zero else "more than 0"
-    wanted = f"{name} must be {least} seconds, or None for no limit, not {value!r}"
-    if value is None:
-        return math.inf
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(wanted)
-    if not (float(value) > 0 or (zero and value == 0)):
-        raise ValueError(wanted)
-    return float(value)
-
-
 def check_backend(backend: Any) -> str:
     if not isinstance(backend, str) or backend not in ("thread", "process", "ray"):
         raise ValueError(f'backend must be "thread", "process" or "ray", not {backend!r}')
@@ -247,14 +223,6 @@ def refuse_keywords(unknown: Iterable[str], known: Iterable[str]) -> None:
         close = difflib.get_close_matches(name, known, 1)
         hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
         raise TypeError(f"Loader has no option {name}; {hint}")
-
-
-def word(name: str, value: Any) -> int:
-    """A number that can key a shuffle."""
-    number = whole_number(name, value, 0)
-    if number >= 2**64:
-        raise ValueError(f"{name} must be below 2**64, not {value!r}")
-    return number
 
 
 def _needs_chunks(option: str) -> ValueError:
@@ -329,7 +297,8 @@ def _last(last: Any, must_state: Any) -> Any:
     if last is None and must_state:
         raise ValueError(
             'with shard and batch_size, say what the short final batch becomes: last="pad" (every '
-            'row, equal steps; use info.mask), "drop" (equal steps) or "keep" (steps may differ)'
+            'row; use info.mask), "drop" or "keep". The first two give all ranks equal steps on an '
+            "indexed source; on Chunks and streams, steps may always differ"
         )
     if last is not None and (not isinstance(last, str) or last not in ("keep", "drop", "pad")):
         raise ValueError(f'last must be "keep", "drop" or "pad", not {last!r}')

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -15,38 +14,8 @@ from numpy.typing import NDArray
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import axis_per_field, stacking_axis
 from dataworkers.assembly.memory import Recycler
+from dataworkers.checks import check_callable, check_flag, whole_number
 from dataworkers.errors import StateError
-
-
-def check_callable(name: str, function: Any, *parameters: str) -> None:
-    """Refuse what cannot be called with these positional arguments."""
-    wanted = f"{name} must be a function of ({', '.join(parameters)})"
-    if not callable(function):
-        raise TypeError(f"{wanted}, not {type(function).__name__}")
-    try:
-        signature = inspect.signature(function, follow_wrapped=False)
-    except (TypeError, ValueError):  # some built-ins have none
-        return
-    try:
-        signature.bind(*parameters)
-    except TypeError:
-        raise TypeError(f"{wanted}, but it takes {signature}") from None
-
-
-def whole_number(name: str, value: Any, least: int, also: str = "") -> int:
-    if type(value) is int and value >= least:
-        return value
-    wanted = f"{name} must be a whole number of at least {least}{also}, not {value!r}"
-    if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
-        raise TypeError(wanted)
-    if value < least:
-        raise ValueError(wanted)
-    return operator.index(value)
-
-
-def check_flag(name: str, value: Any) -> None:
-    if not isinstance(value, (bool, np.bool_)):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
 @dataclass(frozen=True)

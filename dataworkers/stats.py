@@ -99,10 +99,10 @@ class Meter:
     def stop(self) -> None:
         self._earlier_seconds, self._running_since = self.seconds, None
 
-    def note_skip(self, epoch: int, skip: Skip) -> str:
-        skipped = Skipped(epoch, skip.item, skip.failure.where, repr(skip.failure.error))
-        self.skipped.append(skipped)
-        return f"{self.name}: skipped {skipped.where} in epoch {epoch}: {skipped.error}"
+    def note_skips(self, epoch: int, skips: list[Skip]) -> None:
+        self.skipped += [
+            Skipped(epoch, s.item, s.failure.where, repr(s.failure.error)) for s in skips
+        ]
 
     def hunger_warning(self) -> str | None:
         """A warning if the queue keeps being empty, ever more rarely."""

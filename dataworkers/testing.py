@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
+from dataworkers.checks import check_callable, whole_number
 from dataworkers.loader import Info, Loader
-from dataworkers.sources import check_callable, whole_number
 
 __all__ = ["check_loader"]
 

@@ -22,8 +22,8 @@ MUTANTS = {  # the file, the right text and the wrong
     "drop the last rows": ("engine/window.py", "            self.grouper.end()\n", ""),
     "skip a worker's wake-up": (
         "feed.py",
-        "self._skips)\n                    dispatcher.wake()\n",
-        "self._skips)\n",
+        "self._list_skips()\n        self._dispatcher.wake()\n",
+        "self._list_skips()\n",
     ),
     "skip the consumer's wake-up at a stop": (
         "engine/dispatcher.py",

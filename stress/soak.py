@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import faulthandler
 import gc
 import itertools
@@ -135,7 +136,8 @@ class Lifecycle:
         }
         self.loader = self.build()
         self.found: list[Any] = [np.zeros(0, int)]
-        self.complete = True  # unless Ctrl-C struck after a batch was taken and before it was kept
+        self.spare = 0  # the most rows that Ctrl-C caught between the loader and this program
+        self.short = False
 
     def build(self) -> dw.Loader:
         thread = self.backend == "thread"
@@ -148,7 +150,7 @@ class Lifecycle:
         )
 
     def run(self) -> None:
-        ended = False
+        ended = failed = False
         try:
             while self.rng.random() > 0.005:  # or else it is dropped where it stands
                 self.disturb()
@@ -156,11 +158,15 @@ class Lifecycle:
         except dw.EndOfData:
             ended = True
             assert not self.fatal, "a failure passed for the end"
-        except (Damaged, dw.WorkerError):
-            if not self.fatal:
+        except (Damaged, dw.WorkerError) as error:
+            if not self.fatal or isinstance(error, dw.WorkerError) != self.data.kills:
                 raise
+            with contextlib.suppress(type(error)):
+                self.loader.get(30)
+                raise AssertionError("a failure was raised only once") from None
+            failed = True
             totals["errors raised"] += 1
-        self.check(ended)
+        self.check(ended, failed)
 
     def disturb(self) -> None:
         chance = self.rng.random() * (1 if self.backend == "thread" else 3)
@@ -186,7 +192,9 @@ class Lifecycle:
                 self.interrupter.armed = True
                 signal.setitimer(signal.ITIMER_REAL, self.rng.uniform(1e-6, 3e-4))
             self.found.append(self.loader.get(self.rng.choice([0, 1e-4, 30, 30, 30, 30])))
+            assert not (self.short and self.options["ordered"]), "a short batch was not the last"
             assert len(self.found[-1]) <= self.size
+            self.short = len(self.found[-1]) < self.size
         except dw.FetchTimeout as timeout:
             assert "within 30 s" not in str(timeout), timeout
             totals["timeouts"] += 1
@@ -197,11 +205,11 @@ class Lifecycle:
             if position.step != step:
                 assert not self.interrupter.while_asleep, "Ctrl-C during the wait lost a batch"
                 totals["interrupts after a batch was taken"] += 1
-                self.complete = False
+                self.spare += self.size
         finally:
             self.interrupter.armed = False
 
-    def check(self, ended: bool) -> None:
+    def check(self, ended: bool, failed: bool) -> None:
         data, found = self.data, np.concatenate(self.found)
         items = np.arange(len(data))
         if self.options["shuffle"] and len(data):
@@ -213,7 +221,7 @@ class Lifecycle:
         places[expected] = np.arange(len(expected))
         places = places[found]
         assert (places >= 0).all() and np.bincount(places).max(initial=1) == 1, "a row came twice"
-        assert not (ended and self.complete) or len(found) == len(expected), "a row was lost"
+        assert not ended or len(found) + self.spare >= len(expected), "a row was lost"
         if data.kind == "fetcher":
             owners = (np.searchsorted(data.edges, found, "right") - 1) % data.workers
             assert all((np.diff(found[owners == n]) > 0).all() for n in range(data.workers)), (
@@ -221,7 +229,11 @@ class Lifecycle:
             )
         elif self.options["ordered"]:
             assert (np.diff(places) > 0).all(), "rows came out of order"
-            assert not self.complete or places.max(initial=-1) == len(found) - 1, "a row was passed"
+            assert places.max(initial=-1) < len(found) + self.spare, "a row was passed"
+            if failed and not data.kills:  # a killed worker takes its whole job with it
+                before = data.good_rows(items[: np.isin(items, list(data.bad)).argmax()])
+                missing = len(before) - len(found)
+                assert 0 <= missing < self.size + self.spare, "a failure came out of turn"
         totals.update({"lifecycles": 1, "rows": len(found), f"on {self.backend}": 1})
         totals["with killed workers"] += bool(data.kills and data.bad)
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataworkers import lifetime
+from dataworkers.checks import check_callable
 from dataworkers.loader import Loader
 from dataworkers.model import coordinator, data_input
-from dataworkers.sources import check_callable
 
 __all__ = ["global_coordinator", "init_data_input_workers"]
 

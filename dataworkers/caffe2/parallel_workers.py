@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from dataworkers.checks import check_callable
 from dataworkers.engine.crew import join_by
 from dataworkers.model.coordinator import Coordinator, Member
 from dataworkers.model.data_input import InitFun, WorkerIds, checked_threads
 from dataworkers.model.reporter import Reporter, Totals, checked_loggers
-from dataworkers.sources import check_callable
 
 __all__ = ["global_coordinator", "init_workers"]
 

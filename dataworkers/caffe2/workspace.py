@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dataworkers.assembly.nest import snapshot
+from dataworkers.checks import whole_number
 from dataworkers.model.coordinator import net_of
 from dataworkers.model.net import Net
 from dataworkers.model.workspace import Workspace
-from dataworkers.sources import whole_number
 
 __all__ = [
     "Blobs", "CreateNet", "FeedBlob", "FetchBlob", "HasBlob", "ResetWorkspace", "RunNet",

@@ -60,7 +60,8 @@ class Dispatcher:
 
     `lock` guards this object, its windows and their positions. Nobody blocks or runs user code
     while holding it. Whoever changes a window calls `wake` before letting go. The lock is
-    reentrant only so that a signal handler which touches the loader cannot deadlock.
+    reentrant only so that a signal handler which touches the loader does not wait for
+    its own thread.
 
     `crowd` is only a hint: how many threads on the two busiest paths hold the lock or wait for it.
     Others `give_way` rather than queue. A thread that queued would own the lock while it waited

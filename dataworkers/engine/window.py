@@ -53,6 +53,7 @@ class Ticket:
     room: int = 0
     nbytes: int = 0
     notices: list[Skip | Empty] | None = None  # they count once this batch is delivered
+    logged: bool = False
     outcome: Any = None
     split: Split | None = None
     part: int | None = None

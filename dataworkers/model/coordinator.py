@@ -8,9 +8,9 @@ import weakref
 from typing import Any, Self
 
 from dataworkers import lifetime
+from dataworkers.checks import seconds
 from dataworkers.loader import Loader
 from dataworkers.model.net import Net
-from dataworkers.options import seconds
 from dataworkers.stats import Stats
 
 

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dataworkers.checks import check_callable, check_flag, seconds, whole_number
 from dataworkers.errors import BatchError
 from dataworkers.loader import Loader
 from dataworkers.model import names as naming
 from dataworkers.model.coordinator import Coordinator, Member, global_coordinator, net_of
 from dataworkers.model.net import Net
 from dataworkers.model.reporter import Reporter, Totals, checked_loggers
-from dataworkers.options import MAX_WORKERS, seconds
-from dataworkers.sources import Fetcher, check_callable, check_flag, whole_number
+from dataworkers.options import MAX_WORKERS
+from dataworkers.sources import Fetcher
 
 InitFun = Callable[[Any, Any], object]
 

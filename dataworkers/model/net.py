@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from dataworkers.assembly import nest
+from dataworkers.checks import check_callable
 from dataworkers.model.names import checked_names, scoped
 from dataworkers.model.ops import BatchQueue, Call, Dequeue
 from dataworkers.model.traced import Traced
 from dataworkers.planning.plan import Memory
-from dataworkers.sources import check_callable
 from dataworkers.tracing import archive, rewriting, structures
 from dataworkers.tracing.export import module_source
 from dataworkers.tracing.graph import Graph, Op, Value, last_uses

@@ -21,6 +21,12 @@ from dataworkers.scope import Scope, Stage
 # Enough to keep off nodes that offer no CPU, such as a trainer's, and so little that a
 # replacement never has to wait for room.
 _CPU_SHARE = 0.01
+_LOSSES = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.ObjectLostError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.OutOfMemoryError,  # Ray's own monitor killed it
+)
 
 
 class FarWorker:
@@ -86,7 +92,7 @@ class ActorLink:
             except ray.exceptions.GetTimeoutError:
                 if self._overdue():
                     raise Lost("was stopped") from None
-            except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+            except _LOSSES as error:
                 raise Lost(f"was lost with its actor or node ({type(error).__name__})") from None
         self.cpu_seconds += cpu_seconds if verb == "run" else 0.0
         copies = [self._memory.empty(buffer.shape, buffer.dtype) for buffer in buffers]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from dataworkers.remote.shipment import Outbox
 
 
-class Backend:
+class Runners:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._outbox: Outbox | None = None

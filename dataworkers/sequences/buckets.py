@@ -14,12 +14,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.column import is_empty_list
+from dataworkers.checks import whole_number
 from dataworkers.errors import BatchError
 from dataworkers.permutation import random_words
 from dataworkers.scope import Indices
 from dataworkers.sequences import fields
 from dataworkers.sequences.pad import Pad
-from dataworkers.sources import whole_number
 
 # Each epoch sorts by length times a random factor of 1 to 1 + _JITTER. More jitter mixes batch
 # mates more, and pads more. Saved states depend on it.

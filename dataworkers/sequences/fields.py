@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from dataworkers.assembly import nest
 from dataworkers.assembly.column import Column, as_arrays, is_empty_list, widest_dtype
 from dataworkers.assembly.memory import aligned_empty
+from dataworkers.checks import whole_number
 from dataworkers.errors import BatchError
-from dataworkers.sources import whole_number
 
 TooLong = Literal["error", "alone", "skip", "cut"]
 

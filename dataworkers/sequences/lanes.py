@@ -11,12 +11,12 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.assembly.column import Column, stack
 from dataworkers.assembly.rebatch import Piece
+from dataworkers.checks import whole_number
 from dataworkers.errors import StateError
 from dataworkers.messages import Batch, Coverage, Grouper
 from dataworkers.scope import Scope, Stage
 from dataworkers.sequences.fields import oriented
 from dataworkers.sequences.strands import Strand, strands_of, weave
-from dataworkers.sources import whole_number
 
 
 class Window(NamedTuple):

@@ -13,11 +13,11 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.assembly.column import Column, stack
 from dataworkers.assembly.rebatch import Piece
+from dataworkers.checks import whole_number
 from dataworkers.messages import Batch, Coverage, Grouper
 from dataworkers.scope import Scope, Stage
 from dataworkers.sequences import fields
 from dataworkers.sequences.strands import Strand, strands_of, weave
-from dataworkers.sources import whole_number
 
 # How far ahead to look for a sequence that fits. Saved states depend on these.
 _POOL_BATCHES, _POOL_ROWS = 2, 64

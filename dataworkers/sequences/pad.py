@@ -12,6 +12,7 @@ from dataworkers.assembly import nest
 from dataworkers.assembly.axes import axis_per_field
 from dataworkers.assembly.column import stack
 from dataworkers.assembly.samples import columns_of
+from dataworkers.checks import whole_number
 from dataworkers.errors import BatchError
 from dataworkers.scope import Indices
 from dataworkers.sequences.fields import (
@@ -22,7 +23,6 @@ from dataworkers.sequences.fields import (
     sequences_in,
     time_major,
 )
-from dataworkers.sources import whole_number
 
 
 class Padded(NamedTuple):

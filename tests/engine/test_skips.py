@@ -73,3 +73,15 @@ def test_an_endless_source_that_always_fails_does_not_spin(source, workers):
 def test_other_failures_are_never_skipped(source, options, error):
     with pytest.raises(error):
         list(dw.Loader(source, 2, max_skips=9, **options))
+
+
+def test_ctrl_c_while_a_skip_is_logged_loses_no_batch(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    loader = dw.Loader(Items(6, failing_at({1})), 2, max_skips=1)
+    monkeypatch.setattr("dataworkers.feed.log.warning", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        loader.get()
+    assert [loader.get().tolist() for _ in range(3)] == [[0, 2], [3, 4], [5]]
+    assert [skip.index for skip in loader.stats().skipped] == [1]
