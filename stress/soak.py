@@ -169,6 +169,8 @@ class Lifecycle:
         self.check(ended, failed)
 
     def disturb(self) -> None:
+        if self.loader._feed.epochs.current.failure:  # Ctrl-C came first; the next read raises it
+            return
         chance = self.rng.random() * (1 if self.backend == "thread" else 3)
         if chance < 0.03:
             assert self.loader.stop(30)
