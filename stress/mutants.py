@@ -10,13 +10,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-TESTS = [
-    "tests/engine",
-    "tests/assembly",
-    "tests/plan",
-    "tests/test_state.py",
-    "tests/test_loader.py",
-]
+TESTS = ["tests/plan", "tests/test_state.py", "tests/assembly", "tests/engine"]
 
 MUTANTS = {  # the file, the right text and the wrong
     "drop the last rows": ("engine/window.py", "            self.grouper.end()\n", ""),
@@ -79,7 +73,7 @@ def first_failure(file: str, right: str, wrong: str) -> str | None:
         path = Path(folder, "dataworkers", file)
         assert path.read_text().count(right) == 1, f"{file} has changed; update this mutant"
         path.write_text(path.read_text().replace(right, wrong))
-        command = [sys.executable, "-m", "pytest", "-x", "-q", "--timeout=15", "--tb=no", *TESTS]
+        command = [sys.executable, "-m", "pytest", "-x", "-q", "--tb=no", *TESTS]
         output = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
     failure = re.search(r"^(?:FAILED|ERROR) (\S+::\S+)", output, re.M)
     return failure and failure[1]

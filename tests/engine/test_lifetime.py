@@ -315,3 +315,13 @@ def test_a_lock_that_ctrl_c_left_held_is_given_back():
     loader.get()
     loader._feed._dispatcher.lock.acquire()
     assert len([loader.get(20) for _ in range(99)]) == 99
+
+
+def test_a_stop_wakes_the_consumer_rather_than_leave_it_to_its_timer(gate, monkeypatch):
+    monkeypatch.setattr("dataworkers.feed.sleep", lambda bell, seconds: bell.get())
+    loader = dw.Loader(Items(2, holding_at(0, gate)), workers=1)
+    read = in_thread(loader.get)
+    gate.wait_for()
+    wait_until_blocked(loader)
+    loader.stop(0)
+    assert isinstance(read.exception(10), dw.Stopped)
