@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import logging
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
+from dataworkers.assembly.copies import with_new_members
+from dataworkers.assembly.kinds import is_dense
 from dataworkers.errors import BatchError
 
 log = logging.getLogger("dataworkers")
@@ -22,7 +26,7 @@ def extra(module: str, needed_by: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        message = f'{needed_by} needs {module}: pip install "dataworkers[{module}]"'
+        message = f"{needed_by} needs {module}: pip install {module}"
         raise ModuleNotFoundError(message, name=module) from None
 
 
@@ -36,8 +40,8 @@ class Mover:
             return self._move_field(value, path)
         if (inside := nest.members(value)) is None:
             return value
-        members = [self._move(member, (*path, key)) for key, member in zip(*inside, strict=True)]
-        return nest.rebuild(type(value), inside[0], members)
+        moved = [self._move(member, (*path, key)) for key, member in zip(*inside, strict=True)]
+        return with_new_members(value, moved)
 
     def _takes(self, value: Any) -> bool:
         if isinstance(value, (np.ndarray, np.generic)):
@@ -47,8 +51,29 @@ class Mover:
     def _move_field(self, field: Any, path: tuple[Any, ...]) -> Any:
         raise NotImplementedError
 
-    def hand_over(self, batch: Any) -> None:
+    def hand_over(self, batch: Any) -> Any:
         """Runs on the consumer's thread, as it takes the batch."""
+        return batch
+
+    def check_rows(self, batch_size: int, last_rows: int | None, axis: int | None) -> None:
+        """Refuse batches that the device could not take.
+
+        `last_rows` are those of an epoch's short last step on all ranks, and `axis` is where the
+        rows lie. Either is None if it is not known.
+        """
+
+
+class OnConsumer(Mover):
+    """Moves each batch as it is taken, for a device that is not safe to use from a worker."""
+
+    def __init__(self, mover: Mover) -> None:
+        self._mover = mover
+
+    def move(self, batch: Any) -> Any:
+        return batch
+
+    def hand_over(self, batch: Any) -> Any:
+        return self._mover.move(batch)
 
 
 def _adoptable(field: Any) -> Any:
@@ -75,15 +100,21 @@ class ToTorch(Mover):
         return tensor.to(self._device)
 
 
+@functools.cache
+def _copying_stream(device: Any) -> Any:
+    """One for all loaders: torch deals out 32 in turn, so a later one could be the model's."""
+    return sys.modules["torch"].cuda.Stream(device)
+
+
 class ToCuda(ToTorch):
     """Copies through pinned memory on a stream of its own, beside the model's kernels."""
 
     def __init__(self, device: Any) -> None:
         super().__init__(device)
-        self._stream = self._torch.cuda.Stream(device)
+        self._stream = _copying_stream(device)
 
     def _copy(self, tensor: Any) -> Any:
-        if not nest.is_tensor(tensor) or not tensor.is_cpu or tensor.is_sparse:
+        if not nest.is_tensor(tensor) or not tensor.is_cpu or not is_dense(tensor):
             moved = tensor.to(self._device)
             self._stream.wait_stream(self._torch.cuda.current_stream(self._device))
             return moved
@@ -96,12 +127,13 @@ class ToCuda(ToTorch):
         self._stream.record_event().synchronize()  # so that any stream may read it
         return moved
 
-    def hand_over(self, batch: Any) -> None:
+    def hand_over(self, batch: Any) -> Any:
         """Or a freed batch could be overwritten while the consumer's kernels are still queued."""
         stream = self._torch.cuda.current_stream(self._device)
         for field in nest.structure_of(batch).fields(batch):
-            if nest.is_tensor(field) and field.is_cuda and not field.is_sparse:
+            if nest.is_tensor(field) and field.is_cuda and is_dense(field):
                 field.record_stream(stream)
+        return batch
 
 
 class ToJax(Mover):
@@ -122,7 +154,27 @@ class ToJax(Mover):
         array = _adoptable(field.numpy(force=True) if nest.is_tensor(field) else field)
         with self._jax.enable_x64(self._wide):
             self._check_narrowing(array, self._jax.dtypes.canonicalize_dtype(array.dtype), path)
-            return self._jax.device_put(array, self._device).block_until_ready()
+            return self._put(array, path).block_until_ready()
+
+    def _put(self, array: Any, path: tuple[Any, ...]) -> Any:
+        return self._jax.device_put(array, self._device)
+
+    def check_rows(self, batch_size: int, last_rows: int | None, axis: int | None) -> None:
+        self._check_division(batch_size, "batch_size", axis, "choose a multiple of that")
+        if last_rows:
+            self._check_division(last_rows, "the last batch", axis, 'pass last="pad" or "drop"')
+
+    def _check_division(self, rows: int, whose: str, axis: int | None, fix: str) -> None:
+        spec = getattr(self._device, "spec", ())
+        if axis is None or not 0 <= axis < len(spec) or spec[axis] is None:
+            return
+        names = spec[axis] if isinstance(spec[axis], tuple) else (spec[axis],)
+        parts = math.prod(self._device.mesh.shape[name] for name in names)
+        if rows % parts:
+            raise ValueError(
+                f"{whose} has {rows} rows in all, but the sharding divides them among {parts} "
+                f"devices; {fix}"
+            )
 
     def _check_narrowing(self, array: Any, dtype: Any, path: tuple[Any, ...]) -> None:
         if dtype == array.dtype:
@@ -136,12 +188,43 @@ class ToJax(Mover):
             log.warning("JAX rounds %s from %s to %s; %s", name, array.dtype, dtype, fix)
 
 
-def mover_for(device: Any) -> Mover | None:
+class ToJaxProcesses(ToJax):
+    """Each rank gives its own rows of an array that spans processes. That takes no collective."""
+
+    def __init__(self, sharding: Any, world_size: int) -> None:
+        super().__init__(sharding)
+        self._world_size = world_size
+
+    def _put(self, array: Any, path: tuple[Any, ...]) -> Any:
+        whole = self._jax.make_array_from_process_local_data(self._device, array)
+        if whole.size != array.size * self._world_size:
+            raise BatchError(
+                f"the sharding does not split {nest.name_field(path)} among the {self._world_size} "
+                "ranks, so their different rows would pass for copies of each other; shard its "
+                "batch axis over the processes"
+            )
+        return whole
+
+    def check_rows(self, batch_size: int, last_rows: int | None, axis: int | None) -> None:
+        if last_rows != 0:
+            raise ValueError(
+                'with last="keep" the ranks may end on batches of different sizes, which a '
+                'sharding over several processes cannot join; pass last="pad" or "drop"'
+            )
+        super().check_rows(batch_size * self._world_size, 0, axis)
+
+
+def mover_for(device: Any, world_size: int) -> Mover | None:
     if device is None or isinstance(device, Mover):
         return device
     jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
     if jax is not None and isinstance(device, (jax.Device, jax.sharding.Sharding)):
-        return ToJax(device)
+        if getattr(device, "is_fully_addressable", True):
+            return ToJax(device)
+        if world_size > 1:
+            return ToJaxProcesses(device, world_size)
+        # Each process has the whole batch. JAX compares them by a collective, so order matters.
+        return OnConsumer(ToJax(device))
     if isinstance(device, str):
         torch = extra("torch", f"device={device!r}")
     elif torch is None or not isinstance(device, torch.device):
@@ -153,4 +236,6 @@ def mover_for(device: Any) -> Mover | None:
         found = torch.empty(0, device=device).device  # with the index of this thread's current one
     except Exception as error:
         raise ValueError(f"torch cannot use device={device!r} here: {error}") from error
+    if found.type == "mps":  # torch encodes all of its work in one buffer, without a lock
+        return OnConsumer(ToTorch(found))
     return ToCuda(found) if found.type == "cuda" else ToTorch(found)

@@ -13,7 +13,8 @@ from dataworkers.messages import Failure
 from dataworkers.options import Options
 from dataworkers.pipeline import Pass, Pipeline
 from dataworkers.position import Position
-from dataworkers.sources import Fetcher, Stream
+from dataworkers.sources import Fetcher
+from dataworkers.streams import Stream
 
 
 class Epochs:
@@ -65,10 +66,20 @@ class Epochs:
 
     def steps(self) -> int:
         """The batches of the epoch under way, or else of the next."""
-        run, epoch = self.current, self.upcoming
-        if run.ended:
-            run = self._early or Pass(Position(epoch, epoch))
-        return self.pipeline.steps(run)
+        current, epoch, stream = self.current, self.upcoming, self.pipeline.stream
+        looping = current.loop is not None and current.loop() is not None
+        if not self.over or (looping and not current.ended and current.failure is None):
+            return self.pipeline.steps(current)
+        try:
+            return self.pipeline.steps(self._early or Pass(Position(epoch, epoch)))
+        finally:  # `get` may still go on with the epoch that was left
+            if (
+                stream
+                and not current.ended
+                and hasattr(stream.origin, "set_epoch")
+                and not self._early
+            ):
+                stream.origin.set_epoch(current.position.began)
 
     def _following(self) -> Position:
         position = self.current.position

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
@@ -12,16 +13,19 @@ from typing import Any
 from dataworkers import lifetime
 from dataworkers import state as state_format
 from dataworkers.engine.crew import Crew
-from dataworkers.engine.dispatcher import HAS_GIL, Bell, sleep
+from dataworkers.engine.dispatcher import HAS_GIL, sleep
 from dataworkers.engine.interrupts import ctrl_c_deferred, release_leaked
+from dataworkers.engine.seat import Bell
 from dataworkers.engine.timeline import Timeline
 from dataworkers.engine.window import End, Ticket, Window
 from dataworkers.epochs import Epochs
 from dataworkers.errors import BatchError, FetchTimeout, Stopped
+from dataworkers.hazards.threads import ThreadWatch
 from dataworkers.messages import Batch, Failure, Skip
 from dataworkers.options import Options
 from dataworkers.pipeline import Pass
 from dataworkers.remote.backends import Runners
+from dataworkers.settings import Settings
 from dataworkers.stats import PATIENCE, Meter, Stats
 from dataworkers.tuning.monitor import Monitor
 
@@ -53,12 +57,15 @@ class Feed:
         self.running = False
         self._control = threading.RLock()
         self._runners = Runners(options)
-        self._crew = Crew(self.name, epochs.pipeline.recipe, self._runners.make_runner)
+        self._crew = Crew(options, epochs.pipeline.recipe, self._runners.make_runner)
         self._dispatcher = self._crew.dispatcher
         self._meter = Meter(self.name)
         self._monitor = Monitor(options, self._crew, self._meter)
         self._window: Window | None = None
         self._skips: list[Skip] = []
+        self.alerts = epochs.pipeline.recipe.alerts
+        self._watch = ThreadWatch(self.alerts, *epochs.pipeline.code_on_threads())
+        self._settings_due = True  # until the first read since a start, or in another epoch
 
     def __del__(self) -> None:
         if hasattr(self, "_crew"):
@@ -66,6 +73,7 @@ class Feed:
 
     def dismiss(self) -> None:
         """End the workers for good. It takes no lock, so a finaliser may call it."""
+        self._dispatcher.close_passes()
         self._crew.dismiss()
 
     @property
@@ -90,12 +98,14 @@ class Feed:
     def _engage(self) -> None:
         """Put the workers to work on the current epoch."""
         dispatcher, current = self._dispatcher, self.epochs.current
-        windows = self.epochs.windows()
+        windows, stream = self.epochs.windows(), self.epochs.pipeline.stream
         self.running = True
         with dispatcher.lock:
             self._meter.start()
         if windows and dispatcher.failure is None:
             self._runners.ship(self.epochs.pipeline.recipe, current.position)
+            if stream is not None and stream.is_function:
+                self._crew.replace_busy_reader(windows)
             self._crew.hire(self.options.workers)
         with dispatcher.lock:
             dispatcher.show(*windows)
@@ -114,18 +124,58 @@ class Feed:
                 self._forgive_crew()
             self._stopped = False
             if self._window is None:
+                self._take_settings()
+                self._settings_due = True
                 self._engage()
 
-    def begin_loop(self) -> Pass:
+    def begin_loop(self, loop: object) -> Pass:
         with self._control:
             self.set_epoch(self.epochs.upcoming)
+            self._watch.begin_loop()
+            self._take_settings()
             self.start()
-            self.epochs.current.claimed = True
-            return self.epochs.current
+            current, self._settings_due = self.epochs.current, False
+            current.claimed, current.loop = True, weakref.ref(loop)
+            return current
+
+    def begin_steps(self) -> None:
+        """Go on from where the loader stands, even after a `break`."""
+        with self._control:
+            self.epochs.current.claimed = False
+            self._take_settings()
+            self.start()
+
+    def end_epoch(self, ended: Pass) -> None:
+        """Move on from an epoch that has `ended`, unless another consumer already has."""
+        with self._control:
+            if self.epochs.current is ended:
+                self.set_epoch(self.epochs.upcoming)
+
+    def _take_settings(self) -> None:
+        """Have the workers run within this thread's settings from now on."""
+        pipeline = self.epochs.pipeline
+        self._settings_due = False
+        if not self.options.workers:
+            return
+        old, new = pipeline.recipe.settings, Settings()
+        differ = old is not None and not (new.has_values_of(old) and new.has_variables_of(old))
+        if differ and pipeline.refetches and self.epochs.open_windows:
+            with self._changing() as epochs:  # what was made ahead is made again
+                epochs.shed()
+        elif differ and old is not None and old.thread == new.thread and self.epochs.open_windows:
+            self.alerts.warn(
+                "settings",
+                "settings such as torch.no_grad(), np.errstate or a context variable have changed "
+                "since it started. What it has read ahead cannot be read again, and was made under "
+                "the earlier ones; if your data depends on them, start it inside the same block",
+            )
+        pipeline.recipe.settings = new
+        self._runners.send_settings(pipeline.recipe)
 
     def halt(self) -> None:
         """Tell the workers to end, without waiting for them."""
         with self._control:
+            self._crew.dismiss()  # first, so that busy workers stop competing for the lock
             with self._dispatcher.lock:
                 self._stopped, self.running = True, False
                 self._stops += 1
@@ -150,6 +200,7 @@ class Feed:
             if epoch != self.epochs.current.position.epoch or self.epochs.over:
                 with self._changing() as epochs:
                     epochs.move_to(epoch)
+                self._settings_due = True
             self._forgive_crew()
 
     def resize(self, batch_size: int | None) -> None:
@@ -187,6 +238,7 @@ class Feed:
             run = self.epochs.parse(state)
             with self._changing() as epochs:
                 epochs.resume(run)
+            self._settings_due = True
             self._forgive_crew()
 
     def after_fork(self) -> object:
@@ -220,15 +272,21 @@ class Feed:
         """
         stops = self._stops
         try:
+            if loop is None:
+                self._follow_settings()
+            if watching := self._watch.active:
+                self._watch.begin_read()
             if (now := perf_counter()) >= self._monitor.due:
                 self._check(now, 0.0)
+            if watching:
+                self._watch.look_for_draws()
             outcome = self._poll(loop, stops, None, 0.0, 0.0)
             if outcome is None:
                 patience = self.options.timeout if timeout is None else timeout
                 outcome = self._wait(loop, stops, patience)
             if type(outcome) is Batch:
                 if self._mover is not None:
-                    self._mover.hand_over(outcome.value)
+                    outcome.value = self._mover.hand_over(outcome.value)
                 return outcome
             with self._dispatcher.lock:
                 skips = self._list_skips()
@@ -241,9 +299,19 @@ class Feed:
             raise outcome.error.with_traceback(outcome.traceback)
         return None
 
+    def _follow_settings(self) -> None:
+        """For reads outside a loop. One look under `no_grad` must not hold for the epoch."""
+        known = self.epochs.pipeline.recipe.settings
+        if self._settings_due or (known is not None and known.autograd_has_changed()):
+            with self._control:
+                self._take_settings()
+
     def _check(self, now: float, waiting: float) -> None:
         count = self._monitor.check(now, waiting)
         if count is not None:
+            if self.options.iterates and not self.options.has_own_reader:
+                # Worker 0 reads ahead, so another must stay to take the jobs if a read blocks.
+                count = max(count, min(self.options.workers, 2))
             if count != self.options.workers:
                 self.set_workers(count)
             with self._dispatcher.lock:
@@ -282,9 +350,7 @@ class Feed:
                     with ctrl_c_deferred():
                         return self._conclude(current, window.ending(self._skips))
                 if ticket is None:
-                    if bell is None:
-                        meter.waits += 1
-                    elif bell not in dispatcher.consumers:
+                    if bell is not None and bell not in dispatcher.consumers:
                         dispatcher.consumers.append(bell)
                     return None
                 ticket.logged, notices = True, list(ticket.notices or ())
@@ -365,6 +431,8 @@ class Feed:
         began = now = perf_counter()
         warn_at, nap = began + PATIENCE, 0.0
         release_leaked(dispatcher.lock)  # by another call, such as stats
+        with dispatcher.lock:
+            self._meter.waits += 1
         try:
             while True:
                 if self._window is None:
@@ -375,6 +443,7 @@ class Feed:
                     inline = self._crew.inline
                     pause = None if inline is None else inline.seat.pause
                     sleep(bell, nap if pause is None else min(pause, nap))
+                self._watch.look_for_draws()
                 since, now = now, perf_counter()
                 outcome = self._poll(loop, stops, bell, since, now)
                 if outcome is not None:
@@ -422,5 +491,5 @@ class Feed:
     def _log(self, notices: Sequence[object]) -> None:
         epoch = self.epochs.current.position.epoch
         for failure in (notice.failure for notice in notices if isinstance(notice, Skip)):
-            where, error = failure.where, repr(failure.error)
+            where, error = failure.where, failure.summary
             log.warning("%s: skipped %s in epoch %d: %s", self.name, where, epoch, error)

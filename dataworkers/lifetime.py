@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import threading
 import time
@@ -10,9 +11,11 @@ import weakref
 from collections.abc import Iterable
 from typing import Protocol
 
+from dataworkers.engine.crew import join_by, live_threads
+from dataworkers.messages import Abandoned
 from dataworkers.stats import Stats
 
-_EXIT_SECONDS = 1.0
+_EXIT_SECONDS, _MOST_SECONDS_FOR_NATIVE_CODE = 1.0, 5.0
 
 
 class Stoppable(Protocol):
@@ -59,12 +62,34 @@ def stop_all(things: Iterable[Stoppable], timeout: float) -> bool:
 
 
 def _stop_at_exit() -> None:
+    deadline = time.monotonic() + _EXIT_SECONDS
     stop_all(running(), _EXIT_SECONDS)
+    _end_computing_threads(deadline)
+
+
+def _end_computing_threads(patient_until: float) -> None:
+    """Python ends a thread that returns from native code during the exit, which aborts in torch.
+
+    So each is made to leave user code at its next line, and is waited for while it computes. One
+    that is blocked uses no CPU, and is left where it is.
+    """
+    deadline, interrupted = patient_until + _MOST_SECONDS_FOR_NATIVE_CODE, False
+    while (threads := list(live_threads)) and (now := time.monotonic()) < deadline:
+        if now >= patient_until and not interrupted:
+            interrupted = True
+            for thread in threads:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Abandoned)
+                )
+        cpu_before = time.process_time()
+        if not join_by(threads[0], now + 0.1) and time.process_time() - cpu_before < 0.002:
+            return
 
 
 def _reset_in_child() -> None:
     global _lock
     _lock = threading.RLock()
+    live_threads.clear()
     _inherited.extend([feed.after_fork() for feed in list(_tracked)])
 
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers import lifetime
-from dataworkers.checks import seconds, word
+from dataworkers.checks import check_flag, seconds, whole_number, word
 from dataworkers.errors import EndOfData, FetchTimeout, Stopped
 from dataworkers.feed import Feed
 from dataworkers.messages import Batch
@@ -23,7 +24,7 @@ from dataworkers.pipeline import Pass
 from dataworkers.sequences.buckets import Buckets
 from dataworkers.sequences.lanes import Lanes
 from dataworkers.sequences.pack import Pack
-from dataworkers.sources import classify
+from dataworkers.sources import classify, kind_of
 from dataworkers.stats import Stats
 
 if TYPE_CHECKING:  # a default needs Python 3.13, but every checker has this module
@@ -132,6 +133,24 @@ class Loader(Generic[B]):
         """One epoch, as `(batch, info)`."""
         return _Loop(self._feed, True)
 
+    @overload
+    def steps(self, n: int | None = None, *, info: Literal[False] = False) -> Iterator[B]: ...
+
+    @overload
+    def steps(self, n: int | None = None, *, info: Literal[True]) -> Iterator[tuple[B, Info]]: ...
+
+    def steps(self, n: int | None = None, *, info: bool = False) -> Iterator[Any]:
+        """The next `n` batches from where the loader stands, across epochs. None never ends.
+
+        It never rewinds, skips or gives fewer, so ranks stay in step. With `info`, it gives
+        `(batch, info)`.
+
+        Raises:
+            EndOfData: If a whole epoch has no batch.
+        """
+        check_flag("info", info)
+        return _Steps(self._feed, None if n is None else whole_number("n", n, 0, ", or None"), info)
+
     def get(self, timeout: float | None = None) -> B:
         """The next batch. Safe from several threads; starts the workers if they never ran.
 
@@ -221,7 +240,7 @@ class Loader(Generic[B]):
     def __repr__(self) -> str:
         options = self._feed.options
         return (
-            f"<Loader {self.name!r}: {type(options.source).__name__.lower()} source, "
+            f"<Loader {self.name!r}: {kind_of(options.source)} source, "
             f"batch_size={options.batch_size}, workers={options.workers}, epoch={self.epoch}, "
             f"{'running' if self._feed.running else 'not running'}>"
         )
@@ -247,7 +266,7 @@ class _Loop:
     def __next__(self) -> Any:
         run = self._pass
         if run is None:
-            run = self._pass = self._feed.begin_loop()
+            run = self._pass = self._feed.begin_loop(self)
         elif run.ended:
             raise StopIteration
         try:
@@ -259,6 +278,40 @@ class _Loop:
         if batch is None:
             raise StopIteration
         return (batch.value, _info(batch)) if self._with_info else batch.value
+
+
+class _Steps:
+    """Not a generator either, so that it too can be read again after a timeout."""
+
+    def __init__(self, feed: Feed, count: int | None, with_info: bool) -> None:
+        self._feed = feed
+        self._left = math.inf if count is None else count
+        self._with_info = with_info
+        self._begun = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        feed = self._feed
+        if not self._left:
+            raise StopIteration
+        if not self._begun:
+            feed.begin_steps()
+            self._begun = True
+        moved_on = False
+        while True:
+            run = feed.epochs.current
+            if (batch := feed.read(None)) is not None:
+                self._left -= 1
+                return (batch.value, _info(batch)) if self._with_info else batch.value
+            if moved_on and run.ended and not run.position.step:
+                raise EndOfData(
+                    f"{feed.name} has no batch in epoch {run.position.epoch}, so steps() cannot go "
+                    'on; give every rank some rows, and a whole batch if last="drop"'
+                )
+            feed.end_epoch(run)
+            moved_on = True
 
 
 def _info(batch: Batch) -> Info:

@@ -1,25 +1,31 @@
-"""What the machine and the launcher say about this process."""
+"""How many cores this process may use."""
 
 from __future__ import annotations
 
 import functools
 import math
 import os
-import sys
 from pathlib import Path
 
-# torchrun's come first: under srun it is the inner launcher, and Slurm's then count nodes.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
+from dataworkers.launcher import local_ranks
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.ceil(min(cores or 1, cpu_quota())))
+    """This process's share of the cores that it may run on, within its container's quota."""
+    machine = os.cpu_count() or 1
+    own = _affinity(0) or machine
+    # Ranks that are each bound to their own cores have less than the pool that they were given.
+    # Only torchrun's own affinity is known to be that pool, as it binds no rank by default.
+    pool = _affinity(os.getppid()) if "TORCHELASTIC_RUN_ID" in os.environ else None
+    share = min(max(pool or machine, own), cpu_quota()) / local_ranks()
+    return max(1, math.ceil(min(own, share)))
+
+
+def _affinity(process_id: int) -> int | None:
+    try:
+        return len(os.sched_getaffinity(process_id))
+    except (AttributeError, OSError):  # on another system than Linux
+        return None
 
 
 @functools.cache
@@ -44,23 +50,3 @@ def _read(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
-
-
-def launcher_shard() -> tuple[int, int]:
-    """This process's rank and the world size."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    for rank, world_size in _LAUNCHERS:
-        if rank in os.environ and world_size in os.environ:
-            try:
-                return int(os.environ[rank]), int(os.environ[world_size])
-            except ValueError:
-                raise ValueError(
-                    f'shard="auto" needs whole numbers in {rank} and {world_size}, not '
-                    f"{os.environ[rank]!r} and {os.environ[world_size]!r}"
-                ) from None
-    raise ValueError(
-        'shard="auto" found no launcher: torch.distributed is not initialised, and neither RANK '
-        "and WORLD_SIZE nor SLURM_PROCID and SLURM_NTASKS are set; pass shard=(rank, world_size)"
-    )

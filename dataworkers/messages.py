@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +26,7 @@ class Failure(NamedTuple):
     traceback: TracebackType | None
     where: str
     remark: str = ""
+    summary: str = ""  # the error's repr, taken on the worker because it may be slow
 
     @classmethod
     def caught(cls, error: BaseException, where: str) -> Failure:
@@ -37,10 +39,17 @@ class Failure(NamedTuple):
         elif isinstance(cause, (SystemExit, GeneratorExit)):
             hint = "user code cannot end a worker"
         else:
-            return cls(error, error.__traceback__, where)
+            return cls(error, error.__traceback__, where, summary=_summary(error))
         wrapped = WorkerError(f"{where} raised {cause!r}; {hint}")
         wrapped.__cause__ = cause
-        return cls(wrapped, None, where)
+        return cls(wrapped, None, where, summary=repr(wrapped))
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        return repr(error)
+    except Exception:
+        return type(error).__name__
 
 
 class Skip(NamedTuple):
@@ -68,6 +77,8 @@ class Bookmark(NamedTuple):
 
     place: int
     state: Any
+    checksum: int | None = None  # of those items
+    ahead: tuple[int, int] | None = None  # a later place, and the checksum there
 
 
 @dataclass(slots=True)
@@ -76,7 +87,10 @@ class Coverage:
 
     spans: list[tuple[int, int]] = field(default_factory=list)  # whole items, by place
     parts: list[tuple[int, int, int, int]] = field(default_factory=list)  # place, start, stop, rows
-    digest: tuple[int, int] | None = None  # of a sampler's indices, up to a place
+    digest: tuple[int, int] | None = (
+        None  # of a sampler's indices or a stream's items, up to a place
+    )
+    chunks: list[tuple[int, int]] = field(default_factory=list)  # unfinished: place and checksum
     carry: Any = None  # what the grouper needs to go on from here
     dropped_rows: int = 0
 
@@ -124,7 +138,8 @@ class Hints(NamedTuple):
 class Planned(NamedTuple):
     jobs: list[Job]
     last: bool
-    bookmark: Bookmark | None = None
+    bookmarks: Sequence[Bookmark] = ()
+    nbytes: int = 0  # of the items that the jobs already hold
 
 
 class Plan(Protocol):
@@ -133,6 +148,9 @@ class Plan(Protocol):
     cheap: bool  # it runs no user code, so it may be read ahead
 
     def read(self, scope: Scope, hints: Hints) -> Planned: ...
+
+    def close(self) -> None:
+        """It will not be read again. Called on the thread that read it, if that is still there."""
 
 
 class Grouper:

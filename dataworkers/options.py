@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,12 +12,15 @@ from typing import Any, Literal
 from dataworkers.assembly import nest
 from dataworkers.checks import check_callable, check_flag, seconds, whole_number, word
 from dataworkers.device import Mover, mover_for
-from dataworkers.machine import launcher_shard, usable_cores
+from dataworkers.hazards.ranks import check_same_on_every_rank
+from dataworkers.launcher import launcher_shard
+from dataworkers.machine import usable_cores
 from dataworkers.sequences.buckets import Buckets
 from dataworkers.sequences.lanes import Lanes
 from dataworkers.sequences.pack import Pack
 from dataworkers.sequences.pad import Pad
-from dataworkers.sources import Chunks, Fetcher, Indexed, Source, Stream
+from dataworkers.sources import Chunks, Fetcher, Indexed, Source
+from dataworkers.streams import Stream
 
 Last = Literal["keep", "drop", "pad"]
 Backend = Literal["thread", "process", "ray"]
@@ -47,6 +50,7 @@ class Options:
     batch_size: int | None
     batch_axes: Any
     last: Last
+    last_stated: bool
     batching: Any
     map: Callable[[Any], Any] | None
     collate: Callable[[list[Any]], Any] | None
@@ -104,7 +108,6 @@ class Options:
         values["timeout"] = seconds("timeout", values["timeout"], zero=False)
         values["batch_axes"] = _axes(values["batch_axes"])
         backend = check_backend(values["backend"])
-        values["mover"] = mover_for(values.pop("device"))
         values["workers"], values["tuned"] = _workers(values["workers"], source, backend)
         values["shuffle"], values["shuffle_buffer"] = _shuffle(values["shuffle"], source)
         shard = values.pop("shard")
@@ -112,6 +115,15 @@ class Options:
             raise _needs_chunks("shard")
         values["sharded"] = shard is not None
         values["rank"], values["world_size"] = _shard(shard)
+        values["mover"] = mover_for(values.pop("device"), values["world_size"])
+        if values["world_size"] > 1:
+            stream = source.origin if isinstance(source, Stream) else None
+            for role, part in (
+                ("source", stream),
+                *((n, values[n]) for n in ("sampler", "batching")),
+            ):
+                check_same_on_every_rank(part, role)
+        values["last_stated"] = values["last"] is not None
         if values["last"] is None and isinstance(values["batching"], (Buckets, Lanes, Pack)):
             values["last"] = "pad"
         values["last"] = _last(values["last"], shard is not None and values["batch_size"])
@@ -120,6 +132,7 @@ class Options:
     def resized(self, batch_size: int | None) -> Options:
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size, 1, ", or None")
+        _last(self.last if self.last_stated else None, self.sharded and batch_size)
         return dataclasses.replace(self, batch_size=batch_size)
 
     def __post_init__(self) -> None:
@@ -148,11 +161,25 @@ class Options:
                     "needs a batch_size" if self.batching is None else "is not for this batching"
                 )
                 raise ValueError(f"last={self.last!r} {cause}, as no batch is short; leave it out")
+        if self.mover is not None and self.batch_size and isinstance(self.batch_axes, int):
+            self._check_mover(self.mover, self.batch_size)
         if self.prefetch_next_epoch and self.reads_once:
             raise ValueError(
                 "prefetch_next_epoch needs a source that can be read again from its start, which "
                 "a Fetcher or a one-shot iterator cannot; leave it out"
             )
+
+    def _check_mover(self, mover: Mover, batch_size: int) -> None:
+        """Refuse now a batch size that the device would only refuse at the end of the epoch."""
+        last_rows = None  # of all ranks together
+        if self.last != "keep":
+            last_rows = 0
+        elif isinstance(self.source, Indexed) and not self.closes_gaps:
+            order = self.source.dataset if self.sampler is None else self.sampler
+            if isinstance(order, Sized):
+                last_rows = len(order) % (batch_size * self.world_size)
+        keeps_rows = self.transform is None and self.collate is None
+        mover.check_rows(batch_size, last_rows, self.batch_axes if keeps_rows else None)
 
     def _check_order(self) -> None:
         if self.batching is not None and self.batch_size:
@@ -197,6 +224,23 @@ class Options:
     @property
     def chunked(self) -> bool:
         return isinstance(self.source, (Fetcher, Chunks))
+
+    @property
+    def iterates(self) -> bool:
+        """Whether planning an epoch means reading an iterator of the user's."""
+        orders = (self.sampler, self.batching)
+        return isinstance(self.source, Stream) or any(isinstance(o, Iterable) for o in orders)
+
+    @property
+    def has_own_reader(self) -> bool:
+        """Whether a thread does nothing but read the stream or sampler.
+
+        Otherwise worker 0 reads it, and a slow job of that worker keeps the others short of work.
+        It must be worker 0 if the stream may rely on that worker's `worker_context`.
+        """
+        needs_context = isinstance(self.source, Stream) and self.worker_context is not None
+        several = self.tuned or self.workers > 1
+        return self.iterates and several and not (needs_context and self.backend == "thread")
 
     @property
     def reads_once(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +23,9 @@ from dataworkers.plan.stream import StreamPlan
 from dataworkers.position import ENDLESS, Position
 from dataworkers.sequences.lanes import LaneCutter, Lanes
 from dataworkers.sequences.pack import Pack, Packer
-from dataworkers.sources import Chunks, Fetcher, Indexed, Stream
+from dataworkers.settings import Isolation
+from dataworkers.sources import Chunks, Fetcher, Indexed
+from dataworkers.streams import Stream
 from dataworkers.work.chunks import CallFetcher, FinishChunks
 from dataworkers.work.recipe import Recipe
 from dataworkers.work.samples import FinishSamples
@@ -40,8 +43,21 @@ class Pass:
     order: Order | None = None  # outlives the window if it records a sampler
     first_layout: list[Any] = field(default_factory=list)  # see ChunkRebatcher
     claimed: bool = False  # by a loop, so that the next loop moves on
+    loop: weakref.ref[object] | None = None  # that loop, which is gone after a `break`
     ended: bool = False
     failure: Failure | None = None
+
+
+def _first_needed(options: Options) -> Callable[[int], int]:
+    """From how many places have been delivered, to the first place of the order that is needed.
+
+    Samples that are fetched in blocks count a rank's own places, and a block is asked for whole.
+    """
+    if not options.weaves and not options.closes_gaps:
+        return int
+    size = int(options.batching.rows) if options.weaves else options.batch_size or 1
+    world_size = options.world_size
+    return lambda delivered: delivered // size * size * world_size
 
 
 class Pipeline:
@@ -79,10 +95,13 @@ class Pipeline:
         plain = (
             options.transform is None and options.batch_axes == 0 and options.backend == "thread"
         )
-        if not self.recipe.gathers or not plain or options.buffer_batches is not None:
+        if not self.recipe.gathers or not plain or options.buffer_batches or self.stream:
             return False
+        arrays = self.recipe.source.dataset
         # Views of one tensor share a version counter, which autograd checks.
-        return all(isinstance(field, np.ndarray) for field in self.recipe.source.dataset._fields)
+        return all(isinstance(field, np.ndarray) for field in arrays._fields) and not any(
+            arrays._traits
+        )
 
     @property
     def _divisible(self) -> bool:
@@ -96,6 +115,19 @@ class Pipeline:
     def refetches(self) -> bool:
         """Whether a window can be dropped, and made again from its position."""
         return isinstance(self.options.source, (Indexed, Chunks))
+
+    def code_on_threads(self) -> tuple[bool, dict[str, Any]]:
+        """Whether user code runs on threads of this process, and that which runs on several."""
+        options, source = self.options, self.options.source
+        on_threads = options.backend == "thread"
+        if not options.workers or not (on_threads or options.iterates):
+            return False, {}
+        if not on_threads or (options.workers == 1 and not options.tuned):
+            return True, {}
+        code = {name: getattr(options, name) for name in ("map", "collate", "transform")}
+        if not isinstance(source, Stream):
+            code = {"source": source.dataset if isinstance(source, Indexed) else source.fn, **code}
+        return True, code
 
     def source_length(self) -> int | None:
         source = self.options.source
@@ -138,7 +170,9 @@ class Pipeline:
     def check(self, run: Pass) -> None:
         """Compare a loaded position with a sampler now, if that runs no user code."""
         if self.stream and isinstance(self.stream.origin, (list, tuple, range, np.ndarray)):
-            self._order(run.position).resume(run.position)
+            self._order(run.position).resume(
+                run.position, _first_needed(self.options)(run.position.done.prefix)
+            )
 
     def open(self, run: Pass) -> Window:
         """A window that delivers whatever `run` has not."""
@@ -148,7 +182,7 @@ class Pipeline:
         if isinstance(source, Fetcher):
             return self._fetcher_window(run)
         if isinstance(source, Stream):
-            plan = StreamPlan(options, source, run.position.copy())
+            plan = StreamPlan(options, source, run.position.copy(), self.recipe.reuse)
             return self._sample_window(
                 PlanSupply(plan, self._reading_turn(), self._pace), run.position
             )
@@ -160,7 +194,7 @@ class Pipeline:
             run.order = order
 
         def supply(jobs: Iterator[Job]) -> PlanSupply:
-            plan = ordered.OrderedPlan(jobs, order, start)
+            plan = ordered.OrderedPlan(jobs, order, start, _first_needed(options))
             if self._bundles:
                 return GatherSupply(plan, self._reading_turn(), self._pace, self.bounds)
             return PlanSupply(plan, self._reading_turn(), self._pace, self._divisible)
@@ -202,7 +236,7 @@ class Pipeline:
         donors = min(options.max_skips * options.world_size + 1, _MOST_DONORS)
         if self.stream is not None:
             kind = Recorded if self.stream.role == "sampler" else RecordedLists
-            return kind(self.stream, position.began, length, donors)
+            return kind(self.stream, position.began, length, donors, Isolation(options.workers > 0))
         key = make_key(Use.ORDER, options.seed, position.began) if options.shuffle else None
         return Computed(length, key, donors)
 
@@ -236,7 +270,7 @@ class Pipeline:
         epoch, pad = position.began, options.last == "pad"
         # A pool that was left half delivered can only be made again in order.
         in_order = options.ordered or position.carry is not None
-        line = Line() if in_order else ProbingLine() if position.length is None else ArrivalLine()
+        line = Line() if in_order else ArrivalLine() if options.shuffle else ProbingLine()
         grouper = self._chunk_grouper(
             lambda pieces, size: FinishChunks(epoch, pieces, size, pad, None), run, in_order
         )

@@ -79,6 +79,8 @@ class Position:
     done: Ranges = field(default_factory=Ranges)
     parts: dict[int, tuple[int, Ranges]] = field(default_factory=dict)  # place: rows, those done
     digest: tuple[int, int] | None = None
+    chunks: dict[int, int] = field(default_factory=dict)  # place: checksum, if partly delivered
+    loaded: bool = False  # from a state
     bookmarks: list[Bookmark] = field(default_factory=list)
     carry: Any = None
     opening: Edge = field(default_factory=Edge)
@@ -100,6 +102,9 @@ class Position:
             if delivered.prefix == rows or place in self.done:
                 self.done.add(place, place + 1)
                 del self.parts[place]
+        if coverage.chunks or self.chunks:
+            known = (*self.chunks.items(), *coverage.chunks)
+            self.chunks = {place: crc for place, crc in known if place not in self.done}
         if coverage.digest and (not self.digest or coverage.digest > self.digest):
             self.digest = coverage.digest
         self.carry = coverage.carry

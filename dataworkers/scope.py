@@ -7,7 +7,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,11 @@ class Context:
     resource: Any
 
 
+class Seeder(Protocol):
+    def seed(self, scope: Scope, refetchable: bool) -> None:
+        """Seed the global generators for the call that comes next."""
+
+
 class Scope:
     """One worker's notes on what it is doing.
 
@@ -52,8 +57,8 @@ class Scope:
 
     __slots__ = (
         "_drawing_for", "_generator", "_rank", "_seed", "abandoned", "epoch", "fatal", "indices",
-        "noun",
-        "offset", "places", "resource", "row", "stage", "worker_id",
+        "noun", "offset", "places", "resource", "row", "samples_to_show", "seeder", "stage",
+        "worker_id",
     )  # fmt: skip
 
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
@@ -61,6 +66,8 @@ class Scope:
         self.resource: Any = None
         self.abandoned = False  # set by another thread: the result is no longer wanted
         self.fatal: dict[int | None, str] = {}  # items that killed the worker before, and how
+        self.seeder: Seeder | None = None
+        self.samples_to_show = 16  # to the loader's ReuseWatch
         self._seed = seed
         self._rank = rank
         self._generator: np.random.Generator | None = None
@@ -111,6 +118,15 @@ class Scope:
             return f"{stage} of a chunk on worker {self.worker_id}"
         return f"{stage} of {name_items(self.noun, self.indices)}"
 
+    def draw_key(self) -> bytes:
+        """All that the draws of the call in hand depend on."""
+        per_item = self.stage in (Stage.FETCH, Stage.MAP)
+        place, rank = (self.places[self.row], 0) if per_item else (self.places[0], self._rank)
+        # Fixed-width words: no two keys can run together into the same entropy.
+        return struct.pack(
+            "<6Q", self._seed, self.epoch, self.stage.value, place, self.offset, rank
+        )
+
     def generator(self) -> np.random.Generator:
         stage = self.stage
         if stage.value < 0:
@@ -118,15 +134,9 @@ class Scope:
                 f"dw.rng() belongs to an item or a batch, and there is none in {self.describe()}; "
                 "seed a generator of your own there"
             )
-        per_item = stage in (Stage.FETCH, Stage.MAP)
-        row = self.row if per_item else 0
+        row = self.row if stage in (Stage.FETCH, Stage.MAP) else 0
         if self._generator is None or self._drawing_for != (stage, row):
-            rank = 0 if per_item else self._rank
-            # Fixed-width words: no two keys can run together into the same entropy.
-            key = struct.pack(
-                "<6Q", self._seed, self.epoch, stage.value, self.places[row], self.offset, rank
-            )
-            words = np.frombuffer(key, "<u4").astype(np.uint32)
+            words = np.frombuffer(self.draw_key(), "<u4").astype(np.uint32)
             self._generator = np.random.Generator(np.random.PCG64(np.random.SeedSequence(words)))
             self._drawing_for = (stage, row)
         return self._generator

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dataworkers.assembly import nest
+from dataworkers.assembly import nest, tables, traits
 from dataworkers.assembly.axes import axis_per_field, stacking_axis
+from dataworkers.assembly.copies import snapshot
+from dataworkers.assembly.kinds import is_dense, is_kind_of
 from dataworkers.assembly.memory import Recycler
 from dataworkers.checks import check_callable, check_flag, whole_number
-from dataworkers.errors import StateError
+from dataworkers.streams import Stream
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,15 @@ class Arrays:
     """The rows, along axis 0, of arrays in memory or mapped from files.
 
     `Arrays(x, y)` gives tuples, `Arrays(x=x, y=y)` dicts, and `Arrays(x)` bare arrays.
+    A data frame alone gives dicts of its columns, or a matrix if they all have one dtype.
     """
 
     def __init__(self, /, *arrays: Any, **named: Any) -> None:
         if bool(arrays) == bool(named):
             raise TypeError("give Arrays its arrays either all by position or all by name")
         given = named or (arrays if len(arrays) > 1 else arrays[0])
+        if tables.is_frame(given) and not tables.has_one_dtype(given):
+            given = tables.columns_of_frame(given)
         if named or len(arrays) > 1:  # each argument is one array, even if it is a list of lists
             self._structure = nest.structure_of(dict.fromkeys(named) or (None,) * len(arrays))
         else:
@@ -75,6 +80,10 @@ class Arrays:
             _as_rows(field, path)
             for field, path in zip(self._structure.fields(given), self._paths, strict=True)
         ]
+        self._traits = [traits.traits_of(given)] if type(given) is not list else []
+        self._gathers = all(
+            isinstance(field, np.ndarray) or is_dense(field) for field in self._fields
+        )
         if not self._fields:
             raise TypeError("Arrays needs at least one array")
         for field, path in zip(self._fields, self._paths, strict=True):
@@ -88,7 +97,7 @@ class Arrays:
         return len(self._fields[0])
 
     def __getitem__(self, index: int) -> Any:
-        return self._structure.build([field[index] for field in self._fields])
+        return traits.build(self._structure, [field[index] for field in self._fields], self._traits)
 
     def _gather(self, indices: NDArray[np.int64], axes: Any, memory: Recycler) -> Any:
         """The batch that stacking these rows would give, by one gather for each field."""
@@ -96,6 +105,8 @@ class Arrays:
         for field in self._fields:
             if not isinstance(field, np.ndarray):
                 batch.append(field[sys.modules["torch"].tensor(indices)].contiguous())
+            elif field.dtype.hasobject:  # its cells may be arrays or lists of the source
+                batch.append(snapshot(field[indices]))
             elif field.flags.c_contiguous and field.flags.aligned:
                 out = memory.empty((len(indices), *field.shape[1:]), field.dtype)
                 # The indices are in range, and any other mode would fill a buffer first.
@@ -110,23 +121,35 @@ class Arrays:
                     batch[number] = np.ascontiguousarray(np.moveaxis(rows, 0, axis))
                 else:
                     batch[number] = rows.movedim(0, axis).contiguous()
-        return self._structure.build(batch)
+        return traits.build(self._structure, batch, self._traits)
 
 
 def _as_rows(field: Any, path: tuple[Any, ...]) -> Any:
     name = nest.name_field(path)
     if hasattr(field, "mask") and isinstance(field, np.ndarray):
         raise TypeError(f"Arrays: {name} is a masked array; pass its data and its mask apart")
-    try:
-        rows = field if nest.is_tensor(field) else np.asarray(field)
-    except ValueError as error:
-        raise ValueError(
-            f"Arrays: the rows of {name} differ in shape; pass a list of samples as the source, "
-            "with collate=dw.Pad()"
-        ) from error
+    if is_kind_of(type(field), "scipy.sparse", "sparray", "spmatrix"):
+        raise TypeError(
+            f"{name} is a sparse matrix, which has no dense rows; read them by index, as in "
+            "dw.Loader(np.arange(m.shape[0]), 32, transform=lambda rows: m[rows].toarray())"
+        )
+    rows = field if nest.is_tensor(field) else tables.exact_array(field, path)
     if not rows.ndim:
         raise TypeError(f"Arrays: {name} must be an array of rows, not {type(field).__name__}")
     return rows
+
+
+class ByPosition:
+    """A pandas series, whose own `[]` goes by label."""
+
+    def __init__(self, series: Any) -> None:
+        self.series = series
+
+    def __len__(self) -> int:
+        return len(self.series)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.series.iat[index]
 
 
 class Indexed:
@@ -137,73 +160,24 @@ class Indexed:
         self.getitems: Callable[[list[int]], Any] | None = getattr(dataset, "__getitems__", None)
 
 
-class Stream:
-    """Something to iterate once an epoch: a source of samples, a sampler or a `batching`."""
-
-    def __init__(self, origin: Any, role: str = "source") -> None:
-        self.origin = origin
-        self.role = role
-        self.is_function = not hasattr(origin, "__iter__") and callable(origin)
-        self.one_shot = isinstance(origin, Iterator)
-        self.used_up = False  # whether it can no longer be read from its start
-        self.resting_at: object = None  # the edge between epochs that it was last read up to
-        self._latest: Iterator[Any] | None = None
-
-    def close(self) -> None:
-        """End an abandoned pass, whose clean-up may touch the object that is about to be reused."""
-        latest = self._latest
-        if inspect.isgenerator(latest) and latest is not self.origin and not self.is_function:
-            latest.close()
-
-    def open(self, epoch: int, state: Any = None) -> tuple[Iterator[Any], bool]:
-        """An iterator for `epoch`, moved to `state` if given, and whether it is a used one."""
-        origin = self.origin
-        previous = self._latest
-        self.close()
-        if hasattr(origin, "set_epoch"):
-            origin.set_epoch(epoch)
-        if state is not None and has_state(origin):
-            origin.load_state_dict(state)
-        made = origin() if self.is_function else origin
-        if not isinstance(made, Iterable) and not hasattr(made, "__getitem__"):
-            raise TypeError(
-                f"the {self.role} function returned {type(made).__name__}, which is not iterable; "
-                "yield the samples, or wrap a function that returns chunks in dw.Fetcher"
-            )
-        iterator = iter(made)
-        if state is not None and not has_state(origin):
-            if not has_state(iterator):
-                raise StateError(
-                    "the state was saved from a stream with its own state_dict and "
-                    "load_state_dict, and this one has none; resume from the same kind of stream"
-                )
-            iterator.load_state_dict(state)
-        self._latest = iterator
-        spent = (
-            inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == "GEN_CLOSED"
-        )
-        return iterator, spent or (iterator is previous and state is None)
-
-    def exhausted_error(self) -> RuntimeError:
-        fix = "a generator function" if self.role == "source" else "a list or other re-iterable"
-        return RuntimeError(
-            f"the {self.role} is an iterator that an earlier epoch used up; to read it again, "
-            f"pass {fix} in its place"
-        )
-
-
-def has_state(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
 Source = Fetcher | Chunks | Indexed | Stream
+
+
+def kind_of(source: Source) -> str:
+    """Its name in a state, which is the same for a user's subclass."""
+    names = {Fetcher: "fetcher", Chunks: "chunks", Indexed: "indexed", Stream: "stream"}
+    return next(name for kind, name in names.items() if isinstance(source, kind))
 
 
 def classify(source: Any) -> Source:
     if isinstance(source, (Fetcher, Chunks)):
         return source
-    if nest.is_array(source):
+    if nest.is_array(source) or is_kind_of(type(source), "scipy.sparse", "sparray", "spmatrix"):
         return Indexed(Arrays(source))
+    if tables.is_frame(source) and not is_kind_of(type(source), "polars", "DataFrame"):
+        return Indexed(Arrays(tables.columns_of_frame(source)))  # its own `[]` gives a column
+    if is_kind_of(type(source), "pandas", "Series"):
+        return Indexed(ByPosition(source))
     if isinstance(source, (Mapping, str, bytes)) or (
         isinstance(source, tuple) and source and all(map(nest.is_array, source))
     ):

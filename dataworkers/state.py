@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import logging
 import math
 import zlib
 from collections.abc import Mapping
@@ -16,7 +17,12 @@ from dataworkers.messages import Bookmark
 from dataworkers.options import Options
 from dataworkers.pipeline import Pipeline
 from dataworkers.position import Edge, Position, Ranges, Unsaved
-from dataworkers.sources import Fetcher
+from dataworkers.sequences.lanes import Lanes
+from dataworkers.sequences.pack import Pack
+from dataworkers.sources import Chunks, Fetcher, kind_of
+from dataworkers.streams import Stream
+
+log = logging.getLogger("dataworkers")
 
 FORMAT = 1
 MOST_BYTES = 2**26
@@ -37,8 +43,9 @@ def save(pipeline: Pipeline, position: Position) -> dict[str, Any]:
         "parts": [[place, rows, done.spans()] for place, (rows, done) in position.parts.items()],
         "digest": position.digest,
         "carry": position.carry,
-        "stream": bookmark and [bookmark.place, _encode(bookmark.state)],
-        "opening": _encode(list(position.opening.states)),
+        "stream": bookmark and [bookmark.place, _encode(bookmark.state), *bookmark[2:]],
+        "chunks": sorted(position.chunks.items()),
+        "opening": [_encode(state) for state in position.opening.states],
     }
     return sealed(state)
 
@@ -52,6 +59,10 @@ def sealed(state: dict[str, Any]) -> dict[str, Any]:
 def check(state: Any, identity: dict[str, Any]) -> None:
     """Refuse a state that is damaged, newer, or from a loader of another `identity`."""
     _check_intact(state)
+    _check_identity(state, identity)
+
+
+def _check_identity(state: Mapping[str, Any], identity: dict[str, Any]) -> None:
     for key, own in identity.items():
         if state.get(key) != own:
             raise StateError(
@@ -62,9 +73,12 @@ def check(state: Any, identity: dict[str, Any]) -> None:
 
 def load(pipeline: Pipeline, state: Any) -> Position:
     options, length = pipeline.options, pipeline.source_length()
-    check(state, _identity(pipeline, length))
+    _check_intact(state)
+    _check_identity(_with_base_names(state, options), _identity(pipeline, length))
     try:
-        position = Position(state["epoch"], state["began"], state["step"], length=length)
+        position = Position(
+            state["epoch"], state["began"], state["step"], length=length, loaded=True
+        )
         if state["skips"] and state["skips"][0] == options.rank:
             position.skips = state["skips"][1]
         position.done = Ranges(state["done"])
@@ -72,14 +86,39 @@ def load(pipeline: Pipeline, state: Any) -> Position:
         position.digest = state["digest"] and (state["digest"][0], state["digest"][1])
         position.carry = state["carry"]
         if state["stream"]:
-            position.bookmarks = [Bookmark(state["stream"][0], _decode(state["stream"][1]))]
+            place, own, *checks = state["stream"]
+            crc, ahead = checks or (None, None)
+            position.bookmarks = [Bookmark(place, _decode(own), crc, ahead and tuple(ahead))]
+        position.chunks = dict(state.get("chunks", ()))
         position.opening = Edge(_decode(state["opening"]))
         _check_owner(options, state["owner"], position)
     except StateError:
         raise
     except (LookupError, TypeError, ValueError) as error:
         raise StateError(f"the state is damaged ({error!r}); load another checkpoint") from None
+    if isinstance(options.source, Stream) and position.step and position.digest is None:
+        log.warning(
+            "%s: this state has no checksum of the stream, as an earlier release began its epoch, "
+            "so the rest of that epoch is right only if the stream gives the same items as then",
+            options.name,
+        )
     return position
+
+
+def _with_base_names(state: Mapping[str, Any], options: Options) -> dict[str, Any]:
+    """Earlier releases stored the name of a user's subclass of `Chunks`, `Lanes` or `Pack`."""
+    names = dict(state)
+    if isinstance(options.source, Chunks) and state.get("source") not in ("indexed", "stream"):
+        names["source"] = "chunks"
+    if options.weaves and state.get("batching") == repr(options.batching):
+        names["batching"] = _name_of_weaving(options.batching)
+    return names
+
+
+def _name_of_weaving(batching: Lanes | Pack) -> str:
+    if isinstance(batching, Lanes):
+        return f"Lanes(rows={batching.rows}, steps={batching.steps})"
+    return f"Pack(rows={batching.rows}, length={batching.length}, too_long={batching.too_long!r})"
 
 
 def _identity(pipeline: Pipeline, length: int | None) -> dict[str, Any]:
@@ -87,14 +126,14 @@ def _identity(pipeline: Pipeline, length: int | None) -> dict[str, Any]:
     options, bucketing = pipeline.options, pipeline.recipe.bucketing
     batching = None if options.batching is None else "lists"
     if bucketing is not None or options.weaves:
-        batching = bucketing.identity if bucketing else repr(options.batching)
+        batching = bucketing.identity if bucketing else _name_of_weaving(options.batching)
     if isinstance(options.source, Fetcher):
         raise StateError(
             "a Fetcher's chunks have no fixed order, so it has no state to save or load; number "
             "them and use dw.Chunks(fn, count)"
         )
     return {
-        "source": type(options.source).__name__.lower(),
+        "source": kind_of(options.source),
         "length": length,
         "seed": options.seed,
         "shuffle": options.shuffle,
@@ -175,7 +214,7 @@ def _too_deep() -> StateError:
 def _encode(value: Any, depth: int = 0) -> Any:
     """A stream's own state. What JSON would change is tagged, so that it comes back the same."""
     kind, depth = type(value), depth + 1
-    if depth > _MOST_DEPTH:
+    if depth > _MOST_DEPTH and isinstance(value, (list, tuple, Mapping)):
         raise _too_deep()
     if kind is Unsaved:
         raise StateError(

@@ -100,9 +100,7 @@ class Meter:
         self._earlier_seconds, self._running_since = self.seconds, None
 
     def note_skips(self, epoch: int, skips: list[Skip]) -> None:
-        self.skipped += [
-            Skipped(epoch, s.item, s.failure.where, repr(s.failure.error)) for s in skips
-        ]
+        self.skipped += [Skipped(epoch, s.item, s.failure.where, s.failure.summary) for s in skips]
 
     def hunger_warning(self) -> str | None:
         """A warning if the queue keeps being empty, ever more rarely."""

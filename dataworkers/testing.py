@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.checks import check_callable, whole_number
+from dataworkers.feed import Feed
+from dataworkers.hazards.switching import switching_threads
 from dataworkers.loader import Info, Loader
 
 __all__ = ["check_loader"]
 
 _ADVICE = (
     "User code must depend only on its input, the epoch and dw.rng(): look for np.random, random, "
-    "torch.rand, the clock, or a value that one call leaves for the next."
+    "torch.rand, the clock, a value that one call leaves for the next, or a file, tokenizer or "
+    "buffer that threads share."
+)
+_RANK_ADVICE = (
+    "Every rank must see the same data in the same order, of which shard takes its part: look for "
+    "an unseeded shuffle, a seed that differs by rank, or a source that splits itself."
 )
 
 
@@ -28,11 +37,15 @@ def check_loader(
     workers: Sequence[int] = (0, 1, 4),
     epochs: int = 2,
     max_steps: int = 200,
+    ranks: int = 1,
 ) -> None:
     """Raise `AssertionError`, saying where, unless these all give the same batches:
 
-    - a run of `epochs` epochs with each of the `workers` counts;
-    - a run that is saved after a step, and resumed through JSON in a new loader, for every step.
+    - a run of `epochs` epochs with each of the `workers` counts, in which threads are made to
+      interrupt each other;
+    - a run that is saved after a step, and resumed through JSON in a new loader, for every step;
+    - with several `ranks`, the whole order as each rank sees it. The loader must then have
+      `shard="auto"`, and `RANK` and `WORLD_SIZE` are set while it runs.
 
     `make_loader(workers)` builds a new, ordered loader. Only the first `max_steps` batches are
     compared, so an endless source works. The work grows with their square: use a small source.
@@ -41,6 +54,16 @@ def check_loader(
     epochs, max_steps = whole_number("epochs", epochs, 1), whole_number("max_steps", max_steps, 1)
     if not workers:
         raise ValueError("workers must hold at least one count")
+    ranks = whole_number("ranks", ranks, 1)
+    with _launched_as(0, ranks):
+        _check_one_rank(make_loader, workers, epochs, max_steps)
+    if ranks > 1:
+        _check_ranks(make_loader, workers[0], ranks, epochs, max_steps)
+
+
+def _check_one_rank(
+    make_loader: Callable[[int], Loader], workers: Sequence[int], epochs: int, max_steps: int
+) -> None:
     first = make_loader(workers[0])
     if not isinstance(first, Loader):
         raise TypeError(f"make_loader must return a dw.Loader, not {type(first).__name__}")
@@ -56,7 +79,8 @@ def check_loader(
         raise AssertionError("the loader gave no batches, so there is nothing to compare")
 
     for count in workers:
-        with closing(_run(make_loader(count), end, max_steps)) as steps:
+        loader = make_loader(count)
+        with switching_threads(), closing(_run(loader, end, max_steps)) as steps:
             _compare(expected, steps, f"a run with workers={count}")
     for done, (state, count) in enumerate(zip(states, itertools.cycle(workers))):
         loader = make_loader(count)
@@ -65,6 +89,41 @@ def check_loader(
             _compare(
                 expected[done:], steps, f"a run resumed after {done} batches (workers={count})"
             )
+
+
+def _check_ranks(
+    make_loader: Callable[[int], Loader], workers: int, ranks: int, epochs: int, max_steps: int
+) -> None:
+    expected: list[tuple[Any, Info]] = []
+    for rank in range(ranks):
+        with _launched_as(rank, ranks):
+            loader = make_loader(workers)
+            options, epoch = loader._feed.options, loader.epoch
+            if (options.rank, options.world_size) != (rank, ranks):
+                raise ValueError(
+                    'to check ranks, make_loader must pass shard="auto", in a process where '
+                    "neither torch.distributed nor jax.distributed is initialised"
+                )
+            loader._feed = Feed(dataclasses.replace(options, rank=0, world_size=1, mover=None))
+            loader.set_epoch(epoch)
+            with closing(_run(loader, epoch + epochs, max_steps)) as steps:
+                if rank:
+                    _compare(expected, steps, f"all the data as rank {rank} sees it", _RANK_ADVICE)
+                else:
+                    expected = list(steps)
+
+
+@contextmanager
+def _launched_as(rank: int, ranks: int) -> Iterator[None]:
+    names = {"RANK": str(rank), "WORLD_SIZE": str(ranks)} if ranks > 1 else {}
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    os.environ.update(names)
+    try:
+        yield
+    finally:
+        for name in names:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _run(loader: Loader, end: int, max_steps: int) -> Any:
@@ -78,7 +137,12 @@ def _run(loader: Loader, end: int, max_steps: int) -> Any:
         loader.stop()
 
 
-def _compare(expected: list[tuple[Any, Info]], steps: Iterable[tuple[Any, Info]], run: str) -> None:
+def _compare(
+    expected: list[tuple[Any, Info]],
+    steps: Iterable[tuple[Any, Info]],
+    run: str,
+    advice: str = _ADVICE,
+) -> None:
     for wanted, found in itertools.zip_longest(expected, steps):
         info = (wanted or found)[1]
         if wanted is None or found is None:
@@ -91,7 +155,7 @@ def _compare(expected: list[tuple[Any, Info]], steps: Iterable[tuple[Any, Info]]
             items = "" if info.indices is None else f" (items {info.indices.tolist()})"
             raise AssertionError(
                 f"{run} first differs from the first run at epoch {info.epoch}, step {info.step}"
-                f"{items}: {difference}. {_ADVICE}"
+                f"{items}: {difference}. {advice}"
             )
 
 

@@ -179,14 +179,18 @@ ENVIRONMENT = {
 }
 
 
-def script_command(code):
+def script_command(code, *options):
     prelude = "import os, signal, sys, threading, time\nimport numpy as np, dataworkers as dw\n"
-    return [sys.executable, "-c", prelude + textwrap.dedent(code)]
+    return [sys.executable, *options, "-c", prelude + textwrap.dedent(code)]
 
 
-def run_script(code):
+def run_script(code, *options, timeout=2 * PATIENCE):
     return subprocess.run(
-        script_command(code), env=ENVIRONMENT, capture_output=True, text=True, timeout=2 * PATIENCE
+        script_command(code, *options),
+        env=ENVIRONMENT,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
 
 

@@ -5,8 +5,8 @@ import ast
 from support import ROOT
 
 LAYERS = [
-    "errors", "checks", "scope", "messages", "position", "permutation", "machine", "assembly",
-    "sources",
+    "errors", "checks", "scope", "messages", "position", "permutation", "launcher", "machine",
+    "settings", "global_generators", "assembly", "hazards", "streams", "sources",
     "device", "sequences", "options", "work", "plan", "engine", "pipeline", "state",
     "stats", "epochs", "tuning", "remote", "lifetime",
     "feed", "loader", "testing", "tracing", "planning",

@@ -32,3 +32,23 @@ def test_usable_cores_are_within_the_affinity_and_the_quota(monkeypatch, quota, 
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(6)), raising=False)
     monkeypatch.setattr(machine, "cpu_quota", lambda: quota)
     assert machine.usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("variables", "own", "quota", "cores"),
+    [
+        ({"LOCAL_WORLD_SIZE": "8"}, 64, math.inf, 8),
+        ({"LOCAL_WORLD_SIZE": "8"}, 8, math.inf, 8),
+        ({"LOCAL_WORLD_SIZE": "8"}, 64, 16, 2),
+        ({"LOCAL_WORLD_SIZE": "128"}, 64, math.inf, 1),
+        ({"LOCAL_WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "none"}, 16, math.inf, 2),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 32, math.inf, 16),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),2", "SLURM_NODEID": "2"}, 64, math.inf, 32),
+    ],
+)
+def test_the_ranks_on_a_machine_share_its_cores(monkeypatch, variables, own, quota, cores):
+    monkeypatch.setattr("os.environ", variables)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(own)), raising=False)
+    monkeypatch.setattr(machine, "cpu_quota", lambda: quota)
+    assert machine.usable_cores() == cores

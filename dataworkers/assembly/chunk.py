@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dataworkers.assembly import nest
+from dataworkers.assembly import nest, tables, traits
 from dataworkers.assembly.axes import axis_per_field, checked_axis
-from dataworkers.assembly.column import numbers_to_array, refuse_masked, widens, widest_dtype
+from dataworkers.assembly.column import (
+    numbers_to_array,
+    refuse_masked,
+    refuse_sparse,
+    widens,
+    widest_dtype,
+)
+from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.memory import LARGE, aligned_empty
+from dataworkers.assembly.sizes import size_of
 from dataworkers.errors import BatchError
 
 _ALL = slice(None)
@@ -39,7 +47,7 @@ class Layout(NamedTuple):
 class Chunk:
     """Rows with a known layout. `label` is its index in the source, or its worker in words."""
 
-    __slots__ = ("fields", "label", "layout", "nbytes", "place", "rows")
+    __slots__ = ("checksum", "fields", "label", "layout", "nbytes", "place", "rows", "traits")
     offset = 0
 
     def __init__(self, layout: Layout, fields: list[Any], rows: int, nbytes: int) -> None:
@@ -48,7 +56,9 @@ class Chunk:
         self.rows = rows
         self.nbytes = nbytes
         self.place = 0
+        self.checksum = 0  # of what the source gave, before `map`
         self.label: int | str = 0
+        self.traits: traits.Traits = {}
 
     def select(self, start: int, stop: int) -> list[Any]:
         """Views of some consecutive rows of each field."""
@@ -75,7 +85,7 @@ def read_chunk(value: Any, axes: Any, copy: bool, likely: Layout | None) -> Chun
         values = value
     elif flat and type(value) is kind is dict and tuple(value) == keys:
         values = value.values()
-    elif nest.structure_of(value) == likely[0]:
+    elif nest.structure_of(value) == likely[0] and not traits.traits_of(value):
         values = likely[0].fields(value)
     else:
         return _read_any(value, axes, copy)
@@ -95,11 +105,20 @@ def read_chunk(value: Any, axes: Any, copy: bool, likely: Layout | None) -> Chun
 
 
 def _read_any(value: Any, axes: Any, copy: bool) -> Chunk | None:
+    if tables.is_frame(value):
+        value = tables.columns_of_frame(value)
+    _refuse_list_columns(value)
     structure = nest.structure_of(value)
     paths = structure.paths()
-    fields = list(structure.fields(value))
+    fields = [
+        tables.exact_array(field, path)
+        if type(field) is not np.ndarray and tables.is_series(field)
+        else field
+        for field, path in zip(structure.fields(value), paths, strict=True)
+    ]
     for field, path in zip(fields, paths, strict=True):
         refuse_masked(field, path)
+        refuse_sparse(field, path)
         if type(field) is not list and not (nest.is_array(field) and field.ndim):
             raise BatchError(
                 f"{nest.name_field(path)} is a single {type(field).__name__}, which has no rows; "
@@ -129,9 +148,22 @@ def _read_any(value: Any, axes: Any, copy: bool) -> Chunk | None:
         return None
     fields = [np.asarray(f) if isinstance(f, np.ndarray) else f for f in fields]
     if copy:
-        fields = [nest.snapshot(field) for field in fields]
+        fields = [snapshot(field) for field in fields]
     layout = Layout(structure, tuple(types), not any(kind.axis for kind in types))
-    return Chunk(layout, fields, counts[0], nest.size_of(fields))
+    chunk = Chunk(layout, fields, counts[0], size_of(fields))
+    chunk.traits = traits.traits_of(value)
+    return chunk
+
+
+def _refuse_list_columns(value: Any) -> None:
+    """A list of lists is a nest of fields, so a column of them would be read across its rows."""
+    for name, column in value.items() if isinstance(value, Mapping) else ():
+        if type(column) is list and nest.members(column) and {list, dict} & set(map(type, column)):
+            raise BatchError(
+                f"field {name!r} of a chunk is a list of lists or dicts, which may be a column or "
+                "several fields. For a column, as from to_pydict(), return the table itself or an "
+                "array, of dtype object if its rows differ in length; for fields, use a tuple"
+            )
 
 
 def _shape(field: Any) -> tuple[int, ...]:
@@ -140,6 +172,8 @@ def _shape(field: Any) -> tuple[int, ...]:
 
 def count_rows(value: Any, axes: Any) -> int:
     """The rows of a chunk that passes through unchecked: its first field along its batch axis."""
+    if tables.is_frame(value):
+        return len(value)
     while (inside := nest.members(value)) is not None and inside[1]:
         value = inside[1][0]
         if isinstance(axes, dict):
@@ -162,14 +196,12 @@ def conform(chunk: Chunk, layout: Layout, first_label: int | str) -> None:
         )
 
     if chunk.layout != layout:
-        own = chunk.layout.structure
-        try:  # the keys of a dict may come in another order
-            order = layout.structure.fields(own.build(range(len(chunk.fields))))
-        except nest.Mismatch as mismatch:
-            refuse(mismatch.path, f"is {mismatch.expected}", mismatch.found, "keep the fields")
+        if (unlike := layout.structure.difference(chunk.layout.structure)) is not None:
+            refuse(unlike[0], f"is {unlike[1].outline()}", unlike[2].outline(), "keep the fields")
+        # The keys of a dict may come in another order.
+        numbers = {path: number for number, path in enumerate(chunk.layout.structure.paths())}
+        order = [numbers[path] for path in layout.structure.paths()]
         for path, field, wanted in zip(layout.structure.paths(), order, layout.types, strict=True):
-            if not isinstance(field, int):
-                refuse(path, "is a single field", "a nest", "keep the fields")
             found = chunk.layout.types[field]
             if found[:3] != wanted[:3]:
                 fix = "only the batch axis may vary, so pad the others or check batch_axes"
@@ -226,9 +258,9 @@ def deliverable(fields: list[Any]) -> bool:
     )
 
 
-def build(layout: Layout, fields: list[Any]) -> Any:
+def build(layout: Layout, fields: list[Any], origins: Sequence[traits.Traits]) -> Any:
     """The batch. Lists of numbers become arrays only now, so that each batch promotes its own."""
     for number, field in enumerate(fields):
         if type(field) is list and layout.types[number].dtype == "numbers":
             fields[number] = numbers_to_array(field, layout.structure.paths()[number])
-    return layout.structure.build(fields)
+    return traits.build(layout.structure, fields, origins)

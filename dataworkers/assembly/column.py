@@ -11,11 +11,16 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import stacking_axis
+from dataworkers.assembly.kinds import is_dense
 from dataworkers.assembly.memory import LARGE, aligned_empty
 from dataworkers.errors import BatchError
 from dataworkers.scope import Indices
 
-_EXACT_IN_FLOAT64 = 2**53
+EXACT_IN_FLOAT64 = 2**53
+UNEVEN_LISTS = (
+    "a list of arrays is several fields, so make it one array with np.array and pad that with "
+    "collate=dw.Pad(), or pass your own collate"
+)
 
 
 class Column(NamedTuple):
@@ -37,6 +42,11 @@ def numbers_to_array(numbers: Sequence[Any], path: tuple[Any, ...]) -> NDArray[A
     kinds = set(map(type, numbers))
     if len(kinds) == 1 and issubclass(next(iter(kinds)), np.generic):
         return np.array(numbers)
+    if np.timedelta64 in kinds:  # NumPy counts it among the integers
+        raise BatchError(
+            f"{nest.name_field(path)} mixes timedelta64 with numbers that have no unit; make them "
+            "all timedelta64, or all numbers"
+        )
     if any(issubclass(kind, (complex, np.complexfloating)) for kind in kinds):
         dtype: Any = np.complex128
     elif not kinds or any(issubclass(kind, (float, np.floating)) for kind in kinds):
@@ -46,7 +56,7 @@ def numbers_to_array(numbers: Sequence[Any], path: tuple[Any, ...]) -> NDArray[A
     if kinds != {int} and not kinds <= {bool, float}:
         numbers = [int(n) if isinstance(n, np.integer) else n for n in numbers]
         if dtype is not np.int64:
-            _refuse_rounding(numbers, path)
+            refuse_rounding(numbers, path)
     try:
         return np.array(numbers, dtype)
     except OverflowError:
@@ -56,9 +66,9 @@ def numbers_to_array(numbers: Sequence[Any], path: tuple[Any, ...]) -> NDArray[A
         ) from None
 
 
-def _refuse_rounding(numbers: Sequence[Any], path: tuple[Any, ...]) -> None:
+def refuse_rounding(numbers: Sequence[Any], path: tuple[Any, ...]) -> None:
     for number in numbers:
-        large = isinstance(number, int) and abs(number) > _EXACT_IN_FLOAT64
+        large = isinstance(number, int) and abs(number) > EXACT_IN_FLOAT64
         if large and (number.bit_length() > 1023 or int(float(number)) != number):
             raise BatchError(
                 f"{nest.name_field(path)} mixes floats with {number}, which float64 would round; "
@@ -86,6 +96,15 @@ def refuse_masked(value: Any, path: tuple[Any, ...]) -> None:
         raise BatchError(
             f"{nest.name_field(path)} is a masked array, and joining would drop its mask; "
             "return its data and its mask as two fields"
+        )
+
+
+def refuse_sparse(value: Any, path: tuple[Any, ...]) -> None:
+    if nest.is_tensor(value) and not is_dense(value):
+        form = "nested" if value.is_nested else "sparse"
+        raise BatchError(
+            f"{nest.name_field(path)} is a {form} tensor ({value.layout}), whose rows cannot be "
+            "cut or joined here; make it dense, or give single samples to your own collate"
         )
 
 
@@ -122,7 +141,10 @@ def as_arrays(column: Column) -> list[Any] | None:
                 f"{_kind(values[row])} ({type(values[row]).__name__})",
                 "return the same kind of value in every item, or pass your own collate",
             )
-    if kind in ("an object", "a nest"):
+    if kind == "a nest":  # the first row is an empty list, or the batch would be a nest too
+        outline = nest.structure_of(values[first]).outline()
+        column.refuse((0, first), "is an empty list", outline, UNEVEN_LISTS)
+    if kind == "an object":
         return None
     arrays = list(values) if kind == "a tensor" else _convert(column)
     model = arrays[first]
@@ -176,6 +198,9 @@ def stack(column: Column, axis: int) -> Any:
         arrays = as_arrays(column)
     if arrays is None:
         return list(values)
+    if nest.is_tensor(arrays[0]) and not all(tensor.is_sparse for tensor in arrays):
+        for tensor in arrays:
+            refuse_sparse(tensor, column.path)
     shape = arrays[0].shape
     for row, array in enumerate(arrays):
         if array.shape != shape:
@@ -187,7 +212,8 @@ def stack(column: Column, axis: int) -> Any:
             )
     axis = stacking_axis(axis, len(shape), column.path)
     if not isinstance(arrays[0], np.ndarray):
-        return sys.modules["torch"].stack(list(arrays), axis).contiguous()
+        stacked = sys.modules["torch"].stack(list(arrays), axis)
+        return stacked if stacked.is_sparse else stacked.contiguous()
     dtype = widest_dtype(arrays)
     if arrays[0].nbytes * len(arrays) >= LARGE:
         out = aligned_empty((*shape[:axis], len(arrays), *shape[axis:]), dtype)

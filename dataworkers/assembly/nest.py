@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import dataclasses
 import sys
+from collections import OrderedDict, UserDict
 from collections.abc import Iterator, Mapping, Sequence
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataworkers.assembly.kinds import IMMUTABLE
 from dataworkers.errors import BatchError
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 PLAIN_NUMBERS = frozenset({bool, int, float})
-_IMMUTABLE = PLAIN_NUMBERS | {str, bytes, type(None)}
 _MAX_DEPTH = 64
 
 
@@ -45,7 +47,7 @@ def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     such as strings.
     """
     kind = type(value)
-    if kind is np.ndarray or kind in _IMMUTABLE:
+    if kind is np.ndarray or kind in IMMUTABLE:
         return None
     if kind is tuple:
         return range(len(value)), value
@@ -63,6 +65,10 @@ def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     return None
 
 
+def is_nest_class(kind: type) -> bool:
+    return issubclass(kind, (Mapping, tuple, list)) or dataclasses.is_dataclass(kind)
+
+
 def _is_opaque(value: Any) -> bool:
     if isinstance(value, (list, StandIn, *NUMBERS)) or is_array(value):
         return False
@@ -73,22 +79,55 @@ def rebuild(kind: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
     """The inverse of `members`."""
     if kind is tuple or kind is list:
         return kind(values)
-    if kind is dict or issubclass(kind, Mapping):
-        plain = dict(zip(keys, values, strict=True))
-        try:
-            return plain if kind is dict else kind(plain)
-        except TypeError:  # such as defaultdict, whose first argument is something else
-            return plain
+    if kind is dict:
+        return dict(zip(keys, values, strict=True))
+    if issubclass(kind, Mapping):
+        return _rebuild_mapping(kind, dict(zip(keys, values, strict=True)))
     if issubclass(kind, tuple):
         return tuple.__new__(kind, values)
     # Not through __init__: its checks and conversions were written for one row.
-    return _set_fields(object.__new__(kind), keys, values)
-
-
-def _set_fields(instance: Any, names: Sequence[str], values: Sequence[Any]) -> Any:
-    for name, value in zip(names, values, strict=True):
+    instance = object.__new__(kind)
+    for name, value in zip(keys, values, strict=True):
         object.__setattr__(instance, name, value)
     return instance
+
+
+def _rebuild_mapping(kind: Any, plain: dict[Any, Any]) -> Any:
+    """By its constructor if that takes a dict as `dict` does, or else around it if that can be."""
+    with contextlib.suppress(Exception):
+        built = kind(dict(plain))
+        if list(built) == list(plain) and all(_stands_for(built[k], v) for k, v in plain.items()):
+            return built
+    if issubclass(kind, UserDict):
+        built = object.__new__(kind)
+        vars(built)["data"] = plain
+    elif issubclass(kind, dict):
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        built = base.__new__(kind)
+        for key, value in plain.items():
+            base.__setitem__(built, key, value)
+    else:
+        return plain
+    return built
+
+
+def _stands_for(built: Any, given: Any) -> bool:
+    """Some mappings, such as those with attribute access, wrap the nests that they are given."""
+    if built is given:
+        return True
+    inside, wanted = members(built), members(given)
+    if inside is None or wanted is None:
+        return type(built) is type(given) is list and len(built) == len(given)
+    return list(inside[0]) == list(wanted[0]) and all(map(_stands_for, inside[1], wanted[1]))
+
+
+def set_attribute(instance: Any, name: str, value: Any) -> None:
+    """Store an attribute without running a `__setattr__` or a property of its class."""
+    in_slot = isinstance(getattr(type(instance), name, None), MemberDescriptorType)
+    if in_slot:
+        object.__setattr__(instance, name, value)
+    else:
+        vars(instance)[name] = value
 
 
 class Mismatch(Exception):
@@ -166,12 +205,29 @@ class Structure(NamedTuple):
             for path in child.paths()
         ]
 
+    def difference(self, other: Structure) -> tuple[tuple[Any, ...], Structure, Structure] | None:
+        """The path at which the two stop having the same fields, and what each has there."""
+        if _family(self.kind) is not _family(other.kind) or set(self.keys) != set(other.keys):
+            return (), self, other
+        others = dict(zip(other.keys, other.children, strict=True))
+        for key, child in zip(self.keys, self.children, strict=True):
+            if (found := child.difference(others[key])) is not None:
+                return (key, *found[0]), found[1], found[2]
+        return None
+
     def outline(self) -> str:
         if self.kind is None:
             return "a single field"
         if self.kind in (tuple, list):
             return f"a {self.kind.__name__} of {len(self.keys)} fields"
         return f"a {self.kind.__name__} with the fields {list(self.keys)}"
+
+
+def _family(kind: Any) -> Any:
+    """Nests of one family join: any mapping with any other, and a list with a tuple."""
+    if kind is not None and issubclass(kind, Mapping):
+        return Mapping
+    return tuple if kind is list else kind
 
 
 _FIELD = Structure(None, (), (), False)
@@ -181,13 +237,13 @@ def structure_of(value: Any, depth: int = 0) -> Structure:
     inside = members(value)
     if inside is None:
         return _FIELD
-    _check_depth(depth)
+    check_depth(depth)
     children = tuple([structure_of(member, depth + 1) for member in inside[1]])
     flat = children.count(_FIELD) == len(children)
     return Structure(type(value), tuple(inside[0]), children, flat)
 
 
-def _check_depth(depth: int) -> None:
+def check_depth(depth: int) -> None:
     if depth >= _MAX_DEPTH:
         raise BatchError(
             f"a value is nested more than {_MAX_DEPTH} deep, or contains itself; "
@@ -199,62 +255,3 @@ def name_field(path: Sequence[Any]) -> str:
     if not path:
         return "the value"
     return f"field {path[0]!r}" + "".join(f"[{key!r}]" for key in path[1:])
-
-
-def snapshot(value: Any, depth: int = 0) -> Any:
-    """A copy of the arrays and nests in `value`, so that its maker may refill them."""
-    kind = type(value)
-    if kind is np.ndarray:
-        return value.copy()
-    if kind in _IMMUTABLE:
-        return value
-    inside = members(value)
-    if inside is None:
-        if kind is np.memmap:
-            return np.array(value, order="C")
-        if kind is list or isinstance(value, np.ndarray):
-            return value.copy()
-        if is_tensor(value):
-            return value.contiguous().clone() if _is_dense(value) else value.clone()
-        return value
-    _check_depth(depth)
-    values = [snapshot(member, depth + 1) for member in inside[1]]
-    if kind is tuple:
-        return tuple(values)
-    if isinstance(value, (list, tuple, Mapping)):
-        return rebuild(kind, inside[0], values)
-    return _set_fields(copy.copy(value), inside[0], values)
-
-
-def _is_dense(tensor: Any) -> bool:
-    return tensor.layout is sys.modules["torch"].strided
-
-
-def size_of(value: Any, depth: int = 0) -> int:
-    """The bytes that `value` holds. An opaque object counts its `nbytes`, if it has that."""
-    kind = type(value)
-    if kind is np.ndarray:
-        if value.dtype.kind != "O":
-            return value.nbytes  # type: ignore[no-any-return]
-        values: Any = value.flat
-    elif kind in _IMMUTABLE:
-        return 8 if kind in PLAIN_NUMBERS else sys.getsizeof(value)
-    elif kind is list and value and type(value[0]) in PLAIN_NUMBERS and holds_numbers(value):
-        return 8 * len(value)
-    elif kind is tuple or kind is list:
-        values = value
-    elif kind is dict:
-        values = value.values()
-    elif (inside := members(value)) is not None:
-        values = inside[1]
-    elif is_tensor(value) and not _is_dense(value):
-        return sys.getsizeof(value)
-    else:
-        nbytes = getattr(value, "nbytes", None)
-        return nbytes if isinstance(nbytes, int) else sys.getsizeof(value)
-    _check_depth(depth)
-    total = 0
-    for member in values:
-        plain = type(member) is np.ndarray and not member.dtype.hasobject
-        total += member.nbytes if plain else size_of(member, depth + 1)
-    return total

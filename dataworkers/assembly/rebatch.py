@@ -10,6 +10,7 @@ import numpy as np
 
 from dataworkers.assembly import chunk as chunks
 from dataworkers.assembly.chunk import Chunk, Layout
+from dataworkers.assembly.traits import Traits
 from dataworkers.messages import Coverage, Grouper
 from dataworkers.permutation import Permutation
 
@@ -24,7 +25,11 @@ class Samples(NamedTuple):
     values: list[Any]
     indices: Sequence[int]
     nbytes: int
-    digest: tuple[int, int] | None
+    digest: tuple[int, int] | None  # of a sampler's indices, up to the end of the block
+    checksums: Sequence[int] = ()  # of a stream's items, up to and including each of these
+
+    def digest_at(self, row: int) -> tuple[int, int] | None:
+        return (self.place + row + 1, self.checksums[row]) if self.checksums else self.digest
 
 
 class Rebatcher(Grouper):
@@ -175,6 +180,14 @@ class Mixer(Rebatcher):
         super().end()
 
 
+def traits_in(pieces: list[Piece]) -> list[Traits]:
+    """Those of each chunk that these pieces have rows of, if the first has any."""
+    first = pieces[0][0]
+    if type(first) is Pool:
+        return [traits for pool, _, _ in pieces for traits in traits_in(pool.pieces)]
+    return [chunk.traits for chunk, _, _ in pieces] if first.traits else []
+
+
 def cover_rows(pieces: list[Piece], coverage: Coverage) -> Coverage:
     """Add pieces of chunks or pools to `coverage`.
 
@@ -187,8 +200,11 @@ def cover_rows(pieces: list[Piece], coverage: Coverage) -> Coverage:
             coverage.carry = stop if stop < block.rows else None
             if stop == block.rows:
                 cover_rows(block.pieces, coverage)
+            else:  # a few, so that the state stays small
+                coverage.chunks += [(c.place, c.checksum) for c, _, _ in block.pieces[:8]]
         elif stop - start == block.rows:
             coverage.spans.append((block.place, block.place + 1))
         else:
             coverage.parts.append((block.place, start, stop, block.rows))
+            coverage.chunks.append((block.place, block.checksum))
     return coverage

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dataworkers.assembly import nest
+from dataworkers.assembly import nest, traits
 from dataworkers.assembly.axes import axis_per_field
-from dataworkers.assembly.column import Column, stack
+from dataworkers.assembly.column import UNEVEN_LISTS, Column, stack
 from dataworkers.errors import BatchError
 from dataworkers.scope import Indices
 
@@ -20,15 +20,15 @@ def columns_of(samples: Sequence[Any], indices: Indices) -> tuple[nest.Structure
         try:
             rows.append(structure.fields(sample))
         except nest.Mismatch as mismatch:
-            frames = mismatch.expected.startswith("a list") and mismatch.found.startswith("a list")
+            lists = mismatch.expected.startswith("a list") or mismatch.found.startswith("a list")
             fix = (
-                "make a list of frames one array, with np.array"
-                if frames
-                else "give every item the same fields"
+                UNEVEN_LISTS
+                if lists
+                else "give every item the same fields, or pass your own collate"
             )
             raise BatchError(
                 f"{nest.name_field(mismatch.path)} is {mismatch.expected} in item {indices[0]} "
-                f"but {mismatch.found} in item {indices[row]}; {fix}, or pass your own collate"
+                f"but {mismatch.found} in item {indices[row]}; {fix}"
             ) from None
     return structure, [
         Column(path, values, indices)
@@ -40,4 +40,5 @@ def stack_samples(samples: Sequence[Any], indices: Indices, axes: Any) -> Any:
     """A batch of samples that nobody will change meanwhile."""
     structure, columns = columns_of(samples, indices)
     field_axes = axis_per_field(axes, structure)
-    return structure.build([stack(*pair) for pair in zip(columns, field_axes, strict=True)])
+    fields = [stack(*pair) for pair in zip(columns, field_axes, strict=True)]
+    return traits.build(structure, fields, traits.traits_of_rows(samples))

@@ -16,8 +16,12 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import axis_per_field, stacking_axis
 from dataworkers.assembly.column import Column, stack
+from dataworkers.assembly.copies import snapshot
+from dataworkers.assembly.kinds import is_dense
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
+from dataworkers.assembly.sizes import size_of
+from dataworkers.assembly.traits import traits_of
 from dataworkers.scope import Indices
 
 _SMALL_ARRAY = 1024  # bytes; up to here, joining bytes beats assigning rows
@@ -41,12 +45,15 @@ class Stacker:
             )
         ]
         self._exact = all(field[0] != _OTHER for field in self._fields)
+        self._has_traits = bool(traits_of(model))
         self._loop = _write_loop(structure, self._fields)
 
     def stack(
         self, first: Any, rest: Iterator[Any], indices: Indices, memory: Recycler
     ) -> tuple[Any, int] | None:
         """The batch and its bytes. None, with `rest` untouched, if `first` is unlike the model."""
+        if self._has_traits:  # each row's must be compared, which the loop does not do
+            return self._stack_generally([], first, rest, indices)
         if not self._exact and nest.structure_of(first) != self._structure:
             return None
         count = len(indices)
@@ -60,7 +67,12 @@ class Stacker:
             sinks.append(out if not axis else _moved(out, axis, 0))
         odd = self._loop(itertools.chain((first,), rest), *sinks)
         if odd is not None:
-            return self._stack_generally(sinks, odd[0], odd[1], rest, indices) if odd[0] else None
+            row, sample = odd
+            return (
+                self._stack_generally(self._rows_in(sinks, row), sample, rest, indices)
+                if row
+                else None
+            )
         nbytes = 0
         for number, (how, _, shape, dtype, axis) in enumerate(self._fields):
             values = sinks[number]
@@ -70,7 +82,7 @@ class Stacker:
                 values = values if not axis else _moved(values, 0, axis)
             else:
                 values = self._stack_column(number, values, indices)
-            nbytes += nest.size_of(values) if how == _OTHER else values.nbytes
+            nbytes += size_of(values) if how == _OTHER else values.nbytes
             sinks[number] = values
         return self._structure.build(sinks), nbytes
 
@@ -83,22 +95,25 @@ class Stacker:
                 pass
         return stack(Column(self._paths[number], values, indices), axis)
 
-    def _stack_generally(
-        self, sinks: list[Any], row: int, odd: Any, rest: Iterator[Any], indices: Indices
-    ) -> tuple[Any, int]:
-        """The general path decides whether the odd sample can join, and words the error."""
+    def _rows_in(self, sinks: list[Any], count: int) -> list[Any]:
+        """The samples that the loop has collected."""
         columns: list[Any] = [
             [np.frombuffer(data, dtype).reshape(shape) for data in sink] if how == _BYTES else sink
             for sink, (how, _, shape, dtype, _) in zip(sinks, self._fields, strict=True)
         ]
         # With an ellipsis, a row of no dimensions stays an array.
-        earlier = [
+        return [
             self._structure.build([c[n] if type(c) is list else c[n, ...] for c in columns])
-            for n in range(row)
+            for n in range(count)
         ]
-        samples = [*earlier, nest.snapshot(odd), *map(nest.snapshot, rest)]
+
+    def _stack_generally(
+        self, earlier: list[Any], odd: Any, rest: Iterator[Any], indices: Indices
+    ) -> tuple[Any, int]:
+        """The general path decides whether the odd sample can join, and words the error."""
+        samples = [*earlier, snapshot(odd), *map(snapshot, rest)]
         batch = stack_samples(samples, indices, self._axes)
-        return batch, nest.size_of(batch)
+        return batch, size_of(batch)
 
 
 def _describe(value: Any, axis: int, path: tuple[Any, ...]) -> tuple[int, type, Any, Any, int]:
@@ -116,7 +131,7 @@ def _describe(value: Any, axis: int, path: tuple[Any, ...]) -> tuple[int, type, 
 
 
 def _is_plain(tensor: Any) -> bool:
-    unusual = tensor.requires_grad or tensor.is_sparse or tensor.is_quantized
+    unusual = tensor.requires_grad or tensor.is_quantized or not is_dense(tensor)
     return bool(type(tensor).__name__ == "Tensor" and tensor.is_cpu and not unusual)
 
 
@@ -174,9 +189,9 @@ def _write_loop(structure: nest.Structure, fields: list[Any]) -> Callable[..., A
             odd = f"type({value}) is not {constant(kind)}"
             if how != _NUMBER:
                 own = constant(dtype)
+                odd += "" if kind is np.ndarray else f" or not is_plain({value})"
                 odd += f" or {value}.shape != {constant(shape)}"
                 odd += f" or ({value}.dtype is not {own} and {value}.dtype != {own})"
-                odd += "" if kind is np.ndarray else f" or not is_plain({value})"
             checks.append(f"if {odd}: return row, sample")
         stores.append(
             {
@@ -200,7 +215,7 @@ def make({", ".join(f"c{n}" for n in range(len(constants)))}):
 def _compiled(text: str) -> Callable[..., Callable[..., Any]]:
     names: dict[str, Any] = {
         "members": nest.members,
-        "snapshot": nest.snapshot,
+        "snapshot": snapshot,
         "is_plain": _is_plain,
     }
     exec(compile(text, "<dataworkers stacker>", "exec"), names)

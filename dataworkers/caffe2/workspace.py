@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataworkers.assembly.nest import snapshot
+from dataworkers.assembly.copies import snapshot
 from dataworkers.checks import whole_number
 from dataworkers.model.coordinator import net_of
 from dataworkers.model.net import Net

@@ -7,25 +7,48 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Container
 from typing import Any
 
-from dataworkers.engine.dispatcher import Bell, Dispatcher, Seat, sleep
+from dataworkers.engine.dispatcher import Dispatcher, sleep
 from dataworkers.engine.interrupts import ctrl_c_deferred
-from dataworkers.engine.runner import Runner
-from dataworkers.engine.window import FINISH, READ
+from dataworkers.engine.runner import ReaderRunner, Runner
+from dataworkers.engine.seat import Bell, Seat
+from dataworkers.engine.window import FINISH, READ, Window
 from dataworkers.errors import WorkerError
 from dataworkers.messages import Abandoned, Failure
+from dataworkers.options import Options
 from dataworkers.scope import Scope, current
 from dataworkers.work.recipe import Recipe
 
 log = logging.getLogger("dataworkers")
 
 _CPU_READING_INTERVAL = 0.005  # the thread's clock is a system call, too dear for every tiny job
+_MOST_REPORTS = 8  # listing a stack takes longer the more threads there are
+
+live_threads: set[threading.Thread] = set()  # of every loader, also of those that were dropped
 
 
 def _seconds_until(deadline: float) -> float:
     return min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
+
+
+def wake_next(sleeping: deque[Seat]) -> None:
+    """Dismissed workers wake each other in turn.
+
+    Thousands that woke at once would keep the thread that stops them waiting for the GIL.
+    """
+    while True:
+        try:
+            seat = sleeping.popleft()
+        except IndexError:
+            return
+        # One that is busy may be stuck in user code, and one that has left wakes nobody.
+        will_wake_next = seat.idle and not seat.to_close
+        seat.bell.put(None)
+        if will_wake_next:
+            return
 
 
 def join_by(thread: threading.Thread, deadline: float) -> bool:
@@ -46,7 +69,6 @@ class Worker:
         """Takes no lock: a finaliser may call this on a thread that holds it."""
         self.seat.dismissed = self.seat.scope.abandoned = True
         self.runner.dismiss()
-        self.seat.bell.put(None)
 
     def _exit(self) -> None:
         try:
@@ -65,16 +87,36 @@ class ThreadWorker(Worker):
         super().__init__(name, runner)
         self._crew = weakref.ref(crew)
         self._entered = False
+        self.to_wake: deque[Seat] = deque()  # those that were dismissed with it, and still sleep
         # A daemon, so that a worker that is stuck in user code cannot hold up the exit.
         self.thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def _run(self) -> None:
         current.scope = self.seat.scope
+        live_threads.add(self.thread)
+        try:
+            self._serve_until_dismissed()
+        except Abandoned:  # the interpreter is exiting, and has waited long enough
+            pass
+        finally:
+            live_threads.discard(self.thread)
+
+    def _serve_until_dismissed(self) -> None:
         try:
             while self._work():
+                self._close_passes()
                 sleep(self.seat.bell, self.seat.pause)
         finally:
+            self.seat.idle = False
+            wake_next(self.to_wake)  # first, as what follows is user code
+            self._close_passes()
             self._exit()
+
+    def _close_passes(self) -> None:
+        while self.seat.to_close:
+            self.seat.to_close[0]()
+            self.seat.to_close.popleft()
+            self.seat.bell.put(None)  # it was given no job meanwhile
 
     def _work(self) -> bool:
         """Run jobs until there is none. False if this worker is to end."""
@@ -127,6 +169,7 @@ class InlineWorker(Worker):
 
     def __init__(self, name: str, runner: Runner, entered: bool = False) -> None:
         super().__init__(name, runner)
+        self.seat.reads = True
         self.alive = False  # while a consumer is at work
         self._turn = threading.RLock()
         self._entered = entered
@@ -206,35 +249,76 @@ def _broken_iterator(scope: Scope) -> Failure:
     return Failure(error, None, scope.describe())
 
 
+def _reports(workers: list[ThreadWorker | InlineWorker]) -> list[str]:
+    """Those that have been busy for longest come first."""
+    workers = sorted(workers, key=lambda worker: (worker.seat.idle, worker.seat.began))
+    reports = [worker.report() for worker in workers[:_MOST_REPORTS]]
+    return reports + [f"and {len(workers) - len(reports)} more"] * (len(workers) > len(reports))
+
+
 class Crew:
     """The workers of one loader: those on duty, and those dismissed that have yet to end."""
 
-    def __init__(self, name: str, recipe: Recipe, make_runner: Callable[[int], Runner]) -> None:
+    def __init__(
+        self, options: Options, recipe: Recipe, make_runner: Callable[[int], Runner]
+    ) -> None:
         self.dispatcher = Dispatcher()
         self.recipe = recipe
         self.inline: InlineWorker | None = None
-        self._name = name
+        self._name = options.name
+        self._options = options
         self._make_runner = make_runner
         self._on_duty: list[ThreadWorker | InlineWorker] = []
+        self._reader: ThreadWorker | None = None  # if it has a thread of its own
         self._leaving: list[ThreadWorker | InlineWorker] = []
         self._earlier_cpu_seconds = 0.0
 
     def hire(self, count: int) -> None:
         """Bring the crew up to `count` threads, or with 0, to the one inline worker."""
+        options, prefix = self._options, f"dataworkers-{self._name}"
+        if not self._on_duty:
+            self.dispatcher.forget_dismissed()
         try:
             while (worker_id := len(self._on_duty)) < max(count, 1):
-                name, runner = f"dataworkers-{self._name}-{worker_id}", self._make_runner(worker_id)
-                worker = ThreadWorker(name, runner, self) if count else InlineWorker(name, runner)
-                self._on_duty.append(worker)
-                self.dispatcher.enrol(worker.seat)
-                if isinstance(worker, InlineWorker):
-                    self.inline = worker
+                name, runner = f"{prefix}-{worker_id}", self._make_runner(worker_id)
+                if count:
+                    worker = ThreadWorker(name, runner, self)
+                    worker.seat.reads = (
+                        options.iterates and not options.has_own_reader and not worker_id
+                    )
+                    self._on_duty.append(worker)
+                    self._start(worker)
                 else:
-                    with ctrl_c_deferred():
-                        worker.thread.start()
+                    self.inline = InlineWorker(name, runner)
+                    self._on_duty.append(self.inline)
+                    self.dispatcher.enrol(self.inline.seat, is_reader=False)
+            if options.has_own_reader and self._reader is None:
+                runner = ReaderRunner(Scope(0, options.seed, options.rank))
+                reader = self._reader = ThreadWorker(f"{prefix}-reader", runner, self)
+                reader.seat.reads, reader.seat.works = True, False
+                self._start(reader)
         except BaseException:
             self.dismiss()
             raise
+
+    def _start(self, worker: ThreadWorker) -> None:
+        self.dispatcher.enrol(worker.seat, worker.seat.reads)
+        with ctrl_c_deferred():
+            worker.thread.start()
+
+    def replace_busy_reader(self, kept: Container[Window | None]) -> None:
+        """An abandoned pass may block for good, which must not hold up one that is independent."""
+        reader = self._reader
+        if reader is not None and self.dispatcher.is_reading_in_vain(reader.seat, kept):
+            self._leaving = [*(worker for worker in self._leaving if worker.alive), reader]
+            self._earlier_cpu_seconds += reader.cpu_seconds
+            self._reader = None
+            reader.dismiss()
+            reader.seat.bell.put(None)
+
+    @property
+    def _everyone(self) -> list[ThreadWorker | InlineWorker]:
+        return self._on_duty if self._reader is None else [*self._on_duty, self._reader]
 
     def lend_a_hand(self) -> bool:
         """Make one batch on the caller's thread. It must need no user code."""
@@ -244,11 +328,17 @@ class Crew:
 
     def dismiss(self) -> None:
         self._earlier_cpu_seconds = self.cpu_seconds
-        workers = self._on_duty
+        workers = self._everyone
         self._leaving = [worker for worker in self._leaving if worker.alive] + workers
+        sleeping: deque[Seat] = deque()
+        for worker in workers:
+            if isinstance(worker, ThreadWorker):
+                worker.to_wake = sleeping
         for worker in workers:
             worker.dismiss()
-        self._on_duty, self.inline = [], None
+        sleeping += [worker.seat for worker in workers]  # only now that none would sleep again
+        wake_next(sleeping)
+        self._on_duty, self._reader, self.inline = [], None, None
 
     def wait(self, deadline: float) -> list[str]:
         """Wait for the dismissed workers, and report on those that have not ended by then."""
@@ -258,17 +348,17 @@ class Crew:
                 worker.runner.give_up_at(math.inf)  # not before its stack has been taken
             for worker in leaving:
                 worker.join(deadline)
-            return [worker.report() for worker in leaving if worker.alive]
+            return _reports([worker for worker in leaving if worker.alive])
         finally:
             for worker in leaving:
                 worker.runner.give_up_at(min(deadline, time.monotonic()))
 
     def report(self) -> list[str]:
         stuck = [worker for worker in self._leaving if worker.alive]
-        return [worker.report() for worker in (*self._on_duty, *stuck)]
+        return _reports([*self._everyone, *stuck])
 
     @property
     def cpu_seconds(self) -> float:
         return self._earlier_cpu_seconds + sum(
-            worker.cpu_seconds + worker.runner.remote_cpu_seconds() for worker in self._on_duty
+            worker.cpu_seconds + worker.runner.remote_cpu_seconds() for worker in self._everyone
         )

@@ -7,18 +7,14 @@ import threading
 import time
 from collections.abc import Container
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
+from queue import Empty
 from typing import Any
 
+from dataworkers.engine.seat import Bell, Seat
+from dataworkers.engine.supply import PlanSupply
 from dataworkers.engine.timeline import Timeline
 from dataworkers.engine.window import FINISH, READ, Ticket, Window
 from dataworkers.messages import Abandoned, Failure, Fetched
-from dataworkers.scope import Scope
-
-# A thread sleeps on a bell of its own, outside the lock. Unlike Condition.wait, that is safe
-# against Ctrl-C at any point, and ringing takes no lock, so a finaliser may do it. A spare ring
-# is harmless: whoever wakes looks again.
-Bell = SimpleQueue[None]
 
 HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
@@ -28,20 +24,6 @@ def sleep(bell: Bell, seconds: float | None) -> None:
         bell.get(True, seconds)
     except Empty:
         return
-
-
-@dataclass(slots=True, eq=False)
-class Seat:
-    """The dispatcher's view of one worker."""
-
-    scope: Scope
-    bell: Bell
-    dismissed: bool = False  # written without the lock, and always followed by a ring
-    idle: bool = False
-    window: Window | None = None
-    ticket: Ticket | None = None
-    began: float = 0.0  # when it got its ticket
-    pause: float | None = None  # the longest to sleep, when there was no ticket
 
 
 @dataclass(slots=True)
@@ -74,12 +56,14 @@ class Dispatcher:
         self.effort = Effort()
         self.timeline: Timeline | None = None
         self.windows: tuple[Window, ...] = ()  # this epoch's, and perhaps the next one's
-        self.seats: list[Seat] = []
+        self.seats: dict[Seat, None] = {}  # an ordered set, as is `_idle`
         self.failure: Failure | None = None  # of a worker, rather than of a job
         self.consumers: list[Bell] = []
         self._active = sys.maxsize  # workers with lower ids get tickets, and the rest are parked
         self._arriving: set[Seat] = set()  # still entering their worker_context
-        self._idle: list[Seat] = []
+        self._idle: dict[Seat, None] = {}
+        self._reader: Seat | None = None
+        self._readers: dict[Window, Seat] = {}  # of the passes that have been begun
 
     def show(self, *windows: Window) -> None:
         """Hand out the tickets of these windows from now on."""
@@ -95,6 +79,22 @@ class Dispatcher:
             for seat in self.seats:
                 if seat.window is not None and seat.window not in kept:
                     seat.scope.abandoned = True
+        self.close_passes(kept)
+
+    def close_passes(self, kept: Container[Window | None] = ()) -> None:
+        """Have each pass closed by the thread that read it. A finaliser may call this."""
+        for window, seat in self._readers.copy().items():
+            if window in kept:
+                continue
+            self._readers.pop(window, None)
+            if seat in self.seats:
+                assert isinstance(window.supply, PlanSupply)
+                seat.to_close.append(window.supply.plan.close)
+                seat.bell.put(None)
+
+    def is_reading_in_vain(self, seat: Seat, kept: Container[Window | None]) -> bool:
+        with self.lock:
+            return seat.ticket is not None and seat.window not in kept
 
     def set_active(self, count: int) -> None:
         with self.lock:
@@ -107,8 +107,9 @@ class Dispatcher:
 
         A seat that would take any stage, and gets nothing, is rung when that changes.
         """
-        # Held until we return, so that a discarded window is not freed under the lock.
+        # Held until we return, as freeing a window or a job's samples may run user code.
         window, done = seat.window, seat.ticket
+        _job = done and done.job
         now = time.perf_counter()
         if self.crowd:
             self.give_way()
@@ -140,7 +141,9 @@ class Dispatcher:
         elif done.stage == FINISH:
             effort.finish_seconds += seconds
         if self.timeline is not None:
-            self.timeline.job(worker_id, done, seat.began, now)
+            self.timeline.job(
+                f"worker {worker_id}" if seat.works else "reader", done, seat.began, now
+            )
         if outcome is Abandoned:
             window.retry(done)
         else:
@@ -149,24 +152,27 @@ class Dispatcher:
     def _assign(self, seat: Seat, furthest: int, now: float) -> Ticket | None:
         scope, worker_id = seat.scope, seat.scope.worker_id
         ticket = seat.window = seat.pause = None
-        if furthest >= FINISH and not seat.dismissed and worker_id < self._active:
+        free = not seat.dismissed and not seat.to_close
+        if furthest >= FINISH and free and worker_id < self._active:
             if scope.abandoned:
                 scope.abandoned = False
             for candidate in self.windows:
-                ticket = candidate.take(worker_id, furthest)
+                ticket = candidate.take(seat, furthest)
                 if ticket is not None:
                     seat.window, seat.began = candidate, now
+                    if seat is self._reader and ticket.stage == READ:
+                        self._readers[candidate] = seat
                     break
                 if not candidate.supply.exhausted:
                     seat.pause = candidate.pause(worker_id)
                     break
         seat.ticket = ticket
-        if self.consumers or self._idle:
+        if self.consumers or self._idle or self._reader:
             self.wake()
         if ticket is None and furthest == READ and not seat.dismissed:
             seat.idle = True
-            if worker_id < self._active:
-                self._idle.append(seat)
+            if worker_id < self._active and seat.works:
+                self._idle[seat] = None
         return ticket
 
     def wake(self) -> None:
@@ -176,6 +182,9 @@ class Dispatcher:
         first = self.windows[0]
         if self.consumers and (first.turn in first.ready or first.at_ending):
             self.wake_consumers()
+        reader = self._reader
+        if reader is not None and reader.idle and self._wants_reading(reader):
+            self._ring(reader)
         # The one that went idle last has the warmest cache.
         for seat in reversed(self._idle):
             if seat.dismissed:
@@ -192,13 +201,18 @@ class Dispatcher:
 
     def _rouse(self, seat: Seat) -> None:
         seat.idle = False
-        if seat in self._idle:
-            self._idle.remove(seat)
+        self._idle.pop(seat, None)
+
+    def _wants_reading(self, seat: Seat) -> bool:
+        for window in self.windows:
+            if not window.supply.exhausted:
+                return window.wants_reading(seat)
+        return False
 
     def _has_work_for(self, seat: Seat) -> bool:
         worker_id = seat.scope.worker_id
         for window in self.windows:
-            if window.has_work(worker_id):
+            if window.has_work(seat):
                 return True
             if not window.supply.exhausted:
                 # One that found no room sleeps untimed, and must learn how long to back off.
@@ -231,11 +245,19 @@ class Dispatcher:
     def all_arrived(self) -> bool:
         return all(seat.dismissed for seat in self._arriving)
 
-    def enrol(self, seat: Seat) -> None:
+    def enrol(self, seat: Seat, is_reader: bool) -> None:
+        """`is_reader` is for the thread that reads the user's stream or sampler."""
         with self.lock:
-            self.seats = [s for s in self.seats if s.ticket or not s.dismissed] + [seat]
-            self._arriving = {s for s in self._arriving if not s.dismissed} | {seat}
-            self._idle = [s for s in self._idle if not s.dismissed]
+            self.seats[seat] = None
+            self._arriving.add(seat)
+            if is_reader:
+                self._reader = seat
+
+    def forget_dismissed(self) -> None:
+        with self.lock:
+            self.seats = {s: None for s in self.seats if s.ticket or not s.dismissed}
+            self._arriving = {s for s in self._arriving if not s.dismissed}
+            self._idle = {s: None for s in self._idle if not s.dismissed}
 
     def arrive(self, seat: Seat) -> None:
         with self.lock:
@@ -247,7 +269,7 @@ class Dispatcher:
             if failure is not None and not seat.dismissed and self.failure is None:
                 self.failure = failure
             self._arriving.discard(seat)
-            self.seats = [other for other in self.seats if other is not seat]
+            self.seats.pop(seat, None)
             self._rouse(seat)
             self.wake_consumers()
             self.wake()  # this seat may have been rung for work that it will not take

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -15,13 +19,38 @@ def ctrl_c_deferred() -> Iterator[None]:
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
+    set_handler = _handler_setter()
     try:
-        signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+        set_handler(lambda _, frame: frames.append(frame))
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        set_handler(handler)
         if frames:
             handler(signal.SIGINT, frames.pop())
+
+
+def _handler_setter() -> Callable[[Any], object]:
+    """Sets Python's handler of Ctrl-C, and leaves the system's as it is now.
+
+    `signal.signal` sets both, and so would remove one in C that calls Python's, as faulthandler's.
+    """
+    if os.name != "posix":
+        return functools.partial(signal.signal, signal.SIGINT)
+    sigaction, action = _sigaction(), ctypes.create_string_buffer(512)  # larger than any system's
+    sigaction(int(signal.SIGINT), None, action)
+
+    def set_handler(handler: Any) -> None:
+        try:
+            signal.signal(signal.SIGINT, handler)
+        finally:
+            sigaction(int(signal.SIGINT), action, None)
+
+    return set_handler
+
+
+@functools.cache
+def _sigaction() -> Any:
+    return ctypes.PyDLL(None).sigaction  # it keeps the GIL, which may take long to get back
 
 
 def release_leaked(*locks: threading.RLock) -> None:

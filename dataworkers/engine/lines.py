@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from dataworkers.messages import Failure, Fetched, Skip
+from dataworkers.position import ENDLESS
 
 
 class Line:
@@ -39,16 +42,33 @@ class ProbingLine(ArrivalLine):
     def __init__(self) -> None:
         super().__init__()
         self._settled = 0
+        self._end = ENDLESS
+        self._last_with_rows = -1
         self._held: dict[int, Fetched | None] = {}
 
     def put(self, number: int, fetched: Fetched) -> None:
         if fetched.ends or any(type(entry) in (Failure, Skip) for entry in fetched.entries):
             fetched.items = 1
+            self._end = min(self._end, number) if fetched.ends else self._end
             self._held[number] = fetched
         else:
-            super().put(number, fetched)
+            if number > self._end:
+                super().put(number, replace(fetched, entries=[]))  # this only frees its room
+            else:
+                super().put(number, fetched)
+                self._last_with_rows = max(self._last_with_rows, number if fetched.rows else -1)
             self._held[number] = None
         while self._settled in self._held:
             if (due := self._held.pop(self._settled)) is not None:
+                if due.ends and self._settled < self._last_with_rows:
+                    due = Fetched([_rows_after_the_end()], 1)
                 super().put(self._settled, due)
             self._settled += 1
+
+
+def _rows_after_the_end() -> Failure:
+    error = ValueError(
+        "a chunk raised EndOfData, but a later one has rows, which ordered=False had already let "
+        "through; raise it for every chunk past the end, and give a missing chunk no rows instead"
+    )
+    return Failure.caught(error, "joining rows")

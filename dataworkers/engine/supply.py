@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dataworkers.engine.seat import Seat
 from dataworkers.messages import Failure, Fetched, Hints, Job, Plan, Planned, Ready
 from dataworkers.position import Ranges
 from dataworkers.scope import Scope
-from dataworkers.work.samples import FetchBatch, GatherRun
+from dataworkers.work.samples import FetchBatch, FetchSamples, GatherRun
 
 _WORTH_A_CROSSING = 0.001  # seconds of work beside which handing it to a thread costs little
 _ROWS_BEFORE_TRUST = 32
@@ -67,9 +68,12 @@ class PlanSupply:
         self._jobs: deque[Job] = deque()
         self._taken = 0
         self._last_read = False
+        # What has been read from the user's iterator and not yet fetched, by the job's number.
+        self._unfetched: dict[int, tuple[int, int]] = {}
+        self.unfetched_items = self.unfetched_bytes = 0
 
     def offers(self, worker_id: int) -> bool:
-        return bool(self._jobs) or not (self._last_read or self._turn.taken)
+        return bool(self._jobs)
 
     def take(self, worker_id: int) -> Job | None:
         if not self._jobs:
@@ -79,11 +83,20 @@ class PlanSupply:
         self.exhausted = self._last_read and not self._jobs
         return job
 
-    def reading(self, delivered: Ranges, workers: int) -> Read | None:
-        """The job that refills a low supply. A cheap plan is read early, to see its end come."""
-        low = workers - 1 if self.plan.cheap else 0
-        if len(self._jobs) > low or self._last_read or self._turn.taken:
-            return None
+    def wants_reading(self, seat: Seat, workers: int, has_spare_room: bool) -> bool:
+        """Whether this seat should ask the plan for more jobs."""
+        if self._last_read or self._turn.taken:
+            return False
+        if self.plan.cheap:  # it is read early, to see its end come
+            return seat.works and len(self._jobs) < workers
+        if not seat.reads:
+            return False
+        if not self._jobs and len(self._unfetched) < workers:
+            return True
+        # A read may block, which must not strand jobs that no other worker could take.
+        return has_spare_room and (workers > 1 or not seat.works)
+
+    def reading(self, delivered: Ranges) -> Read:
         self._turn.taken = True
         grain = 1
         if self._pace.rows >= _ROWS_BEFORE_TRUST:
@@ -107,11 +120,26 @@ class PlanSupply:
         if isinstance(outcome, Failure):
             outcome = Planned([Ready(Fetched([outcome]))], True)
         if not self._last_read:
+            if not self.plan.cheap:
+                self._reserve(outcome)
             self._jobs += outcome.jobs
             self._last_read = outcome.last
             self.exhausted = self._last_read and not self._jobs
 
-    def fetched(self, worker_id: int, outcome: Fetched, seconds: float) -> None:
+    def _reserve(self, planned: Planned) -> None:
+        nbytes = planned.nbytes
+        for number, job in enumerate(planned.jobs, self._taken + len(self._jobs)):
+            items = len(job.indices) if type(job) is FetchSamples else 1
+            self._unfetched[number] = (items, nbytes)
+            self.unfetched_items += items
+            self.unfetched_bytes += nbytes
+            nbytes = 0
+
+    def fetched(self, number: int, worker_id: int, outcome: Fetched, seconds: float) -> None:
+        if self._unfetched:
+            items, nbytes = self._unfetched.pop(number)
+            self.unfetched_items -= items
+            self.unfetched_bytes -= nbytes
         if outcome.ends:
             self._jobs.clear()
             self._last_read = self.exhausted = True
@@ -184,7 +212,7 @@ class FetcherSupply:
         self._calling.add(worker_id)
         return self.make_call(call)
 
-    def fetched(self, worker_id: int, outcome: Fetched, seconds: float) -> None:
+    def fetched(self, number: int, worker_id: int, outcome: Fetched, seconds: float) -> None:
         self._calling.discard(worker_id)
         if outcome.entries:
             self._empty_chunks = 0

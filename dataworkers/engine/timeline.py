@@ -19,9 +19,9 @@ class Timeline:
         self._events: list[tuple[str, str, int | None, float, float]] = []
         self._left_out = 0
 
-    def job(self, worker_id: int, ticket: Ticket, began: float, ended: float) -> None:
+    def job(self, track: str, ticket: Ticket, began: float, ended: float) -> None:
         name = _STAGES[ticket.stage] if ticket.part is None else "fetch part"
-        self._add(f"worker {worker_id}", name, ticket.number, began, ended)
+        self._add(track, name, ticket.number, began, ended)
 
     def wait(self, began: float, ended: float) -> None:
         self._add(f"consumer {threading.current_thread().name}", "wait", None, began, ended)

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dataworkers.engine.lines import Line
+from dataworkers.engine.seat import Seat
 from dataworkers.engine.supply import Bounds, FetcherSupply, PlanSupply
 from dataworkers.errors import BatchError, StateError
 from dataworkers.messages import Batch, Dropped, Empty, Failure, Fetched, Grouper, Planned, Skip
@@ -100,10 +101,19 @@ class Window:
 
     # The workers' side
 
-    def has_work(self, worker_id: int) -> bool:
-        """Whether `take` would get anywhere."""
-        if self._halted:
+    def wants_reading(self, seat: Seat) -> bool:
+        supply = self.supply
+        if self._halted or self._ending is not None or not isinstance(supply, PlanSupply):
             return False
+        if self._may_cut and seat.works:
+            return False
+        spare = seat.reads and self._room_to_fetch(supply.unfetched_items, supply.unfetched_bytes)
+        return supply.wants_reading(seat, self._bounds.workers, spare) and self._room_to_fetch()
+
+    def has_work(self, seat: Seat) -> bool:
+        """Whether `take` would get anywhere."""
+        if self._halted or not seat.works:
+            return self.wants_reading(seat)
         if self._urgent:
             return True
         if self._may_cut:
@@ -115,12 +125,16 @@ class Window:
             return True
         if self.supply.exhausted:
             return fetches.served == fetches.issued
-        return self._room_to_fetch() and self.supply.offers(worker_id)
+        if self.supply.offers(seat.scope.worker_id):
+            return self._room_to_fetch()
+        return self.wants_reading(seat)
 
-    def take(self, worker_id: int, furthest: int) -> Ticket | None:
+    def take(self, seat: Seat, furthest: int) -> Ticket | None:
         """The most urgent job, of a stage no further from the consumer than `furthest`."""
         if self._halted:
             return None
+        if not seat.works:
+            return self._reading(seat)
         if self._urgent and self._urgent[0].stage <= furthest:
             return self._urgent.popleft()
         ticket = self._next_batch()
@@ -129,11 +143,9 @@ class Window:
         if furthest == FINISH or not self._room_to_fetch():
             return None
         supply, workers = self.supply, self._bounds.workers
-        if furthest == READ and isinstance(supply, PlanSupply):
-            reading = supply.reading(self.position.done, workers)
-            if reading is not None:
-                return Ticket(READ, reading)
-        job = supply.take(worker_id)
+        if furthest == READ and (ticket := self._reading(seat)) is not None:
+            return ticket
+        job = supply.take(seat.scope.worker_id)
         if job is None:
             return None
         number = self._fetches.issued
@@ -141,6 +153,12 @@ class Window:
         if workers > 1 and type(supply) is PlanSupply and (parts := supply.parts(job, workers)) > 1:
             return self._split(job, number, parts)
         return Ticket(FETCH, job, number)
+
+    def _reading(self, seat: Seat) -> Ticket | None:
+        if not self.wants_reading(seat):
+            return None
+        assert isinstance(self.supply, PlanSupply)
+        return Ticket(READ, self.supply.reading(self.position.done))
 
     def _split(self, job: Any, number: int, count: int) -> Ticket:
         split = Split(job, [None] * count, count)
@@ -168,7 +186,7 @@ class Window:
                     return
             if type(outcome) is Failure:
                 outcome = Fetched([outcome])
-            self.supply.fetched(worker_id, outcome, seconds)
+            self.supply.fetched(ticket.number, worker_id, outcome, seconds)
             self._fetches.put(ticket.number, outcome)
             self.room_used += outcome.items
             self.nbytes += outcome.nbytes
@@ -178,14 +196,14 @@ class Window:
         else:
             assert isinstance(self.supply, PlanSupply)
             self.supply.planned(outcome)
-            if type(outcome) is Planned and outcome.bookmark is not None:
-                self.position.bookmarks.append(outcome.bookmark)
+            if type(outcome) is Planned:
+                self.position.bookmarks += outcome.bookmarks
 
     def retry(self, ticket: Ticket) -> None:
         self._urgent.appendleft(ticket)
 
-    def _room_to_fetch(self) -> bool:
-        used, nbytes = self.room_used, self.nbytes
+    def _room_to_fetch(self, more_items: int = 0, more_bytes: int = 0) -> bool:
+        used, nbytes = self.room_used + more_items, self.nbytes + more_bytes
         if self.behind is not None:
             used, nbytes = used + self.behind.room_used, nbytes + self.behind.nbytes
         return used < self._bounds.batches * self.rules.unit and nbytes < self._bounds.nbytes
@@ -255,7 +273,7 @@ class Window:
     def _list_skips(self) -> str:
         if not self.rules.max_skips:
             return ""
-        lines = [f"{s.failure.where}: {s.failure.error!r}" for s in self._skips[-100:]]
+        lines = [f"{s.failure.where}: {s.failure.summary}" for s in self._skips[-100:]]
         if unlisted := self.rules.max_skips - len(lines):
             lines.insert(0, f"{unlisted} earlier in the epoch")
         heading = f"This is one more failure than max_skips={self.rules.max_skips}. Before it:"

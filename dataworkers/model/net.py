@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dataworkers.assembly import nest
+from dataworkers.assembly.sizes import size_of
 from dataworkers.checks import check_callable
 from dataworkers.model.names import checked_names, scoped
 from dataworkers.model.ops import BatchQueue, Call, Dequeue
@@ -179,7 +179,7 @@ class Net:
         )
         for op, finished in zip(*self._schedule, strict=True):
             values.update(zip(op.outputs, op.run(*[values[n] for n in op.inputs]), strict=True))
-            made = {name: nest.size_of(values[name]) for name in op.outputs}
+            made = {name: size_of(values[name]) for name in op.outputs}
             alive |= made
             total, most = total + sum(made.values()), max(most, sum(alive.values()))
             for name in finished:

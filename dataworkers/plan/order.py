@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from dataworkers.errors import StateError, WorkerError
 from dataworkers.permutation import Permutation
 from dataworkers.position import Position
-from dataworkers.sources import Stream
+from dataworkers.settings import Isolation
+from dataworkers.streams import Iteration, Stream
 
 _BLOCK = 32768  # places shuffled or replayed at a time: enough to vectorise, and within the cache
 
@@ -32,7 +33,7 @@ class Order(Protocol):
     def digest(self, stop: int) -> tuple[int, int] | None:
         """A checksum of the order up to `stop`, if it might be different when made again."""
 
-    def resume(self, position: Position) -> None: ...
+    def resume(self, position: Position, needed_from: int) -> None: ...
 
     def forget(self, before: int) -> None: ...
 
@@ -66,7 +67,7 @@ class Computed:
     def digest(self, stop: int) -> None:
         return None
 
-    def resume(self, position: Position) -> None:
+    def resume(self, position: Position, needed_from: int) -> None:
         pass
 
     def forget(self, before: int) -> None:
@@ -80,13 +81,16 @@ class Recorded:
     sampler might give other indices.
     """
 
-    def __init__(self, stream: Stream, epoch: int, length: int, head: int) -> None:
+    def __init__(
+        self, stream: Stream, epoch: int, length: int, head: int, isolation: Isolation
+    ) -> None:
         self._stream = stream
+        self._isolation = isolation
         self._epoch = epoch
         self._length = length
         self._head_size = head
         self._head: list[Any] = []
-        self._iterator: Iterator[Any] | None = None
+        self._iteration: Iteration | None = None
         self.stated_length: int | None = None  # when its own epoch was the sampler's
         self._used = False
         self._ended = False
@@ -127,15 +131,18 @@ class Recorded:
     def _bytes(self, items: Any) -> bytes:
         return np.array(items, "<i8").tobytes()
 
+    def _read_more(self, count: int) -> None:
+        if self._iteration is None:
+            self._iteration, self._used = self._stream.open(self._epoch, self._isolation)
+            if isinstance(self._stream.origin, Sized):
+                self.stated_length = len(self._stream.origin)
+        self._extend(itertools.islice(self._iteration.iterator, count))
+
     def _read(self, stop: int) -> int:
         missing = stop - self._base - len(self._items)
         if missing > 0 and not self._ended:
             try:
-                if self._iterator is None:
-                    self._iterator, self._used = self._stream.open(self._epoch)
-                    if isinstance(self._stream.origin, Sized):
-                        self.stated_length = len(self._stream.origin)
-                self._extend(itertools.islice(self._iterator, missing))
+                self._isolation.run(self._read_more, missing)
                 if self._used and not self._base + len(self._items):
                     raise self._stream.exhausted_error()
             except KeyboardInterrupt:
@@ -173,13 +180,13 @@ class Recorded:
         self._latest_digest = (stop, zlib.crc32(self._bytes(items), checksum))
         return self._latest_digest
 
-    def resume(self, position: Position) -> None:
+    def resume(self, position: Position, needed_from: int) -> None:
         """Replay up to `position`, and check that the same indices come."""
         if position.digest is None or position.digest[0] < self._base:
             return  # nothing was delivered, or it was from this very recording
         self._read(self._head_size)
         # Skipped items count as done, and may lie beyond the last batch's digest.
-        delivered = min(position.done.prefix, position.digest[0])
+        delivered = min(needed_from, position.digest[0])
         while self._base < delivered:
             reached = self.reach(min(self._base + _BLOCK, delivered))
             if reached == self._base:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -23,8 +23,12 @@ Span = tuple[int, int]
 class OrderedPlan:
     """Hands out what one of the generators below yields."""
 
-    def __init__(self, jobs: Iterator[Job], order: Order, position: Position) -> None:
+    def __init__(
+        self, jobs: Iterator[Job], order: Order, position: Position, in_order: Callable[[int], int]
+    ) -> None:
+        """`in_order` turns a count of delivered places into a place before which none is needed."""
         self._jobs = jobs
+        self._in_order = in_order
         self._order = order
         self._epoch = position.began
         self._unchecked: Position | None = position
@@ -37,15 +41,18 @@ class OrderedPlan:
         jobs: list[Job] = []
         try:
             if self._unchecked is not None:
-                self._order.resume(self._unchecked)
+                self._order.resume(self._unchecked, self._in_order(self._unchecked.done.prefix))
                 self._unchecked = None
             else:
-                self._order.forget(hints.delivered)
+                self._order.forget(self._in_order(hints.delivered))
             for job in itertools.islice(self._jobs, self._per_read):
                 jobs.append(job)
         except Exception as error:
             return Planned([*jobs, Ready(Fetched([Failure.caught(error, scope.describe())]))], True)
         return Planned(jobs, len(jobs) < self._per_read)
+
+    def close(self) -> None:
+        """The order outlives the plan, and a sampler is closed when it is next opened."""
 
 
 def _runs(done: Ranges, width: int, order: Order) -> Iterator[tuple[list[Span], int]]:
@@ -197,5 +204,13 @@ def chunk_fetches(options: Options, order: Order, position: Position) -> Iterato
                 remainder = (rows, list(delivered.gaps(rows)))
             index = int(order.take(at, at + 1)[0])
             yield FetchChunk(
-                position.began, place, at, index, rebatched, not options.shuffle, remainder
+                position.began,
+                place,
+                at,
+                index,
+                rebatched,
+                not options.shuffle,
+                remainder,
+                position.chunks.get(place),
+                position.loaded,
             )

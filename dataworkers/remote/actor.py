@@ -12,10 +12,12 @@ import numpy as np
 import ray
 
 from dataworkers.assembly.memory import Recycler
+from dataworkers.errors import WorkerError
 from dataworkers.remote import wire
-from dataworkers.remote.host import THREAD_LIMITS, Host
+from dataworkers.remote.host import Host
 from dataworkers.remote.relay import Lost, Setup
 from dataworkers.remote.shipment import Outbox, Shipment
+from dataworkers.remote.surroundings import environment
 from dataworkers.scope import Scope, Stage
 
 # Enough to keep off nodes that offer no CPU, such as a trainer's, and so little that a
@@ -49,33 +51,50 @@ def _as_arrays(buffers: list[Any]) -> list[Any]:
     return [np.frombuffer(buffer, np.uint8) for buffer in buffers]
 
 
+def _current_job() -> object:
+    """What tells one connection to a cluster from the next, or None if there is none."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _failed_to_start(error: Exception) -> bool:
+    in_environment = isinstance(error, ray.exceptions.RuntimeEnvSetupError)
+    return in_environment or bool(getattr(error, "actor_init_failed", False))
+
+
 class ActorLink:
     replaceable = True
 
     def __init__(self, setup: Setup, outbox: Outbox, overdue: Callable[[], bool]) -> None:
         if not ray.is_initialized():
             raise RuntimeError(
-                'backend="ray" uses the cluster that you have joined; call ray.init() first'
+                'backend="ray" uses the cluster that you have joined; call ray.init() first, and '
+                "ray.shutdown() only once the loader has stopped"
             )
         self.cpu_seconds = 0.0
         self._outbox = outbox
         self._overdue = overdue
         self._memory = Recycler()
+        self._job = _current_job()
         self._actor: Any = (
             ray.remote(FarWorker)
             .options(
                 num_cpus=_CPU_SHARE,
                 scheduling_strategy="SPREAD",
-                runtime_env={"env_vars": dict.fromkeys(THREAD_LIMITS, "1")},
+                runtime_env={"env_vars": environment(1)},
             )
             .remote(setup, list(map(str, sys.path)), sys.argv)
         )
 
     def load(self, shipment: Shipment) -> Any:
-        with self._outbox.lock:
-            if shipment.reference is None:  # sent once to each node, for all of its workers
-                shipment.reference = ray.put((shipment.payload, _as_arrays(shipment.buffers)))
-        return self._call("load", shipment.reference)
+        self._check_connected()
+        with self._outbox.lock:  # it is sent once to each node, for all of its workers
+            if shipment.reference is None or shipment.reference[0] != self._job:
+                stored = ray.put((shipment.payload, _as_arrays(shipment.buffers)))
+                shipment.reference = (self._job, stored)
+        return self._call("load", shipment.reference[1])
 
     def run(self, payload: bytes, buffers: list[memoryview]) -> Any:
         return self._call("run", (payload, _as_arrays(buffers)))
@@ -83,16 +102,28 @@ class ActorLink:
     def exit(self) -> Any:
         return self._call("exit", (b"", []))
 
+    def _check_connected(self) -> None:
+        """After `ray.shutdown()`, almost any call of Ray's would start a new cluster."""
+        if _current_job() != self._job:
+            raise Lost("was lost by ray.shutdown()")
+
     def _call(self, verb: str, request: Any) -> Any:
+        self._check_connected()
         reply = self._actor.call.remote(verb, request)
         while True:
+            self._check_connected()
             try:
                 payload, buffers, cpu_seconds = ray.get(reply, timeout=0.5)
                 break
             except ray.exceptions.GetTimeoutError:
                 if self._overdue():
                     raise Lost("was stopped") from None
-            except _LOSSES as error:
+            except (*_LOSSES, ray.exceptions.RuntimeEnvSetupError) as error:
+                if _failed_to_start(error):
+                    raise WorkerError(
+                        "a Ray actor could not be set up; every node needs the same Python, "
+                        f"dataworkers and your modules. Ray says: {error}"
+                    ) from None
                 raise Lost(f"was lost with its actor or node ({type(error).__name__})") from None
         self.cpu_seconds += cpu_seconds if verb == "run" else 0.0
         copies = [self._memory.empty(buffer.shape, buffer.dtype) for buffer in buffers]
@@ -113,5 +144,5 @@ class ActorLink:
         return "  (on a Ray actor, or waiting for one; `ray stack` on its node shows where)"
 
     def kill(self) -> None:
-        if ray.is_initialized():
+        if _current_job() == self._job:
             ray.kill(self._actor)

@@ -20,9 +20,9 @@ import numpy as np
 
 from dataworkers.assembly.memory import Recycler
 from dataworkers.remote import memory_file
+from dataworkers.remote.arrays import bytes_at
 
 SIZE = 2**36
-_MAP_FIXED = 0x10
 
 
 class Placed(NamedTuple):
@@ -78,7 +78,7 @@ class Lender(Recycler):
 
     def _discard(self, block: memoryview) -> None:
         if (start := self._start_of(block)) is not None:
-            self._map.madvise(mmap.MADV_REMOVE, start, _pages(len(block)))
+            memory_file.free_pages(self._address + start, _pages(len(block)))
             self._vacant[len(block)].append(start)
 
     def _start_of(self, buffer: Any) -> int | None:
@@ -114,17 +114,17 @@ class Borrower:
         self.descriptor = memory_file.create("dataworkers-batches")
         try:
             os.ftruncate(self.descriptor, SIZE)
-            self.map = mmap.mmap(self.descriptor, SIZE)
+            self._size = SIZE
+            self.address = memory_file.map_shared(self.descriptor, SIZE)
         except BaseException:
             os.close(self.descriptor)
             raise
-        self.closed = False
         self.process_id = os.getpid()
         self._blocks: weakref.WeakValueDictionary[int, _Block] = weakref.WeakValueDictionary()
         self._released: deque[int] = deque()  # appended to by whichever thread drops an array
 
     def borrow(self, placed: Placed) -> Any:
-        lease = np.frombuffer(self.map, np.uint8, placed.size, placed.start)
+        lease = bytes_at(self.address + placed.start, placed.size, None)
         block = self._blocks.get(placed.block[0]) or _Block(self, *placed.block)
         self._blocks[block.start] = block
         key, in_use = (id(self), placed.token), _in_use
@@ -141,33 +141,34 @@ class Borrower:
 
     def close(self) -> None:
         """Once the worker has gone, free each block that is not in use, and the rest as they go."""
-        self.closed = True
         blocks = sorted(self._blocks.values(), key=lambda block: block.start)
-        edges = [0, *(edge for block in blocks for edge in (block.start, block.end)), SIZE]
+        edges = [0, *(edge for block in blocks for edge in (block.start, block.end)), self._size]
         for start, end in zip(edges[::2], edges[1::2], strict=True):
-            self.free(start, end)
+            self._free(start, end)
+        for block in blocks:  # each range has one owner, as a second unmapping could hit anything
+            weakref.finalize(block, self._free, block.start, block.end).atexit = False
 
-    def free(self, start: int, end: int) -> None:
-        if self.closed and start < end and self.process_id == os.getpid():
-            self.map.madvise(mmap.MADV_REMOVE, start, end - start)
+    def _free(self, start: int, end: int) -> None:
+        if start < end:
+            if self.process_id == os.getpid():  # after a fork, the pages are the parent's
+                memory_file.free_pages(self.address + start, end - start)
+            memory_file.unmap(self.address + start, end - start)
 
 
 class _Block:
     """Lives as long as any array that was borrowed from it."""
 
     def __init__(self, arena: Borrower, start: int, end: int) -> None:
-        self.arena, self.start, self.end = arena, start, end
+        self.start, self.end = start, end
         self.shared = True
-        weakref.finalize(self, arena.free, start, end).atexit = False
+        self._address = arena.address + start
+
+    def content(self) -> bytes:
+        return bytes(bytes_at(self._address, self.end - self.start, None))
 
     def make_private(self, content: bytes) -> None:
-        """Put ordinary memory at the same address."""
-        address = ctypes.c_void_p(_address_of(self.arena.map) + self.start)
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        size = ctypes.c_size_t(len(content))
-        ctypes.CDLL(None).mmap(address, size, access, flags, -1, ctypes.c_long(0))
-        self.arena.map[self.start : self.end] = content
+        memory_file.replace_with_private(self._address, len(content))
+        ctypes.memmove(self._address, content, len(content))
         self.shared = False
 
 
@@ -178,7 +179,7 @@ _forking = threading.local()
 def _before_fork() -> None:
     """A child gets copies of the batches. They are taken now, before any block can be reused."""
     blocks = {block for block, _ in _in_use.copy().values() if block.shared}
-    _forking.copies = [(block, block.arena.map[block.start : block.end]) for block in blocks]
+    _forking.copies = [(block, block.content()) for block in blocks]
 
 
 def _in_child() -> None:

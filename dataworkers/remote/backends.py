@@ -6,7 +6,7 @@ import importlib.util
 import os
 from typing import TYPE_CHECKING
 
-from dataworkers.engine.runner import Runner
+from dataworkers.engine.runner import Runner, SeededRunner
 from dataworkers.options import Options
 from dataworkers.position import Position
 from dataworkers.scope import Scope
@@ -24,7 +24,7 @@ class Runners:
         self._shipped_for: Position | None = None
         self._remote = options.backend != "thread" and options.workers > 0
         if options.backend == "ray" and importlib.util.find_spec("ray") is None:
-            raise ModuleNotFoundError('backend="ray" needs Ray: pip install "dataworkers[ray]"')
+            raise ModuleNotFoundError('backend="ray" needs Ray: pip install ray', name="ray")
         if options.backend == "process" and os.name != "posix":
             raise ValueError('backend="process" needs Linux or macOS; use backend="thread"')
 
@@ -40,17 +40,34 @@ class Runners:
 
         if position is None:
             shipment.pack(recipe)
-        elif self._outbox is None:
-            self._outbox = shipment.Outbox(self._options)
-        if self._outbox is not None and position is not self._shipped_for:
+        elif position is not self._shipped_for:
             if self._shipped_for is None or not isinstance(self._options.source, Fetcher):
-                self._outbox.put(*shipment.pack(recipe))
+                self._opened_outbox().put(*shipment.pack(recipe))
             self._shipped_for = position
+
+    def send_settings(self, recipe: Recipe) -> None:
+        """On the consumer's thread, whose settings `recipe` has just taken."""
+        if self._remote and recipe.settings is not None:
+            from dataworkers.remote.surroundings import Surroundings
+
+            outbox = self._opened_outbox()
+            latest = Surroundings.of_this_thread(recipe.settings, recipe.alerts)
+            if latest != outbox.surroundings:
+                outbox.surroundings = latest
+
+    def _opened_outbox(self) -> Outbox:
+        from dataworkers.remote.shipment import Outbox
+
+        self._outbox = self._outbox or Outbox(self._options)
+        return self._outbox
 
     def make_runner(self, worker_id: int) -> Runner:
         options = self._options
         if self._outbox is None:
-            return Runner(Scope(worker_id, options.seed, options.rank))
+            seeded = options.backend != "thread" and not isinstance(options.source, Fetcher)
+            return (SeededRunner if seeded else Runner)(
+                Scope(worker_id, options.seed, options.rank)
+            )
         from dataworkers.remote.relay import RemoteRunner
 
         if options.backend == "ray":

@@ -12,17 +12,13 @@ import numpy as np
 from dataworkers.assembly.memory import Recycler
 from dataworkers.engine.runner import Runner
 from dataworkers.errors import WorkerError
+from dataworkers.global_generators import WorkerSeeder
 from dataworkers.messages import Failure
 from dataworkers.remote import wire
+from dataworkers.remote.imports import when_imported
+from dataworkers.remote.surroundings import Adopter, Surroundings
 from dataworkers.scope import Scope, current
-
-THREAD_LIMITS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-)
+from dataworkers.sources import Fetcher
 
 _LARGEST_HANDOVER = 2**26  # bytes; more would slow every stop
 
@@ -42,6 +38,13 @@ class Apply(NamedTuple):
         return getattr(recipe, self.method)(scope, *self.arguments)
 
 
+class Prepare(NamedTuple):
+    """Takes over the consumer's settings, and for new objects enters their `worker_context`."""
+
+    surroundings: Surroundings
+    objects_are_new: bool
+
+
 class HandOver:
     """Gives the user's objects as they are now, for this worker's successor."""
 
@@ -58,9 +61,11 @@ class Host:
         self._runner = Runner(scope)
         batch_memory = memory
         self._recipe: Any = None
+        self._adopter = Adopter()
+        self._seeder: WorkerSeeder | None = None
 
     def load(self, payload: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
-        """Take on the user's objects, and enter their `worker_context`."""
+        """Take on the user's objects. A `Prepare` comes next."""
         global loading
         scope = current.scope = self._runner.scope
         try:
@@ -75,7 +80,20 @@ class Host:
             loading = False
         self._recipe.memory = batch_memory
         _seed_apart()
-        return wire.dumps(self._runner.enter(self._recipe))
+        # A Fetcher's calls have no place in the epoch to seed them by.
+        self._seeder = scope.seeder = (
+            None if isinstance(self._recipe.source, Fetcher) else WorkerSeeder()
+        )
+        if self._seeder is not None:
+            when_imported("torch", "seed", self._seeder.seed_torch)
+        return wire.dumps(None)
+
+    def _prepare(self, job: Prepare) -> Failure | None:
+        try:
+            self._adopter.adopt(*job)
+        except Exception as error:
+            return Failure.caught(error, "passing your settings to a worker")
+        return self._runner.enter(self._recipe) if job.objects_are_new else None
 
     def run(self, payload: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
         scope = current.scope = self._runner.scope
@@ -83,7 +101,11 @@ class Host:
             job, scope.fatal = wire.loads(payload, buffers, on_worker=True)
         except Exception as error:
             return wire.dumps(Failure.caught(error, "unpickling items for a worker"))
+        if type(job) is Prepare:
+            return wire.dumps(self._prepare(job))
         outcome = self._runner.run(job, self._recipe)
+        if self._seeder is not None and self._seeder.must_repeat_job():
+            outcome = self._runner.run(job, self._recipe)
         try:
             return wire.dumps(outcome)
         except Exception as cause:

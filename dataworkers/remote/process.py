@@ -21,9 +21,9 @@ from dataworkers.remote import channel as board
 from dataworkers.remote import memory_file, wire
 from dataworkers.remote.arena import Borrower
 from dataworkers.remote.channel import Channel
-from dataworkers.remote.host import THREAD_LIMITS
 from dataworkers.remote.relay import Lost, Setup
 from dataworkers.remote.shipment import Outbox, Shipment
+from dataworkers.remote.surroundings import environment
 from dataworkers.scope import Stage
 
 _PROGRAM = """\
@@ -48,6 +48,7 @@ class ProcessLink:
             try:
                 self._arena = Borrower()
                 passed.callback(os.close, self._arena.descriptor)
+                kept.callback(self._arena.close)
             except OSError as error:
                 outbox.warn_of_pipes(str(error))
             near, far = socket.socketpair()
@@ -68,7 +69,7 @@ class ProcessLink:
                 [sys.executable, "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
-                env=_environment(setup.threads),
+                env=os.environ | environment(setup.threads),
                 start_new_session=True,  # Ctrl-C is for the consumer alone
             )
             kept.pop_all()
@@ -190,14 +191,3 @@ def _small_file() -> Any:
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     file.write(bytes(board.BOARD_BYTES))
     return file
-
-
-def _environment(threads: int) -> dict[str, str]:
-    """A limit that the user has set may only be lowered, as it was meant for one process."""
-    environment = dict(os.environ)
-    for name in THREAD_LIMITS:
-        given = environment.get(name, "")
-        environment[name] = str(
-            min(int(given), threads) if given.isdigit() and int(given) else threads
-        )
-    return environment

@@ -13,6 +13,7 @@ from dataworkers.messages import Abandoned, Failure, Fetched, Job
 from dataworkers.options import Options
 from dataworkers.remote import host, wire
 from dataworkers.remote.shipment import Outbox, Shipment
+from dataworkers.remote.surroundings import Surroundings
 from dataworkers.scope import Scope, Stage, name_items
 from dataworkers.sources import Chunks, Fetcher, Indexed
 from dataworkers.work.chunks import CallFetcher, FetchChunk
@@ -117,6 +118,7 @@ class RemoteRunner(Runner):
         self._refetches = isinstance(options.source, (Indexed, Chunks))
         self._keeps_a_place = isinstance(options.source, Fetcher)
         self._loaded: Shipment | None = None
+        self._sent: Surroundings | None = None
         self._deadline: float | None = None
         self._earlier_cpu_seconds = 0.0
 
@@ -198,11 +200,14 @@ class RemoteRunner(Runner):
             link.abandon(scope.abandoned)
         if self._keeps_a_place:
             shipment = self._loaded or self._outbox.fetcher_for(scope.worker_id)
-        if self._loaded is not shipment:
+        surroundings, is_new = self._outbox.surroundings, self._loaded is not shipment
+        if is_new or self._sent is not surroundings:
             stage, scope.stage = scope.stage, Stage.WORKER_CONTEXT
-            if (failure := link.load(shipment)) is not None:
+            failure = link.load(shipment) if is_new else None
+            failure = failure or link.run(*wire.dumps((host.Prepare(surroundings, is_new), {})))
+            if failure is not None:
                 return link, failure
-            self._loaded, scope.stage = shipment, stage
+            self._loaded, self._sent, scope.stage = shipment, surroundings, stage
         return link, None
 
     def _overdue(self) -> bool:

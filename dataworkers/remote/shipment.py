@@ -16,6 +16,7 @@ from typing import Any
 
 from dataworkers.options import Options
 from dataworkers.remote import memory_file, wire
+from dataworkers.remote.surroundings import Surroundings
 from dataworkers.work.recipe import Recipe
 
 log = logging.getLogger("dataworkers")
@@ -131,6 +132,7 @@ class Outbox:
         self._shared = options.backend == "process"
         self._warned = False
         self.latest = Shipment(b"", [], False)
+        self.surroundings = Surroundings({}, {}, [])
         # For each worker of a Fetcher that has run: its objects as it left them, if they came back.
         self.left_by: dict[int, Shipment | None] = {}
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dataworkers.assembly import nest
+from dataworkers.assembly import nest, traits
 from dataworkers.assembly.column import is_empty_list
 from dataworkers.checks import whole_number
 from dataworkers.errors import BatchError
@@ -197,4 +197,4 @@ class Bucketing:
             return sample
         for number in padded:  # all of them, so that targets stay beside their inputs
             values[number] = values[number][: self._limit]
-        return structure.build(values)
+        return traits.build(structure, values, [traits.traits_of(sample)])

@@ -9,7 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.column import Column, as_arrays, is_empty_list, widest_dtype
+from dataworkers.assembly.column import (
+    Column,
+    as_arrays,
+    is_empty_list,
+    refuse_sparse,
+    widest_dtype,
+)
 from dataworkers.assembly.memory import aligned_empty
 from dataworkers.checks import whole_number
 from dataworkers.errors import BatchError
@@ -60,6 +66,8 @@ def sequences_in(column: Column, padding: Any = 0) -> list[Any] | None:
         )
     if not any(is_sequence(value) and not is_empty_list(value) for value in column.values):
         return None
+    for value in column.values:
+        refuse_sparse(value, column.path)
     arrays = as_arrays(column)
     assert arrays is not None
     model = next(row for row, array in enumerate(arrays) if array.ndim)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataworkers.assembly import nest
 from dataworkers.assembly.column import Column, stack
 from dataworkers.assembly.rebatch import Piece
+from dataworkers.assembly.sizes import size_of
 from dataworkers.checks import whole_number
 from dataworkers.errors import StateError
 from dataworkers.messages import Batch, Coverage, Grouper
@@ -131,4 +131,4 @@ class FinishWindow:
         window = Window(woven.values, mask, oriented(reset, False, woven.first))
         value = recipe.transformed(scope, window)
         indices = [lane[0].item if lane else -1 for lane in self.lanes]
-        return Batch(value, len(busy), rows, indices, nest.size_of(value), self.coverage)
+        return Batch(value, len(busy), rows, indices, size_of(value), self.coverage)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataworkers.assembly import nest
 from dataworkers.assembly.column import Column, stack
 from dataworkers.assembly.rebatch import Piece
+from dataworkers.assembly.sizes import size_of
 from dataworkers.checks import whole_number
 from dataworkers.messages import Batch, Coverage, Grouper
 from dataworkers.scope import Scope, Stage
@@ -173,4 +173,4 @@ class FinishPack:
         woven = weave(samples, items, starts, shape, recipe.axes, one_for_each_segment)
         beside = [fields.oriented(a, woven.swapped, woven.first) for a in (segments, positions)]
         value = recipe.transformed(scope, Packed(woven.values, *beside))
-        return Batch(value, len(strands), indices.size, indices, nest.size_of(value), self.coverage)
+        return Batch(value, len(strands), indices.size, indices, size_of(value), self.coverage)

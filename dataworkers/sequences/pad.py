@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataworkers.assembly import nest
+from dataworkers.assembly import nest, traits
 from dataworkers.assembly.axes import axis_per_field
 from dataworkers.assembly.column import stack
 from dataworkers.assembly.samples import columns_of
@@ -98,6 +98,7 @@ class Pad:
         structure, columns = columns_of(samples, indices)
         field_axes = axis_per_field(axes, structure)
         padded: dict[int, Padded] = {}
+        origins = traits.traits_of_rows(samples)
         for number in dict.fromkeys(self._named(structure)):
             path = columns[number].path
             arrays = sequences_in(columns[number], self.value)
@@ -120,10 +121,10 @@ class Pad:
             starts = [(row, 0) for row in range(len(arrays))]
             values = lay_out(arrays, starts, shape, swapped, self.value, path)
             mask = oriented(np.arange(shape[1]) < lengths[:, None], swapped, values)
+            values = traits.as_rows_were(values, origins, path)
             padded[number] = Padded(values, oriented(lengths, False, values), mask)
-        return structure.build(
-            [
-                padded[number] if number in padded else stack(column, field_axes[number])
-                for number, column in enumerate(columns)
-            ]
-        )
+        fields = [
+            padded[number] if number in padded else stack(column, field_axes[number])
+            for number, column in enumerate(columns)
+        ]
+        return traits.build(structure, fields, origins)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dataworkers.assembly import nest
+from dataworkers.assembly import nest, traits
 from dataworkers.assembly.axes import axis_per_field
 from dataworkers.assembly.column import Column, is_empty_list
-from dataworkers.assembly.rebatch import Piece
+from dataworkers.assembly.rebatch import Piece, Samples
 from dataworkers.assembly.samples import columns_of
 from dataworkers.errors import BatchError
 from dataworkers.messages import Coverage
@@ -24,6 +24,7 @@ class Strand(NamedTuple):
     values: Sequence[Any]
     timed: Container[int]  # the numbers of the fields that are sequences
     length: int
+    traits: traits.Traits
     digest: tuple[int, int] | None
 
     def cover(self, coverage: Coverage, whole: bool = True) -> None:
@@ -34,19 +35,38 @@ class Strand(NamedTuple):
 
     def stretch(self, start: int, stop: int) -> Any:
         """The sample with only some steps of its sequences."""
-        return self.structure.build(
-            [value[start:stop] if n in self.timed else value for n, value in enumerate(self.values)]
+        fields = [v[start:stop] if n in self.timed else v for n, v in enumerate(self.values)]
+        return traits.build(self.structure, fields, [self.traits])
+
+
+def measured(block: Samples) -> Samples:
+    """The block with a `Strand`, or the `BatchError` that says why not, in each sample's place.
+
+    A worker does this, since taking a sample apart may run the code of its class.
+    """
+    strands: list[Strand | BatchError] = []
+    for row, (item, sample) in enumerate(zip(block.indices, block.values, strict=True)):
+        structure = nest.structure_of(sample)
+        values = structure.fields(sample)
+        try:
+            lengths = _lengths(structure, values, item)
+        except BatchError as error:
+            strands.append(error)
+            continue
+        length, own = max(lengths.values()), traits.traits_of(sample)
+        digest = block.digest_at(row)
+        strands.append(
+            Strand(block.place + row, item, structure, values, lengths, length, own, digest)
         )
+    return block._replace(values=strands)
 
 
 def strands_of(piece: Piece) -> Iterator[Strand]:
     block, start, stop = piece
-    for row in range(start, stop):
-        item, structure = block.indices[row], nest.structure_of(block.values[row])
-        values = structure.fields(block.values[row])
-        lengths = _lengths(structure, values, item)
-        length = max(lengths.values())
-        yield Strand(block.place + row, item, structure, values, lengths, length, block.digest)
+    for strand in block.values[start:stop]:
+        if isinstance(strand, BatchError):
+            raise strand
+        yield strand
 
 
 def _lengths(structure: nest.Structure, values: Sequence[Any], item: int) -> dict[int, int]:
@@ -92,4 +112,4 @@ def weave(
             swapped = fields.time_major(axis, column.path)
             values.append(fields.lay_out(arrays, starts, shape, swapped, 0, column.path))
             leads.append((values[-1], swapped))
-    return Woven(structure.build(values), *leads[0])
+    return Woven(traits.build(structure, values, traits.traits_of_rows(samples)), *leads[0])

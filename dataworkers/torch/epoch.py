@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -12,15 +11,16 @@ from typing import Any, Self
 import torch
 from torch.utils.data import IterableDataset
 
+from dataworkers.hazards.threads import draws_message
 from dataworkers.loader import Loader
 from dataworkers.permutation import Use, make_key
 from dataworkers.position import Ranges
 from dataworkers.torch import progress as draws
 from dataworkers.torch import tasks, workers
 from dataworkers.torch.progress import Progress
-from dataworkers.torch.work import Pinner, Task, Work
+from dataworkers.torch.work import Pinner, Task, Work, WorkerPinner
 
-log = logging.getLogger("dataworkers")
+_REMEDIES = 'Pass backend="process", or have each worker open its own in worker_init_fn'
 
 
 def rank() -> int:
@@ -49,6 +49,7 @@ class Engine:
     def __init__(self, loader: Any, seed: int, base_seed: int) -> None:
         seed = make_key(Use.GLOBALS, seed, rank())  # ranks often share their manual_seed
         count, work = loader.num_workers, Work(loader, seed, base_seed)
+        pinner = WorkerPinner if count else Pinner
         self._inbox = tasks.Inbox()
         self._info: Any = None  # of an iterable dataset's reader
         self.core: Loader[tuple[int, int, Any]] = Loader(
@@ -61,8 +62,11 @@ class Engine:
             backend=loader.backend,
             buffer_batches=count * (loader.prefetch_factor or 2) or None,
             timeout=loader.timeout or None,
-            device=Pinner() if loader.pin_memory and _can_pin() else None,
+            device=pinner() if loader.pin_memory and _can_pin() else None,
         )
+        self.alerts = self.core._feed.alerts
+        # Each epoch may have an engine of its own, and a warning is given once for all.
+        self.alerts.given, self.alerts.remedies = loader._warnings_given, _REMEDIES
 
     def dataset_tasks(self, loader: Any, progress: Progress) -> Iterator[Task]:
         init_fn = None
@@ -163,11 +167,7 @@ class Epoch:
         shared = loader.num_workers and (loader.backend == "thread" or self._iterable)
         if shared and not self._progress.keyed and not torch.equal(before, torch.get_rng_state()):
             self._progress.keyed = True
-            log.warning(
-                "%r: its workers use torch's global generator, which threads share, so no draw "
-                'from it is repeatable. Use dw.rng(), or pass backend="process"',
-                loader,
-            )
+            self._engine.alerts.warn("draws", draws_message("torch"))
         return result
 
     def __next__(self) -> Any:

@@ -74,6 +74,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         self.backend = backend
         self._progress = Progress()
         self._engine: Engine | None = None
+        self._warnings_given: dict[str, object] = {}
         # A guess until the first epoch shows it.
         self._draws_globally = any(
             isinstance(part, _RANDOM) and part.generator is None for part in samplers_of(self)
@@ -139,6 +140,9 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
             "batch_size": getattr(self.batch_sampler, "batch_size", None),
             "generators": len(generators_of(self)) - 1,
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"_warnings_given": {}, **state})  # an earlier release had none
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_engine": None}

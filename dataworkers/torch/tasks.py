@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
+from dataworkers.assembly.copies import snapshot
+from dataworkers.assembly.kinds import is_dense
 from dataworkers.errors import StateError
 from dataworkers.position import Ranges
 from dataworkers.torch import workers
@@ -34,7 +36,7 @@ def from_sampler(sampler: Iterable[Any], batched: bool, epoch: int) -> Iterator[
 
 def _sign(value: Any, depth: int = 3) -> Any:
     """A few bytes of a key or sample, which are the same in any process."""
-    if nest.is_tensor(value) and value.is_cpu and not value.is_sparse:
+    if nest.is_tensor(value) and value.is_cpu and is_dense(value):
         return repr(value.flatten()[:8].tolist()).encode()
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         return value.flat[:8].tobytes()
@@ -82,7 +84,7 @@ def from_dataset(
     with workers.showing(info):
         samples = iter(dataset)
     if info is not None:
-        samples = map(nest.snapshot, samples)  # it may refill a buffer before that is collated
+        samples = map(snapshot, samples)  # it may refill a buffer before that is collated
     digest = 0
     for number in itertools.count():
         with workers.showing(info):

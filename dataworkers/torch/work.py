@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from dataworkers.assembly.kinds import Internal
 from dataworkers.assembly.memory import Recycler
 from dataworkers.device import Mover
 from dataworkers.messages import Abandoned
@@ -20,8 +21,8 @@ from dataworkers.scope import Scope, Stage, current
 from dataworkers.torch import collate, workers
 
 
-class Task:
-    """Not a dataclass, so that the engine passes it on as it is."""
+class Task(Internal):
+    """One batch's keys or samples, on their way through the engine."""
 
     __slots__ = ("content", "digest", "epoch", "indices", "number")
 
@@ -123,9 +124,16 @@ def _memory_of_worker() -> Recycler:
 
 
 class Pinner(Mover):
+    def move(self, batch: Any) -> Any:
+        return (*batch[:-1], pin_memory(batch[-1]))
+
+
+class WorkerPinner(Pinner):
+    """A new thread starts on the first device, on which every rank would then claim memory."""
+
     def __init__(self) -> None:
         self._index = torch.accelerator.current_device_index()
 
     def move(self, batch: Any) -> Any:
-        torch.accelerator.set_device_index(self._index)  # or each rank would claim the first
-        return (*batch[:-1], pin_memory(batch[-1]))
+        torch.accelerator.set_device_index(self._index)
+        return super().move(batch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import random
 import threading
 import warnings
@@ -33,6 +34,9 @@ def _get_worker_info() -> Any:
 # its code is replaced, by code that differs only on threads that have an info of their own.
 vars(torch_worker)["_dataworkers_visible"] = visible
 torch_worker.get_worker_info.__code__ = _get_worker_info.__code__
+if hasattr(os, "register_at_fork"):
+    # The workers of a stock DataLoader within the dataset must see the info that torch gives them.
+    os.register_at_fork(after_in_child=lambda: setattr(visible, "info", None))
 
 
 def make_info(worker_id: int, count: int, base_seed: int, dataset: Any) -> Any:

@@ -48,7 +48,7 @@ class Monitor:
     def _probe(self) -> None:
         """Let go of the GIL. Python code gives it back only when the switch interval is up."""
         self._probes += 1
-        if any(seat.ticket is not None for seat in self._crew.dispatcher.seats):
+        if any(seat.ticket is not None for seat in list(self._crew.dispatcher.seats)):
             began = time.perf_counter()
             time.sleep(0.0001)
             self._late_probes += time.perf_counter() - began > 0.8 * sys.getswitchinterval()

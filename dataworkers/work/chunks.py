@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import chunk as chunks
-from dataworkers.assembly import nest
+from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.chunk import Chunk
-from dataworkers.assembly.rebatch import Piece, cover_rows
+from dataworkers.assembly.copies import snapshot
+from dataworkers.assembly.rebatch import Piece, cover_rows, traits_in
+from dataworkers.assembly.sizes import size_of
 from dataworkers.errors import BatchError, EndOfData, StateError
 from dataworkers.messages import Batch, Coverage, Empty, Failure, Fetched, Skip
 from dataworkers.scope import Scope, Stage
@@ -35,9 +37,7 @@ class CallFetcher:
                 return Fetched([], ends=True)
             if value is None:
                 return Fetched([], idle=True)
-            if recipe.map is not None:
-                scope.stage = Stage.MAP
-                value = recipe.map(value)
+            value = recipe.mapped(scope, value)
         except Exception as error:
             return _skipped(error, scope, None)
         if self.size is None:
@@ -58,11 +58,15 @@ class FetchChunk:
     rebatched: bool
     may_end: bool
     remainder: tuple[int, list[tuple[int, int]]] | None  # its rows, and those not yet delivered
+    expected: int | None = None  # its checksum, when part of it was delivered
+    loaded: bool = False  # whether that was before a state was saved
 
     def run(self, recipe: Recipe, scope: Scope) -> Fetched:
         scope.begin(self.epoch, Stage.FETCH, (self.global_place,), (self.index,), "chunk")
         try:
             scope.check_fatal()
+            if scope.seeder is not None:
+                scope.seeder.seed(scope, False)
             try:
                 value = recipe.source.fn(self.index)
             except EndOfData:
@@ -73,9 +77,8 @@ class FetchChunk:
                     "that it exists; give the true count"
                 )
                 return Fetched([Failure.caught(error, scope.describe())])
-            if recipe.map is not None:
-                scope.stage = Stage.MAP
-                value = recipe.map(value)
+            crc = _checksum(value) if self.rebatched or self.expected is not None else 0
+            value = recipe.mapped(scope, value)
         except Exception as error:
             return _skipped(error, scope, self.place)
         if value is None:
@@ -94,14 +97,32 @@ class FetchChunk:
                 f"chunk {self.index} had {saved_rows} rows when part of it was delivered, and has "
                 f"{rows} now; resume from the same data"
             )
+        if self.expected not in (None, crc):
+            self._report_change(recipe)
         if chunk is None:
             return Fetched([Empty(self.place)])
-        chunk.place, chunk.label = self.place, self.index
+        chunk.place, chunk.label, chunk.checksum = self.place, self.index, crc
         if self.rebatched:
             return Fetched([(chunk, *gap) for gap in gaps], 1, rows, chunk.nbytes)
         rest = chunks.join(chunk.layout, [chunk.select(*gap) for gap in gaps])
         whole = cover_rows([(chunk, *gap) for gap in gaps], Coverage())
-        return _passed_through(recipe, scope, chunks.build(chunk.layout, rest), whole)
+        return _passed_through(
+            recipe, scope, chunks.build(chunk.layout, rest, [chunk.traits]), whole
+        )
+
+    def _report_change(self, recipe: Recipe) -> None:
+        changed = f"chunk {self.index} is not as it was when part of it was delivered"
+        fix = "make it depend only on its index, the epoch and dw.rng()"
+        if self.loaded:
+            raise StateError(f"{changed}; resume from the same data, and {fix}")
+        recipe.alerts.warn("chunk", f"{changed}, so rows may be repeated or missed; {fix}")
+
+
+def _checksum(chunk: Any) -> int:
+    try:
+        return checksum(chunk)
+    except RecursionError:  # it contains itself, which is refused once its fields are listed
+        return 0
 
 
 def _skipped(error: Exception, scope: Scope, place: int | None) -> Fetched:
@@ -109,7 +130,7 @@ def _skipped(error: Exception, scope: Scope, place: int | None) -> Fetched:
 
 
 def _read(recipe: Recipe, value: Any) -> Chunk | None:
-    chunk = chunks.read_chunk(value, recipe.axes, recipe.source.copy, recipe.likely_layout)
+    chunk = chunks.read_chunk(value, recipe.axes, recipe.copies_chunks, recipe.likely_layout)
     if chunk is not None:
         recipe.likely_layout = chunk.layout
     return chunk
@@ -117,8 +138,8 @@ def _read(recipe: Recipe, value: Any) -> Chunk | None:
 
 def _passed_through(recipe: Recipe, scope: Scope, value: Any, coverage: Coverage | None) -> Fetched:
     rows = chunks.count_rows(value, recipe.axes)
-    value = recipe.transformed(scope, nest.snapshot(value) if recipe.source.copy else value)
-    nbytes = nest.size_of(value)
+    value = recipe.transformed(scope, snapshot(value) if recipe.copies_chunks else value)
+    nbytes = size_of(value)
     return Fetched([Batch(value, rows, rows, None, nbytes, coverage)], 1, rows, nbytes)
 
 
@@ -149,7 +170,7 @@ class FinishChunks:
             parts.append(block.select(low, high))
             rows += high - low
         # A view of our own copy would keep the whole chunk alive for as long as the batch.
-        as_is = len(parts) == 1 and (rows == first.rows or not recipe.source.copy)
+        as_is = len(parts) == 1 and (rows == first.rows or not recipe.copies_chunks)
         if as_is and chunks.deliverable(parts[0]):
             fields = list(parts[0])
         else:
@@ -157,5 +178,7 @@ class FinishChunks:
         slots = self.size if self.pad else rows
         if slots > rows:
             fields = chunks.take(first.layout, fields, np.arange(slots) % rows)
-        value = recipe.transformed(scope, chunks.build(first.layout, fields))
-        return Batch(value, rows, slots, None, nest.size_of(value), coverage)
+        value = recipe.transformed(
+            scope, chunks.build(first.layout, fields, traits_in(self.pieces))
+        )
+        return Batch(value, rows, slots, None, size_of(value), coverage)

@@ -7,16 +7,21 @@ from typing import Any
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.chunk import Layout
+from dataworkers.assembly.copies import copy_for_map, snapshot
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
 from dataworkers.assembly.stacker import Stacker
 from dataworkers.errors import BatchError
+from dataworkers.hazards.alerts import Alerts
+from dataworkers.hazards.reuse import ReuseWatch
 from dataworkers.messages import Abandoned, Failure
 from dataworkers.options import Options
 from dataworkers.scope import Scope, Stage
 from dataworkers.sequences.buckets import Bucketing, Buckets
 from dataworkers.sequences.pad import Pad
-from dataworkers.sources import Arrays, Indexed, Stream
+from dataworkers.settings import Settings
+from dataworkers.sources import Arrays, Chunks, Fetcher, Indexed
+from dataworkers.streams import Stream
 
 _FETCH, _MAP, _COLLATE = Stage.FETCH, Stage.MAP, Stage.COLLATE
 
@@ -34,30 +39,48 @@ class Recipe:
         if isinstance(options.batching, Buckets):
             self.bucketing = Bucketing(options.batching, options.collate, options.shuffle)
         self.stacks = options.collate is None and self.bucketing is None
+        self.weaves = options.weaves
         self.transform = options.transform
         self.axes = options.batch_axes
         self.max_skips = options.max_skips
         self.gathers = (
             isinstance(self.source, Indexed)
             and type(self.source.dataset) is Arrays
+            and self.source.dataset._gathers
             and self.map is None
             and self.stacks
         )
+        # Even if the source never changes a chunk, a transform that works in place would.
+        self.copies_chunks = isinstance(source := options.source, (Chunks, Fetcher)) and (
+            source.copy or self.transform is not None
+        )
+        self.name = options.name
+        self.settings: Settings | None = None  # of the consumer, if there are workers
         self.mover = options.mover
         self._forget()
 
     def _forget(self) -> None:
         self.memory = Recycler()
+        self.alerts = Alerts(self.name)
+        self.reuse = ReuseWatch(self.alerts)
         # Only guesses that save checks, so workers may overwrite each other's.
         self.likely_layout: Layout | None = None
         self._likely_stacker: Stacker | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("memory", "likely_layout", "_likely_stacker", "mover")
+        local = (
+            "memory",
+            "likely_layout",
+            "_likely_stacker",
+            "mover",
+            "settings",
+            "alerts",
+            "reuse",
+        )
         return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, mover=None)
+        vars(self).update(state, mover=None, settings=None)
         self._forget()
 
     def stacked(self, scope: Scope) -> tuple[Any, int]:
@@ -74,17 +97,32 @@ class Recipe:
     def _samples(self, scope: Scope) -> Iterator[Any]:
         """Each item of `scope`, fetched and mapped. It is only valid until the next is drawn."""
         fetched = self._fetch_together(scope)
-        dataset, mapper = self.source.dataset, self.map
+        dataset, mapper, seeder = self.source.dataset, self.map, scope.seeder
+        plain = mapper is None and seeder is None and not scope.samples_to_show and fetched is None
         for scope.row, index in enumerate(scope.indices):  # noqa: B020
             if scope.abandoned:
                 raise Abandoned
-            sample = dataset[index] if fetched is None else fetched[scope.row]
-            if mapper is not None:
-                scope.stage = _MAP
-                sample = mapper(sample)
-                scope.stage = _FETCH
+            if plain:
+                yield dataset[index]
+                continue
+            if seeder is not None:
+                seeder.seed(scope, True)
+            sample = self.mapped(scope, dataset[index] if fetched is None else fetched[scope.row])
+            scope.stage = _FETCH
             yield sample
         scope.stage = _COLLATE
+
+    def mapped(self, scope: Scope, item: Any, private: bool = False) -> Any:
+        """What `map` makes of an item. Unless that is `private`, it is still the source's."""
+        if scope.samples_to_show and not private:
+            self.reuse.look(item, scope)
+        if self.map is None:
+            return item
+        scope.stage = _MAP
+        item = self.map(item if private else copy_for_map(item))
+        if scope.samples_to_show:
+            self.reuse.look(item, scope, from_source=False)
+        return item
 
     def attempts(
         self,
@@ -116,11 +154,10 @@ class Recipe:
             try:
                 scope.stage = _FETCH
                 scope.check_fatal()
+                if scope.seeder is not None:
+                    scope.seeder.seed(scope, given is None)
                 sample = self.source.dataset[index] if fetched is None else fetched[scope.row]
-                if self.map is not None:
-                    scope.stage = _MAP
-                    sample = self.map(sample)
-                results.append(nest.snapshot(sample))
+                results.append(snapshot(self.mapped(scope, sample, private=given is not None)))
             except Exception as error:
                 results.append(Failure.caught(error, scope.describe()))
                 failures += 1
@@ -133,6 +170,8 @@ class Recipe:
             return None
         scope.stage = Stage.GETITEMS
         scope.check_fatal()
+        if scope.seeder is not None:
+            scope.seeder.seed(scope, True)
         samples = self.source.getitems(list(scope.indices))
         if not isinstance(samples, (list, tuple)) and not nest.is_array(samples):
             found = f"a {type(samples).__name__}"
@@ -149,6 +188,8 @@ class Recipe:
     def collated(self, scope: Scope, samples: list[Any]) -> Any:
         """One batch of private samples, whose indices `scope` holds."""
         scope.stage = Stage.COLLATE
+        if scope.seeder is not None and self.collate is not None:
+            scope.seeder.seed(scope, False)
         if self.bucketing is not None:
             return self.bucketing.join(samples, scope.indices, self.axes)
         if isinstance(self.collate, Pad):
@@ -161,4 +202,6 @@ class Recipe:
         if self.transform is None:
             return batch
         scope.stage = Stage.TRANSFORM
+        if scope.seeder is not None:
+            scope.seeder.seed(scope, False)
         return self.transform(batch)

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dataworkers.assembly import nest
+from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.rebatch import Piece, Samples
+from dataworkers.assembly.sizes import size_of
 from dataworkers.messages import Batch, Coverage, Failure, Fetched, Job, Ready, Skip
 from dataworkers.scope import Scope, Stage
+from dataworkers.sequences.strands import measured
 from dataworkers.work.recipe import Recipe
 
 _FETCH, _COLLATE = Stage.FETCH, Stage.COLLATE
@@ -77,7 +79,7 @@ class FetchBatch(Divisible):
         if recipe.gathers:
             scope.begin(self.epoch, _COLLATE, self.places, self.indices)
             value = recipe.source.dataset._gather(self.indices, recipe.axes, recipe.memory)
-            nbytes = nest.size_of(value)
+            nbytes = size_of(value)
         elif recipe.stacks and not recipe.max_skips:
             scope.begin(self.epoch, _FETCH, self.places, self.indices.tolist())
             value, nbytes = recipe.stacked(scope)
@@ -85,7 +87,7 @@ class FetchBatch(Divisible):
             return self._run_carefully(recipe, scope)
         if recipe.transform is not None:
             value = recipe.transformed(scope, value)
-            nbytes = nest.size_of(value)
+            nbytes = size_of(value)
         return Fetched(
             [Batch(value, rows, rows, self.indices, nbytes, self.coverage)], 1, rows, nbytes
         )
@@ -138,7 +140,7 @@ class GatherRun:
         scope.begin(first.epoch, _COLLATE, first.places, indices)
         structure, rows = recipe.source.dataset._structure, len(first.indices)
         whole = recipe.source.dataset._gather(indices, 0, recipe.memory)
-        fields, nbytes = structure.fields(whole), nest.size_of(whole)
+        fields, nbytes = structure.fields(whole), size_of(whole)
         batches = []
         for number, job in enumerate(self.jobs):
             own = slice(number * rows, (number + 1) * rows)
@@ -172,7 +174,7 @@ def finish(
         for row, index in enumerate(indices):
             if index < 0:
                 sources[row], original = next(repeats)
-                samples[row] = nest.snapshot(original)  # collate may change each in place
+                samples[row] = snapshot(original)  # collate may change each in place
     scope.begin(epoch, Stage.COLLATE, (place,), sources)
     if slots is None:
         value = samples[0]
@@ -181,7 +183,7 @@ def finish(
     else:
         value = recipe.collated(scope, samples)
     value = recipe.transformed(scope, value)
-    return Batch(value, rows, len(indices), indices, nest.size_of(value), None)
+    return Batch(value, rows, len(indices), indices, size_of(value), None)
 
 
 @dataclass(slots=True)
@@ -197,6 +199,8 @@ class FetchSamples(Divisible):
     wanted: Sequence[bool] | None = None  # which of a whole batch are still undelivered
     digest: tuple[int, int] | None = None
     results: list[Any] | None = None
+    checksums: Sequence[int] = ()  # of a stream's items, up to and including each of these
+    given_bytes: int = 0
 
     def run(self, recipe: Recipe, scope: Scope) -> Fetched:
         if self.results is not None:
@@ -211,19 +215,29 @@ class FetchSamples(Divisible):
         for row, result in enumerate(results):
             failed = type(result) is Failure
             if failed or (self.wanted is not None and not self.wanted[row]):
-                self._add(fetched, results, start, row)
+                self._add(recipe, fetched, results, start, row)
                 start = row + 1
                 if failed:
                     fetched.entries.append(Skip(self.place + row, self.indices[row], result))
-        self._add(fetched, results, start, len(results))
+        self._add(recipe, fetched, results, start, len(results))
         return fetched
 
-    def _add(self, fetched: Fetched, results: list[Any], start: int, stop: int) -> None:
+    def _add(
+        self, recipe: Recipe, fetched: Fetched, results: list[Any], start: int, stop: int
+    ) -> None:
         if start < stop:
             values = results[start:stop]
             indices = self.indices[start:stop]
-            block = Samples(self.place + start, values, indices, nest.size_of(values), self.digest)
-            fetched.entries.append((block, 0, stop - start))
+            nbytes = self.given_bytes if results is self.given else size_of(values)
+            block = Samples(
+                self.place + start,
+                values,
+                indices,
+                nbytes,
+                self.digest,
+                self.checksums[start:stop],
+            )
+            fetched.entries.append((measured(block) if recipe.weaves else block, 0, stop - start))
             fetched.rows += stop - start
             fetched.nbytes += block.nbytes
 
@@ -245,8 +259,8 @@ class FinishSamples:
             samples += block.values[start:stop]
             indices += block.indices[start:stop]
             coverage.spans.append((block.place + start, block.place + stop))
-            if block.digest is not None:
-                coverage.digest = max(block.digest, coverage.digest or block.digest)
+            if (digest := block.digest_at(stop - 1)) is not None:
+                coverage.digest = max(digest, coverage.digest or digest)
         slots = self.size if self.pad or self.size is None else len(samples)
         batch = finish(recipe, scope, self.epoch, coverage.spans[0][0], samples, indices, slots)
         batch.coverage = coverage

@@ -32,7 +32,7 @@ def test_stop_with_full_queues_and_nobody_reading(kind):
     loader = dw.Loader(source_of(kind, 10**6), 2, workers=4)
     loader.start()
     loader.start()
-    assert len(worker_threads()) == 4
+    assert len(worker_threads()) == 4 + (kind == "stream")  # which has a thread to read it
     wait_until_idle(loader)
     assert loader.stop() is True
     assert not worker_threads()
@@ -176,7 +176,8 @@ def test_a_loop_keeps_its_loader_running():
 def test_idle_workers_sleep_with_no_timer(kind):
     with dw.Loader(source_of(kind, 1000), 2, workers=3) as loader:
         wait_until_idle(loader)
-        assert [seat.pause for seat in loader._feed._dispatcher.seats] == [None] * 3
+        pauses = [seat.pause for seat in loader._feed._dispatcher.seats]
+        assert pauses == [None] * (3 + (kind == "stream"))
 
 
 @pytest.mark.parametrize("ending", ["print(loader.stop(timeout=0.1))", "print(False)"])

@@ -1,10 +1,24 @@
+import subprocess
+import sys
 import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import KINDS, Items, optional, run_script, source_of
+from support import (
+    ENVIRONMENT,
+    KINDS,
+    Items,
+    installed,
+    loopback_only,
+    optional,
+    run_script,
+    source_of,
+)
 
 import dataworkers as dw
+from dataworkers.device import ToCuda, ToTorch
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -67,7 +81,7 @@ def test_a_wrong_device_is_refused_when_the_loader_is_made():
 @pytest.mark.parametrize("use", ["import dataworkers.torch", "dw.Loader([], device='cpu')"])
 def test_a_missing_extra_is_named(use):
     done = run_script(f"sys.modules['torch'] = None; {use}")
-    assert 'pip install "dataworkers[torch]"' in done.stderr
+    assert "needs torch: pip install torch" in done.stderr
 
 
 def test_cuda_batches_keep_their_values_while_the_consumers_stream_lags():
@@ -92,3 +106,48 @@ def test_what_knows_how_to_move_does_so_and_bfloat16_reaches_jax():
         batch = dw.Loader(source, 2, device=jax.devices("cpu")[0]).get()
         assert isinstance(batch, jax.Array)
         assert (batch.dtype, batch.tolist()) == (jax.numpy.bfloat16, [1, 1])
+
+
+def test_mps_is_used_only_from_the_consumers_thread(monkeypatch):
+    torch, threads = optional("torch"), set()
+    monkeypatch.setattr(
+        torch, "empty", lambda *_, device: SimpleNamespace(device=torch.device(device))
+    )
+    monkeypatch.setattr(
+        ToTorch, "_copy", lambda _, tensor: threads.add(threading.current_thread()) or tensor
+    )
+    assert torch.cat(list(dw.Loader(np.arange(4), 2, device="mps"))).tolist() == [0, 1, 2, 3]
+    assert threads == {threading.current_thread()}
+
+
+def test_loaders_share_one_copying_stream_for_each_device(monkeypatch):
+    torch = optional("torch")
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
+    streams = [ToCuda(torch.device("cuda", index))._stream for index in (90, 90, 91)]
+    assert streams[0] is streams[1] is not streams[2]
+
+
+def test_pinning_without_workers_leaves_the_current_device_alone(monkeypatch):
+    torch, chosen = optional("torch"), []
+    from dataworkers.torch import DataLoader
+
+    monkeypatch.setattr("dataworkers.torch.epoch._can_pin", lambda: True)
+    monkeypatch.setattr("dataworkers.torch.work.pin_memory", lambda batch: batch)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
+    for workers in (0, 1):
+        list(DataLoader(range(1), pin_memory=True, num_workers=workers))
+        assert chosen == [3] * workers
+
+
+@pytest.mark.timeout(120)
+def test_each_jax_process_gives_its_own_rows_of_a_sharding():
+    installed("jax")
+    job = Path(__file__).with_name("jax_job.py")
+    output = subprocess.check_output(
+        loopback_only([sys.executable, job]), env=ENVIRONMENT, text=True
+    )
+    assert sorted(line for line in output.splitlines() if line.startswith("rank")) == [
+        "rank 0: (8,) [[0, 1, 2, 3], [8, 9, 10, 11]]",
+        "rank 1: (8,) [[4, 5, 6, 7], [12, 13, 14, 15]]",
+    ]

@@ -338,7 +338,7 @@ def test_workers_that_use_the_global_generator_cannot_steer_the_order(caplog):
     expected = orders(batches, 1) + orders(loader, 4)
     assert orders(resumed, 5) == expected
     assert len(set(expected)) == 5
-    assert caplog.text.count("global generator") == 1
+    assert caplog.text.count("global generator") == 2  # once for each loader
 
 
 def test_a_replay_that_differs_is_reported(caplog):
@@ -378,3 +378,24 @@ def test_a_stored_method_follows_the_workers_copy():
     dataset = Lazy(1)
     dataset.make = dataset.read
     assert next(iter(DataLoader(dataset, num_workers=1))).item() == 7
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_stock_dataloader_within_an_iterable_dataset_gives_each_row_once():
+    class Inner(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            info = torch.utils.data.get_worker_info()
+            return iter(range(info.id, 8, info.num_workers))
+
+    class Outer(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from torch.utils.data.DataLoader(Inner(), None, num_workers=2)
+
+    assert torch.cat(list(DataLoader(Outer(), 4, num_workers=1))).tolist() == list(range(8))
+
+
+def test_the_callers_grad_mode_reaches_the_dataset():
+    loader = DataLoader(Items(4, lambda _: torch.is_grad_enabled()), 4, num_workers=2)
+    with torch.no_grad():
+        assert not next(iter(loader)).any()
+    assert next(iter(loader)).all()

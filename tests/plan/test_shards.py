@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from support import Items, lists, optional, rows, source_of
@@ -40,8 +42,9 @@ def test_other_sources_give_each_rank_every_nth_item(kind):
 
 @pytest.fixture
 def launcher(monkeypatch):
-    for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"):
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if name.startswith(("RANK", "WORLD_SIZE", "SLURM_", "OMPI_", "PMI_")):
+            monkeypatch.delenv(name)
     return monkeypatch
 
 
@@ -57,6 +60,33 @@ def test_auto_reads_the_launcher(launcher):
     launcher.setenv("RANK", "two")
     with pytest.raises(ValueError, match="whole numbers in RANK"):
         dw.Loader(range(6), shard="auto")
+
+
+def test_a_batch_script_is_not_taken_for_a_launch(launcher):
+    launcher.setenv("SLURM_PROCID", "0")
+    launcher.setenv("SLURM_NTASKS", "1")
+    assert list(dw.Loader(range(4), shard="auto")) == [0, 1, 2, 3]
+    launcher.setenv("SLURM_NTASKS", "8")
+    with pytest.raises(ValueError, match="8 tasks, but srun did not start"):
+        dw.Loader(range(4), shard="auto")
+    launcher.setenv("SLURM_STEP_NUM_TASKS", "2")
+    assert list(dw.Loader(range(4), shard="auto")) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "names", [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")]
+)
+def test_mpi_comes_before_slurm(launcher, names):
+    for name, value in zip((*names, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), "2301", strict=True):
+        launcher.setenv(name, value)
+    assert list(dw.Loader(range(6), shard="auto")) == [2, 5]
+
+
+def test_a_batch_size_that_is_assigned_later_needs_last_too():
+    loader = dw.Loader(range(13), shard=(0, 3))
+    with pytest.raises(ValueError, match="say what the short final batch becomes"):
+        loader.batch_size = 4
+    assert list(loader) == [0, 3, 6, 9, 12]
 
 
 def test_auto_prefers_an_initialised_torch_distributed(launcher):

@@ -25,7 +25,7 @@ from support import (
 
 import dataworkers as dw
 from dataworkers.machine import usable_cores
-from dataworkers.remote import arena
+from dataworkers.remote import arena, memory_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -148,6 +148,7 @@ def test_arrays_and_memory_maps_are_not_copied_for_each_worker(tmp_path):
     data = np.arange(2**18).reshape(4, -1)
     np.save(tmp_path / "data.npy", data)
     view = np.load(tmp_path / "data.npy", mmap_mode="r")[::-1, 1:]
+    data.flags.writeable = False  # or map would get a copy of each row
     source = dw.Arrays(data, view)
     feed = loader(source, map=lambda row: [(mapping_of(part), int(part[0])) for part in row])
     (memory, first), (file, last) = feed.get()
@@ -256,7 +257,7 @@ def test_a_module_that_trains_as_it_is_imported_is_told_to_add_a_guard(tmp_path)
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ImportError, match=r"dataworkers\[ray\]"):
+    with pytest.raises(ImportError, match="pip install ray"):
         dw.Loader([], backend="ray")
 
 
@@ -277,20 +278,57 @@ def test_a_fork_gets_batches_of_its_own():
     assert done.stdout == "0 [4 5]\n", done.stderr
 
 
-def test_shared_memory_is_freed_batch_by_batch_after_a_stop():
+def test_shared_memory_is_freed_batch_by_batch_after_a_stop(monkeypatch):
     def allocated():
         return os.fstat(descriptor).st_blocks * 512 // 2**20
 
+    def create(label):
+        made = original(label)
+        if label == "dataworkers-batches":
+            os.dup2(made, descriptor)
+        return made
+
+    descriptor, original = os.open(os.devnull, os.O_RDONLY), memory_file.create
+    monkeypatch.setattr(memory_file, "create", create)
     feed = loader(Items(20, lambda index: np.full(2**17, index)), 1)
     batches = list(feed)
-    paths = [p for p in Path("/proc/self/fd").iterdir() if p.exists()]
-    inode = int(mapping_of(batches[-1]).split()[4])
-    descriptor = next(int(p.name) for p in paths if p.exists() and p.stat().st_ino == inode)
     assert feed.stop()
     assert allocated() >= 19
     del batches[:-1]
     assert allocated() == 1
     assert (batches[0] == 19).all()
+    os.close(descriptor)
+
+
+def test_batches_kept_from_stopped_loaders_hold_no_descriptor_and_no_other_address_space():
+    def usage():
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        return len(os.listdir("/proc/self/fd")), pages * os.sysconf("SC_PAGESIZE")
+
+    def keep_one():
+        with loader(Items(4, lambda index: np.full(2**15, 7)), 1) as feed:
+            return feed.get()
+
+    kept, (descriptors, address_space) = [keep_one()], usage()
+    kept += [keep_one() for _ in range(3)]
+    assert usage()[0] <= descriptors
+    assert usage()[1] - address_space < 2**30
+    assert all("dataworkers-batches" in mapping_of(batch) and (batch == 7).all() for batch in kept)
+
+
+def test_it_carries_on_where_pages_cannot_be_freed():
+    done = run_script("""
+        import mmap
+        mmap.MADV_REMOVE = -1
+
+        def grow(index):
+            sys.modules["mmap"].MADV_REMOVE = -1
+            return np.ones(2**14 + 2**12 * index)
+
+        with dw.Loader(range(80), map=grow, backend="process", workers=1) as loader:
+            print(sum(len(item) > 0 for item in loader))
+    """)
+    assert (done.stdout, done.stderr) == ("80\n", "")
 
 
 def test_workers_see_the_command_line(monkeypatch):

@@ -3,7 +3,7 @@ import signal
 
 import numpy as np
 import pytest
-from support import Items, in_thread, rows, source_of, until
+from support import Items, in_thread, rows, run_script, source_of, until
 
 import dataworkers as dw
 
@@ -65,3 +65,42 @@ def test_a_streams_items_may_be_changed_in_place(cluster):
         return item
 
     assert dw.Loader(iter([np.zeros(2**16)]), map=grow, workers=1, backend="ray").get().min() == 1
+
+
+@pytest.mark.timeout(180)
+def test_a_loader_never_starts_a_cluster_and_a_set_up_error_is_named(cluster):
+    done = run_script(
+        f"""
+        import ray
+        from dataworkers.remote import actor
+
+        ray.init(address={cluster.address!r}, log_to_driver=False)
+        ray.init = lambda *_, **__: print("init")
+        loaders = [dw.Loader(range(99), workers=1, backend="ray") for _ in range(2)]
+        print([loader.get() for loader in loaders])
+
+        class Broken:
+            def __init__(self, *_):
+                raise ImportError("no such module here")
+
+            def call(self, *_):
+                pass
+
+        actor.FarWorker = Broken
+        try:
+            dw.Loader(range(9), workers=1, backend="ray").get()
+        except dw.WorkerError as error:
+            print("could not be set up" in str(error), "no such module here" in str(error))
+
+        ray.shutdown()
+        try:
+            list(loaders[0])
+        except RuntimeError as error:
+            print("ray.shutdown()" in str(error))
+        loaders[0].stop()
+        print(ray.is_initialized())
+        """,
+        timeout=150,
+    )
+    assert done.stdout == "[0, 0]\nTrue True\nTrue\nFalse\n", done.stderr
+    assert "Started a local Ray instance" not in done.stderr

@@ -74,8 +74,8 @@ def test_a_sequence_under_way_that_changed_before_a_resume():
         return [window.values.tolist() for window in after]
 
     assert resumed([[1, 2, 3], [4]]) == [[[3, 0]], [[4, 0]]]
-    assert resumed([None, [4]], map=list, max_skips=1) == [[[4, 0]]]
-    for source in ([[1], [4]], []):
+    assert resumed([[1, 2, 3], [4]], map=lambda s: [4 // (len(s) == 1)], max_skips=1) == [[[4, 0]]]
+    for source in ([[1], [4]], [[1, 2, 9], [4]], []):
         with pytest.raises(dw.StateError, match="same data"):
             resumed(source)
 

@@ -1,0 +1,214 @@
+"""Faithful copies of samples: the same classes, attributes and values, in memory of their own."""
+
+from __future__ import annotations
+
+import array
+import copy
+import functools
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.kinds import IMMUTABLE, attributes, is_dense, is_kind_of, is_unread_image
+
+
+def snapshot(value: Any, depth: int = 0, for_map: bool = False) -> Any:
+    """A copy that neither its maker nor whoever gets it can change for the other.
+
+    An object of an unknown class is not copied, as it may own a file or refer to a whole dataset.
+    """
+    kind: Any = type(value)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        if for_map:
+            return value.copy("K") if value.flags.writeable else value
+        return value.copy()
+    if kind in IMMUTABLE:
+        return value
+    if kind is list and IMMUTABLE.issuperset(map(type, value)):
+        return value.copy()
+    nest.check_depth(depth)
+    if kind is tuple or kind is list:
+        return kind([snapshot(member, depth + 1, for_map) for member in value])
+    if kind is dict:
+        return {key: snapshot(member, depth + 1, for_map) for key, member in value.items()}
+    copier = _copier_for(kind)
+    if copier is None or (for_map and _is_left_for_map(value)):
+        return value
+    return copier(value, lambda inner: snapshot(inner, depth + 1, for_map))
+
+
+def copy_for_map(value: Any) -> Any:
+    """What `map` gets, so that it may work in place.
+
+    It is used before the source is called again. So read-only arrays and mappings that load their
+    values on demand can pass as they are, and `map` may read a small part of a large one.
+    """
+    return snapshot(value, 0, True)
+
+
+def is_copied(kind: type) -> bool:
+    return kind in IMMUTABLE or _copier_for(kind) is not None
+
+
+def _is_left_for_map(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return not value.flags.writeable and not value.dtype.hasobject
+    if isinstance(value, (dict, MappingProxyType)):
+        return False
+    return isinstance(value, Mapping) and _storage_of(value) is None
+
+
+Inner = Callable[[Any], Any]  # gives what takes the place of a member or an attribute
+
+
+@functools.lru_cache(maxsize=256)
+def _copier_for(kind: type) -> Callable[[Any, Inner], Any] | None:
+    if issubclass(kind, np.ndarray):
+        return _copy_array
+    if is_kind_of(kind, "torch", "Tensor"):
+        return _copy_tensor
+    if is_kind_of(kind, "PIL.Image", "Image"):
+        return _copy_image
+    if nest.is_nest_class(kind) or issubclass(kind, (list, tuple, deque, SimpleNamespace)):
+        return with_members
+    if kind in (bytearray, array.array, set):
+        return lambda value, _: copy.copy(value)
+    if kind is memoryview:
+        return lambda value, _: np.array(value).data
+    if (
+        issubclass(kind, np.void)  # a row of a structured array is a view of it
+        or is_kind_of(kind, "pandas", "DataFrame", "Series")
+        or is_kind_of(kind, "scipy.sparse", "sparray", "spmatrix")
+    ):
+        return lambda value, _: value.copy()
+    return None
+
+
+def _copy_array(value: Any, inner: Inner) -> Any:
+    twin = np.array(value, order="C") if type(value) is np.memmap else value.copy()
+    if twin.dtype.kind == "O" and not IMMUTABLE.issuperset(
+        map(type, cells := np.asarray(twin).flat)
+    ):
+        for number, cell in enumerate(cells.copy()):
+            np.asarray(twin).reshape(-1)[number] = inner(cell)
+    if type(twin) is not np.ndarray:
+        # Private attributes that the class has set for the copy, such as a mask, are its own.
+        own = {name for name in attributes(twin) if name.startswith("_")}
+        _set_attributes(twin, {n: inner(a) for n, a in attributes(value).items() if n not in own})
+    return twin
+
+
+def _copy_tensor(value: Any, inner: Inner) -> Any:
+    torch = sys.modules["torch"]
+    if not is_dense(value):
+        return value.clone()
+    twin = value.clone(memory_format=torch.contiguous_format)
+    if type(twin) is not type(value):
+        twin = twin.as_subclass(type(value))
+    if type(value) is not torch.Tensor or vars(value):
+        own = {name for name in attributes(twin) if name.startswith("_")}
+        _set_attributes(twin, {n: inner(a) for n, a in attributes(value).items() if n not in own})
+    return twin
+
+
+def _copy_image(value: Any, inner: Inner) -> Any:
+    if is_unread_image(value) or getattr(value, "fp", None) is not None:
+        return value  # it still reads from its file, which a copy could not share
+    # Pillow's own copy is always of the base class, without the format, file name or tags.
+    twin = object.__new__(type(value))
+    vars(twin).update(vars(value) | vars(value.copy()))
+    return twin
+
+
+def with_new_members(value: Any, members: Sequence[Any]) -> Any:
+    """A nest like `value`, with its other attributes, around `members`."""
+    keys, old = nest.members(value) or ((), ())
+    computed = (
+        isinstance(value, Mapping) and not isinstance(value, dict) and _storage_of(value) is None
+    )
+    if type(value) in (tuple, list, dict) or computed:
+        return nest.rebuild(type(value), keys, members)
+    new = {id(one): other for one, other in zip(old, members, strict=True)}
+    return with_members(value, lambda member: new.get(id(member), member))
+
+
+def with_members(value: Any, inner: Inner) -> Any:
+    """A container like `value` in which `inner(member)` stands for each member.
+
+    No constructor is called, since a subclass may give its arguments any meaning.
+    """
+    made: dict[int, Any] = {}  # so that an attribute which mirrors a member still does
+
+    def member(old: Any) -> Any:
+        new = inner(old)
+        made.setdefault(id(old), (old, new))
+        return new
+
+    kind, storage = type(value), None
+    if isinstance(value, dict):
+        base: Any = next(b for b in (OrderedDict, defaultdict, dict) if isinstance(value, b))
+        twin = base.__new__(kind)
+        for key, old in list(base.items(value)):
+            base.__setitem__(twin, key, member(old))
+        if base is defaultdict:
+            object.__setattr__(twin, "default_factory", value.default_factory)  # type: ignore[attr-defined]
+        if getattr(value, "__dict__", None) is value:
+            object.__setattr__(twin, "__dict__", twin)
+            return twin
+    elif isinstance(value, tuple):
+        try:
+            twin = tuple.__new__(kind, map(member, value))
+        except TypeError:  # a class of a C extension, such as torch.Size
+            return value
+    elif isinstance(value, list):
+        twin = list.__new__(kind)
+        list.extend(twin, map(member, list.__iter__(value)))
+    elif isinstance(value, deque):
+        twin = deque.__new__(kind)
+        deque.__init__(twin, map(member, value), value.maxlen)
+    elif not isinstance(value, Mapping):
+        twin = copy.copy(value)
+        for old in (nest.members(value) or ((), attributes(value).values()))[1]:
+            member(old)
+    elif (storage := _storage_of(value)) is not None:
+        twin = object.__new__(kind)
+        for old in value.values():
+            member(old)
+    else:
+        return nest.rebuild(kind, tuple(value), [inner(old) for old in value.values()])
+
+    def replaced(old: Any) -> Any:
+        return made[id(old)][1] if id(old) in made else old
+
+    def attribute(name: str, old: Any) -> Any:
+        if name in (storage or ()):
+            return with_members(old, replaced)
+        # Any other object may refer back to this one, as a parent does.
+        holds_data = type(old) in (list, tuple, dict, set) or nest.is_array(old)
+        copied = holds_data and id(old) not in made and not name.startswith("_")
+        return inner(old) if copied else replaced(old)
+
+    _set_attributes(twin, {name: attribute(name, old) for name, old in attributes(value).items()})
+    return twin
+
+
+def _storage_of(mapping: Mapping[Any, Any]) -> Sequence[str] | None:
+    """The attributes that hold a mapping's values, or None if it computes them when asked."""
+    state = attributes(mapping)
+    dicts = {name: held for name, held in state.items() if isinstance(held, dict)}
+    keys = set(mapping)
+    storage = [name for name, held in dicts.items() if held.keys() == keys]
+    if not storage and not (state and keys <= state.keys()):
+        return None
+    held = {id(member) for group in (state, *map(dicts.get, storage)) for member in group.values()}  # type: ignore[union-attr]
+    return storage if all(id(member) in held for member in mapping.values()) else None
+
+
+def _set_attributes(instance: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        nest.set_attribute(instance, name, value)

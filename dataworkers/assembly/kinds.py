@@ -1,0 +1,41 @@
+"""Recognises other libraries' values without importing them, and without running their code."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None)})
+
+
+class Internal:
+    """A value of the library's own that travels as a sample. Nothing looks inside it."""
+
+    __slots__ = ()
+
+
+def is_kind_of(kind: type, module: str, *names: str) -> bool:
+    """Whether `kind` derives from one of these classes. None can if `module` was never imported."""
+    found = sys.modules.get(module)
+    bases = [getattr(found, name, None) for name in names] if found else []
+    return any(isinstance(base, type) and issubclass(kind, base) for base in bases)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What an instance holds in its `__dict__` and its slots."""
+    try:
+        state: Any = object.__getstate__(value)
+    except (TypeError, RuntimeError):  # the second if another thread is adding attributes
+        return {}
+    if isinstance(state, tuple):
+        return {**(state[0] or {}), **state[1]}
+    return dict(state or {})
+
+
+def is_dense(tensor: Any) -> bool:
+    return tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
+
+
+def is_unread_image(image: Any) -> bool:
+    """Whether a Pillow image has yet to be decoded."""
+    return bool(getattr(image, "tile", None))

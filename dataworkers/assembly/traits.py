@@ -1,0 +1,151 @@
+"""Carries a subclass and its attributes from rows over to their batch.
+
+Joining and slicing give plain arrays, but torchvision tells a mask from an image by its class, and
+a quantity's unit is an attribute.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.copies import snapshot
+from dataworkers.assembly.kinds import attributes, is_dense
+
+log = logging.getLogger("dataworkers")
+
+Path = tuple[Any, ...]
+
+
+class Trait(NamedTuple):
+    kind: type
+    attributes: dict[str, Any]
+
+
+Traits = dict[Path, Trait]  # of the fields and nests that have any
+
+
+def traits_of(value: Any, path: Path = ()) -> Traits:
+    if type(value) is np.ndarray:
+        return {}
+    inside = nest.members(value)
+    if inside is None:
+        trait = _trait_of_array(value) if nest.is_array(value) else None
+        return {} if trait is None else {path: trait}
+    nest.check_depth(len(path))
+    found: Traits = {}
+    if type(value) not in (tuple, list, dict) and (extra := _extra_attributes(value, *inside)):
+        found[path] = Trait(type(value), extra)
+    for key, member in zip(*inside, strict=True):
+        found |= traits_of(member, (*path, key))
+    return found
+
+
+def traits_of_rows(samples: Sequence[Any]) -> list[Traits]:
+    return list(map(traits_of, samples)) if traits_of(samples[0]) else []
+
+
+def _trait_of_array(value: Any) -> Trait | None:
+    if isinstance(value, np.ndarray):
+        state = {} if isinstance(value, (np.memmap, np.matrix)) else attributes(value)
+        return Trait(type(value), snapshot(state)) if state else None
+    torch = sys.modules["torch"]
+    if type(value) in (torch.Tensor, torch.nn.Parameter) or not is_dense(value):
+        return None
+    return Trait(type(value), snapshot(attributes(value)))
+
+
+def _extra_attributes(value: Any, keys: Sequence[Any], members: Sequence[Any]) -> dict[str, Any]:
+    def holds_members(held: Any) -> bool:
+        return isinstance(held, dict) and held.keys() == set(keys)
+
+    extra = {
+        name: held
+        for name, held in attributes(value).items()
+        if not (name.startswith("_") or name in keys or holds_members(held))
+    }
+    if isinstance(value, defaultdict):
+        extra["default_factory"] = value.default_factory
+    return extra
+
+
+def build(structure: nest.Structure, fields: Sequence[Any], rows: Sequence[Traits]) -> Any:
+    """A nest around `fields`, with the traits that all of `rows` share."""
+    if not rows or not rows[0]:
+        return structure.build(fields)
+    return _build(structure, iter(fields), rows, ())
+
+
+def _build(
+    structure: nest.Structure, fields: Iterator[Any], rows: Sequence[Traits], path: Path
+) -> Any:
+    if structure.kind is None:
+        return as_rows_were(next(fields), rows, path)
+    pairs = zip(structure.keys, structure.children, strict=True)
+    members = [_build(child, fields, rows, (*path, key)) for key, child in pairs]
+    built = nest.rebuild(structure.kind, structure.keys, members)
+    if type(built) is structure.kind and path in rows[0]:
+        for name, held in _shared_attributes(rows, path).items():
+            nest.set_attribute(built, name, held)
+    return built
+
+
+def as_rows_were(joined: Any, rows: Sequence[Traits], path: Path) -> Any:
+    """A plain array or tensor with the class of its rows, if they agree in all their attributes."""
+    trait = rows[0].get(path) if rows else None
+    if trait is None or not nest.is_array(joined):
+        return joined
+    is_numpy = isinstance(joined, np.ndarray)
+    if not is_numpy and type(joined) is not sys.modules["torch"].Tensor:
+        return joined  # its class has joined the rows in its own way
+    shared = _shared_attributes(rows, path)
+    if len(shared) < len(trait.attributes) or any(
+        _kind(row, path) is not trait.kind for row in rows
+    ):
+        _warn_once(nest.name_field(path), f"class, {trait.kind.__name__},")
+        return joined
+    joined = getattr(joined, "view" if is_numpy else "as_subclass")(trait.kind)
+    for name, held in shared.items():
+        nest.set_attribute(joined, name, held)
+    return joined
+
+
+def _kind(row: Traits, path: Path) -> type | None:
+    return row[path].kind if path in row else None
+
+
+def _shared_attributes(rows: Sequence[Traits], path: Path) -> dict[str, Any]:
+    others = [row[path].attributes if path in row else {} for row in rows[1:]]
+    shared = {}
+    for name, held in rows[0][path].attributes.items():
+        if all(name in other and _equal(held, other[name]) for other in others):
+            shared[name] = snapshot(held)
+        elif name != "default_factory":
+            _warn_once(nest.name_field(path), f"attribute {name!r}")
+    return shared
+
+
+def _equal(one: Any, other: Any) -> bool:
+    try:
+        return one is other or bool(
+            np.array_equal(one, other) if nest.is_array(one) else one == other
+        )
+    except Exception:  # such as lists of arrays, which have no one truth value
+        return False
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(field: str, lost: str) -> None:
+    log.warning(
+        "the rows of %s differ in their class or attributes, so their batch does not keep its %s "
+        "and may be misread; use that in map, return it as a field, or pass your own collate",
+        field,
+        lost,
+    )

@@ -1,0 +1,24 @@
+"""A loader's warnings about its user's code, each given once."""
+
+from __future__ import annotations
+
+import logging
+
+log = logging.getLogger("dataworkers")
+
+THREAD_REMEDIES = (
+    'Pass backend="process", or give each worker its own in worker_context; '
+    "dw.testing.check_loader shows whether it matters"
+)
+
+
+class Alerts:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.remedies = THREAD_REMEDIES
+        self.given: dict[str, object] = {}
+
+    def warn(self, topic: str, message: str) -> None:
+        mine = object()
+        if self.given.setdefault(topic, mine) is mine:  # one step, as any thread may get here
+            log.warning("%s: %s", self.name, message)

@@ -1,0 +1,102 @@
+"""Finds objects within reach of user code that two threads cannot use at once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import itertools
+import mmap
+import sys
+from collections import deque
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly.kinds import IMMUTABLE, attributes, is_kind_of
+
+_MOST_OBJECTS, _MOST_MEMBERS, _DEPTH = 400, 8, 7
+_UNSAFE = {
+    ("tokenizers", "Tokenizer"): "a fast tokenizer, whose truncation and padding each call sets",
+    ("sqlite3", "Cursor"): "a database cursor",
+    ("http.client", "HTTPConnection"): "an HTTP connection",
+    ("cv2", "VideoCapture"): "an open video",
+    ("av.container", "InputContainer"): "an open video",
+    ("decord", "VideoReader"): "an open video",
+    ("soundfile", "SoundFile"): "an open sound file",
+}
+# These hold an open file, but lock it or read it by position.
+_SAFE = (
+    ("zipfile", "ZipFile"),
+    ("h5py", "HLObject"),
+    ("logging", "Logger"),
+    ("PIL.Image", "Image"),
+    ("datasets", "Dataset"),
+    ("torch", "Tensor"),
+)
+
+
+def find_unsafe(roots: dict[str, Any]) -> tuple[str, str] | None:
+    """The path to the nearest such object, and what it is. No code of the user's is run."""
+    pending = deque((path, value, 0) for path, value in roots.items())
+    seen: set[int] = set()
+    while pending and len(seen) < _MOST_OBJECTS:
+        path, value, depth = pending.popleft()
+        if type(value) in IMMUTABLE or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if (what := _what_is_unsafe(value)) is not None:
+            return path, what
+        if depth < _DEPTH:
+            with contextlib.suppress(RuntimeError):  # a worker has changed it meanwhile
+                pending += [(path + step, part, depth + 1) for step, part in _parts(value)]
+    return None
+
+
+def _what_is_unsafe(value: Any) -> str | None:
+    kind = type(value)
+    if issubclass(kind, (io.BufferedReader, io.BufferedRandom, io.TextIOWrapper, io.FileIO)):
+        with contextlib.suppress(ValueError):  # it is closed
+            if value.readable() and value is not sys.stdin:
+                return "an open file, which has one position for all threads"
+    return next((what for names, what in _UNSAFE.items() if is_kind_of(kind, *names)), None)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if kind is FunctionType:
+        yield from _parts_of_function(value)
+    elif kind is MethodType:
+        yield from (("", value.__self__), ("", value.__func__))
+    elif kind is functools.partial:
+        yield from (("", value.func), (".args", value.args), (".keywords", value.keywords))
+    elif kind is list or kind is tuple:
+        yield from ((f"[{n}]", part) for n, part in enumerate(value[:_MOST_MEMBERS]))
+    elif issubclass(kind, dict):
+        items = itertools.islice(dict.items(value), _MOST_MEMBERS)
+        yield from ((f"[{key!r}]" if type(key) in IMMUTABLE else "[]", part) for key, part in items)
+    elif issubclass(kind, (type, ModuleType, np.ndarray, mmap.mmap)):
+        return
+    elif not any(is_kind_of(kind, *names) for names in _SAFE) and not _is_per_thread(kind):
+        yield from ((f".{name}", part) for name, part in attributes(value).items())
+        for name in ("__getitem__", "__getitems__", "__call__"):
+            if type(method := getattr(kind, name, None)) is FunctionType:
+                yield "", method
+
+
+def _is_per_thread(kind: type) -> bool:
+    return is_kind_of(kind, "threading", "local")
+
+
+def _parts_of_function(function: Any) -> Iterator[tuple[str, Any]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            yield f"'s variable {name}", cell.cell_contents
+    yield "'s defaults", function.__defaults__
+    inner = [constant for constant in code.co_consts if type(constant) is CodeType]
+    for name in dict.fromkeys(name for part in (code, *inner) for name in part.co_names):
+        if name in function.__globals__:
+            yield f"'s global {name}", function.__globals__[name]

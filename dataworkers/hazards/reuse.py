@@ -1,0 +1,126 @@
+"""Warns of a source that gives the same memory twice, where no copy can protect the rows."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.checksums import checksum
+from dataworkers.assembly.copies import is_copied
+from dataworkers.assembly.kinds import attributes, is_dense
+from dataworkers.hazards.alerts import Alerts
+from dataworkers.scope import Scope
+
+_MOST_NOTED = 64
+_SIGHTINGS_TO_TRUST = 3
+
+
+@dataclass(slots=True)
+class _Noted:
+    reference: weakref.ref[Any]
+    contents: Any
+    worker_id: int
+    epoch: int
+    sightings: int = 0
+
+
+class ReuseWatch:
+    """Each worker shows it the first samples that it gets. Workers share it without a lock.
+
+    There are two cases. An array is copied as soon as it is given, which is too late if another
+    thread refills it. An object of an unknown class is never copied.
+    """
+
+    def __init__(self, alerts: Alerts) -> None:
+        self._alerts = alerts
+        self._arrays: dict[tuple[int, int, int], _Noted] = {}
+        self._objects: dict[int, _Noted] = {}
+        self._objects_to_note = _MOST_NOTED
+
+    def look(self, sample: Any, scope: Scope, from_source: bool = True) -> None:
+        for field in _fields(sample):
+            if nest.is_array(field):
+                self._look_at_array(field, scope)
+            elif from_source and not is_copied(type(field)):
+                self._look_at_object(field, scope)
+        # An object may not come again before the next epoch.
+        if scope.samples_to_show > 1 or not self._objects:
+            scope.samples_to_show = max(scope.samples_to_show - 1, 0)
+
+    def _look_at_array(self, array: Any, scope: Scope) -> None:
+        if isinstance(array, np.ndarray):
+            owner = array.base if isinstance(array.base, np.ndarray) else array
+            address = array.__array_interface__["data"][0]
+        elif is_dense(array) and array.is_cpu:
+            owner, address = array if array._base is None else array._base, array.data_ptr()
+        else:
+            return
+        key = (id(owner), address, array.nbytes)
+        contents = checksum(array, within=1)
+        earlier = self._arrays.get(key)
+        if earlier is None or earlier.reference() is not owner:
+            if earlier is not None or len(self._arrays) < 16 * _MOST_NOTED:
+                self._arrays[key] = _Noted(
+                    weakref.ref(owner), contents, scope.worker_id, scope.epoch
+                )
+        elif (
+            earlier.worker_id != scope.worker_id
+            and earlier.epoch == scope.epoch
+            and earlier.contents != contents
+        ):
+            self._alerts.warn(
+                "buffer",
+                f"{scope.describe()} refilled an array that another worker thread was given too, "
+                f"so rows may be wrong. Return a new array each time. {self._alerts.remedies}",
+            )
+
+    def _look_at_object(self, value: Any, scope: Scope) -> None:
+        key, objects = id(value), self._objects
+        earlier = objects.get(key)
+        if earlier is None:
+            if self._objects_to_note > 0 and (contents := _contents(value)):
+                self._objects_to_note -= 1
+                with contextlib.suppress(TypeError):  # its class has slots, and no weak references
+                    reference = weakref.ref(value, lambda _: objects.pop(key, None))
+                    objects[key] = _Noted(reference, contents, scope.worker_id, scope.epoch)
+        elif not earlier.contents.items() <= _contents(value).items():
+            objects.clear()
+            self._objects_to_note = 0
+            self._alerts.warn(
+                "object",
+                f"the source gave the same {type(value).__name__} again, with other contents. "
+                "Objects of unknown classes are not copied, so rows may be wrong if the source "
+                "refills it, or if map, collate or your loop changes it. Make it a dataclass or a "
+                "dict, which are copied, or give a new one each time",
+            )
+        else:
+            earlier.sightings += 1
+            if earlier.sightings >= _SIGHTINGS_TO_TRUST:
+                objects.pop(key, None)
+
+
+def _fields(value: Any, depth: int = 4) -> Iterator[Any]:
+    """Only the nests that can be read without running the user's code are entered."""
+    if isinstance(value, (dict, list, tuple)):
+        members = list(dict.values(value)) if isinstance(value, dict) else value
+        for member in members[:8] if depth else ():
+            yield from _fields(member, depth - 1)
+    elif nest.is_nest_class(type(value)):
+        yield from _fields(attributes(value), depth)
+    else:
+        yield value
+
+
+def _contents(value: Any) -> dict[str, int]:
+    """What is private or None is left out, as objects fill in their caches."""
+    return {
+        name: checksum(held, within=1)
+        for name, held in attributes(value).items()
+        if held is not None and not name.startswith("_")
+    }

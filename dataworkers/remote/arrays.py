@@ -1,0 +1,165 @@
+"""Pickles arrays and tensors so that they arrive as they were: class, byte order and layout."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import os
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.kinds import attributes
+
+LARGE = 2**16  # bytes, from which a buffer travels outside the pickle
+
+
+def reduce_array(array: Any) -> Any:
+    """NumPy's own pickle may change the byte order, and drops a subclass's attributes."""
+    kind = type(array)
+    if kind not in (np.ndarray, np.memmap):
+        pickles_itself = any(
+            getattr(kind, name) is not getattr(np.ndarray, name)
+            for name in ("__reduce__", "__reduce_ex__")
+        )
+        if pickles_itself:
+            return NotImplemented
+        return _as_subclass, (np.asarray(array), kind, attributes(array))
+    if array.dtype.hasobject:
+        return NotImplemented
+    if not array.dtype.isnative and not array.dtype.names:
+        return np.ndarray.view, (np.asarray(array).view(f"V{array.itemsize}"), array.dtype)
+    if array.nbytes >= LARGE and not array.flags.forc:
+        return np.ascontiguousarray(array).__reduce_ex__(5)
+    return NotImplemented
+
+
+def _as_subclass(array: Any, kind: type, state: dict[str, Any]) -> Any:
+    view = array.view(kind)
+    for name, value in state.items():
+        nest.set_attribute(view, name, value)
+    return view
+
+
+def reduce_tensor(tensor: Any) -> Any:
+    """As an array where possible: torch's own pickle is slow, and copies a view's whole storage."""
+    if type(tensor) is sys.modules["torch"].Tensor and not vars(tensor):
+        try:
+            return _tensor, (tensor.numpy(),)
+        except (TypeError, RuntimeError):  # on a device, in a graph, or of a dtype NumPy lacks
+            pass
+    return NotImplemented
+
+
+def _tensor(array: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(array)
+
+
+class SourceArrays:
+    """For the arrays among the user's objects: files stay files, and views keep their strides.
+
+    NumPy adds up an array in the order of its strides, so another layout would give other sums.
+    """
+
+    def reduce(self, array: Any) -> Any:
+        if type(array) not in (np.ndarray, np.memmap) or array.dtype.hasobject or not array.size:
+            return reduce_array(array)
+        root = array
+        while hasattr(getattr(root, "base", None), "__array_interface__"):
+            root = root.base
+        if isinstance(root, np.memmap) and (path := self._file_of(root)):
+            start = root.offset + array.ctypes.data - root.ctypes.data
+            return _map_again, (path, array.flags.writeable, start, *_layout(array))
+        if array.flags.forc:
+            return (
+                (np.asarray, (np.asarray(array),))
+                if type(array) is np.memmap
+                else reduce_array(array)
+            )
+        span, start = _span(array)
+        if len(span) > array.nbytes:  # unlike rows that overlap, such as sliding windows
+            array = _with_narrow_gaps(array)
+            span, start = _span(array)
+        return _view, (span, start, *_layout(array))
+
+    def _file_of(self, root: Any) -> str | None:
+        """The path by which a worker can map the same bytes, if there is one."""
+        if root.base is None or root.mode == "c" or not root.filename:
+            return None
+        path: str = os.path.realpath(root.filename)
+        if not os.path.exists(path):
+            return None
+        # The file at that path may have been replaced since it was mapped.
+        below = bisect.bisect_right(self._mappings, root.ctypes.data, key=lambda entry: entry[0])
+        return path if not below or self._mappings[below - 1][1] == path else None
+
+    @functools.cached_property
+    def _mappings(self) -> list[tuple[int, str]]:
+        """Where each of this process's mappings starts, and its file, if the system says."""
+        try:
+            with open("/proc/self/maps", errors="surrogateescape") as lines:
+                return [(int(n.split("-")[0], 16), n[:-1].split(maxsplit=5)[-1]) for n in lines]
+        except OSError:
+            return []
+
+
+def _layout(array: Any) -> tuple[Any, ...]:
+    return array.shape, array.dtype, array.strides
+
+
+def _with_narrow_gaps(array: Any) -> Any:
+    """A copy whose axes lie in the same order and direction, with one element for each gap."""
+    strides = [0] * array.ndim
+    filled = narrow = array.itemsize  # the strides that the next axis would have with no gap
+    for axis in sorted(range(array.ndim), key=lambda axis: abs(array.strides[axis])):
+        stride, size = array.strides[axis], array.shape[axis]
+        if stride and size > 1:
+            narrow += array.itemsize * (abs(stride) != filled)
+            strides[axis] = narrow if stride > 0 else -narrow
+            filled, narrow = abs(stride) * size, narrow * size
+    start = sum(
+        (n - 1) * -stride for n, stride in zip(array.shape, strides, strict=True) if stride < 0
+    )
+    copy = _view(np.zeros(narrow, np.uint8), start, array.shape, array.dtype, strides)
+    copy[...] = array
+    copy.flags.writeable = array.flags.writeable
+    return copy
+
+
+def _span(array: Any) -> tuple[Any, int]:
+    """The bytes from an array's lowest element to its highest, and where its first one lies."""
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    start = -sum(reach for reach in reaches if reach < 0)
+    size = sum(map(abs, reaches)) + array.itemsize
+    return bytes_at(array.ctypes.data - start, size, array, array.flags.writeable), start
+
+
+def bytes_at(address: int, size: int, owner: object, writeable: bool = True) -> Any:
+    """An array of the memory at `address`, which keeps `owner` alive."""
+    interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, not writeable)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def _view(memory: Any, start: int, shape: Any, dtype: Any, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, memory, start, strides)
+
+
+@functools.cache
+def _mapping(path: str, writeable: bool, version: object) -> Any:
+    """If it is `writeable`, `map` gets copies of its rows. Nothing is ever written to the file."""
+    if writeable:
+        with contextlib.suppress(OSError):  # the system may refuse a private map beyond its memory
+            return np.memmap(path, np.uint8, "c")
+    return np.memmap(path, np.uint8, "r")
+
+
+def _map_again(path: str, writeable: bool, *layout: Any) -> Any:
+    status = os.stat(path)
+    # One for all the views of a file.
+    return _view(_mapping(path, writeable, (status.st_ino, status.st_size)), *layout)

@@ -1,0 +1,142 @@
+"""Lists, series and frames give their own values, row by row, or are refused."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support import assert_same, optional, rows
+
+import dataworkers as dw
+
+LARGE = 2**53 + 1
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [2**63 + 1, 5],
+        [2**70, 5],
+        [[2**63 + 1], [5]],
+        [b"ab\0", b"c"],
+        ["a\0", "b"],
+        ["a", 1.5],
+        ["a", b"b"],
+        [["a", 1], ["b", 2]],
+        [1, 0.5],
+    ],
+    ids=repr,
+)
+def test_a_list_is_exact(values):
+    found = rows(dw.Loader(dw.Arrays(values), 2))
+    assert found == values
+    assert type(found[0]) is type(values[0]) or values == [1, 0.5]
+
+
+def test_a_missing_string_does_not_become_text():
+    assert np.isnan(dw.Loader(dw.Arrays(["a", np.nan]), 2).get()[1])
+    assert dw.Loader(dw.Arrays(["a", "bc"]), 2).get().dtype == "U2"
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ([LARGE, 0.5], "round"),
+        ([2**63 + 1, -1], "round"),
+        ([np.array([LARGE]), np.array([0.5])], "round"),
+        ([np.ma.array([1], mask=True)] * 2, "masked"),
+        ([[np.ma.masked], [1.0]], "masked"),
+        ([np.timedelta64(1, "s"), 2], "mixes times"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*converting a masked element")
+def test_a_list_that_an_array_would_change_is_refused(values, words):
+    with pytest.raises(ValueError, match=f"field 'x'.*{words}"):
+        dw.Arrays(x=values)
+
+
+def test_a_series_is_read_by_position():
+    series = optional("pandas").Series([30, 10, 20]).sort_values()
+    for source in (series, dw.Arrays(series), series.set_axis(list("abc"))):
+        assert rows(dw.Loader(source, 2)) == [10, 20, 30]
+    assert dw.Loader(series.astype(str), 3).get() == ["10", "20", "30"]
+
+
+@pytest.mark.parametrize("names", [(0, 1), ("id", "score")])
+@pytest.mark.parametrize("way", ["source", "Arrays", "map", "chunk", "series", "arrow"])
+def test_a_frame_gives_its_columns_each_with_its_own_dtype(way, names):
+    names = tuple(map(str, names)) if way == "arrow" else names
+    columns = dict(zip(names, (np.array([LARGE, 2]), np.float32([0.5, 1.5])), strict=True))
+    frame = optional("pandas").DataFrame(columns, index=[1, 0])
+    source = {
+        "Arrays": lambda: dw.Arrays(frame),
+        "chunk": lambda: dw.Chunks(lambda index: frame[index : index + 1], 2),
+        "series": lambda: dw.Chunks(lambda _: dict(frame), 1),
+        "arrow": lambda: optional("pyarrow").table(columns),
+    }.get(way, lambda: frame)()
+    assert_same(dw.Loader(source, 2, map=dict if way == "map" else None).get(), columns)
+
+
+def test_a_frame_stays_a_matrix_where_that_is_exact():
+    pandas = optional("pandas")
+    alike, mixed = pandas.DataFrame(np.eye(2)), pandas.DataFrame({"a": [1, 2], "b": [0.5, 1]})
+    assert_same(dw.Loader(dw.Arrays(alike), 2).get(), np.eye(2))
+    assert dw.Loader(dw.Arrays(mixed, mixed["a"]), 2).get()[0].tolist() == [[1, 0.5], [2, 1]]
+    with pytest.raises(ValueError, match="round"):
+        dw.Arrays(mixed.assign(a=[LARGE, 2]), mixed["a"])
+
+
+def test_frames_that_cannot_be_exact_are_refused():
+    pandas, arrow = optional("pandas"), optional("pyarrow")
+    missing = {"id": pandas.array([LARGE, None], "Int64")}
+    for source in (pandas.DataFrame(missing), arrow.table({"id": [LARGE, None]})):
+        with pytest.raises(ValueError, match=r"field 'id'.*fillna"):
+            dw.Loader(source)
+    with pytest.raises(ValueError, match="several columns named 'a'"):
+        dw.Loader(pandas.DataFrame([[1, 2]], columns=["a", "a"]))
+
+
+def test_the_cells_of_a_frame_are_the_consumers_own():
+    frame = optional("pandas").DataFrame({"tokens": [np.ones(2), np.ones(3)]})
+    dw.Loader(frame, 2).get()["tokens"][0][:] = 0
+    assert frame["tokens"][0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("tokens", [[[1, 2], [3]], [[1, 2], [3, 4]], [{"a": 1}, {"a": 2}]])
+def test_a_list_column_works_as_a_table_and_is_named_as_lists(tokens):
+    table = optional("pyarrow").table({"id": [0, 1], "tokens": tokens})
+    with pytest.raises(dw.BatchError, match=r"field 'tokens'.*return the table itself"):
+        dw.Loader(dw.Chunks(lambda _: table.to_pydict(), 1), 2).get()
+    batch = dw.Loader(dw.Chunks(lambda _: table, 2), 3).get()
+    found = [row if isinstance(row, dict) else row.tolist() for row in batch["tokens"]]
+    assert found == [*tokens, tokens[0]]
+
+
+@pytest.mark.parametrize("make", [list, iter])
+@pytest.mark.parametrize("counts", [*itertools.permutations(range(3)), (0, 1, 1), (1, 0, 1)])
+def test_lists_of_unequally_many_arrays_are_refused_in_any_order(counts, make):
+    samples = [{"boxes": [np.ones(4)] * count} for count in counts]
+    with pytest.raises(dw.BatchError, match=r"field 'boxes'.*make it one array"):
+        dw.Loader(make(samples), 3).get()
+
+
+@pytest.mark.parametrize("source", [[[np.timedelta64(1, "s"), 2]], [[2, np.timedelta64(1, "s")]]])
+def test_a_duration_is_not_joined_with_a_number(source):
+    with pytest.raises(dw.BatchError, match="field 'x' mixes timedelta64"):
+        dw.Loader([{"x": row} for row in source], 1).get()
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|prototype|invariant)")
+def test_sparse_values_work_or_name_the_fix():
+    torch, sparse = optional("torch"), optional("scipy.sparse")
+    eye = torch.eye(2)
+    assert torch.equal(dw.Loader(eye.to_sparse(), 2).get().to_dense(), eye)
+    assert dw.Loader([eye.to_sparse()] * 3, 3).get().to_dense().shape == (3, 2, 2)
+    nested = torch.nested.nested_tensor([eye[0], eye[0, :1]])
+    for value in (eye.to_sparse_csr(), nested):
+        assert len(dw.Loader([value] * 2, 2, collate=list).get()) == 2
+        with pytest.raises(dw.BatchError, match=r"field 'x' is a (sparse|nested).*own collate"):
+            dw.Loader([{"x": value}] * 2, 2).get()
+    with pytest.raises(dw.BatchError, match="field 'x' is a sparse"):
+        dw.Loader(dw.Chunks(lambda _: {"x": eye.to_sparse()}, 1), 1).get()
+    with pytest.raises(TypeError, match=r"sparse matrix.*toarray"):
+        dw.Loader(sparse.csr_matrix(np.eye(2)))

@@ -1,0 +1,66 @@
+"""A batch keeps the classes and attributes that its rows share."""
+
+import collections
+
+import numpy as np
+import pytest
+
+import dataworkers as dw
+
+
+class Named(dict):
+    def __init__(self, x=None, y=None):
+        super().__init__(x=x, y=y)
+
+
+class Noted(collections.UserDict):
+    def __init__(self, data=None, note=None):
+        super().__init__(data)
+        self.note = note
+
+
+class Quantity(np.ndarray):
+    pass
+
+
+def quantity(values, unit="km"):
+    made = np.array(values).view(Quantity)
+    made.unit = unit
+    return made
+
+
+def test_a_mapping_keeps_its_class_and_contents():
+    batch = dw.Loader([Named(1, 2), Named(3, 4)], 2).get()
+    assert (type(batch), batch["x"].tolist(), batch["y"].tolist()) == (Named, [1, 3], [2, 4])
+    batch = dw.Loader([Noted({"x": n}, "a") for n in range(2)], 2).get()
+    assert (type(batch), batch.note, batch["x"].tolist()) == (Noted, "a", [0, 1])
+    batch = dw.Loader([collections.defaultdict(list, x=1)] * 2, 2).get()
+    assert (batch["x"].tolist(), batch["absent"]) == ([1, 1], [])
+
+
+ROWS = [{"x": quantity([n, n])} for n in range(4)]
+WAYS = {
+    "indexed": lambda: dw.Loader(ROWS, 2).get(),
+    "stream": lambda: dw.Loader(iter(ROWS), 2).get(),
+    "arrays": lambda: dw.Loader(dw.Arrays(x=quantity(np.ones((4, 2)))), 2).get(),
+    "a row of arrays": lambda: dw.Loader(dw.Arrays(x=quantity(np.ones((4, 2))))).get(),
+    "chunks": lambda: dw.Loader(dw.Chunks(ROWS.__getitem__, 4), 3).get(),
+    "mixed chunks": lambda: dw.Loader(dw.Chunks(ROWS.__getitem__, 4), 3, shuffle=4).get(),
+    "Pad": lambda: {"x": dw.Loader(ROWS, 2, collate=dw.Pad()).get()["x"].values},
+    "Lanes": lambda: dw.Loader(ROWS, batching=dw.Lanes(2, 1)).get().values,
+    "Pack": lambda: dw.Loader(ROWS, batching=dw.Pack(2, 4)).get().values,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_array_keeps_its_class_and_attributes(way):
+    field = WAYS[way]()["x"]
+    assert (type(field), field.unit) == (Quantity, "km")
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_attributes_that_differ_are_not_passed_off_as_the_first_rows(chunked, caplog):
+    rows = [{f"length {chunked}": quantity([1], unit)} for unit in ("km", "m")]
+    (field,) = dw.Loader(dw.Chunks(rows.__getitem__, 2) if chunked else rows, 2).get().values()
+    assert type(field) is np.ndarray
+    assert "does not keep its attribute 'unit'" in caplog.text
