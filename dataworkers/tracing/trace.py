@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from dataworkers.tracing import functions, rewriting
 from dataworkers.tracing.graph import Graph, Type
 from dataworkers.tracing.recorder import Recorder
 from dataworkers.tracing.tracer import Tracer
-from dataworkers.tracing.watch import RANDOM, Watch
+from dataworkers.tracing.watch import RANDOM, Detail, Watch
 
 
 def trace_graph(fn: Callable[..., Any], examples: tuple[Any, ...], batch_axes: Any) -> Graph:
@@ -23,10 +24,10 @@ def trace_graph(fn: Callable[..., Any], examples: tuple[Any, ...], batch_axes: A
     names = _input_names(fn, takes)
     arrays = [_example(*pair) for pair in zip(names, takes.fields(examples), strict=True)]
     axes = _batch_axes(batch_axes, names, arrays)
-    (graph, recorder, draw), (again, other, redraw) = (
-        _record(fn, takes, dict(zip(names, arrays, strict=True)), axes) for _ in range(2)
-    )
-    if draw is not None and draw == redraw:  # once, it may have been another thread's
+    record = functools.partial(_record, fn, takes, dict(zip(names, arrays, strict=True)), axes)
+    # A draw in the first run alone belongs to the function's setup, so only the second counts.
+    (graph, recorder, _), (again, other, watch) = record(Detail.RUN), record(Detail.RUN)
+    if watch.moved and (draw := _line_of_draw(record)) is not None:
         recorder.refuse(RANDOM, draw)
     if rewriting.canonical_graph(graph) != rewriting.canonical_graph(again):
         pairs = zip(recorder.ops, other.ops, recorder.lines, strict=False)
@@ -49,6 +50,18 @@ def trace_graph(fn: Callable[..., Any], examples: tuple[Any, ...], batch_axes: A
             _definition(fn),
         )
     return graph
+
+
+def _line_of_draw(record: Callable[[Detail], tuple[Graph, Recorder, Watch]]) -> str | None:
+    """Run the function again, more closely watched, to find where it moves a generator."""
+    for detail in (Detail.NEW_LINES, Detail.EVERY_LINE):
+        watch = record(detail)[2]
+        if not watch.moved:
+            break
+        # A line must be seen twice, as once it may have been another thread that drew.
+        if watch.draw is not None and watch.draw == record(detail)[2].draw:
+            return watch.draw
+    return None
 
 
 def _equal(one: Any, other: Any) -> bool:
@@ -117,8 +130,12 @@ def _batch_axes(given: Any, names: list[str], arrays: list[Any]) -> list[int | N
 
 
 def _record(
-    fn: Callable[..., Any], takes: nest.Structure, arrays: dict[str, Any], axes: list[int | None]
-) -> tuple[Graph, Recorder, str | None]:
+    fn: Callable[..., Any],
+    takes: nest.Structure,
+    arrays: dict[str, Any],
+    axes: list[int | None],
+    detail: Detail,
+) -> tuple[Graph, Recorder, Watch]:
     sizes = [
         a.shape[axis] for a, axis in zip(arrays.values(), axes, strict=True) if axis is not None
     ]
@@ -130,7 +147,7 @@ def _record(
         recorder.least_shapes[name] = tuple(
             1 if n == axis else s for n, s in enumerate(array.shape)
         )
-    tracers, watch = [Tracer(recorder, name) for name in arrays], Watch(recorder)
+    tracers, watch = [Tracer(recorder, name) for name in arrays], Watch(recorder, detail)
     try:
         with watch.watching():
             result = fn(*takes.build(tracers))
@@ -161,7 +178,7 @@ def _record(
         takes,
         gives,
     )
-    return graph, recorder, watch.draw
+    return graph, recorder, watch
 
 
 def _output(field: Any, tracer: Tracer, fn: Any) -> str:
