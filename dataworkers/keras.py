@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from dataworkers.device import extra
@@ -13,10 +17,61 @@ __all__ = ["Dataset"]
 keras = extra("keras", "dataworkers.keras")
 
 
+@dataclass(frozen=True)
+class _Place:
+    """Where a `fit` stands with a dataset as it begins to train or validate on it."""
+
+    passes: int  # those before this one, counted from epoch 0 even if the fit began later
+    first: bool  # whether this call of `fit` has yet to use the dataset
+    resumed: bool  # whether it began after epoch 0
+    training: bool
+
+
+def _place_in_fit(dataset: Dataset) -> _Place | None:
+    """Keras tells a dataset no epoch number, so this reads the variables of the running `fit`.
+
+    It gives None for any other pass: Keras's look at a first batch, or the user's own `evaluate`.
+    """
+    calls: dict[str, dict[str, Any]] = {}
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and "fit" not in calls:
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+        if name in ("fit", "evaluate", "predict") and module.startswith("keras."):
+            calls.setdefault(name, frame.f_locals)
+        frame = frame.f_back
+    fit = calls.pop("fit", {})
+    training = not calls and fit.get("x") is dataset
+    validating = calls.get("evaluate", {}).get("use_cached_eval_dataset", False)
+    if "epoch" not in fit or not (training or validating):
+        return None
+
+    def passes_before(epoch: int) -> int:
+        passes = 0
+        if fit["x"] is dataset:  # with steps_per_epoch, a pass lasts for several epochs
+            epochs_per_pass = math.ceil(len(dataset) / (fit["steps_per_epoch"] or len(dataset)))
+            passes += math.ceil(epoch / epochs_per_pass)
+        if fit.get("val_x") is dataset:
+            frequency = fit["validation_freq"]
+            if isinstance(frequency, int):
+                passes += epoch // frequency
+            else:
+                passes += len({number for number in frequency if 0 < number <= epoch})
+        return passes
+
+    epoch, initial = fit["epoch"], fit["initial_epoch"]  # BackupAndRestore has set that by now
+    if training:
+        return _Place(passes_before(epoch), epoch == initial, initial > 0, training)
+    if fit["x"] is dataset:
+        return None  # its training passes already place it
+    passes = passes_before(epoch)
+    return _Place(passes, passes == passes_before(initial), initial > 0, training)
+
+
 class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
     """Each of Keras's passes is one whole epoch of `loader`, which must have a `len`.
 
     A generator would not do: Keras reads ahead of one, and drops those batches between passes.
+    A `fit` that resumes at a later epoch gets the orders that an uninterrupted one would have.
     """
 
     def __init__(self, loader: Loader) -> None:
@@ -25,12 +80,47 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
         self._loader = loader
         self._batches: Iterator[Any] = iter(())
         self._expected = 0
+        self._epochs: dict[int, int] = {}  # the loader's epoch for each pass of the latest fit
+        self._left_at: int | None = None  # the loader's epoch after this dataset's last pass
+        self._found_at = 0  # the loader's epoch when something else last moved it
 
     def __len__(self) -> int:
         return len(self._loader)
 
+    def on_epoch_begin(self) -> None:
+        place = _place_in_fit(self) if len(self) else None
+        if place is None:
+            return
+        if place.first and place.resumed:
+            self._loader.set_epoch(self._resumed_epoch(place))
+            self._epochs[place.passes] = self._loader.epoch
+        elif place.first:
+            self._epochs.clear()  # a plain fit goes on to new orders
+        self._epochs.setdefault(place.passes, self._loader.epoch)
+
+    def _resumed_epoch(self, place: _Place) -> int:
+        """The loader's epoch at this pass of a fit that was never interrupted."""
+        epoch = self._loader.epoch
+        moved_by_user = epoch != self._left_at
+        if self._epochs:
+            if moved_by_user:
+                return epoch
+            if place.passes in self._epochs:
+                return self._epochs[place.passes]
+            nearest = min(self._epochs, key=lambda passes: abs(passes - place.passes))
+            estimate = max(0, self._epochs[nearest] + place.passes - nearest)
+            return max(epoch, estimate) if place.passes > max(self._epochs) else estimate
+        if (epoch if moved_by_user else self._found_at) >= place.passes:
+            return epoch  # the user has resumed the loader, so skipping would count twice
+        # A new model's fit spends an epoch on a look at one batch, but a built model's does not.
+        missed_look = place.training and self._left_at is None
+        return epoch + missed_look + place.passes
+
     def __getitem__(self, step: int) -> Any:
         if step == 0:
+            if self._loader.epoch != self._left_at:
+                self._found_at = self._loader.epoch
+            self._left_at = self._loader.epoch + 1
             self._batches = self._loader.with_info()
         elif step != self._expected:
             raise ValueError(
