@@ -5,8 +5,16 @@ op. An ordered validation feed fills the same names under the same coordinator.
 """
 
 import argparse
+import os
 import re
 from pydoc_data.topics import topics
+
+# These matrices are too small to gain from BLAS's threads, which spin while they wait for each
+# other and so crawl on a busy machine. BLAS reads its limit when NumPy is first imported.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["MKL_NUM_THREADS"] = "1"
+os.environ["VECLIB_MAXIMUM_THREADS"] = "1"
 
 import numpy as np
 from numpy.typing import NDArray

@@ -31,6 +31,18 @@ def test_the_character_rnn_beats_the_unigram_baseline():
     assert "train: 12,800 rows in 200 batches" in output
 
 
+@pytest.mark.parametrize("limits", [{}, {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2"}])
+def test_the_character_rnn_gives_blas_one_thread(limits):
+    installed("threadpoolctl")
+    code = (
+        "import runpy, sys, threadpoolctl; runpy.run_path(sys.argv[1]); "
+        "print(max([pool['num_threads'] for pool in threadpoolctl.threadpool_info()], default=1))"
+    )
+    unlimited = {name: value for name, value in ENVIRONMENT.items() if "_THREADS" not in name}
+    command = [sys.executable, "-c", code, ROOT / "examples" / "char_rnn.py"]
+    assert subprocess.check_output(command, env=unlimited | limits, text=True) == "1\n"
+
+
 def test_the_plain_loop_finds_the_weights():
     assert "epoch 2: weights [2.0, -1.0, 0.5]" in run_example("plain_loop.py")
 
