@@ -1,13 +1,18 @@
+import contextlib
 import os
 import re
 import runpy
 import signal
 import subprocess
 import sys
+import threading
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import ENVIRONMENT, ROOT, installed, loopback_only, optional
+from support import ENVIRONMENT, PATIENCE, ROOT, installed, loopback_only, optional
 
 import dataworkers as dw
 
@@ -140,6 +145,37 @@ def test_keras_learns():
 def test_the_recipes_deliver_their_rows(name, needs, output):
     installed(needs)
     assert output in run_example(f"recipes/{name}.py")
+
+
+@pytest.mark.parametrize("status", [206, 302, 404, 503])
+def test_the_http_recipe_fails_on_any_status_but_200(status):
+    class Store(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            body = np.full(3, int(self.path[1:]), np.int64).tobytes()  # valid even in an error
+            self.send_response(status if self.path == "/7" else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    def connect(worker_id):
+        return contextlib.closing(HTTPConnection(*server.server_address, timeout=PATIENCE))
+
+    def read(**options):
+        options |= {"map": download, "worker_context": connect, "workers": 1}
+        with dw.Loader([6, 7, 8], 3, **options) as loader:
+            return loader.get().tolist()
+
+    download = runpy.run_path(str(ROOT / "examples" / "recipes" / "http_store.py"))["download"]
+    with HTTPServer(("127.0.0.1", 0), Store) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            with pytest.raises(OSError, match=f"answered {status} .* for key 7"):
+                read()
+            assert read(max_skips=1) == [[6, 6, 6], [8, 8, 8]]
+        finally:
+            server.shutdown()
 
 
 def test_serving_from_an_export_equals_training():

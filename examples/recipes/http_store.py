@@ -23,17 +23,28 @@ class SlowStore(BaseHTTPRequestHandler):
 def download(key: int) -> np.ndarray:
     connection = dw.context().resource
     connection.request("GET", f"/{key}")
-    return np.frombuffer(connection.getresponse().read(), np.int64)
+    response = connection.getresponse()
+    body = response.read()  # even an error's, or the connection could not be used again
+    if response.status != 200:
+        raise OSError(f"the store answered {response.status} {response.reason} for key {key}")
+    return np.frombuffer(body, np.int64)
 
 
-ThreadingHTTPServer.request_queue_size = 64
-with ThreadingHTTPServer(("127.0.0.1", 0), SlowStore) as server:
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+def main() -> None:
+    ThreadingHTTPServer.request_queue_size = 64
+    with ThreadingHTTPServer(("127.0.0.1", 0), SlowStore) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
 
-    def connect(worker_id: int) -> contextlib.closing[HTTPConnection]:
-        return contextlib.closing(HTTPConnection("127.0.0.1", server.server_port, timeout=10))
+        def connect(worker_id: int) -> contextlib.closing[HTTPConnection]:
+            return contextlib.closing(HTTPConnection("127.0.0.1", server.server_port, timeout=10))
 
-    with dw.Loader(range(1000), 10, map=download, worker_context=connect, shuffle=True) as loader:
-        rows = np.stack(list(loader))
-    print(f"{rows.shape}: {len(np.unique(rows))} different rows\n{loader.stats()}")
-    server.shutdown()
+        with dw.Loader(
+            range(1000), 10, map=download, worker_context=connect, shuffle=True
+        ) as loader:
+            rows = np.stack(list(loader))
+        print(f"{rows.shape}: {len(np.unique(rows))} different rows\n{loader.stats()}")
+        server.shutdown()
+
+
+if __name__ == "__main__":
+    main()
