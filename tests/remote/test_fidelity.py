@@ -134,7 +134,7 @@ def make_kit():
             return
         for member in [*inside(value), *getattr(value, "__dict__", {}).values()]:
             spoil(member)
-        if isinstance(value, np.void) or isinstance(value, array.array):
+        if isinstance(value, (np.void, array.array)):
             value[0] = 99
         elif hasattr(value, "clear"):
             value.clear()

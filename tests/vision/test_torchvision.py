@@ -26,18 +26,26 @@ def assert_flipped(sample):
         assert sample[name].flatten()[:10].tolist() == [0] * 8 + [1] * 2
 
 
-@pytest.mark.parametrize("stage", ["map", "collate", "transform", "consumer"])
-@pytest.mark.parametrize("kind", ["indexed", "stream"])
-def test_an_image_is_flipped_with_its_mask_and_boxes(kind, stage):
-    flip, scenes = v2.RandomHorizontalFlip(1), [scene(n) for n in range(2)]
+@pytest.mark.parametrize("stage", ["map", "collate", "consumer"])
+@pytest.mark.parametrize("make", [list, iter])
+def test_an_image_is_flipped_with_its_mask_and_boxes(make, stage):
+    flip = v2.RandomHorizontalFlip(1)
     options = {
-        "map": {"map": flip},
-        "collate": {"collate": lambda samples: flip(samples[0])},
-        "transform": {"transform": flip},
+        "map": {"batch_size": 2, "map": flip},
+        "collate": {"batch_size": 2, "collate": lambda samples: flip(samples[0])},
         "consumer": {"device": "cpu"},
     }[stage]
-    batch = dw.Loader(scenes if kind == "indexed" else iter(scenes), 2, **options).get()
+    batch = dw.Loader(make([scene(0), scene(1)]), **options).get()
     assert_flipped(flip(batch) if stage == "consumer" else batch)
+
+
+def test_a_whole_batch_is_flipped_with_its_masks_and_never_without_its_boxes():
+    flip, scenes = v2.RandomHorizontalFlip(1), [scene(0), scene(1)]
+    pairs = [(sample["image"], sample["mask"]) for sample in scenes]
+    for field in dw.Loader(pairs, 2, transform=flip).get():
+        assert field.flatten()[:10].tolist() == [0] * 8 + [1] * 2
+    with pytest.raises(ValueError, match="got 3D"):  # torchvision takes one image's boxes at a time
+        dw.Loader(scenes, 2, transform=flip).get()
 
 
 def test_so_it_is_in_a_worker_process():
