@@ -65,6 +65,7 @@ class Feed:
         self._skips: list[Skip] = []
         self.alerts = epochs.pipeline.recipe.alerts
         self._watch = ThreadWatch(self.alerts, *epochs.pipeline.code_on_threads())
+        self._holds_stopped_work = False
         self._settings_due = True  # until the first read since a start, or in another epoch
 
     def __del__(self) -> None:
@@ -173,13 +174,32 @@ class Feed:
         self._runners.send_settings(pipeline.recipe)
 
     def halt(self) -> None:
-        """Tell the workers to end, without waiting for them."""
-        with self._control:
-            self._crew.dismiss()  # first, so that busy workers stop competing for the lock
-            with self._dispatcher.lock:
-                self._stopped, self.running = True, False
-                self._stops += 1
-                self._meter.stop()
+        """Tell the workers to end, without waiting for them.
+
+        It takes the dispatcher's lock only if few workers are left, as thousands that queue for
+        that lock can keep it waiting for seconds.
+        """
+        token = object()
+        try:
+            self._crew.waiting_stops.add(token)
+            with self._control:
+                self._crew.waiting_stops.discard(token)
+                self._halt()
+        finally:
+            self._crew.waiting_stops.discard(token)
+
+    def _halt(self) -> None:
+        self._crew.dismiss()
+        self._stopped, self.running, self._window = True, False, None
+        self._stops += 1
+        self._meter.stop()
+        for bell in list(self._dispatcher.consumers):
+            bell.put(None)
+        self._free_after_stop()
+
+    def _free_after_stop(self) -> None:
+        self._holds_stopped_work = self._crew.many_are_leaving
+        if not self._holds_stopped_work:
             self._stand_down()
 
     def _stand_down(self) -> None:
@@ -191,6 +211,10 @@ class Feed:
     def wait(self, deadline: float) -> bool:
         """Whether the workers that were told to end did so by `deadline`."""
         stuck = self._crew.wait(deadline)
+        if self._holds_stopped_work:
+            with self._control:
+                if self._stopped:
+                    self._free_after_stop()
         if stuck:
             log.warning("%s: some workers did not stop in time:\n%s", self.name, "\n".join(stuck))
         return not stuck

@@ -25,6 +25,7 @@ from dataworkers.work.recipe import Recipe
 log = logging.getLogger("dataworkers")
 
 _CPU_READING_INTERVAL = 0.005  # the thread's clock is a system call, too dear for every tiny job
+_MANY_WORKERS = 64
 _MOST_REPORTS = 8  # listing a stack takes longer the more threads there are
 
 live_threads: set[threading.Thread] = set()  # of every loader, also of those that were dropped
@@ -272,6 +273,8 @@ class Crew:
         self._reader: ThreadWorker | None = None  # if it has a thread of its own
         self._leaving: list[ThreadWorker | InlineWorker] = []
         self._earlier_cpu_seconds = 0.0
+        # A stop must not wait while another thread starts thousands of workers.
+        self.waiting_stops: set[object] = set()
 
     def hire(self, count: int) -> None:
         """Bring the crew up to `count` threads, or with 0, to the one inline worker."""
@@ -279,7 +282,7 @@ class Crew:
         if not self._on_duty:
             self.dispatcher.forget_dismissed()
         try:
-            while (worker_id := len(self._on_duty)) < max(count, 1):
+            while (worker_id := len(self._on_duty)) < max(count, 1) and not self.waiting_stops:
                 name, runner = f"{prefix}-{worker_id}", self._make_runner(worker_id)
                 if count:
                     worker = ThreadWorker(name, runner, self)
@@ -300,6 +303,10 @@ class Crew:
         except BaseException:
             self.dismiss()
             raise
+
+    @property
+    def many_are_leaving(self) -> bool:
+        return sum(worker.alive for worker in self._leaving) > _MANY_WORKERS
 
     def _start(self, worker: ThreadWorker) -> None:
         self.dispatcher.enrol(worker.seat, worker.seat.reads)

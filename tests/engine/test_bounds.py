@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from support import (
     Items,
+    holding_at,
+    in_thread,
     installed,
     optional,
     run_script,
@@ -123,6 +125,18 @@ def test_a_stop_lists_only_a_few_of_many_stuck_workers(gate, caplog):
     assert not loader.stop(0)
     assert caplog.text.count("is in fetch of item") == 8
     assert "and 32 more" in caplog.text
+
+
+def test_a_stop_of_many_workers_does_not_queue_for_the_lock(gate):
+    loader = dw.Loader(Items(200, holding_at(0, gate)), workers=100)
+    loader.start()
+    wait_until_idle(loader, held=1)
+    with loader._feed._dispatcher.lock:
+        assert in_thread(loader.stop, 0).result(20) is False
+    gate.open()
+    with pytest.raises(dw.Stopped):
+        loader.get()
+    assert list(loader) == list(range(200))
 
 
 def test_a_stuck_worker_does_not_keep_idle_ones_from_ending(gate):
