@@ -18,7 +18,7 @@ from dataworkers.machine import usable_cores
 from dataworkers.sequences.buckets import Buckets
 from dataworkers.sequences.lanes import Lanes
 from dataworkers.sequences.pack import Pack
-from dataworkers.sequences.pad import Pad
+from dataworkers.sequences.pad import Pad, pads_by_itself
 from dataworkers.sources import Chunks, Fetcher, Indexed, Source
 from dataworkers.streams import Stream
 
@@ -145,7 +145,7 @@ class Options:
                 )
             if self.weaves:
                 raise ValueError("Lanes and Pack join the samples themselves; use transform")
-            if self.batch_axes != 0 and not isinstance(self.collate, Pad):
+            if self.batch_axes != 0 and not pads_by_itself(self.collate):
                 raise ValueError("your collate lays the batch out, so leave out batch_axes")
         if self.batch_size is None and self.batching is None:
             if self.collate is not None:

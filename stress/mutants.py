@@ -20,9 +20,9 @@ MUTANTS = {  # the file, the right text and the wrong
         "self._list_skips()\n",
     ),
     "skip the consumer's wake-up at a stop": (
-        "engine/dispatcher.py",
-        "window.behind = behind\n            self.wake_consumers()\n",
-        "window.behind = behind\n",
+        "feed.py",
+        "in list(self._dispatcher.consumers):",
+        "in ():",
     ),
     "save the producer's position": (
         "engine/window.py",
@@ -51,7 +51,11 @@ MUTANTS = {  # the file, the right text and the wrong
         "return np.ndarray(shape, dtype, lease)",
         "return np.ndarray(shape, dtype, block)",
     ),
-    "keep the user's buffer": ("work/recipe.py", "append(nest.snapshot(sample))", "append(sample)"),
+    "keep the user's buffer": (
+        "work/recipe.py",
+        "append(snapshot(self.mapped(",
+        "append((self.mapped(",
+    ),
     "forget a partly delivered chunk": (
         "state.py",
         'Ranges(done)) for place, rows, done in state["parts"]}',

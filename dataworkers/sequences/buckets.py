@@ -19,7 +19,7 @@ from dataworkers.errors import BatchError
 from dataworkers.permutation import random_words
 from dataworkers.scope import Indices
 from dataworkers.sequences import fields
-from dataworkers.sequences.pad import Pad
+from dataworkers.sequences.pad import Pad, pads_by_itself
 
 # Each epoch sorts by length times a random factor of 1 to 1 + _JITTER. More jitter mixes batch
 # mates more, and pads more. Saved states depend on it.
@@ -81,8 +81,9 @@ class Bucketing:
     ) -> None:
         self.buckets = buckets
         self._shuffle = shuffle
-        self._collate = None if isinstance(collate, Pad) else collate
         self._pad = pad = copy.copy(collate) if isinstance(collate, Pad) else Pad()
+        own = pad if isinstance(collate, Pad) else collate
+        self._collate = None if pads_by_itself(own) else own
         if buckets.edges and pad.edges and buckets.edges != pad.edges:
             raise ValueError("Buckets and Pad have different edges; give them to Buckets alone")
         pad.edges = buckets.edges or pad.edges

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -128,3 +128,8 @@ class Pad:
             for number, column in enumerate(columns)
         ]
         return traits.build(structure, fields, origins)
+
+
+def pads_by_itself(collate: object) -> TypeGuard[Pad]:
+    """Whether it is a `Pad` with no `__call__` of the user's, which would have to be called."""
+    return isinstance(collate, Pad) and type(collate).__call__ is Pad.__call__

@@ -18,7 +18,7 @@ from dataworkers.messages import Abandoned, Failure
 from dataworkers.options import Options
 from dataworkers.scope import Scope, Stage
 from dataworkers.sequences.buckets import Bucketing, Buckets
-from dataworkers.sequences.pad import Pad
+from dataworkers.sequences.pad import pads_by_itself
 from dataworkers.settings import Settings
 from dataworkers.sources import Arrays, Chunks, Fetcher, Indexed
 from dataworkers.streams import Stream
@@ -192,7 +192,7 @@ class Recipe:
             scope.seeder.seed(scope, False)
         if self.bucketing is not None:
             return self.bucketing.join(samples, scope.indices, self.axes)
-        if isinstance(self.collate, Pad):
+        if pads_by_itself(self.collate):
             return self.collate._join(samples, scope.indices, self.axes)
         if self.collate is not None:
             return self.collate(samples)

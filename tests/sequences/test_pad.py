@@ -83,3 +83,15 @@ def test_a_list_of_frames_is_pointed_to_an_array():
 
 def test_empty_lists_take_a_float_padding():
     assert np.isnan(dw.Pad(value=float("nan"), edges=[2])([[], []]).values).all()
+
+
+@pytest.mark.parametrize("batches", [{"batch_size": 2}, {"batching": dw.Buckets([2, 1], 4)}])
+def test_a_subclass_that_overrides_the_call_is_called(batches):
+    class Values(dw.Pad):
+        def __call__(self, samples):
+            return super().__call__(samples).values
+
+    (batch,) = dw.Loader([[1, 2], [3]], collate=Values(value=-1), **batches)
+    assert batch.tolist() == [[1, 2], [3, -1]]
+    with pytest.raises(ValueError, match="leave out batch_axes"):
+        dw.Loader([[1, 2], [3]], collate=Values(), batch_axes=1, **batches)
