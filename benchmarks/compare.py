@@ -17,7 +17,7 @@ from contestants import LIBRARIES
 from measure import Run, preload, run_apart
 from workloads import WORKLOADS
 
-from dataworkers.machine import usable_cores
+from dataworkers.environment.machine import usable_cores
 
 Results = dict[tuple[str, str], list[Run]]  # by library and way
 

@@ -1,6 +1,13 @@
 """Feeds models: every row exactly once, reproducible, resumable, never hanging."""
 
-from dataworkers import testing
+from dataworkers import moved, testing
+from dataworkers.batching.buckets import Buckets
+from dataworkers.batching.lanes import Lanes, Window
+from dataworkers.batching.pack import Pack, Packed
+from dataworkers.batching.pad import Pad, Padded
+from dataworkers.coordination.coordinator import Coordinator, global_coordinator
+from dataworkers.coordination.data_input import init_data_input_workers
+from dataworkers.core.scope import Context, context, rng
 from dataworkers.errors import (
     BatchError,
     EndOfData,
@@ -11,19 +18,14 @@ from dataworkers.errors import (
     WorkerError,
 )
 from dataworkers.loader import Info, Loader
-from dataworkers.model.coordinator import Coordinator, global_coordinator
-from dataworkers.model.data_input import init_data_input_workers
-from dataworkers.model.net import Net, load, same_graph, trace
-from dataworkers.model.workspace import Workspace
-from dataworkers.scope import Context, context, rng
-from dataworkers.sequences.buckets import Buckets
-from dataworkers.sequences.lanes import Lanes, Window
-from dataworkers.sequences.pack import Pack, Packed
-from dataworkers.sequences.pad import Pad, Padded
-from dataworkers.sources import Arrays, Chunks, Fetcher
+from dataworkers.nets.net import Net, load, same_graph, trace
+from dataworkers.nets.workspace import Workspace
+from dataworkers.sources.kinds import Arrays, Chunks, Fetcher
 from dataworkers.stats import Skipped, Stats
 
 __version__ = "0.1.0"
+
+moved.register_old_names()
 
 __all__ = [
     "Arrays",

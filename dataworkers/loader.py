@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Self, TypeVar, o
 import numpy as np
 from numpy.typing import NDArray
 
-from dataworkers import lifetime
-from dataworkers.checks import check_flag, seconds, whole_number, word
+from dataworkers.batching.buckets import Buckets
+from dataworkers.batching.lanes import Lanes
+from dataworkers.batching.pack import Pack
+from dataworkers.core.checks import check_flag, seconds, whole_number, word
+from dataworkers.core.results import Batch
+from dataworkers.engine import lifetime
+from dataworkers.engine.controller import Feed
+from dataworkers.engine.pipeline import Pass
 from dataworkers.errors import EndOfData, FetchTimeout, Stopped
-from dataworkers.feed import Feed
-from dataworkers.messages import Batch
 from dataworkers.options import Backend, Last, Options, refuse_keywords
-from dataworkers.pipeline import Pass
-from dataworkers.sequences.buckets import Buckets
-from dataworkers.sequences.lanes import Lanes
-from dataworkers.sequences.pack import Pack
-from dataworkers.sources import classify, kind_of
+from dataworkers.sources.kinds import classify, kind_of
 from dataworkers.stats import Stats
 
 if TYPE_CHECKING:  # a default needs Python 3.13, but every checker has this module

@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dataworkers.assembly import nest
-from dataworkers.checks import check_callable, check_flag, seconds, whole_number, word
+from dataworkers.batching.buckets import Buckets
+from dataworkers.batching.lanes import Lanes
+from dataworkers.batching.pack import Pack
+from dataworkers.batching.pad import Pad, pads_by_itself
+from dataworkers.core.checks import check_callable, check_flag, seconds, whole_number, word
 from dataworkers.device import Mover, mover_for
+from dataworkers.environment.launcher import launcher_shard
+from dataworkers.environment.machine import usable_cores
 from dataworkers.hazards.ranks import check_same_on_every_rank
-from dataworkers.launcher import launcher_shard
-from dataworkers.machine import usable_cores
-from dataworkers.sequences.buckets import Buckets
-from dataworkers.sequences.lanes import Lanes
-from dataworkers.sequences.pack import Pack
-from dataworkers.sequences.pad import Pad, pads_by_itself
-from dataworkers.sources import Chunks, Fetcher, Indexed, Source
-from dataworkers.streams import Stream
+from dataworkers.sources.iteration import Stream
+from dataworkers.sources.kinds import Chunks, Fetcher, Indexed, Source
 
 Last = Literal["keep", "drop", "pad"]
 Backend = Literal["thread", "process", "ray"]

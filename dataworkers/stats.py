@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
-from dataworkers.messages import Skip
+from dataworkers.core.results import Skip
 
 PATIENCE = 10.0  # seconds without data, or with too little, before the first warning
 _MOST_LISTED = 10_000

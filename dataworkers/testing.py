@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.checks import check_callable, whole_number
-from dataworkers.feed import Feed
+from dataworkers.core.checks import check_callable, whole_number
+from dataworkers.engine.controller import Feed
 from dataworkers.hazards.switching import switching_threads
 from dataworkers.loader import Info, Loader
 

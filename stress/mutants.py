@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-TESTS = ["tests/plan", "tests/test_state.py", "tests/assembly", "tests/engine"]
+TESTS = ["tests/sources", "tests/batching/test_fixed.py", "tests/assembly", "tests/engine"]
 
 MUTANTS = {  # the file, the right text and the wrong
     "drop the last rows": ("engine/window.py", "            self.grouper.end()\n", ""),

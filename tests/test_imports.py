@@ -4,29 +4,18 @@ import ast
 
 from support import ROOT
 
+PACKAGE = ROOT / "dataworkers"
+
 LAYERS = [
-    "errors", "checks", "scope", "messages", "position", "permutation", "launcher", "machine",
-    "settings", "global_generators", "assembly", "hazards", "streams", "sources",
-    "device", "sequences", "options", "work", "plan", "engine", "pipeline", "state",
-    "stats", "epochs", "tuning", "remote", "lifetime",
-    "feed", "loader", "testing", "tracing", "planning",
-    "model", "caffe2", "torch", "keras", "__init__",
+    "errors", "core", "environment", "assembly", "hazards", "device", "batching", "options", "work",
+    "sources", "stats", "executors", "tuning", "engine", "loader", "testing", "nets",
+    "coordination", "caffe2", "torch", "keras", "moved", "__init__",
 ]  # fmt: skip
-THREADLESS = {
-    "position",
-    "permutation",
-    "assembly",
-    "sequences",
-    "work",
-    "plan",
-    "pipeline",
-    "state",
-    "epochs",
-}
+THREADLESS = {"assembly", "batching", "work", "sources"}
 
 
-def imports():
-    for path in (ROOT / "dataworkers").rglob("*.py"):
+def imports(paths=None):
+    for path in paths or PACKAGE.rglob("*.py"):
         layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
@@ -50,9 +39,6 @@ def test_pure_logic_knows_nothing_of_threads():
 
 
 def test_traced_nets_know_nothing_of_the_engine():
-    used = {
-        name.split(".")[1]
-        for layer, name in imports()
-        if layer in ("tracing", "planning") and name.startswith("dataworkers.")
-    }
-    assert used == {"tracing", "planning", "assembly", "errors", "scope"}
+    paths = [*(PACKAGE / "nets").rglob("*.py")]
+    used = {name.split(".")[1] for _, name in imports(paths) if name.startswith("dataworkers.")}
+    assert used == {"nets", "assembly", "errors", "core"}

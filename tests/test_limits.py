@@ -2,7 +2,7 @@ import pytest
 from support import run_script, source_of
 
 import dataworkers as dw
-from dataworkers import state
+from dataworkers.engine import state
 
 
 def nested(depth):

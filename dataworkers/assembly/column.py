@@ -13,8 +13,8 @@ from dataworkers.assembly import nest
 from dataworkers.assembly.axes import stacking_axis
 from dataworkers.assembly.kinds import is_dense
 from dataworkers.assembly.memory import LARGE, aligned_empty
+from dataworkers.core.scope import Indices
 from dataworkers.errors import BatchError
-from dataworkers.scope import Indices
 
 EXACT_IN_FLOAT64 = 2**53
 UNEVEN_LISTS = (

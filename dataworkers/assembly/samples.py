@@ -8,8 +8,8 @@ from typing import Any
 from dataworkers.assembly import nest, traits
 from dataworkers.assembly.axes import axis_per_field
 from dataworkers.assembly.column import UNEVEN_LISTS, Column, stack
+from dataworkers.core.scope import Indices
 from dataworkers.errors import BatchError
-from dataworkers.scope import Indices
 
 
 def columns_of(samples: Sequence[Any], indices: Indices) -> tuple[nest.Structure, list[Column]]:

@@ -22,7 +22,7 @@ from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
 from dataworkers.assembly.sizes import size_of
 from dataworkers.assembly.traits import traits_of
-from dataworkers.scope import Indices
+from dataworkers.core.scope import Indices
 
 _SMALL_ARRAY = 1024  # bytes; up to here, joining bytes beats assigning rows
 _NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from types import SimpleNamespace
 
-from dataworkers.model import net
-from dataworkers.model.names import name_scope as NameScope
+from dataworkers.nets import net
+from dataworkers.nets.names import name_scope as NameScope
 
 __all__ = ["NameScope", "Net"]
 

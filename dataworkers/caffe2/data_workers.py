@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dataworkers import lifetime
-from dataworkers.checks import check_callable
+from dataworkers.coordination import coordinator, data_input
+from dataworkers.core.checks import check_callable
+from dataworkers.engine import lifetime
 from dataworkers.loader import Loader
-from dataworkers.model import coordinator, data_input
 
 __all__ = ["global_coordinator", "init_data_input_workers"]
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from dataworkers.checks import check_callable
-from dataworkers.engine.crew import join_by
-from dataworkers.model.coordinator import Coordinator, Member
-from dataworkers.model.data_input import InitFun, WorkerIds, checked_threads
-from dataworkers.model.reporter import Reporter, Totals, checked_loggers
+from dataworkers.coordination.coordinator import Coordinator, Member
+from dataworkers.coordination.data_input import InitFun, WorkerIds, checked_threads
+from dataworkers.coordination.reporter import Reporter, Totals, checked_loggers
+from dataworkers.core.checks import check_callable
+from dataworkers.engine.workers import join_by
 
 __all__ = ["global_coordinator", "init_workers"]
 

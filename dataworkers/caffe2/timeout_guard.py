@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dataworkers.checks import seconds as checked_seconds
+from dataworkers.core.checks import seconds as checked_seconds
 
 __all__ = ["CompleteInTimeOrDie", "EuthanizeIfNecessary"]
 

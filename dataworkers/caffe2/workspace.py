@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dataworkers.assembly.copies import snapshot
-from dataworkers.checks import whole_number
-from dataworkers.model.coordinator import net_of
-from dataworkers.model.net import Net
-from dataworkers.model.workspace import Workspace
+from dataworkers.coordination.coordinator import net_of
+from dataworkers.core.checks import whole_number
+from dataworkers.nets.net import Net
+from dataworkers.nets.workspace import Workspace
 
 __all__ = [
     "Blobs", "CreateNet", "FeedBlob", "FetchBlob", "HasBlob", "ResetWorkspace", "RunNet",

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dataworkers.messages import Failure, Fetched, Skip
-from dataworkers.position import ENDLESS
+from dataworkers.core.position import ENDLESS
+from dataworkers.core.results import Failure, Fetched, Skip
 
 
 class Line:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from dataworkers.scope import Scope
+from dataworkers.core.scope import Scope
 
 if TYPE_CHECKING:
-    from dataworkers.engine.window import Ticket, Window
+    from dataworkers.engine.buffer import Ticket, Window
 
 # A thread sleeps on a bell of its own, outside the lock. Unlike Condition.wait, that is safe
 # against Ctrl-C at any point, and ringing takes no lock, so a finaliser may do it. A spare ring

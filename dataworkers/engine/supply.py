@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dataworkers.core.position import Ranges
+from dataworkers.core.results import Failure, Fetched, Hints, Job, Plan, Planned, Ready
+from dataworkers.core.scope import Scope
 from dataworkers.engine.seat import Seat
-from dataworkers.messages import Failure, Fetched, Hints, Job, Plan, Planned, Ready
-from dataworkers.position import Ranges
-from dataworkers.scope import Scope
 from dataworkers.work.samples import FetchBatch, FetchSamples, GatherRun
 
 _WORTH_A_CROSSING = 0.001  # seconds of work beside which handing it to a thread costs little

@@ -6,7 +6,7 @@ import os
 import threading
 from typing import Any
 
-from dataworkers.engine.window import Ticket
+from dataworkers.engine.buffer import Ticket
 
 _MOST_EVENTS = 1_000_000
 _STAGES = ("assemble", "fetch", "read")

@@ -14,8 +14,8 @@ from dataworkers.assembly import nest
 from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.copies import is_copied
 from dataworkers.assembly.kinds import attributes, is_dense
+from dataworkers.core.scope import Scope
 from dataworkers.hazards.alerts import Alerts
-from dataworkers.scope import Scope
 
 _MOST_NOTED = 64
 _SIGHTINGS_TO_TRUST = 3

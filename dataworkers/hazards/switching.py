@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from dataworkers.scope import Stage, current
+from dataworkers.core.scope import Stage, current
 
 _MOST_PAUSES = 20_000  # after these, code runs at its own speed again
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataworkers import global_generators
+from dataworkers.environment import global_generators
 from dataworkers.hazards.alerts import Alerts
 from dataworkers.hazards.reach import find_unsafe
 

@@ -11,10 +11,10 @@ from typing import Any, Self
 import torch
 from torch.utils.data import IterableDataset
 
+from dataworkers.core.permutation import Use, make_key
+from dataworkers.core.position import Ranges
 from dataworkers.hazards.threads import draws_message
 from dataworkers.loader import Loader
-from dataworkers.permutation import Use, make_key
-from dataworkers.position import Ranges
 from dataworkers.torch import progress as draws
 from dataworkers.torch import tasks, workers
 from dataworkers.torch.progress import Progress

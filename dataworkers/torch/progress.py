@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from dataworkers import state as state_format
+from dataworkers.core.position import Ranges
+from dataworkers.engine import state as state_format
 from dataworkers.errors import StateError
-from dataworkers.position import Ranges
 
 Draws = list[bytes | None]  # the global generator's state if the order uses it, then the others'
 

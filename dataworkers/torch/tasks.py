@@ -14,8 +14,8 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.kinds import is_dense
+from dataworkers.core.position import Ranges
 from dataworkers.errors import StateError
-from dataworkers.position import Ranges
 from dataworkers.torch import workers
 from dataworkers.torch.work import Task, as_indices
 

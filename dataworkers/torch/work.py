@@ -14,10 +14,10 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from dataworkers.assembly.kinds import Internal
 from dataworkers.assembly.memory import Recycler
+from dataworkers.core.permutation import Use, make_key
+from dataworkers.core.results import Abandoned
+from dataworkers.core.scope import Scope, Stage, current
 from dataworkers.device import Mover
-from dataworkers.messages import Abandoned
-from dataworkers.permutation import Use, make_key
-from dataworkers.scope import Scope, Stage, current
 from dataworkers.torch import collate, workers
 
 
@@ -118,7 +118,7 @@ class Work:
 
 
 def _memory_of_worker() -> Recycler:
-    from dataworkers.remote import host
+    from dataworkers.executors import host
 
     return host.batch_memory or Recycler()
 

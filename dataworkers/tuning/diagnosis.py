@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from dataworkers.options import Options
-from dataworkers.streams import Stream
+from dataworkers.sources.iteration import Stream
 from dataworkers.tuning.span import Span
 from dataworkers.tuning.tuner import most_workers
 

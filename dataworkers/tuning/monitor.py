@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 import time
 
-from dataworkers.engine.crew import Crew
-from dataworkers.engine.dispatcher import HAS_GIL
-from dataworkers.machine import usable_cores
+from dataworkers.engine.scheduler import HAS_GIL
+from dataworkers.engine.workers import Crew
+from dataworkers.environment.machine import usable_cores
 from dataworkers.options import Options
 from dataworkers.stats import Meter, Stats
 from dataworkers.tuning.diagnosis import diagnose

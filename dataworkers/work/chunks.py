@@ -11,12 +11,12 @@ from dataworkers.assembly import chunk as chunks
 from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.chunk import Chunk
 from dataworkers.assembly.copies import snapshot
-from dataworkers.assembly.rebatch import Piece, cover_rows, traits_in
 from dataworkers.assembly.sizes import size_of
+from dataworkers.batching.fixed import Piece, cover_rows, traits_in
+from dataworkers.core.results import Batch, Coverage, Empty, Failure, Fetched, Skip
+from dataworkers.core.scope import Scope, Stage
 from dataworkers.errors import BatchError, EndOfData, StateError
-from dataworkers.messages import Batch, Coverage, Empty, Failure, Fetched, Skip
-from dataworkers.scope import Scope, Stage
-from dataworkers.work.recipe import Recipe
+from dataworkers.work.user_code import Recipe
 
 
 @dataclass(slots=True)

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly.copies import snapshot
-from dataworkers.assembly.rebatch import Piece, Samples
 from dataworkers.assembly.sizes import size_of
-from dataworkers.messages import Batch, Coverage, Failure, Fetched, Job, Ready, Skip
-from dataworkers.scope import Scope, Stage
-from dataworkers.sequences.strands import measured
-from dataworkers.work.recipe import Recipe
+from dataworkers.batching.fixed import Piece, Samples
+from dataworkers.batching.strands import measured
+from dataworkers.core.results import Batch, Coverage, Failure, Fetched, Job, Ready, Skip
+from dataworkers.core.scope import Scope, Stage
+from dataworkers.work.user_code import Recipe
 
 _FETCH, _COLLATE = Stage.FETCH, Stage.COLLATE
 

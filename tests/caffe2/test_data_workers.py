@@ -9,7 +9,7 @@ from support import counting_fetcher, in_thread, until, wait_until_idle, worker_
 import dataworkers as dw
 from dataworkers.caffe2 import core, data_workers, model_helper, workspace
 from dataworkers.caffe2.data_workers import global_coordinator, init_data_input_workers
-from dataworkers.model import reporter
+from dataworkers.coordination import reporter
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import pytest
 from support import KINDS, Items, failing_at, holding_at, lists, rows, source_of, wait_until_idle
 
 import dataworkers as dw
-from dataworkers import feed, stats
+from dataworkers import stats
+from dataworkers.engine import controller as feed
 
 STAGES = [(kind, stage) for kind in KINDS for stage in ("source", "map", "transform")]
 STAGES += [("indexed", "collate"), ("stream", "collate")]

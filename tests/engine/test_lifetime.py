@@ -319,7 +319,7 @@ def test_a_lock_that_ctrl_c_left_held_is_given_back():
 
 
 def test_a_stop_wakes_the_consumer_rather_than_leave_it_to_its_timer(gate, monkeypatch):
-    monkeypatch.setattr("dataworkers.feed.sleep", lambda bell, seconds: bell.get())
+    monkeypatch.setattr("dataworkers.engine.controller.sleep", lambda bell, seconds: bell.get())
     loader = dw.Loader(Items(2, holding_at(0, gate)), workers=1)
     read = in_thread(loader.get)
     gate.wait_for()

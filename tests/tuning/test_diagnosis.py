@@ -11,7 +11,7 @@ from support import Items, holding_at, in_thread, until, wait_until_blocked, wai
 
 import dataworkers as dw
 from dataworkers import stats
-from dataworkers.engine.dispatcher import HAS_GIL
+from dataworkers.engine.scheduler import HAS_GIL
 
 
 def settled(loader, expected, step=lambda: None):
@@ -75,7 +75,7 @@ def test_the_hunger_warning_comes_ever_more_rarely():
 
 
 def test_a_long_wait_is_logged_with_its_item(gate, caplog, monkeypatch):
-    monkeypatch.setattr("dataworkers.feed.PATIENCE", 0.01)
+    monkeypatch.setattr("dataworkers.engine.controller.PATIENCE", 0.01)
     with caplog.at_level(logging.WARNING, "dataworkers"):
         batch = in_thread(dw.Loader(Items(4, holding_at(0, gate)), 1, workers=1).get)
         until(lambda: "waiting for fetch of item 0" in caplog.text)

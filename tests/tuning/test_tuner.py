@@ -6,7 +6,7 @@ import pytest
 from support import PATIENCE, Items, rows, source_of
 
 import dataworkers as dw
-from dataworkers.machine import usable_cores
+from dataworkers.environment.machine import usable_cores
 from dataworkers.tuning.span import Span
 from dataworkers.tuning.tuner import Tuner, most_workers
 

@@ -1,0 +1,143 @@
+"""What counts as a sequence in a sample, and how sequences are written into one array."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.column import (
+    Column,
+    as_arrays,
+    is_empty_list,
+    refuse_sparse,
+    widest_dtype,
+)
+from dataworkers.assembly.memory import aligned_empty
+from dataworkers.core.checks import whole_number
+from dataworkers.errors import BatchError
+
+TooLong = Literal["error", "alone", "skip", "cut"]
+
+NOT_A_SEQUENCE = (
+    "a sequence is an array or a list of numbers; for text, use np.frombuffer(text.encode(), "
+    "np.uint8) or a tokeniser"
+)
+
+
+def is_sequence(value: Any) -> bool:
+    if nest.is_array(value):
+        return bool(value.ndim)
+    return type(value) is list and nest.holds_numbers(value)
+
+
+def check_too_long(too_long: Any) -> None:
+    if not isinstance(too_long, str) or too_long not in ("error", "alone", "skip", "cut"):
+        raise ValueError(f'too_long must be "error", "alone", "skip" or "cut", not {too_long!r}')
+
+
+def too_long_error(index: int, length: int, limit: int, bound: str) -> BatchError:
+    return BatchError(
+        f"item {index} has length {length}, but {bound} allows {limit}; raise that, or pass "
+        'too_long="cut", "skip" or "alone"'
+    )
+
+
+def checked_edges(edges: Any) -> tuple[int, ...] | None:
+    if edges is None:
+        return None
+    wanted = f"edges must be lengths in rising order, such as (32, 64, 128), not {edges!r}"
+    if not isinstance(edges, Iterable):
+        raise TypeError(wanted)
+    numbers = tuple(whole_number("each of edges", edge, 1) for edge in edges)
+    if not numbers or list(numbers) != sorted(set(numbers)):
+        raise ValueError(wanted)
+    return numbers
+
+
+def sequences_in(column: Column, padding: Any = 0) -> list[Any] | None:
+    """A field's values as arrays that differ only in length, or None if it holds no sequences."""
+    if all(map(is_empty_list, column.values)):  # a list most often holds tokens
+        return [np.zeros(0, np.float64 if type(padding) is float else np.int64)] * len(
+            column.values
+        )
+    if not any(is_sequence(value) and not is_empty_list(value) for value in column.values):
+        return None
+    for value in column.values:
+        refuse_sparse(value, column.path)
+    arrays = as_arrays(column)
+    assert arrays is not None
+    model = next(row for row, array in enumerate(arrays) if array.ndim)
+    for row, array in enumerate(arrays):
+        if not array.ndim or array.shape[1:] != arrays[model].shape[1:]:
+            column.refuse(
+                (model, row),
+                f"has shape {tuple(arrays[model].shape)}",
+                str(tuple(array.shape)),
+                "only axis 0, the time axis, may differ",
+            )
+    return arrays
+
+
+def time_major(axis: int, path: tuple[Any, ...]) -> bool:
+    if axis not in (0, 1):
+        raise BatchError(
+            f"the batch axis of {nest.name_field(path)}, a sequence, must be 0 (batch-major) or 1 "
+            f"(time-major), not {axis}"
+        )
+    return axis == 1
+
+
+def lay_out(
+    arrays: Sequence[Any],
+    starts: Iterable[tuple[int, int]],
+    shape: tuple[int, int],
+    swapped: bool,
+    value: Any,
+    path: tuple[Any, ...],
+) -> Any:
+    """`shape` (rows, steps) of `value`, with each array written from its (row, step) on."""
+    model = arrays[0]
+    full = (*(shape[::-1] if swapped else shape), *model.shape[1:])
+    if isinstance(model, np.ndarray):
+        out = aligned_empty(full, widest_dtype(arrays))
+        out[...] = np.zeros((), out.dtype)
+    else:
+        out = model.new_zeros(full)
+    if value != 0:
+        out[...] = _checked_fill(value, out, path)
+    by_row = out.swapaxes(0, 1) if swapped else out
+    for array, (row, step) in zip(arrays, starts, strict=True):
+        by_row[row, step : step + len(array)] = array
+    return out
+
+
+def _checked_fill(value: Any, out: Any, path: tuple[Any, ...]) -> Any:
+    probe = np.zeros(1, out.dtype) if isinstance(out, np.ndarray) else out.new_zeros(1)
+    try:
+        with np.errstate(all="ignore"):
+            probe[0] = value
+        held = probe.item()
+        # A float may be rounded, as any constant is, but not to infinity.
+        rounded = isinstance(held, (float, complex)) and np.isfinite(held) == np.isfinite(value)
+        if held == value or rounded:
+            return value
+    except (OverflowError, ValueError, TypeError, RuntimeError):
+        pass
+    raise BatchError(
+        f"{nest.name_field(path)} has dtype {out.dtype}, which cannot hold the padding value "
+        f"{value!r}; cast the field, or choose another value"
+    )
+
+
+def oriented(by_row: NDArray[Any], swapped: bool, like: Any) -> Any:
+    """An array that goes with the values `like`: laid out as they are, and a tensor if they are."""
+    array = np.ascontiguousarray(by_row.T) if swapped else by_row
+    if isinstance(like, np.ndarray):
+        return array
+    import torch
+
+    return torch.from_numpy(array)

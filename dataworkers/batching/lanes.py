@@ -1,0 +1,134 @@
+"""`Lanes`: windows for stateful RNNs, in which each row continues from the batch before."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataworkers.assembly.column import Column, stack
+from dataworkers.assembly.sizes import size_of
+from dataworkers.batching.fields import oriented
+from dataworkers.batching.fixed import Piece
+from dataworkers.batching.strands import Strand, strands_of, weave
+from dataworkers.core.checks import whole_number
+from dataworkers.core.results import Batch, Coverage, Grouper
+from dataworkers.core.scope import Scope, Stage
+from dataworkers.errors import StateError
+
+
+class Window(NamedTuple):
+    """A batch of `Lanes`. With `batch_axes=1`, sequences and `mask` are [steps, rows, ...]."""
+
+    values: Any
+    """In the samples' structure: sequences as [rows, steps, ...], other fields one for each row."""
+    mask: Any
+    """[rows, steps], true where a value is real."""
+    reset: Any
+    """[rows], true where a new sequence starts, so the RNN's state must be zeroed."""
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Windows of `steps` from `rows` sequences at once. Row r continues row r of the batch before.
+
+    A sequence starts at a window's start, and is never split across rows.
+    """
+
+    rows: int
+    steps: int
+
+    def __post_init__(self) -> None:
+        for name in ("rows", "steps"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+
+
+Lane = tuple[Strand, int] | None  # its sequence and the next step of that, or None if it is free
+
+
+class LaneCutter(Grouper):
+    """Gives each free lane the next sequence. Its `carry` is each lane's place and step."""
+
+    def __init__(self, lanes: Lanes, epoch: int, carry: Any) -> None:
+        self._steps = lanes.steps
+        self._epoch = epoch
+        self._lanes: list[Lane] = [None] * lanes.rows
+        self._queue: deque[Strand] = deque()
+        # After a resume, the sequences that were under way must come back to their own lanes.
+        self._reserved = {lane[0]: (row, lane[1]) for row, lane in enumerate(carry or ()) if lane}
+        self._ended = False
+
+    def add(self, entry: Piece) -> None:
+        for strand in strands_of(entry):
+            if strand.place not in self._reserved:
+                self._queue.append(strand)
+                continue
+            row, step = self._reserved[strand.place]
+            if strand.length <= step:
+                raise StateError(
+                    f"item {strand.item} has length {strand.length}, but the state was at its step "
+                    f"{step}; resume from the same data"
+                )
+            self._lanes[row] = (strand, step)
+            del self._reserved[strand.place]
+
+    def skip(self, place: int | None) -> None:
+        self._reserved.pop(place, None)
+
+    def end(self) -> None:
+        if self._reserved:
+            raise StateError("a sequence that the state was in is gone; resume from the same data")
+        self._ended = True
+
+    def cut(self) -> FinishWindow | None:
+        if self._reserved:
+            return None
+        lanes = self._lanes
+        for row, lane in enumerate(lanes):
+            if lane is None and self._queue:
+                lanes[row] = (self._queue.popleft(), 0)
+        if not (any(lanes) if self._ended else all(lanes)):
+            return None
+        coverage = Coverage()
+        self._lanes = [None] * len(lanes)
+        for row, lane in enumerate(lanes):
+            if lane is not None:
+                strand, step = lane[0], lane[1] + self._steps
+                strand.cover(coverage, whole=step >= strand.length)
+                self._lanes[row] = (strand, step) if step < strand.length else None
+        coverage.carry = [lane and [lane[0].place, lane[1]] for lane in self._lanes]
+        return FinishWindow(self._epoch, lanes, self._steps, coverage)
+
+
+@dataclass(slots=True)
+class FinishWindow:
+    epoch: int
+    lanes: list[Lane]
+    steps: int
+    coverage: Coverage
+
+    def run(self, recipe: Any, scope: Scope) -> Batch:
+        rows = len(self.lanes)
+        busy = {row: lane for row, lane in enumerate(self.lanes) if lane is not None}
+        items = [strand.item for strand, _ in busy.values()]
+        leader, offset = next(iter(busy.values()))
+        scope.begin(self.epoch, Stage.COLLATE, (leader.place,), items, offset=offset)
+
+        def one_for_each_row(column: Column) -> Any:
+            numbers = {row: number for number, row in enumerate(busy)}
+            picks = [numbers.get(row, 0) for row in range(rows)]  # a free lane repeats a busy one
+            values = [column.values[pick] for pick in picks]
+            return stack(Column(column.path, values, [items[pick] for pick in picks]), 0)
+
+        samples = [strand.stretch(step, step + self.steps) for strand, step in busy.values()]
+        starts = [(row, 0) for row in busy]
+        woven = weave(samples, items, starts, (rows, self.steps), recipe.axes, one_for_each_row)
+        left = np.array([lane[0].length - lane[1] if lane else 0 for lane in self.lanes])
+        reset = np.array([lane is not None and not lane[1] for lane in self.lanes])
+        mask = oriented(np.arange(self.steps) < left[:, None], woven.swapped, woven.first)
+        window = Window(woven.values, mask, oriented(reset, False, woven.first))
+        value = recipe.transformed(scope, window)
+        indices = [lane[0].item if lane else -1 for lane in self.lanes]
+        return Batch(value, len(busy), rows, indices, size_of(value), self.coverage)

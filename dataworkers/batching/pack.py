@@ -1,0 +1,176 @@
+"""`Pack`: several whole sequences in each row."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataworkers.assembly.column import Column, stack
+from dataworkers.assembly.sizes import size_of
+from dataworkers.batching import fields
+from dataworkers.batching.fixed import Piece
+from dataworkers.batching.strands import Strand, strands_of, weave
+from dataworkers.core.checks import whole_number
+from dataworkers.core.results import Batch, Coverage, Grouper
+from dataworkers.core.scope import Scope, Stage
+
+# How far ahead to look for a sequence that fits. Saved states depend on these.
+_POOL_BATCHES, _POOL_ROWS = 2, 64
+
+
+class Packed(NamedTuple):
+    """A batch of `Pack`. With `batch_axes=1`, [rows, length] becomes [length, rows]."""
+
+    values: Any
+    """In the samples' structure: sequences as [rows, length, ...]. Any other field is indexed
+    [row][segment - 1], as `info.indices` is."""
+    segments: Any
+    """[rows, length]: which sequence of its row a cell belongs to, from 1. 0 is padding."""
+    positions: Any
+    """[rows, length]: a cell's step within its sequence."""
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Batches of `rows` rows of `length` steps, each filled with whole sequences.
+
+    A sequence that cannot fit is an "error", goes "alone" into a batch of one longer row, is left
+    out ("skip") or is "cut".
+    """
+
+    rows: int
+    length: int
+    too_long: fields.TooLong = "error"
+
+    def __post_init__(self) -> None:
+        for name in ("rows", "length"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+        fields.check_too_long(self.too_long)
+
+
+class Packer(Grouper):
+    """Starts each row with the oldest sequence, and fills it with the longest that still fit.
+
+    The pool to choose from is always the shortest run of undelivered sequences that has enough
+    steps. So the next batch depends only on what has been delivered, and a state needs no more.
+    """
+
+    def __init__(self, pack: Pack, epoch: int, last: str) -> None:
+        self._pack = pack
+        self._epoch = epoch
+        self._last = last
+        self._queue: deque[Strand] = deque()
+        self._pool: OrderedDict[int, Strand] = OrderedDict()  # by place, oldest first
+        self._by_length: list[tuple[int, int]] = []  # length and -place, sorted
+        self._lacking = max(_POOL_BATCHES * pack.rows, _POOL_ROWS) * pack.length
+        self._coverage = Coverage()
+        self._dropped = 0
+        self._ended = False
+
+    def add(self, entry: Piece) -> None:
+        pack = self._pack
+        for strand in strands_of(entry):
+            if strand.length > pack.length and pack.too_long == "error":
+                raise fields.too_long_error(
+                    strand.item, strand.length, pack.length, "Pack's length"
+                )
+            self._queue.append(strand)
+
+    def end(self) -> None:
+        self._ended = True
+
+    @property
+    def dropped_rows(self) -> int:
+        return self._dropped + self._coverage.dropped_rows
+
+    def cut(self) -> FinishPack | None:
+        pack = self._pack
+        while self._lacking > 0 and self._queue:
+            strand = self._queue.popleft()
+            if strand.length <= pack.length or pack.too_long == "cut":
+                self._admit(strand._replace(length=min(strand.length, pack.length)))
+            elif pack.too_long == "alone":
+                return self._finish([[strand]], 1, strand.length)
+            else:
+                strand.cover(self._coverage)
+                self._coverage.dropped_rows += 1
+        if not self._pool or (self._lacking > 0 and not self._ended):
+            return None
+        rows: list[list[Strand]] = []
+        while self._pool and len(rows) < pack.rows:
+            rows.append(self._fill_row())
+        if len(rows) < pack.rows and self._last == "drop":
+            self._dropped += sum(map(len, rows))
+            return None
+        return self._finish(rows, pack.rows if self._last == "pad" else len(rows), pack.length)
+
+    def _admit(self, strand: Strand) -> None:
+        self._pool[strand.place] = strand
+        bisect.insort(self._by_length, (strand.length, -strand.place))
+        self._lacking -= max(strand.length, 1)
+
+    def _fill_row(self) -> list[Strand]:
+        oldest = next(iter(self._pool.values()))
+        at = bisect.bisect_left(self._by_length, (oldest.length, -oldest.place))
+        row, room = [], self._pack.length
+        while at >= 0:
+            strand = self._pool.pop(-self._by_length.pop(at)[1])
+            self._lacking += max(strand.length, 1)
+            row.append(strand)
+            room -= max(strand.length, 1)  # as in the pool, which so never runs dry early
+            at = bisect.bisect_left(self._by_length, (room + 1,)) - 1 if room else -1
+        # Empty sequences go last, so that the segments that have cells count from 1 with no gap.
+        return sorted(row, key=lambda strand: not strand.length)
+
+    def _finish(self, rows: list[list[Strand]], slots: int, length: int) -> FinishPack:
+        coverage, self._coverage = self._coverage, Coverage()
+        for row in rows:
+            for strand in row:
+                strand.cover(coverage)
+        return FinishPack(self._epoch, rows + [[]] * (slots - len(rows)), length, coverage)
+
+
+@dataclass(slots=True)
+class FinishPack:
+    epoch: int
+    rows: list[list[Strand]]
+    length: int
+    coverage: Coverage
+
+    def run(self, recipe: Any, scope: Scope) -> Batch:
+        strands = [strand for row in self.rows for strand in row]
+        items = [strand.item for strand in strands]
+        scope.begin(self.epoch, Stage.COLLATE, (strands[0].place,), items)
+        shape = (len(self.rows), self.length)
+        segments, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        indices = np.full((len(self.rows), max(map(len, self.rows))), -1, np.int64)
+        steps = np.arange(self.length)
+        starts = []
+        for number, row in enumerate(self.rows):
+            step = 0
+            for segment, strand in enumerate(row):
+                starts.append((number, step))
+                indices[number, segment] = strand.item
+                segments[number, step : step + strand.length] = segment + 1
+                positions[number, step : step + strand.length] = steps[: strand.length]
+                step += strand.length
+
+        def one_for_each_segment(column: Column) -> Any:
+            values = stack(column, 0)
+            edges = np.cumsum([0, *map(len, self.rows)]).tolist()
+            by_row = [values[start:stop] for start, stop in itertools.pairwise(edges)]
+            if type(values) is list:
+                return by_row
+            firsts = [(row, 0) for row in range(len(by_row))]
+            return fields.lay_out(by_row, firsts, indices.shape, False, 0, column.path)
+
+        samples = [strand.stretch(0, self.length) for strand in strands]
+        woven = weave(samples, items, starts, shape, recipe.axes, one_for_each_segment)
+        beside = [fields.oriented(a, woven.swapped, woven.first) for a in (segments, positions)]
+        value = recipe.transformed(scope, Packed(woven.values, *beside))
+        return Batch(value, len(strands), indices.size, indices, size_of(value), self.coverage)

@@ -1,0 +1,98 @@
+"""Keeps track of everything that has workers, to stop it at exit and reset it after a fork."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Protocol
+
+from dataworkers.core.results import Abandoned
+from dataworkers.engine.workers import join_by, live_threads
+from dataworkers.stats import Stats
+
+_EXIT_SECONDS, _MOST_SECONDS_FOR_NATIVE_CODE = 1.0, 5.0
+
+
+class Stoppable(Protocol):
+    def halt(self) -> None:
+        """Tell the workers to end, without waiting for them."""
+
+    def wait(self, deadline: float) -> bool:
+        """Whether they ended by `deadline`, on the monotonic clock."""
+
+
+class Tracked(Stoppable, Protocol):
+    name: str
+    running: bool
+
+    def stats(self) -> Stats: ...
+
+    def after_fork(self) -> object: ...
+
+
+_lock = threading.RLock()
+_tracked: weakref.WeakKeyDictionary[Tracked, None] = weakref.WeakKeyDictionary()  # an ordered set
+# Never freed: that would run the parent's clean-up, on files that the two processes share.
+_inherited: list[object] = []
+
+
+def register(feed: Tracked) -> None:
+    with _lock:
+        _tracked[feed] = None
+
+
+def running() -> list[Tracked]:
+    with _lock:
+        return [feed for feed in list(_tracked) if feed.running]
+
+
+def stop_all(things: Iterable[Stoppable], timeout: float) -> bool:
+    """Stop them within one deadline, and say whether every worker ended."""
+    deadline = time.monotonic() + timeout
+    things = list(things)
+    for thing in things:
+        thing.halt()
+    ended = [thing.wait(deadline) for thing in things]
+    return all(ended)
+
+
+def _stop_at_exit() -> None:
+    deadline = time.monotonic() + _EXIT_SECONDS
+    stop_all(running(), _EXIT_SECONDS)
+    _end_computing_threads(deadline)
+
+
+def _end_computing_threads(patient_until: float) -> None:
+    """Python ends a thread that returns from native code during the exit, which aborts in torch.
+
+    So each is made to leave user code at its next line, and is waited for while it computes. One
+    that is blocked uses no CPU, and is left where it is.
+    """
+    deadline, interrupted = patient_until + _MOST_SECONDS_FOR_NATIVE_CODE, False
+    while (threads := list(live_threads)) and (now := time.monotonic()) < deadline:
+        if now >= patient_until and not interrupted:
+            interrupted = True
+            for thread in threads:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Abandoned)
+                )
+        cpu_before = time.process_time()
+        if not join_by(threads[0], now + 0.1) and time.process_time() - cpu_before < 0.002:
+            return
+
+
+def _reset_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    live_threads.clear()
+    _inherited.extend([feed.after_fork() for feed in list(_tracked)])
+
+
+atexit.register(_stop_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_in_child)

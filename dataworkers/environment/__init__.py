@@ -1,0 +1,1 @@
+"""What surrounds a loader: the machine, the launcher, and the caller's settings and generators."""

@@ -1,0 +1,1 @@
+"""Where a worker's tasks run: on its own thread, in a process, or on Ray."""

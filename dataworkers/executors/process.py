@@ -1,0 +1,193 @@
+"""A worker process on this machine.
+
+It is a new interpreter, so it is safe to start from a process that has threads. It does not
+import the main script, so that needs no guard.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dataworkers.core.scope import Stage
+from dataworkers.executors import channel as board
+from dataworkers.executors import memory_file, wire
+from dataworkers.executors.arena import Borrower
+from dataworkers.executors.channel import Channel
+from dataworkers.executors.relay import Lost, Setup
+from dataworkers.executors.shipment import Outbox, Shipment
+from dataworkers.executors.surroundings import environment
+
+_PROGRAM = """\
+import sys
+*numbers, folders = map(int, sys.argv[1].split())
+sys.path[:], sys.argv[:] = sys.argv[2 : 2 + folders], sys.argv[2 + folders :]
+from dataworkers.executors.child import main
+main(*numbers)"""
+
+
+class ProcessLink:
+    replaceable = False
+
+    def __init__(self, setup: Setup, outbox: Outbox, overdue: Callable[[], bool]) -> None:
+        self._cpu_reported = self._cpu_of_loading = 0.0
+        self._in_a_job = False
+        self._outbox = outbox
+        self._overdue = overdue
+        self._started = False
+        self._arena: Borrower | None = None
+        with contextlib.ExitStack() as passed, contextlib.ExitStack() as kept:
+            try:
+                self._arena = Borrower()
+                passed.callback(os.close, self._arena.descriptor)
+                kept.callback(self._arena.close)
+            except OSError as error:
+                outbox.warn_of_pipes(str(error))
+            near, far = socket.socketpair()
+            stacks, far_stacks = socket.socketpair()
+            self._stacks = kept.enter_context(stacks)
+            kept.enter_context(near).settimeout(0.5)
+            numbers = passed.enter_context(_small_file())
+            self._board = board.open_board(numbers.fileno())
+            descriptors = [
+                passed.enter_context(far).fileno(),
+                numbers.fileno(),
+                passed.enter_context(far_stacks).fileno(),
+                -1 if self._arena is None else self._arena.descriptor,
+            ]
+            given = (*descriptors, setup.worker_id, setup.seed, setup.rank, len(sys.path))
+            arguments = map(str, (" ".join(map(str, given)), *sys.path, *sys.argv))
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
+                env=os.environ | environment(setup.threads),
+                start_new_session=True,  # Ctrl-C is for the consumer alone
+            )
+            kept.pop_all()
+        self._channel = Channel(near, self._check)
+
+    def _check(self) -> None:
+        if self._overdue():
+            self.kill()
+        if self._process.poll() is not None:  # a fork of it may be holding the socket open
+            raise ConnectionResetError
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[Channel]:
+        try:
+            if not self._started:
+                self._channel.receive()
+                self._started = True
+            yield self._channel
+        except ConnectionError:
+            raise Lost(self._cause_of_death()) from None
+
+    def _cause_of_death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.kill()
+        code, name = self._process.wait(), f"(process {self._process.pid})"
+        if code >= 0:
+            return f"{name} exited with code {code}"
+        names = {number.value: number.name for number in signal.Signals}
+        hint = ", which often means too little memory," if -code == signal.SIGKILL else ""
+        return f"{name} was killed by {names.get(-code, f'signal {-code}')}{hint}"
+
+    def load(self, shipment: Shipment) -> Any:
+        with self._talking() as channel:
+            shared = shipment.descriptor is not None
+            channel.send(("load", shipment.payload, shared and shipment.sizes), shipment.buffers)
+            if shipment.descriptor is not None:
+                channel.receive()
+                socket.send_fds(channel.socket, [b"."], [shipment.descriptor])
+            reply = channel.receive()
+        before = self._cpu_reported
+        outcome = self._opened(*reply)
+        self._cpu_of_loading += self._cpu_reported - before
+        return outcome
+
+    def run(self, payload: bytes, buffers: list[memoryview]) -> Any:
+        self._board[board.STAGE], self._in_a_job = board.NO_STAGE, True
+        with self._talking() as channel:
+            channel.send(("run", payload, self._arena.released() if self._arena else []), buffers)
+            reply = channel.receive()
+        return self._opened(*reply)
+
+    def exit(self) -> Any:
+        with self._talking() as channel:
+            channel.send(("exit", b"", None))
+            reply = channel.receive()
+        return self._opened(*reply)
+
+    def _opened(self, message: Any, piped: list[Any]) -> Any:
+        payload, places, trouble, self._cpu_reported = message
+        self._in_a_job = False
+        if trouble is not None:
+            self._outbox.warn_of_pipes(trouble)
+        arena, rest = self._arena, iter(piped)
+        buffers = [arena.borrow(place) if arena and place else next(rest) for place in places]
+        return wire.loads(payload, buffers)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._channel.socket.close()
+        self._stacks.close()
+        if self._arena is not None:
+            self._arena.close()
+        del self._channel  # which refers to this link
+
+    @property
+    def cpu_seconds(self) -> float:
+        seconds = self._cpu_reported
+        if self._in_a_job and sys.platform == "linux":
+            with contextlib.suppress(OSError):  # the id that clock_getcpuclockid would give
+                seconds = time.clock_gettime(~self._process.pid << 3 | 2)
+        return seconds - self._cpu_of_loading
+
+    def abandon(self, abandoned: bool) -> None:
+        self._board[board.ABANDONED] = abandoned
+
+    def progress(self) -> tuple[Stage, int | None] | None:
+        number, index = self._board[board.STAGE], self._board[board.INDEX]
+        if number == board.NO_STAGE:
+            return None
+        on_one_item = Stage(number) in (Stage.FETCH, Stage.MAP) and index != board.NO_INDEX
+        return Stage(number), index if on_one_item else None
+
+    def stack(self) -> str:
+        if not self._started:
+            return "  (its process is still starting)"
+        text = b""
+        with contextlib.suppress(OSError):
+            self._process.send_signal(signal.SIGUSR1)
+            self._stacks.settimeout(0.25)
+            while more := self._stacks.recv(2**16):
+                text += more
+                if text.endswith(b"in <module>\n"):
+                    self._stacks.settimeout(0.01)
+        return text.decode(errors="replace").rstrip()
+
+    def kill(self) -> None:
+        """With the programs that it started. Once it is reaped, its id may be another's."""
+        if self._process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def _small_file() -> Any:
+    try:
+        file = open(memory_file.create("dataworkers-board"), "r+b", 0)  # noqa: SIM115
+    except OSError:
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    file.write(bytes(board.BOARD_BYTES))
+    return file

@@ -1,0 +1,280 @@
+"""A worker's near end: it sends user code to a `Link`, and deals with the loss of one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from dataworkers.core.results import Abandoned, Failure, Fetched, Job
+from dataworkers.core.scope import Scope, Stage, name_items
+from dataworkers.environment.machine import usable_cores
+from dataworkers.errors import WorkerError
+from dataworkers.executors import host, wire
+from dataworkers.executors.local import Runner
+from dataworkers.executors.shipment import Outbox, Shipment
+from dataworkers.executors.surroundings import Surroundings
+from dataworkers.options import Options
+from dataworkers.sources.kinds import Chunks, Fetcher, Indexed
+from dataworkers.work.chunks import CallFetcher, FetchChunk
+from dataworkers.work.samples import FetchBatch
+from dataworkers.work.user_code import Recipe
+
+_GRACE = 5.0  # seconds for a worker of a dropped loader to finish, as for `stop()`
+_REFETCHES = 3
+
+
+class Setup(NamedTuple):
+    worker_id: int
+    seed: int
+    rank: int
+    threads: int  # for each of its BLAS and OpenMP pools
+
+
+class Lost(Exception):
+    """The far end is gone. The message says how."""
+
+
+class Link(Protocol):
+    """A process or an actor. Calls block, asking `overdue` now and then, and may raise `Lost`."""
+
+    replaceable: bool  # whether a loss is more likely the machine's fault than the item's
+
+    def __init__(self, setup: Setup, outbox: Outbox, overdue: Callable[[], bool]) -> None: ...
+
+    def load(self, shipment: Shipment) -> Any: ...
+
+    def run(self, payload: bytes, buffers: list[memoryview]) -> Any: ...
+
+    def exit(self) -> Any: ...
+
+    def close(self) -> None:
+        """End it by force, and free what it held."""
+
+    # Any thread may call these.
+
+    @property
+    def cpu_seconds(self) -> float: ...
+
+    def abandon(self, abandoned: bool) -> None: ...
+
+    def progress(self) -> tuple[Stage, int | None] | None:
+        """The stage and the item that it is on, if that is known."""
+
+    def stack(self) -> str: ...
+
+    def kill(self) -> None: ...
+
+
+class _Relayed(BaseException):
+    """Carries a far end's outcome out through the job that asked for it."""
+
+
+class RelayScope(Scope):
+    """Passes `abandoned` on, and describes what the far end is doing."""
+
+    __slots__ = ("_abandoned", "far_job", "link")
+
+    def __init__(self, worker_id: int, seed: int, rank: int) -> None:
+        self.link: Link | None = None
+        self.far_job: tuple[str, str] | None = None  # its noun, and its items in words
+        super().__init__(worker_id, seed, rank)
+
+    @property
+    def abandoned(self) -> bool:
+        return self._abandoned
+
+    @abandoned.setter
+    def abandoned(self, value: bool) -> None:
+        self._abandoned = value
+        if (link := self.link) is not None:
+            link.abandon(value)
+
+    def describe(self) -> str:
+        link, job = self.link, self.far_job
+        if link is None or job is None:
+            return super().describe()
+        stage, index = link.progress() or (None, None)
+        if stage is None:
+            return f"work on {job[1]}"
+        return f"{stage.label} of {job[1] if index is None else f'{job[0]} {index}'}"
+
+
+class RemoteRunner(Runner):
+    scope: RelayScope
+
+    def __init__(self, worker_id: int, options: Options, outbox: Outbox, kind: type[Link]) -> None:
+        if host.loading:
+            raise RuntimeError(
+                "a worker imported a module that starts a loader's workers as it is imported; put "
+                'that code under `if __name__ == "__main__":`'
+            )
+        super().__init__(RelayScope(worker_id, options.seed, options.rank))
+        threads = max(1, usable_cores() // options.workers)
+        self._setup = Setup(worker_id, options.seed, options.rank, threads)
+        self._outbox = outbox
+        self._kind = kind
+        self._max_skips = options.max_skips
+        self._refetches = isinstance(options.source, (Indexed, Chunks))
+        self._keeps_a_place = isinstance(options.source, Fetcher)
+        self._loaded: Shipment | None = None
+        self._sent: Surroundings | None = None
+        self._deadline: float | None = None
+        self._earlier_cpu_seconds = 0.0
+
+    def enter(self, recipe: Recipe) -> Failure | None:
+        outcome = self._call(None)
+        return outcome if isinstance(outcome, Failure) else None
+
+    def _outcome_of(self, job: Job, recipe: Any) -> Any:
+        if isinstance(job, CallFetcher):
+            outcome = self._call(job, "chunk", f"a chunk on worker {self.scope.worker_id}")
+            return Fetched([]) if outcome is Abandoned else outcome  # no other worker can redo it
+        if isinstance(job, FetchChunk):
+            return self._call(job, "chunk", f"chunk {job.index}")
+        if isinstance(job, FetchBatch) and job.results is None:
+            return self._call(job, "item", name_items("item", job.indices))
+        outcome = super()._outcome_of(job, _Relay(recipe, self))
+        relayed = type(outcome) is Failure and isinstance(outcome.error, _Relayed)
+        return outcome.error.args[0] if relayed else outcome
+
+    def apply(self, method: str, scope: Scope, *arguments: Any) -> Any:
+        where = (scope.epoch, scope.stage, scope.places, scope.indices, scope.noun, scope.offset)
+        items = name_items(scope.noun, scope.indices) if len(scope.indices) else "a batch"
+        outcome = self._call(host.Apply(method, arguments, where), scope.noun, items)
+        if outcome is Abandoned or type(outcome) is Failure:
+            raise _Relayed(outcome)
+        return outcome
+
+    def _call(self, job: Job | None, noun: str = "", items: str = "") -> Any:
+        """The outcome of `job`, through as many far ends as it may use up."""
+        scope = self.scope
+        fatal: dict[int | None, str] = {}
+        losses = 0
+        while True:
+            try:
+                request = wire.dumps((job, fatal))
+            except Exception as error:
+                message = f'{items} cannot be pickled for a worker ({error}); use backend="thread"'
+                return Failure(WorkerError(message), None, items)
+            try:
+                link, failure = self._ready_link()
+                if failure is not None or job is None:
+                    return failure
+                scope.far_job = (noun, items)
+                return link.run(*request)
+            except Lost as lost:
+                progress = scope.link.progress() if scope.link and scope.far_job else None
+                between = not scope.far_job or (progress is None and not self._kind.replaceable)
+                where = f"worker {scope.worker_id}" if between else scope.describe()
+                when = "while it had no job" if between else f"in {where}"
+                message = f"worker {scope.worker_id} {lost} {when}"
+                self._drop_link()
+                losses += 1
+                if self._overdue():
+                    return Abandoned
+                if self._kind.replaceable:
+                    if self._refetches and losses <= _REFETCHES:
+                        continue
+                    message += (
+                        f", as were the {_REFETCHES} that were given it before"
+                        if self._refetches
+                        else "; only indexed sources and dw.Chunks can be fetched again"
+                    )
+                elif self._max_skips and losses <= self._max_skips + 2:
+                    if progress is not None and progress[0] in _SKIPPABLE:
+                        fatal[progress[1]] = message
+                    if between or message in fatal.values():
+                        continue
+                return Failure(WorkerError(message), None, where)
+            except Exception as error:  # such as no process to be had, or a reply that won't load
+                return Failure.caught(error, scope.describe())
+            finally:
+                scope.far_job = None
+
+    def _ready_link(self) -> tuple[Link, Failure | None]:
+        scope, shipment = self.scope, self._outbox.latest
+        link = scope.link
+        if link is None:
+            link = scope.link = self._kind(self._setup, self._outbox, self._overdue)
+            link.abandon(scope.abandoned)
+        if self._keeps_a_place:
+            shipment = self._loaded or self._outbox.fetcher_for(scope.worker_id)
+        surroundings, is_new = self._outbox.surroundings, self._loaded is not shipment
+        if is_new or self._sent is not surroundings:
+            stage, scope.stage = scope.stage, Stage.WORKER_CONTEXT
+            failure = link.load(shipment) if is_new else None
+            failure = failure or link.run(*wire.dumps((host.Prepare(surroundings, is_new), {})))
+            if failure is not None:
+                return link, failure
+            self._loaded, self._sent, scope.stage = shipment, surroundings, stage
+        return link, None
+
+    def _overdue(self) -> bool:
+        return self._deadline is not None and time.monotonic() >= self._deadline
+
+    def _drop_link(self) -> None:
+        link, self.scope.link, self._loaded = self.scope.link, None, None
+        if link is not None:
+            self._earlier_cpu_seconds += link.cpu_seconds
+            link.close()
+
+    def exit(self) -> None:
+        self.scope.stage = Stage.WORKER_CONTEXT
+        link = self.scope.link
+        try:
+            if link is not None and self._keeps_a_place and self._loaded is not None:
+                left = link.run(*wire.dumps((host.HandOver(), {})))
+                if type(left) is tuple:
+                    self._outbox.left_by[self.scope.worker_id] = Shipment(left[0], left[1], False)
+            failure = None if link is None else link.exit()
+        except Lost:
+            failure = None
+        finally:
+            self._drop_link()
+        if failure is not None:
+            raise failure.error
+
+    def remote_cpu_seconds(self) -> float:
+        link = self.scope.link
+        return self._earlier_cpu_seconds + (0.0 if link is None else link.cpu_seconds)
+
+    def stack(self, thread_id: int) -> str:
+        scope, link = self.scope, self.scope.link
+        far = scope.far_job is not None or scope.stage is Stage.WORKER_CONTEXT
+        return link.stack() if link is not None and far else super().stack(thread_id)
+
+    def dismiss(self) -> None:
+        self._deadline = time.monotonic() + _GRACE
+
+    def give_up_at(self, deadline: float) -> None:
+        self._deadline = deadline
+        if self._overdue() and (link := self.scope.link) is not None:
+            link.kill()
+
+
+_SKIPPABLE = (Stage.FETCH, Stage.MAP, Stage.GETITEMS)
+
+
+class _Relay:
+    """Stands in for a recipe, and sends the steps that hold user code to the far end."""
+
+    def __init__(self, recipe: Recipe, runner: RemoteRunner) -> None:
+        self._recipe = recipe
+        self._runner = runner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._recipe, name)
+
+    def attempts(self, scope: Scope, *arguments: Any) -> Any:
+        return self._runner.apply("attempts", scope, *arguments)
+
+    def collated(self, scope: Scope, samples: list[Any]) -> Any:
+        if self._recipe.collate is None:
+            return self._recipe.collated(scope, samples)
+        return self._runner.apply("collated", scope, samples)
+
+    def transformed(self, scope: Scope, batch: Any) -> Any:
+        if self._recipe.transform is None:
+            return batch
+        return self._runner.apply("transformed", scope, batch)

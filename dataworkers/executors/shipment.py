@@ -1,0 +1,170 @@
+"""The copy of the user's objects that workers get."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import mmap
+import operator
+import os
+import pickle
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from dataworkers.executors import memory_file, wire
+from dataworkers.executors.surroundings import Surroundings
+from dataworkers.options import Options
+from dataworkers.work.user_code import Recipe
+
+log = logging.getLogger("dataworkers")
+
+_PIECE = 2**18
+
+
+def pack(recipe: Recipe) -> tuple[bytes, list[memoryview]]:
+    """One pickle for all of it, so that objects which the functions share stay shared."""
+    try:
+        return wire.dumps(recipe, wire.RecipePickler)
+    except Exception as error:
+        source = (
+            getattr(recipe.source, "dataset", None)
+            if not hasattr(recipe.source, "fn")
+            else recipe.source.fn
+        )
+        options = {"source": source} | {
+            name: getattr(recipe, name)
+            for name in ("map", "collate", "transform", "worker_context")
+        }
+        path, culprit = _blame("", options, set())
+        raise pickle.PicklingError(
+            f"{path.lstrip('.')}, a {type(culprit).__name__}, cannot be pickled for the workers "
+            f'({error}); open it on each worker in worker_context, or use backend="thread"'
+        ) from error
+
+
+def _blame(path: str, value: Any, seen: set[int]) -> tuple[str, Any]:
+    """The innermost part of `value` that cannot be pickled."""
+    seen.add(id(value))
+    for step, part in _parts(value):
+        if id(part) not in seen and len(seen) < 32:
+            try:
+                wire.dumps(part, wire.RecipePickler)
+            except Exception:
+                return _blame(path + step, part, seen)
+    return path, value
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if hasattr(value, "__code__"):
+        if hasattr(value, "__self__"):
+            yield ".__self__", value.__self__
+        names = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+        for name, cell in names.items():
+            with contextlib.suppress(ValueError):  # not assigned yet
+                yield f"'s variable {name}", cell.cell_contents
+        for name in value.__globals__.keys() & value.__code__.co_names:
+            yield f"'s global {name}", value.__globals__[name]
+    elif isinstance(value, (list, tuple)):
+        yield from ((f"[{number}]", part) for number, part in enumerate(value))
+    else:
+        named = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        yield from ((f".{name}", part) for name, part in named.items())
+        if not isinstance(value, (type, dict)):
+            yield "'s class", type(value)
+
+
+class Shipment:
+    """A pickle, and its large buffers: in one file in memory if there is a `descriptor`."""
+
+    def __init__(self, payload: bytes, buffers: list[memoryview], shared: bool) -> None:
+        self.payload = payload
+        self.sizes = [len(buffer) for buffer in buffers]
+        self.descriptor: int | None = None
+        self.buffers: list[bytes] = []
+        self.reference: Any = None  # to a copy in Ray's object store
+        if not shared:
+            self.buffers = [bytes(buffer) for buffer in buffers]
+        elif buffers:
+            self.descriptor = memory_file.create("dataworkers-source")
+            weakref.finalize(self, os.close, self.descriptor).atexit = False
+            for piece, start in _pieces(buffers):
+                while written := os.pwrite(self.descriptor, piece, start):
+                    piece, start = piece[written:], start + written
+
+    def holds(self, payload: bytes, buffers: list[memoryview]) -> bool:
+        if payload != self.payload or self.sizes != list(map(len, buffers)):
+            return False
+        if self.descriptor is None:
+            return all(map(operator.eq, map(bytes, buffers), self.buffers))
+        return all(
+            os.pread(self.descriptor, len(piece), start) == bytes(piece)
+            for piece, start in _pieces(buffers)
+        )
+
+
+def _pieces(buffers: list[memoryview]) -> Iterator[tuple[memoryview, int]]:
+    """The buffers in parts that fit the cache, with where each begins in the file."""
+    for buffer, start in zip(buffers, offsets(list(map(len, buffers))), strict=True):
+        for done in range(0, len(buffer), _PIECE):
+            yield buffer[done : done + _PIECE], start + done
+
+
+def offsets(sizes: list[int]) -> list[int]:
+    """Where each buffer begins in the file."""
+    return list(itertools.accumulate((-(-size // 64) * 64 for size in sizes), initial=0))[:-1]
+
+
+def mapped(descriptor: int, sizes: list[int]) -> list[memoryview]:
+    """A worker's view of those buffers. Pages are shared until it writes to them."""
+    view = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    return [view[start : start + size] for start, size in zip(offsets(sizes), sizes, strict=True)]
+
+
+class Outbox:
+    """What the workers of one loader share. It holds no user object."""
+
+    def __init__(self, options: Options) -> None:
+        self.lock = threading.Lock()
+        self._name = options.name
+        self._shared = options.backend == "process"
+        self._warned = False
+        self.latest = Shipment(b"", [], False)
+        self.surroundings = Surroundings({}, {}, [])
+        # For each worker of a Fetcher that has run: its objects as it left them, if they came back.
+        self.left_by: dict[int, Shipment | None] = {}
+
+    def put(self, payload: bytes, buffers: list[memoryview]) -> None:
+        """Workers keep their copy, and whatever it has cached, unless something has changed."""
+        try:
+            if not self.latest.holds(payload, buffers):
+                self.latest = Shipment(payload, buffers, self._shared)
+        except OSError as error:
+            self.warn_of_pipes(str(error))
+            self.latest = Shipment(payload, buffers, False)
+
+    def fetcher_for(self, worker_id: int) -> Shipment:
+        """A Fetcher may keep its place in the data, so a new worker goes on from the last one."""
+        left = self.left_by.get(worker_id, self.latest)
+        self.left_by[worker_id] = None
+        if left is None:
+            log.warning(
+                "%s: worker %d starts over from the first copy of its Fetcher, as the last one was "
+                "killed, too large or not picklable. If the Fetcher keeps a place in the data, "
+                "rows will repeat; dw.Chunks needs no such state",
+                self._name,
+                worker_id,
+            )
+        return left or self.latest
+
+    def warn_of_pipes(self, reason: str) -> None:
+        with self.lock:
+            warned, self._warned = self._warned, True
+        if not warned:
+            log.warning(
+                "%s: no shared memory (%s), so arrays go through pipes, which is slower",
+                self._name,
+                reason,
+            )

@@ -1,0 +1,152 @@
+"""Pickling between a loader and its workers, with large buffers kept apart."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+import traceback
+import weakref
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.kinds import is_kind_of
+from dataworkers.core.results import Failure
+from dataworkers.errors import WorkerError
+from dataworkers.executors import arrays, variables
+from dataworkers.executors.arrays import LARGE
+
+# Classes of a script or notebook go to a worker by value. They come back by the number they had
+# here, as another copy would overwrite the methods of the original.
+_sent: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_received: dict[type, int] = {}
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    for_workers = False
+
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        self.classes: dict[int, type] = {}
+        self.buffers: list[memoryview] = []
+        buffers = self.buffers  # not self, which would make a cycle that holds a batch
+
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if len(view) >= LARGE:
+                buffers.append(view)
+            return len(view) < LARGE
+
+        super().__init__(self.file, 5, in_band)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, np.ndarray):
+            return self._reduce_array(value)
+        if kind is Failure:
+            return _reduce_failure(value)
+        if nest.is_tensor(value):
+            return arrays.reduce_tensor(value)
+        if isinstance(value, type) and value in _received and not self.for_workers:
+            return _own_class, (_received[value],)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type):
+            self.classes[_received.get(value, id(value))] = value
+        return reduced
+
+    def _reduce_array(self, array: Any) -> Any:
+        return arrays.reduce_array(array)
+
+
+class RecipePickler(_Pickler):
+    """For the user's objects: files stay files, and a loader among them stays behind."""
+
+    for_workers = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._arrays = arrays.SourceArrays()
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if is_kind_of(kind, "dataworkers", "Loader"):
+            return _AbsentLoader, ()
+        if kind is ContextVar:
+            return variables.reduce(value)
+        if kind is _CACHED_FUNCTION and not _can_be_imported(value):
+            return _cached_function, (value.__wrapped__, value.cache_parameters())
+        if kind is functools.cached_property:  # before Python 3.12 it holds a lock
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        return super().reducer_override(value)
+
+    def _reduce_array(self, array: Any) -> Any:
+        return self._arrays.reduce(array)
+
+
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+def _can_be_imported(function: Any) -> bool:
+    """cloudpickle asks this of plain functions, and sends those of a script by value."""
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    found: Any = None if function.__module__ in by_value else sys.modules.get(function.__module__)
+    for name in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is function
+
+
+def _cached_function(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class _AbsentLoader:
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a worker cannot use {name} of a Loader in another process")
+
+
+def dumps(value: Any, kind: type[_Pickler] = _Pickler) -> tuple[bytes, list[memoryview]]:
+    pickler = kind()
+    pickler.dump(value)
+    _sent.update(pickler.classes)
+    pickler.dump(dict(pickler.classes))
+    return pickler.file.getvalue(), pickler.buffers
+
+
+def loads(payload: Any, buffers: Iterable[Any], on_worker: bool = False) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(payload), buffers=buffers)
+    value = unpickler.load()
+    if on_worker:
+        _received.update({kind: number for number, kind in unpickler.load().items()})
+    return value
+
+
+def _own_class(number: int) -> type:
+    return _sent[number]
+
+
+def _reduce_failure(failure: Failure) -> Any:
+    error = failure.error
+    text = "".join(traceback.format_exception(type(error), error, failure.traceback)).rstrip()
+    try:
+        pickled = dumps(error)
+        copy = (pickled[0], [bytearray(buffer) for buffer in pickled[1]])
+    except Exception:
+        copy = None
+    return _rebuild_failure, (copy, failure.summary or repr(error), text, failure.where)
+
+
+def _rebuild_failure(copy: Any, summary: str, text: str, where: str) -> Failure:
+    try:
+        error = loads(*copy)
+    except Exception:
+        error = None
+    if not isinstance(error, BaseException):
+        error = WorkerError(f"{where} raised {summary}, which cannot be rebuilt in this process")
+    vars(error).setdefault("__notes__", []).append(f"In the worker's process:\n{text}")
+    return Failure(error, None, where, summary=summary)

@@ -1,1 +1,0 @@
-"""The model's side: coordinators, and nets that take their batches from a queue op."""

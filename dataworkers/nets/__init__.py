@@ -1,0 +1,1 @@
+"""Nets: ops over named arrays, and functions that are traced into them."""

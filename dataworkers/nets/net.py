@@ -1,0 +1,273 @@
+"""`Net`: a list of ops over named arrays, which are traced from NumPy or added by hand."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dataworkers.assembly.sizes import size_of
+from dataworkers.core.checks import check_callable
+from dataworkers.nets.names import checked_names, scoped
+from dataworkers.nets.ops import BatchQueue, Call, Dequeue
+from dataworkers.nets.optimizer.plan import Memory
+from dataworkers.nets.traced import Traced
+from dataworkers.nets.tracing import archive, rewriting, structures
+from dataworkers.nets.tracing.export import module_source
+from dataworkers.nets.tracing.graph import Graph, Op, Value, last_uses
+
+Names = str | Iterable[str]
+AnyOp = Op | Dequeue | Call
+
+
+class Net:
+    """Call it as `net(*arrays)`, or run it in a `Workspace`. `dw.trace` makes one from NumPy."""
+
+    def __init__(self, name: str = "net") -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"a net's name must be a string that is not empty, not {name!r}")
+        self.name = name
+        self._graph: Graph | None = None  # the traced ops, which come first
+        self._added: tuple[AnyOp, ...] = ()
+        self._keep: tuple[str, ...] | None = None  # None unless it is optimised
+
+    @classmethod
+    def _of(
+        cls,
+        name: str,
+        graph: Graph | None,
+        added: Iterable[AnyOp] = (),
+        keep: tuple[str, ...] | None = None,
+    ) -> Net:
+        net = cls(name)
+        net._graph, net._added, net._keep = graph, tuple(added), keep
+        return net
+
+    # Building
+
+    def _add(self, op: AnyOp) -> None:
+        self._added += (op,)
+        for cached in ("_schedule", "_traced"):
+            vars(self).pop(cached, None)
+
+    def dequeue(self, loader: BatchQueue, names: Names) -> None:
+        """Add the queue op, which takes one batch of `loader` and gives its fields these names.
+
+        Fields that have the same names are matched by name, and others by position.
+        """
+        if not hasattr(loader, "get") or isinstance(loader, Mapping):
+            raise TypeError(f"dequeue needs a dw.Loader, not {type(loader).__name__}")
+        keys = checked_names("names", names)
+        if not keys:
+            raise ValueError("dequeue needs a name for each field of the batch, and got none")
+        self._add(Dequeue(loader, keys, scoped(keys)))
+
+    def call(self, fn: Callable[..., Any], inputs: Names, outputs: Names) -> None:
+        """Add `outputs = fn(*inputs)`. With several outputs, `fn` returns a tuple."""
+        inputs = checked_names("inputs", inputs, distinct=False)
+        check_callable("fn", fn, *inputs)
+        self._add(Call(fn, scoped(inputs), scoped(checked_names("outputs", outputs))))
+
+    # Inspecting
+
+    @property
+    def ops(self) -> tuple[AnyOp, ...]:
+        """Each has `inputs` and `outputs`, as names. A traced one has `function` and `results`."""
+        return (*(self._graph.ops if self._graph else ()), *self._added)
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """The names that it reads before any op makes them."""
+        names, made = dict.fromkeys(self._graph.inputs if self._graph else ()), set[str]()
+        for op in self.ops:
+            names |= dict.fromkeys(name for name in op.inputs if name not in made)
+            made.update(op.outputs)
+        return tuple(map(self._value, names))
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        """What the traced function returned, and then the results of added ops that none reads."""
+        unread: dict[str, None] = {}
+        for op in self._added:
+            unread = {name: None for name in unread if name not in op.inputs} | dict.fromkeys(
+                op.outputs
+            )
+        traced = self._graph.outputs if self._graph else ()
+        return tuple(map(self._value, (*traced, *(name for name in unread if name not in traced))))
+
+    def _value(self, name: str) -> Value:
+        kind = self._graph.types.get(name) if self._graph else None
+        return Value(name) if kind is None else Value(name, kind.dtype, kind.shape)
+
+    def inlined(self) -> Net:
+        """An equal net, with the ops of each traced net that it calls in place of the call."""
+        graph = self._graph and rewriting.inlined(self._graph)
+        used = [name for op in self._added for name in (*op.inputs, *op.outputs)]
+        names, added = rewriting.Names([*used, *(graph.types if graph else ())]), list[AnyOp]()
+        for op in self._added:
+            inner = (
+                op.fn._graph
+                if isinstance(op, Call) and isinstance(op.fn, Net) and not op.fn._added
+                else None
+            )
+            if inner and inner.takes.flat and len(inner.outputs) == len(op.outputs):
+                added += rewriting.spliced(inner, op.inputs, op.outputs, names)
+            else:
+                added.append(op)
+        return Net._of(self.name, graph, added, self._keep)
+
+    def __str__(self) -> str:
+        graph = self._graph
+        typed = [f"{name}: {kind}" for name, kind in graph.inputs.items()] if graph else []
+        head = f"net {self.name}({', '.join(typed)}):" if graph else f"net {self.name}:"
+        tail = [f"return {', '.join(value.name for value in self.outputs)}"] if graph else []
+        return "\n  ".join([head, *map(str, self.ops), *tail])
+
+    def __repr__(self) -> str:
+        return f"<Net {self.name!r} with {len(self.ops)} ops>"
+
+    # Running
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Safe from several threads. With added ops, it takes `inputs` and gives `outputs`."""
+        if self._traced is not None:
+            return self._traced.call(arguments)
+        values = self._run(arguments)[0]
+        results = tuple(values[value.name] for value in self.outputs)
+        return results[0] if len(results) == 1 else results
+
+    @functools.cached_property
+    def _traced(self) -> Traced | None:
+        return (
+            None
+            if self._graph is None or self._added
+            else Traced(self._graph, self._keep is not None)
+        )
+
+    @functools.cached_property
+    def _schedule(self) -> tuple[list[Any], list[list[str]]]:
+        """The steps that a workspace runs, and the names that it drops after each."""
+        graph, keep = self._graph, self._keep
+        steps: list[Any] = list(self._added)
+        if keep is not None:
+            steps = [
+                replace(op, fn=op.fn.optimize())
+                if isinstance(op, Call) and isinstance(op.fn, Net)
+                else op
+                for op in steps
+            ]
+        kept = [value.name for value in (*self.inputs, *self.outputs)] + list(keep or ())
+        if graph is not None:
+            wanted = {*kept, *(name for op in steps for name in op.inputs)}
+            shown = [
+                n for n in graph.types if n not in graph.inputs and (keep is None or n in wanted)
+            ]
+            steps.insert(0, Traced(replace(graph, outputs=tuple(shown)), keep is not None))
+        return steps, [[] for _ in steps] if keep is None else last_uses(steps, kept)
+
+    def _run(self, arguments: Sequence[Any]) -> tuple[dict[str, Any], Memory]:
+        names = [value.name for value in self.inputs]
+        if len(arguments) != len(names):
+            raise TypeError(f"net {self.name!r} takes the arrays {names}, and got {len(arguments)}")
+        values, alive, total, most = (
+            dict(zip(names, arguments, strict=True)),
+            dict[str, int](),
+            0,
+            0,
+        )
+        for op, finished in zip(*self._schedule, strict=True):
+            values.update(zip(op.outputs, op.run(*[values[n] for n in op.inputs]), strict=True))
+            made = {name: size_of(values[name]) for name in op.outputs}
+            alive |= made
+            total, most = total + sum(made.values()), max(most, sum(alive.values()))
+            for name in finished:
+                del values[name], alive[name]
+        return values, Memory(total, most)
+
+    def optimize(self, keep: Names = ()) -> Net:
+        """An equal net that shares buffers among values whose lives do not overlap.
+
+        In a workspace it leaves only its outputs and the names in `keep`.
+        """
+        keep = checked_names("keep", keep)
+        known = [value.name for value in self.inputs] + [
+            name for op in self.ops for name in op.outputs
+        ]
+        if unknown := [name for name in keep if name not in known]:
+            raise ValueError(f"keep names {unknown}, but net {self.name!r} has {known}")
+        return Net._of(
+            self.name, self._graph, self._added, tuple(dict.fromkeys((*(self._keep or ()), *keep)))
+        )
+
+    def memory(self, *examples: Any) -> Memory:
+        """The bytes that a run on such inputs takes, with and without `optimize`.
+
+        Ops that were added with `call` are run, as nothing else tells what they make.
+        """
+        net = self.optimize()
+        if queue := next((op for op in self._added if isinstance(op, Dequeue)), None):
+            raise TypeError(f"`{queue}` would take a batch; measure a net that has no queue op")
+        if self._graph is None or self._added:
+            return net._run(examples)[1]
+        traced: Traced = net._schedule[0][0]
+        return traced.memory(
+            structures.flatten(self._graph.takes, traced.spread(examples), f"net {self.name!r}")
+        )
+
+    # Storing
+
+    def save(self, file: archive.File) -> None:
+        """To a path, atomically, or to a binary file. `dw.load` reads it back."""
+        archive.save(self._whole_graph("saved"), self._keep, file)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a Python module whose `forward(*arrays)` does the same, and needs only NumPy."""
+        source = module_source(self._whole_graph("exported"))
+        with archive.replacing(path) as file:
+            file.write(source.encode())
+
+    def _whole_graph(self, verb: str) -> Graph:
+        if self._graph is None or self._added:
+            opaque = [op for op in self._added if not isinstance(op, Op)] or self._added
+            found = f"has the op `{opaque[0]}`, which is not traced" if opaque else "has no ops"
+            raise ValueError(
+                f"net {self.name!r} {found}, so it cannot be {verb}; make it with dw.trace, from "
+                "one function that does all of its NumPy work"
+            )
+        return replace(self._graph, name=self.name)
+
+
+def trace(fn: Callable[..., Any], *examples: Any, batch_axes: Any = 0) -> Net:
+    """Record a NumPy function as a net, which then takes any batch size.
+
+    Each example is an array or a nest of arrays. `batch_axes` is one axis, for every array that is
+    as long there as the first, or else an axis or None for each array. `fn` runs three times.
+    What cannot be recorded raises `TraceError`, with the line.
+    """
+    from dataworkers.nets.tracing.trace import trace_graph  # it imports np.random, which is slow
+
+    check_callable("fn", fn, *["example"] * len(examples))
+    graph = trace_graph(fn, examples, batch_axes)
+    return Net._of(graph.name, graph)
+
+
+def load(file: archive.File) -> Net:
+    """The net that `save` wrote. No code from the file runs. A damaged one raises `ValueError`."""
+    graph, keep = archive.load(file)
+    return Net._of(graph.name, graph, (), keep)
+
+
+def same_graph(a: Net, b: Net) -> bool:
+    """Whether two nets have the same ops, edges, types and constants, whatever their names."""
+
+    def form(net: Net) -> Any:
+        if not isinstance(net, Net):
+            raise TypeError(f"same_graph compares two dw.Net, not {type(net).__name__}")
+        inputs, outputs = ([value.name for value in own] for own in (net.inputs, net.outputs))
+        return net._graph and rewriting.signature(net._graph), rewriting.canonical(
+            inputs, net.ops, outputs
+        )
+
+    return bool(form(a) == form(b))

@@ -1,0 +1,101 @@
+"""Runs a graph by plans: one for each shape of input, on scratch memory that each thread has."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly.memory import Recycler, aligned_empty
+from dataworkers.nets.optimizer.layout import in_output_layout
+from dataworkers.nets.optimizer.plan import Plan, make_plan
+from dataworkers.nets.optimizer.rehearsal import Fact
+from dataworkers.nets.optimizer.verify import verify
+from dataworkers.nets.optimizer.writer import LARGE, Writer
+from dataworkers.nets.tracing.graph import Graph
+from dataworkers.nets.tracing.rewriting import inlined
+
+_MOST_PLANS, _MOST_SHAPES = 32, 4096
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.memory = np.empty(0, np.uint8)
+        self.functions: dict[Any, Callable[..., list[Any]]] = {}
+
+
+class Program:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._rewritten = in_output_layout(inlined(graph))
+        self._scratch = _Scratch()
+        self._outputs = Recycler(exact=True)
+        self._written: dict[Any, tuple[int, Writer, Any]] = {}
+
+    def __reduce__(self) -> Any:
+        return Program, (self.graph,)
+
+    def plan(self, arrays: Sequence[Any]) -> Plan:
+        plan = make_plan(self._rewritten, arrays)
+        verify(plan)
+        return plan
+
+    def known(self, arrays: Sequence[Any]) -> Callable[..., list[Any]] | None:
+        """The function for inputs like ones that this thread has run, and so checked, before."""
+        key = [type(a) is np.ndarray and (a.shape, a.strides, a.dtype) for a in arrays]
+        return self._scratch.functions.get(tuple(key))
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        """The inputs must have been checked."""
+        if not all(array.size for array in arrays):
+            return self.graph.run(arrays)
+        return (self.known(arrays) or self._prepare(arrays))(*arrays)
+
+    def _prepare(self, arrays: Sequence[Any]) -> Callable[..., list[Any]]:
+        key, scratch = tuple((a.shape, a.strides, a.dtype) for a in arrays), self._scratch
+        if len(scratch.functions) >= _MOST_SHAPES:
+            scratch.functions.clear()
+        if (written := self._written.get(key)) is None:
+            if len(self._written) >= _MOST_PLANS:
+                if sum(array.nbytes for array in arrays) < LARGE:  # a plan would not pay for itself
+                    return scratch.functions.setdefault(key, self.graph.function)
+                self._written, scratch.functions = {}, {}
+            plan = self.plan(arrays)
+            writer = Writer(plan)
+            written = (
+                plan.scratch_bytes,
+                writer,
+                compile(writer.source(), "<dataworkers plan>", "exec"),
+            )
+            self._written[key] = written
+        size, writer, code = written
+        if size > len(scratch.memory):
+            scratch.functions.clear()
+            scratch.memory = aligned_empty((size,), np.dtype(np.uint8))
+        outputs = self._outputs
+
+        def allocate(fact: Fact) -> Any:
+            return _laid_out(fact, fact.shape, outputs.empty if fact.nbytes >= LARGE else np.empty)
+
+        names = {**writer.constants, "allocate": allocate}
+        for variable, (home, shape) in writer.scratch.items():
+            view = functools.partial(_view, scratch.memory[home.offset :])
+            names[variable] = _laid_out(home.fact, shape, view)
+        exec(code, names)
+        function: Callable[..., list[Any]] = names.pop("run")
+        scratch.functions[key] = function
+        return function
+
+
+def _view(memory: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    return np.ndarray(shape, dtype, memory)
+
+
+def _laid_out(fact: Fact, shape: tuple[int, ...], make: Callable[..., Any]) -> Any:
+    if fact.contiguous:
+        return make(shape, fact.dtype)
+    array = make(tuple(shape[axis] for axis in fact.axes), fact.dtype)
+    return array.transpose([fact.axes.index(axis) for axis in range(len(shape))])

@@ -1,0 +1,219 @@
+"""What a traced net holds: typed inputs, ops over named values, and outputs."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataworkers.assembly.nest import Structure
+from dataworkers.nets.tracing import functions
+from dataworkers.nets.tracing.functions import Shape
+
+# Every shape is worked out for these batch sizes. They are primes, so that a reshape which needs
+# a particular batch size fails.
+PROBES = (1009, 4099, 1_000_003)
+
+
+class Type(NamedTuple):
+    dtype: np.dtype[Any]
+    shapes: tuple[Shape, ...]  # at each of PROBES
+
+    @classmethod
+    def of(cls, dtype: np.dtype[Any], shape: Shape, batch_axis: int | None = None) -> Type:
+        if batch_axis is None:
+            return cls(dtype, (shape,) * len(PROBES))
+        before, after = shape[:batch_axis], shape[batch_axis + 1 :]
+        return cls(dtype, tuple((*before, size, *after) for size in PROBES))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shapes[0])
+
+    @property
+    def varying(self) -> list[int]:
+        """The axes whose size depends on the batch size."""
+        return [n for n, sizes in enumerate(zip(*self.shapes, strict=True)) if len(set(sizes)) > 1]
+
+    @property
+    def batch_major(self) -> bool:
+        return self.varying == [0] and tuple(shape[0] for shape in self.shapes) == PROBES
+
+    @property
+    def shape(self) -> tuple[int | str, ...]:
+        return tuple(map(_size_in_words, zip(*self.shapes, strict=True)))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def _size_in_words(sizes: tuple[int, ...]) -> int | str:
+    factor = (sizes[1] - sizes[0]) // (PROBES[1] - PROBES[0])
+    rest = sizes[0] - factor * PROBES[0]
+    if sizes != tuple(factor * probe + rest for probe in PROBES):
+        return "?"
+    words = ("batch" if factor == 1 else f"{factor}*batch") + (f"{rest:+}" if rest else "")
+    return words if factor else rest
+
+
+class Value(NamedTuple):
+    """A net's input or output. Only a traced net knows dtypes and shapes."""
+
+    name: str
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int | str, ...] | None = None
+    """With words such as "batch" for a size that depends on the batch size."""
+
+
+class Constant:
+    """An array that the function held when it was traced. Equal if the bytes are."""
+
+    def __init__(self, array: Any) -> None:
+        fortran = all(array.strides) and array.copy("K").flags.fnc
+        self.array = np.array(array, order="F" if fortran else "C")
+        self.array.flags.writeable = False
+        digest = hashlib.sha256(self.array.ravel("K").data).digest()
+        self.key = (array.dtype.str, array.shape, fortran, digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __str__(self) -> str:
+        return f"<{Type.of(self.array.dtype, self.array.shape)}>"
+
+
+Operand = str | Constant | bool | int | float | complex | None  # a str names a value
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One NumPy call. With no outputs, it writes into its first operand."""
+
+    function: str
+    operands: tuple[Operand, ...]
+    options: dict[str, Any]
+    outputs: tuple[str, ...]
+    types: tuple[Type, ...]
+    graph: Graph | None = None  # if the function is "net"
+
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(operand for operand in self.operands if isinstance(operand, str))
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        pairs = zip(self.outputs, self.types, strict=True)
+        return tuple(Value(name, kind.dtype, kind.shape) for name, kind in pairs)
+
+    def source(self, text_of: Callable[[Any], str], out: str | None = None) -> str:
+        """As Python. `text_of` gives that of a name or a constant."""
+        texts = [
+            text_of(operand) if isinstance(operand, (str, Constant)) else functions.literal(operand)
+            for operand in self.operands
+        ]
+        if self.graph is not None:
+            return f"{self.graph.name}({', '.join(texts)})"
+        if not self.outputs and self.function != "setitem":
+            out, *texts = texts
+        return functions.source(self.function, texts, self.options, out)
+
+    def run(self, *arrays: Any) -> Sequence[Any]:
+        given = iter(arrays)
+        return self.apply([next(given) if isinstance(o, str) else _bare(o) for o in self.operands])
+
+    def apply(self, operands: list[Any]) -> Sequence[Any]:
+        if self.graph is not None:
+            return self.graph.run(operands)
+        results: Sequence[Any] = _compiled(self._text)(*operands)
+        return results
+
+    @functools.cached_property
+    def _text(self) -> str:
+        names = tuple(f"a{number}" for number in range(len(self.operands)))
+        call = Op(self.function, names, self.options, self.outputs, ()).source(str)
+        body = f"return {call}," if self.outputs else f"{call}; return ()"
+        return f"def op({', '.join(names)}): {body}"
+
+    def __str__(self) -> str:
+        results = ", ".join(map("{}: {}".format, self.outputs, self.types))
+        return f"{results} = {self.source(str)}" if results else self.source(str)
+
+
+def _bare(operand: Operand) -> Any:
+    return operand.array if isinstance(operand, Constant) else operand
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(text: str) -> Any:
+    names: dict[str, Any] = {"np": np}
+    exec(compile(text, "<dataworkers op>", "exec"), names)
+    return names["op"]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Each name is given a value once, though ops may then write into that value."""
+
+    name: str
+    inputs: dict[str, Type]
+    ops: tuple[Op, ...]
+    outputs: tuple[str, ...]
+    takes: Structure  # the tuple of arguments around the inputs
+    gives: Structure
+
+    @functools.cached_property
+    def types(self) -> dict[str, Type]:
+        made = {
+            name: kind for op in self.ops for name, kind in zip(op.outputs, op.types, strict=True)
+        }
+        return self.inputs | made
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        return self.function(*arrays)
+
+    @functools.cached_property
+    def function(self) -> Callable[..., list[Any]]:
+        """The ops as straight Python, with nothing planned."""
+        numbers, known = {name: n for n, name in enumerate(self.types)}, dict[str, Any](np=np)
+
+        def text_of(value: Any) -> str:
+            if isinstance(value, str):
+                return f"v{numbers[value]}"
+            known[f"c{len(known)}"] = _bare(value)
+            return f"c{len(known) - 1}"
+
+        def listed(values: Sequence[Any]) -> str:
+            return ", ".join(map(text_of, values))
+
+        lines = [f"def run({listed(list(self.inputs))}):"]
+        for op, finished in zip(self.ops, last_uses(self.ops, self.outputs), strict=True):
+            if op.graph is not None:
+                call = f"{text_of(op.graph.function)}({listed(op.operands)})"
+                lines.append(f"[{listed(op.outputs)}] = {call}")
+            else:
+                lines.append(" = ".join([*map(text_of, op.outputs), op.source(text_of)]))
+            lines += [f"del {listed(finished)}"] * bool(finished)
+        text = "\n    ".join([*lines, f"return [{listed(self.outputs)}]"])
+        exec(compile(text, "<dataworkers net>", "exec"), known)
+        return known.pop("run")  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "function"}
+
+
+def last_uses(ops: Sequence[Any], kept: Sequence[str]) -> list[list[str]]:
+    """For each op, the names that were made by an op, and that nothing after this one needs."""
+    made = {name for op in ops for name in op.outputs}.difference(kept)
+    last = {name: number for number, op in enumerate(ops) for name in (*op.inputs, *op.outputs)}
+    finished: list[list[str]] = [[] for _ in ops]
+    for name, number in last.items():
+        if name in made:
+            finished[number].append(name)
+    return finished

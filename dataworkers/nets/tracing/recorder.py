@@ -1,0 +1,115 @@
+"""Collects the ops of one run of a function, and words its refusals."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from dataworkers.errors import TraceError
+from dataworkers.nets.tracing import functions, inference
+from dataworkers.nets.tracing.functions import Shape
+from dataworkers.nets.tracing.graph import PROBES, Constant, Graph, Op, Operand, Type
+from dataworkers.nets.tracing.rewriting import Names
+
+_LIBRARIES = tuple(
+    folder + os.sep
+    for package in ("numpy", "dataworkers")
+    for folder in sys.modules[package].__path__
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+BATCH_AS_CONSTANT = (
+    "the batch size is used as a constant, so the net would fit no other; use -1 or x.shape[0] in "
+    "reshape, np.zeros_like for new arrays, and reductions such as mean"
+)
+
+
+def is_users(frame: FrameType) -> bool:
+    path = frame.f_code.co_filename
+    standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+    return not (standard or path.startswith((*_LIBRARIES, "<frozen", "<__array", "<dataworkers")))
+
+
+def users_line(frame: FrameType | None = None, number: int | None = None) -> str:
+    frame = frame or sys._getframe()
+    while not is_users(frame) and frame.f_back is not None:
+        frame = frame.f_back
+    path, number = frame.f_code.co_filename, number or frame.f_lineno
+    return f"{path}, line {number}: {linecache.getline(path, number).strip()}".rstrip(": ")
+
+
+class Recorder:
+    def __init__(self, rows: int | None) -> None:
+        self.rows = rows  # of the examples
+        self.names = Names()
+        self.types: dict[str, Type] = {}
+        self.shapes: dict[str, Shape] = {}  # with the examples
+        self.least_shapes: dict[str, Shape] = {}  # with one row, where that works
+        self.ops: list[Op] = []
+        self.lines: list[str] = []
+        self.refusal: TraceError | None = None
+        self.open = True
+
+    def refuse(self, reason: str, line: str | None = None) -> NoReturn:
+        """It is noted too, as NumPy or the function may swallow the exception."""
+        error = TraceError(f"cannot trace {line or users_line()}\n  {reason}")
+        self.refusal = self.refusal or error
+        raise error
+
+    def constant(self, value: Any) -> Operand:
+        if value is None or functions.is_number(value):
+            return value  # type: ignore[no-any-return]
+        array = np.asarray(value)
+        if array.dtype.str not in functions.DTYPES or isinstance(value, np.ma.MaskedArray):
+            self.refuse(f"a net holds only arrays of bools and numbers, not {value!r}")
+        return Constant(array)
+
+    def add(
+        self,
+        function: str,
+        operands: Sequence[Operand],
+        options: dict[str, Any],
+        outputs: int = 1,
+        graph: Graph | None = None,
+    ) -> tuple[str, ...]:
+        if not self.open:
+            self.refuse("this array is left over from a trace that has ended; do not keep it")
+        names = tuple(self.names.fresh(graph.name if graph else function) for _ in range(outputs))
+        op = Op(function, tuple(operands), options, names, (), graph)
+        try:
+            if graph is None:
+                functions.check(
+                    function, len(operands) - (not outputs and function != "setitem"), options
+                )
+        except ValueError as error:
+            self.refuse(f"{error} in a net")
+        # An error with the examples is the function's own, as it would be without tracing.
+        given = {name: self.shapes[name] for name in op.inputs}
+        if graph is not None:
+            inference.check_call(op, graph, self.types, given)
+        self.shapes |= inference.shapes_through([op], given)
+        try:
+            for probe in range(len(PROBES)):
+                inference.shapes_through([op], {n: self.types[n].shapes[probe] for n in op.inputs})
+        except (ValueError, IndexError):
+            self.refuse(
+                f"{BATCH_AS_CONSTANT}. If an input has no batch axis, or another than axis 0, pass "
+                "batch_axes to dw.trace"
+            )
+        with contextlib.suppress(LookupError, ValueError):
+            self.least_shapes |= inference.shapes_through(
+                [op], {n: self.least_shapes[n] for n in op.inputs}
+            )
+        op = inference.typed(op, self.types)
+        self.types.update(zip(names, op.types, strict=True))
+        self.ops.append(op)
+        self.lines.append(users_line())
+        return names

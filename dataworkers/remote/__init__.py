@@ -1,1 +1,0 @@
-"""Runs user code in other processes. Each worker is still a thread, which relays its jobs."""

@@ -1,1 +1,0 @@
-"""Batches of sequences: padding, buckets, lanes and packing. Pure: no threads."""
