@@ -20,7 +20,9 @@ from dataworkers.errors import (
 from dataworkers.loader import Info, Loader
 from dataworkers.nets.net import Net, load, same_graph, trace
 from dataworkers.nets.workspace import Workspace
-from dataworkers.sources.kinds import Arrays, Chunks, Fetcher
+from dataworkers.sources.arrays import Arrays
+from dataworkers.sources.chunks import Chunks
+from dataworkers.sources.fetcher import Fetcher
 from dataworkers.stats import Skipped, Stats
 
 __version__ = "0.1.0"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
+import inspect
 import json
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,17 +13,28 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Self, TypeVar, o
 import numpy as np
 from numpy.typing import NDArray
 
-from dataworkers.batching.buckets import Buckets
-from dataworkers.batching.lanes import Lanes
-from dataworkers.batching.pack import Pack
 from dataworkers.core.checks import check_flag, seconds, whole_number, word
 from dataworkers.core.results import Batch
+from dataworkers.device import mover_for
 from dataworkers.engine import lifetime
-from dataworkers.engine.controller import Feed
-from dataworkers.engine.pipeline import Pass
-from dataworkers.errors import EndOfData, FetchTimeout, Stopped
-from dataworkers.options import Backend, Last, Options, refuse_keywords
-from dataworkers.sources.kinds import classify, kind_of
+from dataworkers.engine.controller import Controller
+from dataworkers.engine.loops import EpochLoop, StepLoop
+from dataworkers.errors import EndOfData
+from dataworkers.options import (
+    Backend,
+    Batching,
+    Last,
+    Options,
+    new_name,
+    parse_axes,
+    parse_backend,
+    parse_count,
+    parse_shard,
+    parse_shuffle_buffer,
+    parse_workers,
+    refuse_keywords,
+)
+from dataworkers.sources.recognise import recognise
 from dataworkers.stats import Stats
 
 if TYPE_CHECKING:  # a default needs Python 3.13, but every checker has this module
@@ -33,8 +43,6 @@ if TYPE_CHECKING:  # a default needs Python 3.13, but every checker has this mod
     B = typing_extensions.TypeVar("B", covariant=True, default=Any)
 else:
     B = TypeVar("B", covariant=True)
-
-_numbers = itertools.count()
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +102,7 @@ class Loader(Generic[B]):
         *,
         batch_axes: Any = 0,
         last: Last | None = None,
-        batching: Buckets | Lanes | Pack | Iterable[Iterable[int]] | None = None,
+        batching: Batching | None = None,
         map: Callable[[Any], Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         transform: Callable[[Any], Any] | None = None,
@@ -115,11 +123,41 @@ class Loader(Generic[B]):
         name: str | None = None,
         **unknown: Never,
     ) -> None:
-        given = {k: v for k, v in locals().items() if k not in ("self", "source", "unknown")}
-        refuse_keywords(unknown, given)
-        if name is None:
-            given["name"] = f"loader-{next(_numbers)}"
-        self._feed = Feed(Options.checked(classify(source), given))
+        if unknown:
+            refuse_keywords(unknown, list(inspect.signature(Loader).parameters)[1:-1])
+        make_source = recognise(source)
+        count, tuned = parse_workers(workers, parse_backend(backend))
+        rank, world_size = parse_shard(shard)
+        options = Options(
+            name=new_name() if name is None else name,
+            workers=count,
+            tuned=tuned,
+            stated_workers=workers,
+            batch_size=parse_count("batch_size", batch_size),
+            batch_axes=parse_axes(batch_axes),
+            stated_last=last,
+            batching=batching,
+            map=map,
+            collate=collate,
+            transform=transform,
+            shuffle_buffer=parse_shuffle_buffer(shuffle),
+            shuffle=bool(shuffle),
+            seed=word("seed", seed),
+            sampler=sampler,
+            ordered=ordered,
+            sharded=shard is not None,
+            rank=rank,
+            world_size=world_size,
+            backend=backend,
+            worker_context=worker_context,
+            buffer_batches=parse_count("buffer_batches", buffer_batches),
+            buffer_bytes=whole_number("buffer_bytes", buffer_bytes, 1),
+            timeout=seconds("timeout", timeout, zero=False),
+            max_skips=whole_number("max_skips", max_skips, 0),
+            prefetch_next_epoch=prefetch_next_epoch,
+            mover=mover_for(device, world_size),
+        )
+        self._controller = Controller(make_source, options)
 
     def __iter__(self) -> Iterator[B]:
         """One epoch. After a `break`, the next loop begins the next epoch.
@@ -127,11 +165,11 @@ class Loader(Generic[B]):
         A `Fetcher` or a one-shot iterator just goes on. So does any source after a timeout, a
         stop or a Ctrl-C that interrupted the loop's wait.
         """
-        return _Loop(self._feed, False)
+        return EpochLoop(self._controller)
 
     def with_info(self) -> Iterator[tuple[B, Info]]:
         """One epoch, as `(batch, info)`."""
-        return _Loop(self._feed, True)
+        return EpochLoop(self._controller, _info)
 
     @overload
     def steps(self, n: int | None = None, *, info: Literal[False] = False) -> Iterator[B]: ...
@@ -149,7 +187,8 @@ class Loader(Generic[B]):
             EndOfData: If a whole epoch has no batch.
         """
         check_flag("info", info)
-        return _Steps(self._feed, None if n is None else whole_number("n", n, 0, ", or None"), info)
+        count = None if n is None else whole_number("n", n, 0, ", or None")
+        return StepLoop(self._controller, count, _info if info else None)
 
     def get(self, timeout: float | None = None) -> B:
         """The next batch. Safe from several threads; starts the workers if they never ran.
@@ -159,53 +198,55 @@ class Loader(Generic[B]):
             Stopped: After `stop()`.
             FetchTimeout: After `timeout` seconds (by default the loader's). Nothing is lost.
         """
-        batch = self._feed.read(None, None if timeout is None else seconds("timeout", timeout))
+        batch = self._controller.read(
+            None, None if timeout is None else seconds("timeout", timeout)
+        )
         if batch is None:
             raise EndOfData(f"{self.name} is at the end of an epoch; set_epoch(n) begins another")
         return batch.value  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         """The batches in a whole epoch on this rank. `TypeError` if that cannot be known."""
-        return self._feed.epochs.steps()
+        return self._controller.epochs.steps()
 
     def __bool__(self) -> bool:
         return True  # or `if loader:` would ask for a length that it may not have
 
     @property
     def name(self) -> str:
-        return self._feed.name
+        return self._controller.name
 
     @property
     def batch_size(self) -> int | None:
         """Assigning it holds from the next batch, and no row is lost or repeated."""
-        return self._feed.options.batch_size
+        return self._controller.options.batch_size
 
     @batch_size.setter
     def batch_size(self, size: int | None) -> None:
-        self._feed.resize(size)
+        self._controller.resize(size)
 
     @property
     def epoch(self) -> int:
         """The epoch that the next loop runs. Assigning another value starts that one afresh."""
-        return self._feed.epochs.upcoming
+        return self._controller.epochs.upcoming
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        self._feed.set_epoch(word("epoch", epoch))
+        self._controller.set_epoch(word("epoch", epoch))
 
     def start(self) -> None:
         """Start fetching ahead, from where the loader stands. Harmless if it is running."""
-        self._feed.start()
+        self._controller.start()
 
     def stop(self, timeout: float | None = 5.0) -> bool:
         """End the workers, keeping the position, and wake blocked consumers with `Stopped`.
 
         Returns whether every worker ended within `timeout` seconds, and logs those that did not.
         """
-        return lifetime.stop_all([self._feed], seconds("timeout", timeout))
+        return lifetime.stop_all([self._controller], seconds("timeout", timeout))
 
     def __enter__(self) -> Self:
         self.start()
@@ -216,102 +257,56 @@ class Loader(Generic[B]):
 
     def state_dict(self) -> dict[str, Any]:
         """What has been delivered, as small plain JSON. `StateError` if it cannot be exact."""
-        return self._feed.save()
+        return self._controller.save()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position; the next loop finishes its epoch.
 
         A state that is damaged or does not fit raises `StateError`, and changes nothing.
         """
-        self._feed.load(state)
+        self._controller.load(state)
 
     def stats(self) -> Stats:
-        return self._feed.stats()
+        return self._controller.stats()
 
     @contextmanager
     def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
-        """Write each worker's jobs and the consumer's waits in the block to a Perfetto trace."""
-        with self._feed.recording() as timeline, open(path, "w") as file:
+        """Write each worker's tasks and the consumer's waits in the block to a Perfetto trace."""
+        with self._controller.recording() as timeline, open(path, "w") as file:
             try:
                 yield
             finally:
                 json.dump(timeline.as_trace(self.name), file)
 
     def __repr__(self) -> str:
-        options = self._feed.options
+        options = self._controller.options
         return (
-            f"<Loader {self.name!r}: {kind_of(options.source)} source, "
+            f"<Loader {self.name!r}: {self._controller.source.kind} source, "
             f"batch_size={options.batch_size}, workers={options.workers}, epoch={self.epoch}, "
-            f"{'running' if self._feed.running else 'not running'}>"
+            f"{'running' if self._controller.running else 'not running'}>"
         )
 
-    def __reduce__(self) -> Any:
+    @property
+    def __dataworkers_world_size__(self) -> int:
+        """So that another loader can refuse to shard this one again."""
+        return self._controller.options.world_size
+
+    def __reduce__(self) -> Never:
         raise TypeError(
             "a Loader cannot be pickled or copied, as it owns workers; make another one and pass "
             "it this one's state_dict()"
         )
 
 
-class _Loop:
-    """Not a generator, which would end for good at the first timeout."""
-
-    def __init__(self, feed: Feed, with_info: bool) -> None:
-        self._feed = feed
-        self._with_info = with_info
-        self._pass: Pass | None = None
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        run = self._pass
-        if run is None:
-            run = self._pass = self._feed.begin_loop(self)
-        elif run.ended:
-            raise StopIteration
-        try:
-            batch = self._feed.read(run)
-        except (FetchTimeout, Stopped, KeyboardInterrupt):
-            run.claimed = False  # this was no `break`, so another loop takes up the same epoch
-            raise
-        run.claimed = True
-        if batch is None:
-            raise StopIteration
-        return (batch.value, _info(batch)) if self._with_info else batch.value
+def controller_of(loader: Loader) -> Controller:
+    """For the library's other layers."""
+    return loader._controller
 
 
-class _Steps:
-    """Not a generator either, so that it too can be read again after a timeout."""
-
-    def __init__(self, feed: Feed, count: int | None, with_info: bool) -> None:
-        self._feed = feed
-        self._left = math.inf if count is None else count
-        self._with_info = with_info
-        self._begun = False
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        feed = self._feed
-        if not self._left:
-            raise StopIteration
-        if not self._begun:
-            feed.begin_steps()
-            self._begun = True
-        moved_on = False
-        while True:
-            run = feed.epochs.current
-            if (batch := feed.read(None)) is not None:
-                self._left -= 1
-                return (batch.value, _info(batch)) if self._with_info else batch.value
-            if moved_on and run.ended and not run.position.step:
-                raise EndOfData(
-                    f"{feed.name} has no batch in epoch {run.position.epoch}, so steps() cannot go "
-                    'on; give every rank some rows, and a whole batch if last="drop"'
-                )
-            feed.end_epoch(run)
-            moved_on = True
+def loader_of(controller: Controller) -> Loader:
+    loader: Loader = Loader.__new__(Loader)
+    loader._controller = controller
+    return loader
 
 
 def _info(batch: Batch) -> Info:

@@ -1,17 +1,14 @@
-"""What a loader has done, and its warnings when the consumer goes hungry."""
+"""What a loader has done."""
 
 from __future__ import annotations
 
 import textwrap
-import time
-from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
 from dataworkers.core.results import Skip
 
 PATIENCE = 10.0  # seconds without data, or with too little, before the first warning
-_MOST_LISTED = 10_000
 
 
 @dataclass(frozen=True)
@@ -22,6 +19,10 @@ class Skipped:
     index: int | None
     where: str
     error: str
+
+
+def record_of(skip: Skip, epoch: int) -> Skipped:
+    return Skipped(epoch, skip.item, skip.failure.where, skip.failure.summary)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,45 +75,23 @@ class Stats:
         return "\n".join([*lines, textwrap.fill(verdict, 88, subsequent_indent=" " * 12)])
 
 
-class Meter:
-    """The consumer's side of the totals. The dispatcher's lock guards it."""
+@dataclass(slots=True)
+class Counters:
+    """The scheduler's totals."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.batches = self.rows = self.dropped_rows = self.waits = 0
-        self.wait_seconds = 0.0
-        self.skipped: deque[Skipped] = deque(maxlen=_MOST_LISTED)
-        self._earlier_seconds = 0.0
-        self._running_since: float | None = None
-        self._span = (0.0, 0, 0, 0.0)  # seconds, batches, waits and wait_seconds at its start
-        self._span_length = PATIENCE
-
-    @property
-    def seconds(self) -> float:
-        since = self._running_since
-        return self._earlier_seconds + (0.0 if since is None else time.monotonic() - since)
-
-    def start(self) -> None:
-        if self._running_since is None:
-            self._running_since = time.monotonic()
-
-    def stop(self) -> None:
-        self._earlier_seconds, self._running_since = self.seconds, None
-
-    def note_skips(self, epoch: int, skips: list[Skip]) -> None:
-        self.skipped += [Skipped(epoch, s.item, s.failure.where, s.failure.summary) for s in skips]
-
-    def hunger_warning(self) -> str | None:
-        """A warning if the queue keeps being empty, ever more rarely."""
-        now = (self.seconds, self.batches, self.waits, self.wait_seconds)
-        if now[0] - self._span[0] < self._span_length:
-            return None
-        span, batches, waits, waited = (a - b for a, b in zip(now, self._span, strict=True))
-        self._span = now
-        if waits < 10 or waited < span / 2:
-            return None
-        self._span_length *= 4
-        return (
-            f"{self.name}: the queue keeps being empty: {waits} of the last {max(batches, waits)} "
-            f"reads waited, for {waited / span:.0%} of the time."
-        )
+    batches: int = 0
+    rows: int = 0
+    dropped_rows: int = 0
+    waits: int = 0
+    wait_seconds: float = 0.0
+    tasks: int = 0
+    fetched_rows: int = 0
+    task_seconds: float = 0.0
+    finish_seconds: float = 0.0  # the part of `task_seconds` that went into making batches
+    empty_calls: int = 0  # of a Fetcher, since it last gave rows
+    # The rest are as things stand when a copy is taken.
+    running_tasks: int = 0
+    running_seconds: float = 0.0
+    buffered_batches: int = 0
+    buffered_bytes: int = 0
+    buffer_batches: int = 0

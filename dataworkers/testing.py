@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -14,9 +14,9 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.core.checks import check_callable, whole_number
-from dataworkers.engine.controller import Feed
+from dataworkers.engine.controller import Controller
 from dataworkers.hazards.switching import switching_threads
-from dataworkers.loader import Info, Loader
+from dataworkers.loader import Info, Loader, controller_of, loader_of
 
 __all__ = ["check_loader"]
 
@@ -67,7 +67,7 @@ def _check_one_rank(
     first = make_loader(workers[0])
     if not isinstance(first, Loader):
         raise TypeError(f"make_loader must return a dw.Loader, not {type(first).__name__}")
-    if not first._feed.options.ordered:
+    if not controller_of(first).options.ordered:
         raise ValueError("with ordered=False no two runs need agree; check with ordered=True")
     end = first.epoch + epochs
     expected, states = [], [first.state_dict()]
@@ -98,13 +98,15 @@ def _check_ranks(
     for rank in range(ranks):
         with _launched_as(rank, ranks):
             loader = make_loader(workers)
-            options, epoch = loader._feed.options, loader.epoch
+            controller, epoch = controller_of(loader), loader.epoch
+            options = controller.options
             if (options.rank, options.world_size) != (rank, ranks):
                 raise ValueError(
                     'to check ranks, make_loader must pass shard="auto", in a process where '
                     "neither torch.distributed nor jax.distributed is initialised"
                 )
-            loader._feed = Feed(dataclasses.replace(options, rank=0, world_size=1, mover=None))
+            whole = dataclasses.replace(options, rank=0, world_size=1, mover=None)
+            loader = loader_of(Controller(controller.make_source, whole))
             loader.set_epoch(epoch)
             with closing(_run(loader, epoch + epochs, max_steps)) as steps:
                 if rank:
@@ -126,7 +128,7 @@ def _launched_as(rank: int, ranks: int) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _run(loader: Loader, end: int, max_steps: int) -> Any:
+def _run(loader: Loader, end: int, max_steps: int) -> Generator[tuple[Any, Info], None, None]:
     def steps() -> Iterator[tuple[Any, Info]]:
         while loader.epoch < end:
             yield from loader.with_info()

@@ -169,7 +169,9 @@ class Lifecycle:
         self.check(ended, failed)
 
     def disturb(self) -> None:
-        if self.loader._feed.epochs.current.failure:  # Ctrl-C came first; the next read raises it
+        if (
+            self.loader._controller.epochs.current.failure
+        ):  # Ctrl-C came first; the next read raises it
             return
         chance = self.rng.random() * (1 if self.backend == "thread" else 3)
         if chance < 0.03:
@@ -187,7 +189,7 @@ class Lifecycle:
     def read(self) -> None:
         # With no workers, Ctrl-C strikes user code, which a Fetcher or a stream cannot undo.
         safe = self.workers != 0 or self.data.kind not in ("fetcher", "stream")
-        position = self.loader._feed.epochs.current.position
+        position = self.loader._controller.epochs.current.position
         step = position.step
         try:
             if safe and self.rng.random() < 0.05:

@@ -139,18 +139,22 @@ def until(condition):
 
 def wait_until_idle(loader, held=0):
     """Wait until every worker, apart from `held` ones, has nothing that it may do."""
-    dispatcher = loader._feed._dispatcher
+    scheduler = scheduler_of(loader)
 
     def idle():
-        with dispatcher.lock:
-            seats = [seat for seat in dispatcher.seats if not seat.dismissed]
-            return sum(seat.idle for seat in seats) + held >= len(seats) > 0
+        with scheduler._lock:
+            workers = [worker for worker in scheduler._workers if not worker.dismissed]
+            return sum(worker.idle for worker in workers) + held >= len(workers) > 0
 
     until(idle)
 
 
+def scheduler_of(loader):
+    return getattr(loader, "_controller", loader)._scheduler
+
+
 def wait_until_blocked(loader, consumers=1):
-    until(lambda: len(loader._feed._dispatcher.consumers) >= consumers)
+    until(lambda: len(scheduler_of(loader)._consumers) >= consumers)
 
 
 def in_thread(function, *arguments):

@@ -7,7 +7,7 @@ from support import ROOT
 PACKAGE = ROOT / "dataworkers"
 
 LAYERS = [
-    "errors", "core", "environment", "assembly", "hazards", "device", "batching", "options", "work",
+    "errors", "core", "environment", "assembly", "hazards", "device", "work", "batching", "options",
     "sources", "stats", "executors", "tuning", "engine", "loader", "testing", "nets",
     "coordination", "caffe2", "torch", "keras", "moved", "__init__",
 ]  # fmt: skip

@@ -2,7 +2,7 @@ import pytest
 from support import run_script, source_of
 
 import dataworkers as dw
-from dataworkers.engine import state
+from dataworkers.core import state_format
 
 
 def nested(depth):
@@ -55,7 +55,7 @@ class Stateful:
 @pytest.mark.parametrize(
     ("own", "cause"),
     [
-        (lambda: "x" * state.MOST_BYTES, "over the limit of 64 MiB"),
+        (lambda: "x" * state_format.MOST_BYTES, "over the limit of 64 MiB"),
         (containing_itself, "contains itself"),
     ],
 )

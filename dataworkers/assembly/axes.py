@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, cast
 
 from dataworkers.assembly.nest import Structure, name_field
 from dataworkers.errors import BatchError
 
+Axes = int | Sequence["Axes"] | Mapping[Hashable, "Axes"]  # one for all fields, or a nest of them
 
-def axis_per_field(axes: Any, structure: Structure) -> list[int]:
+
+def axis_per_field(axes: Axes, structure: Structure) -> list[int]:
     """One axis for each field. An int stands for all the fields below it."""
     count = len(structure.paths())
     if isinstance(axes, int):
@@ -24,7 +26,7 @@ def axis_per_field(axes: Any, structure: Structure) -> list[int]:
             for axis in axis_per_field(inner, child)
         ]
     elif len(axes) == count and all(isinstance(axis, int) for axis in axes):
-        return list(axes)
+        return cast("list[int]", list(axes))
     raise BatchError(
         f"batch_axes gives {len(axes)} axes, {axes!r}, but the data is {structure.outline()}; "
         "give one axis for each field, or one int for all"

@@ -19,7 +19,7 @@ from zlib import crc32
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.kinds import Internal, attributes, is_dense, is_kind_of, is_unread_image
+from dataworkers.assembly.kinds import attributes, is_dense, is_kind_of, is_unread_image
 
 _WHOLE_UP_TO = 4096  # bytes; for more, a CRC would cost many times as much as the sample's copy
 _SPREAD = 256  # how many of a larger array's elements go into the CRC
@@ -41,7 +41,7 @@ def checksum(value: Any, crc: int = 0, within: int = 0) -> int:
         return _of_array(np.frombuffer(value, np.uint8), crc, within)
     if kind is float or kind is bool or value is None:
         return crc32(b"%r," % value, crc)
-    if within > _OBJECT_DEPTH or isinstance(value, Internal):
+    if within > _OBJECT_DEPTH:
         return crc
     if kind is tuple or kind is list:
         return _of_members(value, crc, within)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly import nest, tables, traits
-from dataworkers.assembly.axes import axis_per_field, checked_axis
+from dataworkers.assembly.axes import Axes, axis_per_field, checked_axis
 from dataworkers.assembly.column import (
     numbers_to_array,
     refuse_masked,
@@ -21,6 +21,7 @@ from dataworkers.assembly.column import (
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.memory import LARGE, aligned_empty
 from dataworkers.assembly.sizes import size_of
+from dataworkers.core.results import Coverage
 from dataworkers.errors import BatchError
 
 _ALL = slice(None)
@@ -60,6 +61,16 @@ class Chunk:
         self.label: int | str = 0
         self.traits: traits.Traits = {}
 
+    def cover(self, start: int, stop: int, coverage: Coverage) -> None:
+        if stop - start == self.rows:
+            coverage.spans.append((self.place, self.place + 1))
+        else:
+            coverage.parts.append((self.place, start, stop, self.rows))
+            coverage.chunks.append((self.place, self.checksum))
+
+    def traits_of_chunks(self) -> list[traits.Traits]:
+        return [self.traits]
+
     def select(self, start: int, stop: int) -> list[Any]:
         """Views of some consecutive rows of each field."""
         if stop - start == self.rows:
@@ -73,7 +84,7 @@ class Chunk:
         ]
 
 
-def read_chunk(value: Any, axes: Any, copy: bool, likely: Layout | None) -> Chunk | None:
+def read_chunk(value: Any, axes: Axes, copy: bool, likely: Layout | None) -> Chunk | None:
     """Check `value` and, with `copy`, detach it from its source. None if it has no rows.
 
     `likely` is the layout of an earlier chunk; arrays that match it need no further look.
@@ -104,7 +115,7 @@ def read_chunk(value: Any, axes: Any, copy: bool, likely: Layout | None) -> Chun
     return Chunk(likely, fields, rows, nbytes)
 
 
-def _read_any(value: Any, axes: Any, copy: bool) -> Chunk | None:
+def _read_any(value: Any, axes: Axes, copy: bool) -> Chunk | None:
     if tables.is_frame(value):
         value = tables.columns_of_frame(value)
     _refuse_list_columns(value)
@@ -170,7 +181,7 @@ def _shape(field: Any) -> tuple[int, ...]:
     return (len(field),) if type(field) is list else tuple(field.shape)
 
 
-def count_rows(value: Any, axes: Any) -> int:
+def count_rows(value: Any, axes: Axes) -> int:
     """The rows of a chunk that passes through unchecked: its first field along its batch axis."""
     if tables.is_frame(value):
         return len(value)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import stacking_axis
-from dataworkers.assembly.kinds import is_dense
+from dataworkers.assembly.kinds import is_dense, is_kind_of
 from dataworkers.assembly.memory import LARGE, aligned_empty
 from dataworkers.core.scope import Indices
 from dataworkers.errors import BatchError
@@ -91,8 +91,7 @@ def widest_dtype(arrays: Sequence[Any]) -> Any:
 
 
 def refuse_masked(value: Any, path: tuple[Any, ...]) -> None:
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and isinstance(value, masked.MaskedArray):
+    if type(value) is not np.ndarray and is_kind_of(type(value), "numpy.ma", "MaskedArray"):
         raise BatchError(
             f"{nest.name_field(path)} is a masked array, and joining would drop its mask; "
             "return its data and its mask as two fields"

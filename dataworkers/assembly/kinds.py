@@ -8,12 +8,6 @@ from typing import Any
 IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None)})
 
 
-class Internal:
-    """A value of the library's own that travels as a sample. Nothing looks inside it."""
-
-    __slots__ = ()
-
-
 def is_kind_of(kind: type, module: str, *names: str) -> bool:
     """Whether `kind` derives from one of these classes. None can if `module` was never imported."""
     found = sys.modules.get(module)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataworkers.assembly import nest, traits
-from dataworkers.assembly.axes import axis_per_field
+from dataworkers.assembly.axes import Axes, axis_per_field
 from dataworkers.assembly.column import UNEVEN_LISTS, Column, stack
 from dataworkers.core.scope import Indices
 from dataworkers.errors import BatchError
@@ -36,7 +36,7 @@ def columns_of(samples: Sequence[Any], indices: Indices) -> tuple[nest.Structure
     ]
 
 
-def stack_samples(samples: Sequence[Any], indices: Indices, axes: Any) -> Any:
+def stack_samples(samples: Sequence[Any], indices: Indices, axes: Axes) -> Any:
     """A batch of samples that nobody will change meanwhile."""
     structure, columns = columns_of(samples, indices)
     field_axes = axis_per_field(axes, structure)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.kinds import IMMUTABLE, Internal, attributes, is_dense, is_kind_of
+from dataworkers.assembly.kinds import IMMUTABLE, attributes, is_dense, is_kind_of
 
 # Inside an object, which may refer to anything, the search is cut short.
 _OBJECT_DEPTH, _OBJECT_MEMBERS, _OBJECT_VISITS = 6, 32, 512
@@ -40,8 +40,6 @@ def size_of(value: Any, depth: int = 0, counted: set[int] | None = None) -> int:
         values = value.values()
     elif nest.is_tensor(value):
         return _size_of_tensor(value)
-    elif isinstance(value, Internal):
-        return 0
     elif (inside := nest.members(value)) is not None:
         values = inside[1]
     else:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.axes import axis_per_field, stacking_axis
+from dataworkers.assembly.axes import Axes, axis_per_field, stacking_axis
 from dataworkers.assembly.column import Column, stack
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.kinds import is_dense
@@ -34,7 +34,7 @@ _BYTES, _ROWS, _NUMBER, _OTHER = range(4)
 class Stacker:
     """Stacks samples that are like `model`. It does not change, so workers may share it."""
 
-    def __init__(self, model: Any, axes: Any) -> None:
+    def __init__(self, model: Any, axes: Axes) -> None:
         self._axes = axes
         self._structure = structure = nest.structure_of(model)
         self._paths = structure.paths()

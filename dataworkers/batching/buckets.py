@@ -13,13 +13,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dataworkers.assembly import nest, traits
+from dataworkers.assembly.axes import Axes
 from dataworkers.assembly.column import is_empty_list
+from dataworkers.assembly.memory import Recycler
 from dataworkers.batching import fields
-from dataworkers.batching.pad import Pad, pads_by_itself
+from dataworkers.batching.pad import Pad, named_fields, pad_samples, padded_width, pads_by_itself
 from dataworkers.core.checks import whole_number
 from dataworkers.core.permutation import random_words
 from dataworkers.core.scope import Indices
 from dataworkers.errors import BatchError
+from dataworkers.work.collators import Collator
 
 # Each epoch sorts by length times a random factor of 1 to 1 + _JITTER. More jitter mixes batch
 # mates more, and pads more. Saved states depend on it.
@@ -69,7 +72,7 @@ class Buckets:
         )
 
 
-class Bucketing:
+class Bucketing(Collator):
     """`Buckets` as one loader applies them: its batches in any epoch, and their `collate`.
 
     Batches are consecutive stretches of the samples, sorted from long to short. The cuts between
@@ -77,8 +80,13 @@ class Bucketing:
     """
 
     def __init__(
-        self, buckets: Buckets, collate: Callable[[list[Any]], Any] | None, shuffle: bool
+        self,
+        buckets: Buckets,
+        collate: Callable[[list[Any]], Any] | None,
+        shuffle: bool,
+        axes: Axes,
     ) -> None:
+        super().__init__(axes)
         self.buckets = buckets
         self._shuffle = shuffle
         self._pad = pad = copy.copy(collate) if isinstance(collate, Pad) else Pad()
@@ -139,7 +147,8 @@ class Bucketing:
             # Jitter can bring a longer sample to this place, but none longer than `stretch` says.
             size = int(sizes[start])
             stop = min(
-                start + budget // self._pad._width(min(int(size * stretch), longest)), len(sizes)
+                start + budget // padded_width(self._pad, min(int(size * stretch), longest)),
+                len(sizes),
             )
             if edges and sizes[stop - 1] != size:
                 stop = start + int(np.count_nonzero(sizes[start:stop] == size))
@@ -161,14 +170,17 @@ class Bucketing:
         buckets, length = self.buckets, int(self.buckets.lengths[index])
         if not buckets.edges or (length > self._limit and buckets.too_long == "alone"):
             return max(rows, 1)
-        return buckets.max_tokens // self._pad._width(min(length, self._limit))
+        return buckets.max_tokens // padded_width(self._pad, min(length, self._limit))
 
-    def join(self, samples: list[Any], indices: Indices, axes: Any) -> Any:
+    def filler_slots(self, index: int) -> int:
+        return self.slots(index, 0)
+
+    def join(self, samples: list[Any], indices: Indices, memory: Recycler) -> Any:
         model = nest.structure_of(samples[0])
         samples = [self._fit(*pair, model) for pair in zip(samples, indices, strict=True)]
         if self._collate is not None:
             return self._collate(samples)
-        return self._pad._join(samples, indices, axes, strict=False)
+        return pad_samples(self._pad, samples, indices, self.axes, strict=False)
 
     def _fit(self, sample: Any, index: int, structure: nest.Structure) -> Any:
         """Check a sample against the table, and cut it if need be."""
@@ -177,7 +189,7 @@ class Bucketing:
         except nest.Mismatch:  # whether that is allowed is for the collate to say
             structure = nest.structure_of(sample)
             values = list(structure.fields(sample))
-        padded = [n for n in self._pad._named(structure) if fields.is_sequence(values[n])]
+        padded = [n for n in named_fields(self._pad, structure) if fields.is_sequence(values[n])]
         stated = self.buckets.lengths[index]
         cutting = stated > self._limit and self.buckets.too_long == "cut"
         if self._collate is not None and not cutting:

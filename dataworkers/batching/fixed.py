@@ -1,210 +1,147 @@
-"""Groupers that cut a flow of rows into batches of one size. They move references, not rows."""
+"""Batchers that cut a flow of rows into batches of one size."""
 
 from __future__ import annotations
 
+import abc
+import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
-
-from dataworkers.assembly import chunk as chunks
-from dataworkers.assembly.chunk import Chunk, Layout
-from dataworkers.assembly.traits import Traits
-from dataworkers.core.permutation import Permutation
-from dataworkers.core.results import Coverage, Grouper
-
-Piece = tuple[Any, int, int]  # some Samples, Chunk or Pool, and a range of its rows
-Finish = Callable[[list[Piece], int], Any]
+from dataworkers.assembly.chunk import Chunk, Layout, conform
+from dataworkers.core.protocols import Batcher, Task
+from dataworkers.core.results import Block, Piece
+from dataworkers.work.chunks import JoinChunks
+from dataworkers.work.samples import JoinSamples
 
 
-class Samples(NamedTuple):
-    """Samples from consecutive places, the first of which is `place`."""
+class NoBatcher(Batcher):
+    """For fetches that give whole batches."""
 
-    place: int
-    values: list[Any]
-    indices: Sequence[int]
-    nbytes: int
-    digest: tuple[int, int] | None  # of a sampler's indices, up to the end of the block
-    checksums: Sequence[int] = ()  # of a stream's items, up to and including each of these
+    def add(self, block: Block, start: int, stop: int) -> None:
+        raise TypeError("a fetch gave rows, but its source has no batcher for them")
 
-    def digest_at(self, row: int) -> tuple[int, int] | None:
-        return (self.place + row + 1, self.checksums[row]) if self.checksums else self.digest
+    def cut(self) -> None:
+        return None
 
 
-class Rebatcher(Grouper):
-    """Cuts pieces into runs of `size` rows, and gives each run, with that size, to `finish`."""
-
-    def __init__(self, size: int, drop_last: bool, finish: Finish) -> None:
-        self.size = size
-        self.finish = finish
-        self._drop_last = drop_last
+class RowQueue:
+    def __init__(self) -> None:
+        self.rows = 0
         self._pieces: deque[Piece] = deque()
-        self._rows = 0
+
+    def add(self, block: Block, start: int, stop: int) -> None:
+        self._pieces.append((block, start, stop))
+        self.rows += stop - start
+
+    def take(self, count: int) -> list[Piece]:
+        """The first `count` rows, or all if there are fewer."""
+        count = min(count, self.rows)
+        self.rows -= count
+        pieces = []
+        while count:
+            block, start, stop = self._pieces.popleft()
+            if stop - start > count:
+                self._pieces.appendleft((block, start + count, stop))
+                stop = start + count
+            pieces.append((block, start, stop))
+            count -= stop - start
+        return pieces
+
+    def put_back(self, pieces: list[Piece]) -> None:
+        self._pieces.extendleft(reversed(pieces))
+        self.rows += sum(stop - start for _, start, stop in pieces)
+
+
+class FixedBatcher(Batcher):
+    def __init__(self, epoch: int, size: int, last: str) -> None:
+        self._epoch = epoch
+        self._size = size
+        self._last = last
+        self._queue = RowQueue()
         self._ended = False
 
-    def add(self, entry: Piece) -> None:
-        self._pieces.append(entry)
-        self._rows += entry[2] - entry[1]
+    @abc.abstractmethod
+    def _task_for(self, pieces: list[Piece]) -> Task: ...
 
-    def cut(self) -> Any:
-        wanted = self.size
-        if self._rows < wanted:
-            if not self._ended or self._drop_last or not self._rows:
-                return None
-            wanted = self._rows
-        self._rows -= wanted
-        run = []
-        while wanted:
-            block, start, stop = self._pieces.popleft()
-            if stop - start > wanted:
-                self._pieces.appendleft((block, start + wanted, stop))
-                stop = start + wanted
-            run.append((block, start, stop))
-            wanted -= stop - start
-        return self.finish(run, self.size)
+    def add(self, block: Block, start: int, stop: int) -> None:
+        self._queue.add(block, start, stop)
+
+    def cut(self) -> Task | None:
+        rows = self._queue.rows
+        if rows >= self._size or (self._ended and rows and self._last != "drop"):
+            return self._task_for(self._queue.take(self._size))
+        return None
 
     def end(self) -> None:
         self._ended = True
 
     @property
     def dropped_rows(self) -> int:
-        return self._rows
+        return self._queue.rows
 
-    def put_back(self, pieces: list[Piece]) -> None:
-        """Take back the pieces of undelivered batches, to cut them again."""
-        self._pieces.extendleft(reversed(pieces))
-        self._rows += sum(stop - start for _, start, stop in pieces)
+    def resize(self, batch_size: int, withdrawn: list[Task]) -> None:
+        for task in reversed(withdrawn):
+            assert isinstance(task, (JoinSamples, JoinChunks))
+            self._queue.put_back(task.pieces)
+        self._size = batch_size
+
+    def continue_in(self, epoch: int) -> None:
+        self._epoch = epoch
 
 
-class ChunkRebatcher(Rebatcher):
-    """Also holds every chunk to the first one's layout, wherever the batches' edges fall."""
+class SampleBatcher(FixedBatcher):
+    def __init__(self, epoch: int, size: int | None, last: str) -> None:
+        """With no `size`, each sample is delivered alone, as it is."""
+        super().__init__(epoch, size or 1, last)
+        self._alone = size is None
 
+    def _task_for(self, pieces: list[Piece]) -> Task:
+        size = None if self._alone else self._size
+        return JoinSamples(self._epoch, pieces, size, self._last == "pad")
+
+
+@dataclass(slots=True)
+class LayoutCheck:
+    """Holds every chunk of an epoch to the first one's layout, wherever batches' edges fall."""
+
+    layout: Layout | None = None
+    label: int | str = 0
+
+    def apply(self, chunk: Block) -> None:
+        assert isinstance(chunk, Chunk)
+        if self.layout is None:
+            self.layout, self.label = chunk.layout, chunk.label
+        elif chunk.layout is not self.layout:
+            conform(chunk, self.layout, self.label)
+
+
+class ChunkBatcher(FixedBatcher):
     def __init__(
-        self, size: int, drop_last: bool, finish: Finish, first: list[tuple[Layout, int | str]]
+        self, epoch: int, size: int, last: str, copied: bool, check: LayoutCheck | None
     ) -> None:
-        """`first` gets that layout and its chunk's label, and keeps them over a restart."""
-        super().__init__(size, drop_last, finish)
-        self._first = first
+        super().__init__(epoch, size, last)
+        self._copied = copied
+        self._check = check
 
-    def add(self, entry: Piece) -> None:
-        chunk: Chunk = entry[0]
-        if not self._first:
-            self._first.append((chunk.layout, chunk.label))
-        elif chunk.layout is not self._first[0][0]:
-            chunks.conform(chunk, *self._first[0])
-        self._pieces.append(entry)
-        self._rows += entry[2] - entry[1]
+    def add(self, block: Block, start: int, stop: int) -> None:
+        if self._check is not None:
+            self._check.apply(block)
+        self._queue.add(block, start, stop)
 
-
-class Pool:
-    """The rows of several pieces of chunks, in a shuffled order."""
-
-    def __init__(self, pieces: list[Piece], key: int, repeatable: bool) -> None:
-        self.pieces = pieces
-        self.repeatable = repeatable  # whether a resumed run would make the same pool
-        first = pieces[0][0]
-        self.layout: Layout = first.layout
-        self.place: int = first.place
-        self.offset: int = pieces[0][1]  # with `place`, tells this pool from every other
-        self.label: int = first.label
-        self._edges = np.cumsum([0] + [stop - start for _, start, stop in pieces])
-        self.rows = int(self._edges[-1])
-        self.nbytes = sum(c.nbytes * (stop - start) // c.rows for c, start, stop in pieces)
-        self._order = Permutation(self.rows, key)
-
-    def select(self, start: int, stop: int) -> list[Any]:
-        wanted = self._order.take(start, stop)
-        by_source = np.argsort(wanted)
-        rows = wanted[by_source]
-        bounds = np.searchsorted(rows, self._edges)
-        parts = []
-        for number in np.flatnonzero(np.diff(bounds)).tolist():
-            chunk, first, _ = self.pieces[number]
-            own = rows[bounds[number] : bounds[number + 1]] + (first - self._edges[number])
-            parts.append(chunks.take(self.layout, chunk.fields, own))
-        return chunks.take(self.layout, chunks.join(self.layout, parts), np.argsort(by_source))
-
-    def rows_of_chunks(self, start: int, stop: int) -> list[Piece]:
-        """The same rows as `select`, one piece for each."""
-        rows = self._order.take(start, stop)
-        numbers = np.searchsorted(self._edges, rows, "right") - 1
-        pieces = []
-        for number, row in zip(
-            numbers.tolist(), (rows - self._edges[numbers]).tolist(), strict=True
-        ):
-            chunk, first, _ = self.pieces[number]
-            pieces.append((chunk, first + row, first + row + 1))
-        return pieces
+    def _task_for(self, pieces: list[Piece]) -> JoinChunks:
+        return JoinChunks(self._epoch, pieces, self._size, self._last == "pad", self._copied, None)
 
 
-class Mixer(Rebatcher):
-    """Shuffles rows within consecutive pools of `capacity` before it cuts batches.
+class UnplacedChunkBatcher(ChunkBatcher):
+    """For chunks that have no place in the epoch. It numbers the batches, to key their draws."""
 
-    Pools, unlike a sliding buffer, let a resumed run fetch only the chunks of the pool that it
-    stopped in. `taken` says how many rows of that pool were delivered.
-    """
+    def __init__(self, epoch: int, size: int, last: str, copied: bool) -> None:
+        super().__init__(epoch, size, last, copied, LayoutCheck())
+        self._steps = itertools.count()
 
-    def __init__(
-        self,
-        size: int,
-        drop_last: bool,
-        finish: Finish,
-        first: list[tuple[Layout, int | str]],
-        capacity: int,
-        key: Callable[[int, int], int],
-        taken: int,
-        repeatable: bool,
-    ) -> None:
-        super().__init__(size, drop_last, finish)
-        self._taken = taken
-        self._pools = ChunkRebatcher(
-            capacity,
-            False,
-            lambda run, _: Pool(run, key(run[0][0].place, run[0][1]), repeatable),
-            first,
-        )
+    def _task_for(self, pieces: list[Piece]) -> JoinChunks:
+        pad = self._last == "pad"
+        return JoinChunks(self._epoch, pieces, self._size, pad, self._copied, next(self._steps))
 
-    def add(self, entry: Piece) -> None:
-        self._pools.add(entry)
-
-    def cut(self) -> Any:
-        while self._rows < self.size and (pool := self._pools.cut()) is not None:
-            if self._taken < pool.rows:
-                super().add((pool, self._taken, pool.rows))
-            self._taken = 0
-        return super().cut()
-
-    def end(self) -> None:
-        self._pools.end()
-        super().end()
-
-
-def traits_in(pieces: list[Piece]) -> list[Traits]:
-    """Those of each chunk that these pieces have rows of, if the first has any."""
-    first = pieces[0][0]
-    if type(first) is Pool:
-        return [traits for pool, _, _ in pieces for traits in traits_in(pool.pieces)]
-    return [chunk.traits for chunk, _, _ in pieces] if first.traits else []
-
-
-def cover_rows(pieces: list[Piece], coverage: Coverage) -> Coverage:
-    """Add pieces of chunks or pools to `coverage`.
-
-    A repeatable pool counts once all of it is delivered; any other, row by row.
-    """
-    for block, start, stop in pieces:
-        if type(block) is Pool and not block.repeatable:
-            cover_rows(block.rows_of_chunks(start, stop), coverage)
-        elif type(block) is Pool:
-            coverage.carry = stop if stop < block.rows else None
-            if stop == block.rows:
-                cover_rows(block.pieces, coverage)
-            else:  # a few, so that the state stays small
-                coverage.chunks += [(c.place, c.checksum) for c, _, _ in block.pieces[:8]]
-        elif stop - start == block.rows:
-            coverage.spans.append((block.place, block.place + 1))
-        else:
-            coverage.parts.append((block.place, start, stop, block.rows))
-            coverage.chunks.append((block.place, block.checksum))
-    return coverage
+    def continue_in(self, epoch: int) -> None:
+        self._epoch, self._steps = epoch, itertools.count()

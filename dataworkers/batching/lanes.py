@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataworkers.assembly.column import Column, stack
-from dataworkers.assembly.sizes import size_of
 from dataworkers.batching.fields import oriented
-from dataworkers.batching.fixed import Piece
-from dataworkers.batching.strands import Strand, strands_of, weave
+from dataworkers.batching.measured import Measured, fill_grid, measured_in
 from dataworkers.core.checks import whole_number
-from dataworkers.core.results import Batch, Coverage, Grouper
+from dataworkers.core.protocols import Batcher, Task
+from dataworkers.core.results import Batch, Block, Carry, Coverage
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.errors import StateError
+from dataworkers.work.user_code import FinishBatch, UserCode
 
 
 class Window(NamedTuple):
@@ -45,34 +45,37 @@ class Lanes:
             object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
 
 
-Lane = tuple[Strand, int] | None  # its sequence and the next step of that, or None if it is free
+Lane = tuple[Measured, int] | None  # its sequence and the next step of that, or None if it is free
 
 
-class LaneCutter(Grouper):
+class LaneBatcher(Batcher):
     """Gives each free lane the next sequence. Its `carry` is each lane's place and step."""
 
-    def __init__(self, lanes: Lanes, epoch: int, carry: Any) -> None:
+    def __init__(self, lanes: Lanes, epoch: int, carry: Carry) -> None:
         self._steps = lanes.steps
         self._epoch = epoch
         self._lanes: list[Lane] = [None] * lanes.rows
-        self._queue: deque[Strand] = deque()
+        self._queue: deque[Measured] = deque()
         # After a resume, the sequences that were under way must come back to their own lanes.
-        self._reserved = {lane[0]: (row, lane[1]) for row, lane in enumerate(carry or ()) if lane}
+        assert not isinstance(carry, int)
+        self._reserved: dict[int | None, tuple[int, int]] = {
+            lane[0]: (row, lane[1]) for row, lane in enumerate(carry or ()) if lane
+        }
         self._ended = False
 
-    def add(self, entry: Piece) -> None:
-        for strand in strands_of(entry):
-            if strand.place not in self._reserved:
-                self._queue.append(strand)
+    def add(self, block: Block, start: int, stop: int) -> None:
+        for sequence in measured_in(block, start, stop):
+            if sequence.place not in self._reserved:
+                self._queue.append(sequence)
                 continue
-            row, step = self._reserved[strand.place]
-            if strand.length <= step:
+            row, step = self._reserved[sequence.place]
+            if sequence.length <= step:
                 raise StateError(
-                    f"item {strand.item} has length {strand.length}, but the state was at its step "
-                    f"{step}; resume from the same data"
+                    f"item {sequence.item} has length {sequence.length}, but the state was at "
+                    f"its step {step}; resume from the same data"
                 )
-            self._lanes[row] = (strand, step)
-            del self._reserved[strand.place]
+            self._lanes[row] = (sequence, step)
+            del self._reserved[sequence.place]
 
     def skip(self, place: int | None) -> None:
         self._reserved.pop(place, None)
@@ -82,7 +85,7 @@ class LaneCutter(Grouper):
             raise StateError("a sequence that the state was in is gone; resume from the same data")
         self._ended = True
 
-    def cut(self) -> FinishWindow | None:
+    def cut(self) -> JoinWindow | None:
         if self._reserved:
             return None
         lanes = self._lanes
@@ -95,24 +98,27 @@ class LaneCutter(Grouper):
         self._lanes = [None] * len(lanes)
         for row, lane in enumerate(lanes):
             if lane is not None:
-                strand, step = lane[0], lane[1] + self._steps
-                strand.cover(coverage, whole=step >= strand.length)
-                self._lanes[row] = (strand, step) if step < strand.length else None
+                sequence, step = lane[0], lane[1] + self._steps
+                sequence.cover(coverage, whole=step >= sequence.length)
+                self._lanes[row] = (sequence, step) if step < sequence.length else None
         coverage.carry = [lane and [lane[0].place, lane[1]] for lane in self._lanes]
-        return FinishWindow(self._epoch, lanes, self._steps, coverage)
+        return JoinWindow(self._epoch, lanes, self._steps, coverage)
 
 
 @dataclass(slots=True)
-class FinishWindow:
+class JoinWindow(Task):
     epoch: int
     lanes: list[Lane]
     steps: int
     coverage: Coverage
 
-    def run(self, recipe: Any, scope: Scope) -> Batch:
+    def stays_local(self, code: UserCode) -> bool:
+        return True
+
+    def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
         rows = len(self.lanes)
         busy = {row: lane for row, lane in enumerate(self.lanes) if lane is not None}
-        items = [strand.item for strand, _ in busy.values()]
+        items = [sequence.item for sequence, _ in busy.values()]
         leader, offset = next(iter(busy.values()))
         scope.begin(self.epoch, Stage.COLLATE, (leader.place,), items, offset=offset)
 
@@ -122,13 +128,14 @@ class FinishWindow:
             values = [column.values[pick] for pick in picks]
             return stack(Column(column.path, values, [items[pick] for pick in picks]), 0)
 
-        samples = [strand.stretch(step, step + self.steps) for strand, step in busy.values()]
+        samples = [sequence.stretch(step, step + self.steps) for sequence, step in busy.values()]
         starts = [(row, 0) for row in busy]
-        woven = weave(samples, items, starts, (rows, self.steps), recipe.axes, one_for_each_row)
+        grid = fill_grid(
+            samples, items, starts, (rows, self.steps), code.collator.axes, one_for_each_row
+        )
         left = np.array([lane[0].length - lane[1] if lane else 0 for lane in self.lanes])
         reset = np.array([lane is not None and not lane[1] for lane in self.lanes])
-        mask = oriented(np.arange(self.steps) < left[:, None], woven.swapped, woven.first)
-        window = Window(woven.values, mask, oriented(reset, False, woven.first))
-        value = recipe.transformed(scope, window)
+        mask = oriented(np.arange(self.steps) < left[:, None], grid.swapped, grid.first)
+        window = Window(grid.values, mask, oriented(reset, False, grid.first))
         indices = [lane[0].item if lane else -1 for lane in self.lanes]
-        return Batch(value, len(busy), rows, indices, size_of(value), self.coverage)
+        return code.finish_on_worker(scope, Batch(window, len(busy), rows, indices, self.coverage))

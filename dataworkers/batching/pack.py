@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataworkers.assembly.column import Column, stack
-from dataworkers.assembly.sizes import size_of
 from dataworkers.batching import fields
-from dataworkers.batching.fixed import Piece
-from dataworkers.batching.strands import Strand, strands_of, weave
+from dataworkers.batching.measured import Measured, fill_grid, measured_in
 from dataworkers.core.checks import whole_number
-from dataworkers.core.results import Batch, Coverage, Grouper
+from dataworkers.core.protocols import Batcher, Task
+from dataworkers.core.results import Batch, Block, Coverage
 from dataworkers.core.scope import Scope, Stage
+from dataworkers.work.user_code import FinishBatch, UserCode
 
 # How far ahead to look for a sequence that fits. Saved states depend on these.
 _POOL_BATCHES, _POOL_ROWS = 2, 64
@@ -53,7 +53,7 @@ class Pack:
         fields.check_too_long(self.too_long)
 
 
-class Packer(Grouper):
+class PackBatcher(Batcher):
     """Starts each row with the oldest sequence, and fills it with the longest that still fit.
 
     The pool to choose from is always the shortest run of undelivered sequences that has enough
@@ -64,22 +64,22 @@ class Packer(Grouper):
         self._pack = pack
         self._epoch = epoch
         self._last = last
-        self._queue: deque[Strand] = deque()
-        self._pool: OrderedDict[int, Strand] = OrderedDict()  # by place, oldest first
+        self._queue: deque[Measured] = deque()
+        self._pool: OrderedDict[int, Measured] = OrderedDict()  # by place, oldest first
         self._by_length: list[tuple[int, int]] = []  # length and -place, sorted
         self._lacking = max(_POOL_BATCHES * pack.rows, _POOL_ROWS) * pack.length
         self._coverage = Coverage()
         self._dropped = 0
         self._ended = False
 
-    def add(self, entry: Piece) -> None:
+    def add(self, block: Block, start: int, stop: int) -> None:
         pack = self._pack
-        for strand in strands_of(entry):
-            if strand.length > pack.length and pack.too_long == "error":
+        for sequence in measured_in(block, start, stop):
+            if sequence.length > pack.length and pack.too_long == "error":
                 raise fields.too_long_error(
-                    strand.item, strand.length, pack.length, "Pack's length"
+                    sequence.item, sequence.length, pack.length, "Pack's length"
                 )
-            self._queue.append(strand)
+            self._queue.append(sequence)
 
     def end(self) -> None:
         self._ended = True
@@ -88,20 +88,20 @@ class Packer(Grouper):
     def dropped_rows(self) -> int:
         return self._dropped + self._coverage.dropped_rows
 
-    def cut(self) -> FinishPack | None:
+    def cut(self) -> JoinPack | None:
         pack = self._pack
         while self._lacking > 0 and self._queue:
-            strand = self._queue.popleft()
-            if strand.length <= pack.length or pack.too_long == "cut":
-                self._admit(strand._replace(length=min(strand.length, pack.length)))
+            sequence = self._queue.popleft()
+            if sequence.length <= pack.length or pack.too_long == "cut":
+                self._admit(sequence._replace(length=min(sequence.length, pack.length)))
             elif pack.too_long == "alone":
-                return self._finish([[strand]], 1, strand.length)
+                return self._finish([[sequence]], 1, sequence.length)
             else:
-                strand.cover(self._coverage)
+                sequence.cover(self._coverage)
                 self._coverage.dropped_rows += 1
         if not self._pool or (self._lacking > 0 and not self._ended):
             return None
-        rows: list[list[Strand]] = []
+        rows: list[list[Measured]] = []
         while self._pool and len(rows) < pack.rows:
             rows.append(self._fill_row())
         if len(rows) < pack.rows and self._last == "drop":
@@ -109,43 +109,46 @@ class Packer(Grouper):
             return None
         return self._finish(rows, pack.rows if self._last == "pad" else len(rows), pack.length)
 
-    def _admit(self, strand: Strand) -> None:
-        self._pool[strand.place] = strand
-        bisect.insort(self._by_length, (strand.length, -strand.place))
-        self._lacking -= max(strand.length, 1)
+    def _admit(self, sequence: Measured) -> None:
+        self._pool[sequence.place] = sequence
+        bisect.insort(self._by_length, (sequence.length, -sequence.place))
+        self._lacking -= max(sequence.length, 1)
 
-    def _fill_row(self) -> list[Strand]:
+    def _fill_row(self) -> list[Measured]:
         oldest = next(iter(self._pool.values()))
         at = bisect.bisect_left(self._by_length, (oldest.length, -oldest.place))
         row, room = [], self._pack.length
         while at >= 0:
-            strand = self._pool.pop(-self._by_length.pop(at)[1])
-            self._lacking += max(strand.length, 1)
-            row.append(strand)
-            room -= max(strand.length, 1)  # as in the pool, which so never runs dry early
+            sequence = self._pool.pop(-self._by_length.pop(at)[1])
+            self._lacking += max(sequence.length, 1)
+            row.append(sequence)
+            room -= max(sequence.length, 1)  # as in the pool, which so never runs dry early
             at = bisect.bisect_left(self._by_length, (room + 1,)) - 1 if room else -1
         # Empty sequences go last, so that the segments that have cells count from 1 with no gap.
-        return sorted(row, key=lambda strand: not strand.length)
+        return sorted(row, key=lambda sequence: not sequence.length)
 
-    def _finish(self, rows: list[list[Strand]], slots: int, length: int) -> FinishPack:
+    def _finish(self, rows: list[list[Measured]], slots: int, length: int) -> JoinPack:
         coverage, self._coverage = self._coverage, Coverage()
         for row in rows:
-            for strand in row:
-                strand.cover(coverage)
-        return FinishPack(self._epoch, rows + [[]] * (slots - len(rows)), length, coverage)
+            for sequence in row:
+                sequence.cover(coverage)
+        return JoinPack(self._epoch, rows + [[]] * (slots - len(rows)), length, coverage)
 
 
 @dataclass(slots=True)
-class FinishPack:
+class JoinPack(Task):
     epoch: int
-    rows: list[list[Strand]]
+    rows: list[list[Measured]]
     length: int
     coverage: Coverage
 
-    def run(self, recipe: Any, scope: Scope) -> Batch:
-        strands = [strand for row in self.rows for strand in row]
-        items = [strand.item for strand in strands]
-        scope.begin(self.epoch, Stage.COLLATE, (strands[0].place,), items)
+    def stays_local(self, code: UserCode) -> bool:
+        return True
+
+    def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
+        sequences = [sequence for row in self.rows for sequence in row]
+        items = [sequence.item for sequence in sequences]
+        scope.begin(self.epoch, Stage.COLLATE, (sequences[0].place,), items)
         shape = (len(self.rows), self.length)
         segments, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         indices = np.full((len(self.rows), max(map(len, self.rows))), -1, np.int64)
@@ -153,12 +156,12 @@ class FinishPack:
         starts = []
         for number, row in enumerate(self.rows):
             step = 0
-            for segment, strand in enumerate(row):
+            for segment, sequence in enumerate(row):
                 starts.append((number, step))
-                indices[number, segment] = strand.item
-                segments[number, step : step + strand.length] = segment + 1
-                positions[number, step : step + strand.length] = steps[: strand.length]
-                step += strand.length
+                indices[number, segment] = sequence.item
+                segments[number, step : step + sequence.length] = segment + 1
+                positions[number, step : step + sequence.length] = steps[: sequence.length]
+                step += sequence.length
 
         def one_for_each_segment(column: Column) -> Any:
             values = stack(column, 0)
@@ -169,8 +172,9 @@ class FinishPack:
             firsts = [(row, 0) for row in range(len(by_row))]
             return fields.lay_out(by_row, firsts, indices.shape, False, 0, column.path)
 
-        samples = [strand.stretch(0, self.length) for strand in strands]
-        woven = weave(samples, items, starts, shape, recipe.axes, one_for_each_segment)
-        beside = [fields.oriented(a, woven.swapped, woven.first) for a in (segments, positions)]
-        value = recipe.transformed(scope, Packed(woven.values, *beside))
-        return Batch(value, len(strands), indices.size, indices, size_of(value), self.coverage)
+        samples = [sequence.stretch(0, self.length) for sequence in sequences]
+        grid = fill_grid(samples, items, starts, shape, code.collator.axes, one_for_each_segment)
+        beside = [fields.oriented(a, grid.swapped, grid.first) for a in (segments, positions)]
+        value = Packed(grid.values, *beside)
+        batch = Batch(value, len(sequences), indices.size, indices, self.coverage)
+        return code.finish_on_worker(scope, batch)

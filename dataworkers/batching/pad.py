@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from dataworkers.assembly import nest, traits
-from dataworkers.assembly.axes import axis_per_field
+from dataworkers.assembly.axes import Axes, axis_per_field
 from dataworkers.assembly.column import stack
+from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import columns_of
 from dataworkers.batching.fields import (
     NOT_A_SEQUENCE,
@@ -23,6 +24,7 @@ from dataworkers.batching.fields import (
 from dataworkers.core.checks import whole_number
 from dataworkers.core.scope import Indices
 from dataworkers.errors import BatchError
+from dataworkers.work.collators import Collator
 
 
 class Padded(NamedTuple):
@@ -62,72 +64,84 @@ class Pad:
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         """The batch-major batch, for use outside a loader or within a `collate` of your own."""
-        return self._join(samples, range(len(samples)), 0)
+        return pad_samples(self, samples, range(len(samples)), 0)
 
     def __repr__(self) -> str:
         named = "".join(f"{field!r}, " for field in self.fields)
         return f"Pad({named}value={self.value!r}, multiple={self.multiple}, edges={self.edges})"
 
-    def _width(self, longest: int, first: bool = True) -> int:
-        if first and self.edges and longest <= self.edges[-1]:
-            return self.edges[bisect.bisect_left(self.edges, longest)]
-        return -(-longest // self.multiple) * self.multiple
 
-    def _named(self, structure: nest.Structure) -> list[int]:
-        """The numbers of the fields that were named, or of all if none was."""
-        paths = structure.paths()
-        if not self.fields or (structure.kind is None and self.fields == (0,)):
-            return list(range(len(paths)))
-        keys = structure.keys
-        numbers = []
-        for field in self.fields:
-            by_position = isinstance(field, int) and -len(keys) <= field < len(keys)
-            if field not in keys and not by_position:
-                raise BatchError(
-                    f"Pad names the field {field!r}, but a sample is {structure.outline()}; name "
-                    "one of its fields, or none"
-                )
-            key = field if field in keys else keys[int(field)]
-            numbers += [number for number, path in enumerate(paths) if path[0] == key]
-        return numbers
+def padded_width(pad: Pad, longest: int, first: bool = True) -> int:
+    if first and pad.edges and longest <= pad.edges[-1]:
+        return pad.edges[bisect.bisect_left(pad.edges, longest)]
+    return -(-longest // pad.multiple) * pad.multiple
 
-    def _join(
-        self, samples: Sequence[Any], indices: Indices, axes: Any, strict: bool = True
-    ) -> Any:
-        """Unless `strict`, a sequence may be longer than the last edge."""
-        structure, columns = columns_of(samples, indices)
-        field_axes = axis_per_field(axes, structure)
-        padded: dict[int, Padded] = {}
-        origins = traits.traits_of_rows(samples)
-        for number in dict.fromkeys(self._named(structure)):
-            path = columns[number].path
-            arrays = sequences_in(columns[number], self.value)
-            if arrays is None:
-                if self.fields and len(path) < 2:
-                    raise BatchError(
-                        f"Pad names {nest.name_field(path)}, which is of type "
-                        f"{type(columns[number].values[0]).__name__}; {NOT_A_SEQUENCE}"
-                    )
-                continue
-            lengths = np.array([len(array) for array in arrays], np.int64)
-            longest = int(lengths.max())
-            if strict and not padded and self.edges and longest > self.edges[-1]:
+
+def named_fields(pad: Pad, structure: nest.Structure) -> list[int]:
+    """The numbers of the fields that were named, or of all if none was."""
+    paths = structure.paths()
+    if not pad.fields or (structure.kind is None and pad.fields == (0,)):
+        return list(range(len(paths)))
+    keys = structure.keys
+    numbers = []
+    for field in pad.fields:
+        by_position = isinstance(field, int) and -len(keys) <= field < len(keys)
+        if field not in keys and not by_position:
+            raise BatchError(
+                f"Pad names the field {field!r}, but a sample is {structure.outline()}; name "
+                "one of its fields, or none"
+            )
+        key = field if field in keys else keys[int(field)]
+        numbers += [number for number, path in enumerate(paths) if path[0] == key]
+    return numbers
+
+
+def pad_samples(
+    pad: Pad, samples: Sequence[Any], indices: Indices, axes: Axes, strict: bool = True
+) -> Any:
+    """Unless `strict`, a sequence may be longer than the last edge."""
+    structure, columns = columns_of(samples, indices)
+    field_axes = axis_per_field(axes, structure)
+    padded: dict[int, Padded] = {}
+    origins = traits.traits_of_rows(samples)
+    for number in dict.fromkeys(named_fields(pad, structure)):
+        path = columns[number].path
+        arrays = sequences_in(columns[number], pad.value)
+        if arrays is None:
+            if pad.fields and len(path) < 2:
                 raise BatchError(
-                    f"item {indices[int(lengths.argmax())]} has length {longest}, but the last of "
-                    f"Pad's edges is {self.edges[-1]}; add a longer edge, or cut it in map"
+                    f"Pad names {nest.name_field(path)}, which is of type "
+                    f"{type(columns[number].values[0]).__name__}; {NOT_A_SEQUENCE}"
                 )
-            shape = (len(arrays), self._width(longest, not padded))
-            swapped = time_major(field_axes[number], path)
-            starts = [(row, 0) for row in range(len(arrays))]
-            values = lay_out(arrays, starts, shape, swapped, self.value, path)
-            mask = oriented(np.arange(shape[1]) < lengths[:, None], swapped, values)
-            values = traits.as_rows_were(values, origins, path)
-            padded[number] = Padded(values, oriented(lengths, False, values), mask)
-        fields = [
-            padded[number] if number in padded else stack(column, field_axes[number])
-            for number, column in enumerate(columns)
-        ]
-        return traits.build(structure, fields, origins)
+            continue
+        lengths = np.array([len(array) for array in arrays], np.int64)
+        longest = int(lengths.max())
+        if strict and not padded and pad.edges and longest > pad.edges[-1]:
+            raise BatchError(
+                f"item {indices[int(lengths.argmax())]} has length {longest}, but the last of "
+                f"Pad's edges is {pad.edges[-1]}; add a longer edge, or cut it in map"
+            )
+        shape = (len(arrays), padded_width(pad, longest, not padded))
+        swapped = time_major(field_axes[number], path)
+        starts = [(row, 0) for row in range(len(arrays))]
+        values = lay_out(arrays, starts, shape, swapped, pad.value, path)
+        mask = oriented(np.arange(shape[1]) < lengths[:, None], swapped, values)
+        values = traits.as_rows_were(values, origins, path)
+        padded[number] = Padded(values, oriented(lengths, False, values), mask)
+    fields = [
+        padded[number] if number in padded else stack(column, field_axes[number])
+        for number, column in enumerate(columns)
+    ]
+    return traits.build(structure, fields, origins)
+
+
+class PaddingCollator(Collator):
+    def __init__(self, pad: Pad, axes: Axes) -> None:
+        super().__init__(axes)
+        self._pad = pad
+
+    def join(self, samples: list[Any], indices: Indices, memory: Recycler) -> Any:
+        return pad_samples(self._pad, samples, indices, self.axes)
 
 
 def pads_by_itself(collate: object) -> TypeGuard[Pad]:

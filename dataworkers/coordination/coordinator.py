@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from dataworkers.core.checks import seconds
 from dataworkers.engine import lifetime
-from dataworkers.loader import Loader
+from dataworkers.loader import Loader, controller_of
 from dataworkers.nets.net import Net
 from dataworkers.stats import Stats
 
@@ -30,10 +30,10 @@ class Member:
 
     def halt(self) -> None:
         if self.loader is not None:
-            self.loader._feed.halt()
+            controller_of(self.loader).halt()
 
     def wait(self, deadline: float) -> bool:
-        return self.loader is None or self.loader._feed.wait(deadline)
+        return self.loader is None or controller_of(self.loader).wait(deadline)
 
     def get_worker_ids(self) -> list[int]:
         return []
@@ -97,7 +97,7 @@ class Coordinator:
         """Each source's stats by name. Loaders that share a name get "#2", "#3" and so on."""
         snapshots = [member.loader.stats() for member in self._owned() if member.loader]
         by_name: dict[str, Stats] = {}
-        for snapshot in snapshots + [feed.stats() for feed in self._others()]:
+        for snapshot in snapshots + [other.stats() for other in self._others()]:
             name, count = snapshot.name, 1
             while name in by_name:
                 count += 1
@@ -141,8 +141,8 @@ class Coordinator:
 
 class _GlobalCoordinator(Coordinator):
     def _others(self) -> list[lifetime.Tracked]:
-        owned = [member.loader._feed for member in self._owned() if member.loader]
-        return [feed for feed in lifetime.running() if feed not in owned]
+        owned = [controller_of(member.loader) for member in self._owned() if member.loader]
+        return [other for other in lifetime.running() if other not in owned]
 
 
 def net_of(net: Any) -> Net:

@@ -11,11 +11,11 @@ from dataworkers.coordination.coordinator import Coordinator, Member, global_coo
 from dataworkers.coordination.reporter import Reporter, Totals, checked_loggers
 from dataworkers.core.checks import check_callable, check_flag, seconds, whole_number
 from dataworkers.errors import BatchError
-from dataworkers.loader import Loader
+from dataworkers.loader import Loader, controller_of
 from dataworkers.nets import names as naming
 from dataworkers.nets.net import Net
 from dataworkers.options import MAX_WORKERS
-from dataworkers.sources.kinds import Fetcher
+from dataworkers.sources.fetcher import Fetcher
 
 InitFun = Callable[[Any, Any], object]
 
@@ -124,8 +124,8 @@ class DataInput(Member):
                 return
             workers = len(self._workers)
             self.prepare()
-            if workers != self.loader._feed.options.workers:
-                self.loader._feed.set_workers(workers)
+            if workers != controller_of(self.loader).options.workers:
+                controller_of(self.loader).set_workers(workers)
             self.reporter.start()
             self.loader.start()
             self._started = True

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from dataworkers.core.results import Bookmark, Coverage
+from dataworkers.core.results import Bookmark, Carry, Coverage, Digest
 
 ENDLESS = sys.maxsize
 
@@ -66,7 +66,7 @@ class Edge:
     states: list[Any] = field(default_factory=list)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Position:
     """What the consumer has received of one epoch. The same form serves any delivery order."""
 
@@ -78,11 +78,11 @@ class Position:
     length: int | None = None  # of the source, when the epoch began
     done: Ranges = field(default_factory=Ranges)
     parts: dict[int, tuple[int, Ranges]] = field(default_factory=dict)  # place: rows, those done
-    digest: tuple[int, int] | None = None
+    digest: Digest | None = None
     chunks: dict[int, int] = field(default_factory=dict)  # place: checksum, if partly delivered
     loaded: bool = False  # from a state
     bookmarks: list[Bookmark] = field(default_factory=list)
-    carry: Any = None
+    carry: Carry = None
     opening: Edge = field(default_factory=Edge)
     closing: Edge = field(default_factory=Edge)
     latest: Coverage | None = None  # of the last batch, so that delivering one is a single store

@@ -1,24 +1,25 @@
-"""The values that pass between plans, jobs, the window and the consumer."""
+"""What tasks give back: batches, rows, and notices of what failed or was left out."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from dataworkers.core.scope import Indices, Scope
+from dataworkers.core.scope import Indices
 from dataworkers.errors import EndOfData, WorkerError
 
+if TYPE_CHECKING:
+    from dataworkers.core.protocols import Task
 
-class Job(Protocol):
-    """Work for one worker. It holds no lock while it runs, and may call user code."""
-
-    def run(self, recipe: Any, scope: Scope) -> Any: ...
+Digest = tuple[int, int]  # a place, and the checksum of a sampler or stream up to there
+# What a batcher needs to go on from a position: each lane's place and step, or a pool's next row.
+Carry = Sequence[Sequence[int] | None] | int | None
 
 
 class Abandoned(BaseException):
-    """A job gave up because its scope was abandoned. It can be run again from its start."""
+    """A task gave up because its result was no longer wanted. It can be run again."""
 
 
 class Failure(NamedTuple):
@@ -78,7 +79,7 @@ class Bookmark(NamedTuple):
     place: int
     state: Any
     checksum: int | None = None  # of those items
-    ahead: tuple[int, int] | None = None  # a later place, and the checksum there
+    ahead: Digest | None = None  # at a later place
 
 
 @dataclass(slots=True)
@@ -86,13 +87,15 @@ class Coverage:
     """What delivering a batch adds to the position."""
 
     spans: list[tuple[int, int]] = field(default_factory=list)  # whole items, by place
+    digest: Digest | None = None
     parts: list[tuple[int, int, int, int]] = field(default_factory=list)  # place, start, stop, rows
-    digest: tuple[int, int] | None = (
-        None  # of a sampler's indices or a stream's items, up to a place
-    )
     chunks: list[tuple[int, int]] = field(default_factory=list)  # unfinished: place and checksum
-    carry: Any = None  # what the grouper needs to go on from here
+    carry: Carry = None
     dropped_rows: int = 0
+
+    def add_digest(self, digest: Digest | None) -> None:
+        if digest is not None:
+            self.digest = max(digest, self.digest or digest)
 
 
 @dataclass(slots=True)
@@ -101,17 +104,36 @@ class Batch:
     rows: int  # real ones
     slots: int  # filler included
     indices: Indices | None  # -1 for filler
-    nbytes: int
     coverage: Coverage | None
+    nbytes: int | None = None  # known once it is finished
     epoch: int = 0  # these two are set on delivery
     step: int = 0
 
 
+class Block(Protocol):
+    """Rows that were fetched together, and are not yet in a batch: samples, or a chunk."""
+
+    __slots__ = ()
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def cover(self, start: int, stop: int, coverage: Coverage) -> None:
+        """Add what delivering these rows means for the position."""
+
+
+Piece = tuple[Block, int, int]  # a block, and a range of its rows
+Entry = Piece | Batch | Failure | Skip | Empty | Dropped
+
+
 @dataclass(slots=True)
 class Fetched:
-    """What came of one fetch: rows for the grouper, and notices, in the order they arose."""
+    """What came of one fetch, in the order in which it arose."""
 
-    entries: list[Any]
+    entries: list[Entry]
     items: int = 0  # its share of the buffer
     rows: int = 0
     nbytes: int = 0
@@ -119,60 +141,21 @@ class Fetched:
     idle: bool = False  # a Fetcher had nothing yet
 
 
-class Ready(NamedTuple):
-    """A job whose outcome is already known, and that only needs its turn in the order."""
-
-    outcome: Fetched
-
-    def run(self, recipe: Any, scope: Scope) -> Fetched:
-        return self.outcome
-
-
-class Hints(NamedTuple):
-    """What a plan is told each time that it is asked for more."""
-
-    delivered: int  # every place before this one has been delivered
-    grain: int  # how many items make a job worth a thread crossing
-
-
 class Planned(NamedTuple):
-    jobs: list[Job]
+    """What came of one read of a plan."""
+
+    tasks: list[Task]
     last: bool
+    items: int = 1  # the share of the buffer that they take until they have run
+    nbytes: int = 0  # of the samples that they already hold
     bookmarks: Sequence[Bookmark] = ()
-    nbytes: int = 0  # of the items that the jobs already hold
 
 
-class Plan(Protocol):
-    """Says what to fetch. Only one worker reads it at a time."""
+class Attempts(NamedTuple):
+    """What came of one part of a fetch that several workers share: samples and failures."""
 
-    cheap: bool  # it runs no user code, so it may be read ahead
-
-    def read(self, scope: Scope, hints: Hints) -> Planned: ...
-
-    def close(self) -> None:
-        """It will not be read again. Called on the thread that read it, if that is still there."""
+    values: list[Any]
 
 
-class Grouper:
-    """Decides which fetched rows make which batch. Runs under the lock, so it copies nothing.
-
-    `add` and `end` may raise `BatchError` or `StateError`, which then ends the epoch. This base
-    serves fetches that give whole batches, and so add nothing.
-    """
-
-    def add(self, entry: Any) -> None:
-        raise NotImplementedError
-
-    def cut(self) -> Job | None:
-        """The job that makes the next batch; None until more is added."""
-        return None
-
-    def skip(self, place: int | None) -> None:
-        """The item at this place will never come."""
-
-    def end(self) -> None:
-        """Nothing more will come."""
-
-    @property
-    def dropped_rows(self) -> int:
-        return 0
+Result = Fetched | Batch | Planned | Attempts
+Outcome = Result | Failure | Abandoned

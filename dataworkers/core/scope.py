@@ -7,7 +7,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,8 +48,19 @@ class Seeder(Protocol):
         """Seed the global generators for the call that comes next."""
 
 
+class Subject(NamedTuple):
+    """The arguments of `Scope.begin`, for work that goes on in another task."""
+
+    epoch: int
+    stage: Stage
+    places: Sequence[int]
+    indices: Indices
+    noun: str
+    offset: int
+
+
 class Scope:
-    """One worker's notes on what it is doing.
+    """What one worker is doing.
 
     Moving to the next item is a single store to `row`, so `context()` and `rng()` cost nothing
     until they are called.
@@ -94,6 +105,10 @@ class Scope:
         self.offset = offset
         self.row = 0
         self._drawing_for: tuple[Stage, int] | None = None
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.epoch, self.stage, self.places, self.indices, self.noun, self.offset)
 
     @property
     def index(self) -> int | None:

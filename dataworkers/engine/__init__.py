@@ -1,1 +1,1 @@
-"""The concurrent core: the window of tickets, the one lock around it, and the worker threads."""
+"""The buffer of an epoch, the scheduler that locks it, the workers, and their controller."""

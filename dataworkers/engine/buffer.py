@@ -1,389 +1,349 @@
 """One epoch's work in flight: its bounds, its order, its end and its failure.
 
-    supply -> fetch tickets -> grouper -> batch tickets -> consumer
+    reader -> fetch tasks -> results -> batcher -> finish tasks -> slots -> consumer
 
-A window never blocks and runs no user code; the dispatcher's lock guards all of it. It cannot
-deadlock, because:
+A buffer knows nothing of threads, never blocks and runs no user code. It cannot deadlock, because:
 
-- room is checked before a fetch starts, and every ticket gets exactly one outcome, so the next
-  ticket in order is always running or done;
+- room is checked before a fetch starts, and every task gets exactly one outcome, so the next one
+  in order is always running or done;
 - rows that wait for the rest of their batch take no room;
-- a worker fetches only when no batch can be cut, so a fetch that blocks strands no rows.
+- a worker fetches only when no batch can be cut, so a fetch that blocks holds up no earlier rows.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
-from dataworkers.core.results import Batch, Dropped, Empty, Failure, Fetched, Grouper, Planned, Skip
-from dataworkers.engine.lines import Line
-from dataworkers.engine.seat import Seat
-from dataworkers.engine.supply import Bounds, FetcherSupply, PlanSupply
+from dataworkers.core.protocols import FINISH, Assignment, Pipeline, Role, Room, Task
+from dataworkers.core.results import Abandoned, Batch, Dropped, Empty, Entry, Failure, Outcome, Skip
 from dataworkers.errors import BatchError, StateError
+from dataworkers.stats import Skipped, record_of
 
-FINISH, FETCH, READ = range(3)  # the stages, nearest to the consumer first
-
-
-@dataclass(slots=True)
-class Rules:
-    ordered_batches: bool
-    max_skips: int
-    unit: int = 1  # the fetched items that take the room of one batch
-    chunk_room: int = 0  # if set, a batch keeps the room of the chunks it used, up to this many
-    keeps_inputs: bool = False  # so that undelivered batches can be cut again
-
-
-@dataclass(slots=True)
-class Split:
-    """A fetch that several workers share. The last to finish its part queues the join."""
-
-    job: Any
-    results: list[Any]
-    running: int
-    seconds: float = 0.0
-
-
-@dataclass(slots=True)
-class Ticket:
-    stage: int
-    job: Any
-    number: int = 0
-    room: int = 0
-    nbytes: int = 0
-    notices: list[Skip | Empty] | None = None  # they count once this batch is delivered
-    logged: bool = False
-    outcome: Any = None
-    split: Split | None = None
-    part: int | None = None
+_MOST_LISTED_SKIPS = 100
 
 
 class End(NamedTuple):
     dropped_rows: int
 
 
-class Window:
+@dataclass(slots=True)
+class Slot:
+    """A batch's place in the buffer, from when its rows are chosen until it is delivered."""
+
+    number: int
+    task: Task | None
+    items: int  # the room that it takes
+    notices: list[Skip | Empty] | None  # they count once this batch is delivered
+    nbytes: int = 0
+    outcome: Batch | Failure | None = None
+
+
+class EpochBuffer:
     def __init__(
-        self,
-        supply: PlanSupply | FetcherSupply,
-        fetches: Line,
-        grouper: Grouper,
-        position: Position,
-        rules: Rules,
-        bounds: Bounds,
+        self, pipeline: Pipeline, position: Position, limits: Limits, max_skips: int
     ) -> None:
-        self.supply = supply
-        self.grouper = grouper
+        self.reader = pipeline.reader
         self.position = position
-        self.rules = rules
-        self.room_used = 0  # in items, by what has been fetched and not delivered
-        self.nbytes = 0
-        self.behind: Window | None = None  # the epoch before, while this one starts early
-        self.recalled = False
-        self.ready: dict[int, Ticket] = {}  # by turn
-        self.turn = 0  # the consumer's next
-        self._bounds = bounds
-        self._fetches = fetches
-        self._batches_issued = 0
-        self._undelivered: dict[int, Ticket] = {}
-        self._urgent: deque[Ticket] = deque()  # retries, and the parts and joins of splits
-        self._entries: deque[Any] = deque()  # of the fetch that the grouper is being fed
+        self.earlier: EpochBuffer | None = None  # the epoch before, while this one starts early
+        self.was_resized = False
+        self._pipeline = pipeline
+        self._results = pipeline.reader.results
+        self._batcher = pipeline.batcher
+        self._limits = limits
+        self._max_skips = max_skips
+        self._items = self._nbytes = 0  # of the slots
+        self._slots_issued = 0
+        self._undelivered: dict[int, Slot] = {}  # by number
+        self._ready: dict[int, Slot] = {}  # by turn
+        self._turn = 0  # the consumer's next
+        self._retries: deque[Assignment] = deque()
+        self._entries: deque[Entry] = deque()  # of the result that the batcher is being fed
         self._items_fed = 0  # since the last cut
-        self._notices: list[Skip | Empty] = []
+        self._may_cut = False
+        self._notices: list[Skip | Empty] = []  # for the next slot
+        self._logged: object = None  # the notices that the consumer has been shown
         self._skips: list[Skip] = []
         self._earlier_skips = position.skips
         self._dropped_rows = 0
-        self._may_cut = False
         self._ending: End | Failure | None = None  # comes after every batch that can be cut
-        self._halted = False  # the consumer has been given a failure
+        self._failed = False  # the consumer has been given a failure
+
+    @property
+    def ready_batches(self) -> int:
+        return len(self._ready)
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes + self._results.nbytes
+
+    def _room(self) -> Room:
+        items, nbytes = self._items + self._results.items, self._nbytes + self._results.nbytes
+        if (earlier := self.earlier) is not None:
+            items, nbytes = items + earlier._items + earlier._results.items, nbytes + earlier.nbytes
+        limits = self._limits
+        return limits.batches * self._pipeline.items_per_batch - items, limits.nbytes - nbytes
+
+    def _has_room_to_cut(self) -> bool:
+        """A large chunk may make any number of batches, and `transform` may enlarge them."""
+        batches, limits = len(self._undelivered), self._limits
+        if batches < limits.workers:
+            return True
+        is_counted = self._pipeline.chunk_room > 0 or batches < limits.batches
+        return is_counted and self.nbytes < limits.nbytes
 
     # The workers' side
 
-    def wants_reading(self, seat: Seat) -> bool:
-        supply = self.supply
-        if self._halted or self._ending is not None or not isinstance(supply, PlanSupply):
+    def has_work(self, role: Role) -> bool:
+        """Whether `assign` would get anywhere."""
+        if self._failed:
             return False
-        if self._may_cut and seat.works:
-            return False
-        spare = seat.reads and self._room_to_fetch(supply.unfetched_items, supply.unfetched_bytes)
-        return supply.wants_reading(seat, self._bounds.workers, spare) and self._room_to_fetch()
-
-    def has_work(self, seat: Seat) -> bool:
-        """Whether `take` would get anywhere."""
-        if self._halted or not seat.works:
-            return self.wants_reading(seat)
-        if self._urgent:
+        if role.works and self._retries:
             return True
-        if self._may_cut:
-            return self._room_to_cut()
+        if role.works and self._may_cut:
+            return self._has_room_to_cut()
         if self._ending is not None:
             return False
-        fetches = self._fetches
-        if self._entries or fetches.served in fetches.waiting:
+        if role.works and (self._entries or self._results.has_next or self._has_run_dry()):
             return True
-        if self.supply.exhausted:
-            return fetches.served == fetches.issued
-        if self.supply.offers(seat.scope.worker_id):
-            return self._room_to_fetch()
-        return self.wants_reading(seat)
+        return self.reader.has_task(role, self._room())
 
-    def take(self, seat: Seat, furthest: int) -> Ticket | None:
-        """The most urgent job, of a stage no further from the consumer than `furthest`."""
-        if self._halted:
+    def assign(self, role: Role, furthest: int) -> Assignment | None:
+        """The most urgent task, of a phase no further from the consumer than `furthest`."""
+        if self._failed:
             return None
-        if not seat.works:
-            return self._reading(seat)
-        if self._urgent and self._urgent[0].stage <= furthest:
-            return self._urgent.popleft()
-        ticket = self._next_batch()
-        if ticket is not None or self._may_cut or self._ending is not None:
-            return ticket
-        if furthest == FINISH or not self._room_to_fetch():
+        if role.works:
+            assignment = self._retries.popleft() if self._retries else self._next_batch()
+            if assignment is not None or self._may_cut:
+                return assignment
+        if self._ending is not None or furthest == FINISH:
             return None
-        supply, workers = self.supply, self._bounds.workers
-        if furthest == READ and (ticket := self._reading(seat)) is not None:
-            return ticket
-        job = supply.take(seat.scope.worker_id)
-        if job is None:
-            return None
-        number = self._fetches.issued
-        self._fetches.issued = number + 1
-        if workers > 1 and type(supply) is PlanSupply and (parts := supply.parts(job, workers)) > 1:
-            return self._split(job, number, parts)
-        return Ticket(FETCH, job, number)
+        return self.reader.next_task(role, self._room(), furthest)
 
-    def _reading(self, seat: Seat) -> Ticket | None:
-        if not self.wants_reading(seat):
-            return None
-        assert isinstance(self.supply, PlanSupply)
-        return Ticket(READ, self.supply.reading(self.position.done))
-
-    def _split(self, job: Any, number: int, count: int) -> Ticket:
-        split = Split(job, [None] * count, count)
-        for index, part in enumerate(job.split(count)):
-            self._urgent.append(Ticket(FETCH, part, number, split=split, part=index))
-        return self._urgent.popleft()
-
-    def pause(self, worker_id: int) -> float | None:
+    def delay(self, role: Role) -> float | None:
         """How soon a worker that got nothing should ask again unprompted."""
-        pause = self.supply.pause(worker_id)
-        if pause is None or self._halted or self._ending or self._may_cut:
+        delay = self.reader.delay(role)
+        if delay is None or self._failed or self._ending is not None or self._may_cut:
             return None
-        return pause if self._room_to_fetch() else None
+        return delay if min(self._room()) > 0 else None
 
-    def settle(self, ticket: Ticket, outcome: Any, worker_id: int, seconds: float) -> None:
-        if ticket.stage == FETCH:
-            if (split := ticket.split) is not None:
-                seconds = split.seconds = split.seconds + seconds
-                if ticket.part is not None:
-                    split.results[ticket.part] = outcome
-                    split.running -= 1
-                    if not split.running:
-                        join = split.job.joined(split.results)
-                        self._urgent.appendleft(Ticket(FETCH, join, ticket.number, split=split))
-                    return
-            if type(outcome) is Failure:
-                outcome = Fetched([outcome])
-            self.supply.fetched(ticket.number, worker_id, outcome, seconds)
-            self._fetches.put(ticket.number, outcome)
-            self.room_used += outcome.items
-            self.nbytes += outcome.nbytes
-        elif ticket.stage == FINISH:
-            if self._undelivered.get(ticket.number) is ticket:  # or else it has been cut again
-                self._finished(ticket, outcome)
-        else:
-            assert isinstance(self.supply, PlanSupply)
-            self.supply.planned(outcome)
-            if type(outcome) is Planned:
-                self.position.bookmarks += outcome.bookmarks
+    def accept(self, done: Assignment, outcome: Outcome, role: Role, seconds: float) -> int:
+        """Take the outcome of a task, and say how many rows it fetched."""
+        if done.phase != FINISH:
+            return self.reader.accept(done, outcome, role, seconds)
+        slot = self._undelivered.get(done.number)
+        if slot is not None and slot.task is done.task:  # or else its rows have been cut again
+            if type(outcome) is Abandoned:
+                self._retries.appendleft(done)
+            else:
+                assert isinstance(outcome, (Batch, Failure))
+                self._fill(slot, outcome)
+        return 0
 
-    def retry(self, ticket: Ticket) -> None:
-        self._urgent.appendleft(ticket)
+    def collect(self) -> None:
+        """Make ready the batches that a worker has finished, though it is still busy."""
+        self.reader.collect()
+        if (cut := self._next_batch()) is not None:
+            self._retries.append(cut)
 
-    def _room_to_fetch(self, more_items: int = 0, more_bytes: int = 0) -> bool:
-        used, nbytes = self.room_used + more_items, self.nbytes + more_bytes
-        if self.behind is not None:
-            used, nbytes = used + self.behind.room_used, nbytes + self.behind.nbytes
-        return used < self._bounds.batches * self.rules.unit and nbytes < self._bounds.nbytes
+    def _has_run_dry(self) -> bool:
+        return self._results.ended or (self._results.drained and self.reader.exhausted)
 
-    def _room_to_cut(self) -> bool:
-        """A large chunk may make any number of batches, and `transform` may enlarge them."""
-        batches, bounds = len(self._undelivered), self._bounds
-        if batches < bounds.workers:
-            return True
-        return self.nbytes < bounds.nbytes and (
-            self.rules.chunk_room > 0 or batches < bounds.batches
-        )
-
-    def _next_batch(self) -> Ticket | None:
-        """Feed the grouper until it cuts a batch."""
-        fetches, entries = self._fetches, self._entries
+    def _next_batch(self) -> Assignment | None:
+        """Feed the batcher until it cuts a batch."""
+        results, entries = self._results, self._entries
         while True:
             if self._may_cut:
-                if not self._room_to_cut():
+                if not self._has_room_to_cut():
                     return None
-                job = self.grouper.cut()
-                if job is not None:
-                    return self._issue(job)
+                task = self._batcher.cut()
+                if task is not None:
+                    return Assignment(FINISH, task, self._new_slot(task).number)
                 self._may_cut = False
             if self._ending is not None:
                 return None
             if entries:
                 self._feed(entries.popleft())
-            elif fetches.served in fetches.waiting:
-                fetched = fetches.waiting.pop(fetches.served)
-                fetches.served += 1
-                self.room_used -= fetched.items
-                self.nbytes -= fetched.nbytes
+            elif not results.ended and (fetched := results.pop()) is not None:
                 self._items_fed += fetched.items
                 entries += fetched.entries
-                if fetched.ends and fetches.ends_in_turn:
-                    self._end()  # later fetches only probed past the end
-            elif fetches.served == fetches.issued and self.supply.exhausted:
+            elif self._has_run_dry():
                 self._end()
             else:
                 return None
 
-    def _feed(self, entry: Any) -> None:
-        kind = type(entry)
-        if kind is Batch:
-            self._finished(self._issue(None), entry)
-        elif kind is tuple:
+    def _feed(self, entry: Entry) -> None:
+        if type(entry) is Batch:
+            self._fill(self._new_slot(None), entry)
+        elif type(entry) is tuple:
             try:
                 self._may_cut = True
-                self.grouper.add(entry)
+                self._batcher.add(*entry)
             except (BatchError, StateError) as error:
                 self._ending = Failure.caught(error, "joining rows")
-        elif kind is Failure:
+        elif isinstance(entry, Failure):
             self._ending = entry
-        elif kind is Empty:
+        elif isinstance(entry, Empty):
             self._notices.append(entry)
-        elif kind is Dropped:
+        elif isinstance(entry, Dropped):
             self._dropped_rows += entry.rows
-        elif self._earlier_skips + len(self._skips) < self.rules.max_skips:
-            self._skips.append(entry)
-            self._notices.append(entry)
-            self.grouper.skip(entry.place)
-            self._may_cut = True
-        else:
-            self._ending = entry.failure._replace(remark=self._list_skips())
+        elif isinstance(entry, Skip):
+            self._skip(entry)
 
-    def _list_skips(self) -> str:
-        if not self.rules.max_skips:
+    def _skip(self, skip: Skip) -> None:
+        if self._earlier_skips + len(self._skips) >= self._max_skips:
+            self._ending = skip.failure._replace(remark=self._describe_skips())
+            return
+        self._skips.append(skip)
+        self._notices.append(skip)
+        self._batcher.skip(skip.place)
+        self._may_cut = True
+
+    def _describe_skips(self) -> str:
+        if not self._max_skips:
             return ""
-        lines = [f"{s.failure.where}: {s.failure.summary}" for s in self._skips[-100:]]
-        if unlisted := self.rules.max_skips - len(lines):
+        failures = [skip.failure for skip in self._skips[-_MOST_LISTED_SKIPS:]]
+        lines = [f"{failure.where}: {failure.summary}" for failure in failures]
+        if unlisted := self._max_skips - len(lines):
             lines.insert(0, f"{unlisted} earlier in the epoch")
-        heading = f"This is one more failure than max_skips={self.rules.max_skips}. Before it:"
+        heading = f"This is one more failure than max_skips={self._max_skips}. Before it:"
         return "\n  ".join([heading, *lines])
 
     def _end(self) -> None:
         try:
-            self.grouper.end()
+            self._batcher.end()
             self._ending = End(0)
         except StateError as error:
             self._ending = Failure.caught(error, "joining rows")
         self._may_cut = True
 
-    def _issue(self, job: Any) -> Ticket:
-        room, most, number = self._items_fed, self.rules.chunk_room, self._batches_issued
-        if room > most or not most:
-            room = most or self.rules.unit
-        ticket = self._undelivered[number] = Ticket(FINISH, job, number, room)
-        self._batches_issued = number + 1
-        self.room_used += room
+    def _new_slot(self, task: Task | None) -> Slot:
+        items, most, number = self._items_fed, self._pipeline.chunk_room, self._slots_issued
+        if items > most or not most:
+            items = most or self._pipeline.items_per_batch
+        slot = self._undelivered[number] = Slot(number, task, items, None)
+        self._slots_issued = number + 1
+        self._items += items
         self._items_fed = 0
         if self._notices:
-            ticket.notices, self._notices = self._notices, []
-        return ticket
+            slot.notices, self._notices = self._notices, []
+        return slot
 
-    def _finished(self, ticket: Ticket, outcome: Batch | Failure) -> None:
-        ticket.outcome = outcome
+    def _fill(self, slot: Slot, outcome: Batch | Failure) -> None:
+        slot.outcome = outcome
         if type(outcome) is Batch:
-            ticket.nbytes = outcome.nbytes
-            if self.rules.keeps_inputs:
-                ticket.nbytes *= 2  # its own rows, and the same again in the pieces
+            slot.nbytes = outcome.nbytes or 0
+            if self._pipeline.resizable:
+                slot.nbytes *= 2  # its own rows, and the same again in its task
             else:
-                ticket.job = None
-            self.nbytes += ticket.nbytes
-        ordered = self.rules.ordered_batches
-        self.ready[ticket.number if ordered else self.turn + len(self.ready)] = ticket
+                slot.task = None
+            self._nbytes += slot.nbytes
+        turn = slot.number if self._pipeline.ordered else self._turn + len(self._ready)
+        self._ready[turn] = slot
 
-    # The consumer's side
+    # The consumer's side. Ctrl-C may strike it between any two calls, and must lose nothing.
+
+    def next_slot(self) -> Slot | None:
+        return self._ready.get(self._turn)
 
     @property
     def at_ending(self) -> bool:
         return self._ending is not None and not (self._may_cut or self._undelivered)
 
-    def release(self, ticket: Ticket, skipped: list[Skip]) -> None:
-        """Free the room of the ticket whose turn it is. Doing so again changes nothing."""
-        self.room_used -= ticket.room
-        self.nbytes -= ticket.nbytes
-        ticket.room = ticket.nbytes = 0
-        self._undelivered.pop(ticket.number, None)
-        if ticket.notices and type(ticket.outcome) is Batch:
-            self._note(ticket.notices, skipped)
+    @property
+    def has_outcome(self) -> bool:
+        return self._turn in self._ready or self.at_ending
 
-    def deliver(self, ticket: Ticket) -> Any:
-        """Hand over a released ticket's outcome, and move the position.
+    def unlogged_skips(self, slot: Slot | None) -> list[Skip]:
+        """Those before this slot, or with None before the end. Each is given only once."""
+        notices = self._notices if slot is None else slot.notices
+        if notices is self._logged or (slot is None and not isinstance(self._ending, End)):
+            return []
+        self._logged = notices
+        return [notice for notice in notices or () if isinstance(notice, Skip)]
 
-        A failure is not kept: once raised, its traceback refers to the loader.
-        """
-        outcome, position = ticket.outcome, self.position
-        if type(outcome) is not Batch:
-            self._halted = True
-        else:
+    def release(self, slot: Slot, skipped: deque[Skipped]) -> None:
+        """Free the room of the next slot, and count its skips. Doing so again changes nothing."""
+        self._items -= slot.items
+        self._nbytes -= slot.nbytes
+        slot.items = slot.nbytes = 0
+        self._undelivered.pop(slot.number, None)
+        if slot.notices and type(slot.outcome) is Batch:
+            self._count(slot.notices, skipped)
+
+    def deliver(self, slot: Slot) -> Batch | Failure:
+        """Hand over a released slot's outcome, and move the position."""
+        outcome, position = slot.outcome, self.position
+        assert outcome is not None
+        if type(outcome) is Batch:
             position.catch_up()
             # Python runs signal handlers only around calls, so Ctrl-C cannot split what follows.
             outcome.epoch, outcome.step = position.epoch, position.step
             position.step += 1
             position.latest = outcome.coverage
-        del self.ready[self.turn]
-        self.turn += 1
-        ticket.outcome = None
+        else:
+            self._failed = True
+        del self._ready[self._turn]
+        self._turn += 1
+        slot.outcome = None  # once raised, a failure's traceback refers to the loader
         return outcome
 
-    def ending(self, skipped: list[Skip]) -> End | Failure:
+    def conclude(self, skipped: deque[Skipped]) -> End | Failure:
         """How the epoch ends, once it is `at_ending`."""
         ending = self._ending
         assert ending is not None
-        if isinstance(ending, End):
-            self._note(self._notices, skipped)
-            self.position.catch_up()
-            return End(self._dropped_rows + self.position.dropped_rows + self.grouper.dropped_rows)
-        self._ending, self._halted = None, True
-        return ending
+        if isinstance(ending, Failure):
+            self._ending, self._failed = None, True
+            return ending
+        self._count(self._notices, skipped)
+        self.position.catch_up()
+        return End(self._dropped_rows + self.position.dropped_rows + self._batcher.dropped_rows)
 
-    def _note(self, notices: list[Skip | Empty], skipped: list[Skip]) -> None:
+    def _count(self, notices: list[Skip | Empty], skipped: deque[Skipped]) -> None:
+        position = self.position
         while notices:  # each is counted once, wherever Ctrl-C strikes
             notice = notices[0]
             if notice.place is not None:
-                self.position.done.add(notice.place, notice.place + 1)
-            counts = isinstance(notice, Skip)
+                position.done.add(notice.place, notice.place + 1)
+            record = record_of(notice, position.epoch) if isinstance(notice, Skip) else None
             del notices[0]
-            if counts:
-                self.position.skips += 1
-                skipped.append(notice)  # type: ignore[arg-type]
+            if record is not None:
+                position.skips += 1
+                skipped.append(record)
 
-    def recall(self) -> list[Any]:
-        """Withdraw every undelivered batch, and give back their jobs in order."""
-        waiting = {ticket.number: ticket for ticket in self.ready.values()} | self._undelivered
-        tickets = [waiting[number] for number in sorted(waiting)]
+    # Changes, for a source whose rows cannot be fetched again
+
+    def resize(self, batch_size: int | None) -> None:
+        """Withdraw every undelivered batch, and have its rows cut again."""
+        if batch_size is None or not self._pipeline.resizable:
+            raise ValueError(
+                "batch_size cannot change in the middle of this epoch: the rows of a Fetcher or "
+                "stream cannot be fetched again, and batches that went through collate or "
+                "transform, or batch_size=None, cannot be cut again; assign it between epochs, or "
+                "after set_epoch"
+            )
+        self.position.catch_up()
+        by_number = {slot.number: slot for slot in self._ready.values()} | self._undelivered
+        slots = [by_number[number] for number in sorted(by_number)]
         self._undelivered.clear()
-        self.ready.clear()
-        self._batches_issued = self.turn = 0
-        self._urgent = deque(ticket for ticket in self._urgent if ticket.stage != FINISH)
-        self._notices[:0] = [notice for ticket in tickets for notice in ticket.notices or ()]
-        self.room_used -= sum(ticket.room for ticket in tickets)
-        self.nbytes -= sum(ticket.nbytes for ticket in tickets)
-        self._items_fed += sum(ticket.room for ticket in tickets)
-        self._may_cut = self.recalled = True
-        return [ticket.job for ticket in tickets]
+        self._ready.clear()
+        self._retries.clear()
+        self._slots_issued = self._turn = 0
+        self._notices[:0] = [notice for slot in slots for notice in slot.notices or ()]
+        self._items_fed += self._items
+        self._items = self._nbytes = 0
+        self._may_cut = self.was_resized = True
+        if not self._pipeline.chunk_room:
+            self._pipeline.items_per_batch = batch_size
+        self._batcher.resize(batch_size, [slot.task for slot in slots if slot.task is not None])
+        self.reader.resize(batch_size)
 
-    def go_on(self, position: Position) -> None:
-        """Carry what is left after a failure into another epoch."""
+    def continue_in(self, position: Position) -> None:
+        """Carry what is left, also after a failure, into another epoch."""
         self.position = position
-        self._skips, self._earlier_skips = [], 0
-        self._halted = False
+        self._skips, self._earlier_skips, self._failed = [], 0, False
+        self.reader.continue_in(position.began)
+        self._batcher.continue_in(position.began)

@@ -3,173 +3,152 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
+from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
 from dataworkers.core.results import Failure
-from dataworkers.engine import state as state_format
-from dataworkers.engine.buffer import Window
-from dataworkers.engine.pipeline import Pass, Pipeline
-from dataworkers.engine.supply import FetcherSupply
+from dataworkers.engine import state
+from dataworkers.engine.buffer import EpochBuffer
+from dataworkers.engine.records import EpochRun
+from dataworkers.engine.scheduler import Scheduler
 from dataworkers.errors import StateError
 from dataworkers.options import Options
-from dataworkers.sources.iteration import Stream
-from dataworkers.sources.kinds import Fetcher
+from dataworkers.sources.source import AfterBreak, Source
 
 
 class Epochs:
-    """Knows nothing of threads. The feed calls it when no consumer can read."""
+    """The controller's lock guards it, and no consumer can read while it is changed."""
 
-    def __init__(self, options: Options) -> None:
-        self.pipeline = Pipeline(options)
-        self.current = Pass(Position(0, 0))
+    def __init__(self, source: Source, scheduler: Scheduler, limits: Limits) -> None:
+        self.current = EpochRun(Position(0, 0))
+        self._early: EpochRun | None = None  # the next epoch, with prefetch_next_epoch
         self._first_opening = self.current.position.opening
-        self._early: Pass | None = None  # the next epoch, with prefetch_next_epoch
+        self._source = source
+        self._scheduler = scheduler
+        self._limits = limits
 
     @property
     def over(self) -> bool:
         """Whether the next loop begins another epoch."""
-        current, options = self.current, self.pipeline.options
-        if current.failure is not None:  # a one-shot iterator has no other epoch to offer
-            return isinstance(options.source, Fetcher) or not options.reads_once
-        return current.ended or (current.claimed and not options.reads_once)
+        current, after_break = self.current, self._source.after_break
+        if current.failure is not None:
+            return after_break is not AfterBreak.SAME_ITERATOR
+        return current.ended or (current.claimed and after_break is AfterBreak.NEXT_EPOCH)
 
     @property
     def upcoming(self) -> int:
         return self.current.position.epoch + self.over
 
     def move_to(self, epoch: int) -> None:
-        current, early, pipeline = self.current, self._early, self.pipeline
-        if epoch == current.position.epoch and not self.over:
-            return
+        current, early, source = self.current, self._early, self._source
         self._early = None
-        opened = current.window is not None or current.order is not None
-        if pipeline.options.reads_once and opened and not current.ended:
+        if source.after_break is not AfterBreak.NEXT_EPOCH and current.opened and not current.ended:
             # What was fetched cannot be had again, so the same rows go on under a new number.
-            if current.window is None or not isinstance(pipeline.options.source, Fetcher):
+            if source.after_break is AfterBreak.SAME_ITERATOR or current.buffer is None:
                 current.position.epoch = epoch
                 return
-            self.current = Pass(Position(epoch, epoch), current.window)
-            pipeline.carry_over(current.window, self.current.position)
+            self.current = EpochRun(Position(epoch, epoch), current.buffer, opened=True)
+            self._scheduler.continue_in(current.buffer, self.current.position)
         elif (
             early is not None
             and early.position.epoch == epoch
-            and early.position.length in (None, pipeline.source_length())
-            and (current.ended or pipeline.refetches)
+            and early.position.length in (None, source.length())
+            and (current.ended or source.refetches)
         ):
             self.current = early
         else:
             # After a whole epoch a stream goes on from its end, and otherwise from its start.
             edge = current.position.closing if current.ended else current.position.opening
-            self.current = Pass(Position(epoch, epoch, opening=edge))
-        current.window = current.order = None
+            self.current = EpochRun(Position(epoch, epoch, opening=edge))
+        current.buffer = None
 
     def steps(self) -> int:
         """The batches of the epoch under way, or else of the next."""
-        current, epoch, stream = self.current, self.upcoming, self.pipeline.stream
+        current, early = self.current, self._early
         looping = current.loop is not None and current.loop() is not None
-        if not self.over or (looping and not current.ended and current.failure is None):
-            return self.pipeline.steps(current)
+        if not self.over or (looping and current.under_way):
+            return self._source.steps(current.position)
         try:
-            return self.pipeline.steps(self._early or Pass(Position(epoch, epoch)))
-        finally:  # `get` may still go on with the epoch that was left
-            if (
-                stream
-                and not current.ended
-                and hasattr(stream.origin, "set_epoch")
-                and not self._early
-            ):
-                stream.origin.set_epoch(current.position.began)
+            return self._source.steps(early.position if early else self._following())
+        finally:
+            if not current.ended and not early:  # `get` may still go on with the epoch
+                self._source.return_to(current.position)
 
     def _following(self) -> Position:
         position = self.current.position
         return Position(position.epoch + 1, position.epoch + 1, opening=position.closing)
 
-    def windows(self) -> list[Window]:
-        """What the workers should work on, opened if need be."""
-        current, options = self.current, self.pipeline.options
+    def open(self) -> list[EpochBuffer]:
+        """What the workers should work on."""
+        current, options = self.current, self._source.options
         if current.failure is not None:
             return []
         runs = [] if current.ended else [current]
         if options.prefetch_next_epoch and options.workers:
-            self._early = self._early or Pass(self._following())
+            self._early = self._early or EpochRun(self._following())
             runs.append(self._early)
-        windows = []
         for run in runs:
-            run.window = run.window or self.pipeline.open(run)
-            windows.append(run.window)
-        return windows
+            if run.buffer is None:
+                pipeline = self._source.open(run.position, self._limits)
+                run.buffer = EpochBuffer(pipeline, run.position, self._limits, options.max_skips)
+                run.opened = True
+        return [run.buffer for run in runs if run.buffer is not None]
 
     @property
-    def open_windows(self) -> list[Window]:
-        return [run.window for run in (self.current, self._early) if run and run.window]
+    def open_buffers(self) -> list[EpochBuffer]:
+        return [run.buffer for run in (self.current, self._early) if run and run.buffer]
 
-    def shed(self) -> None:
-        """Free whatever can be fetched again."""
+    def drop_refetchable(self) -> None:
         for run in (self.current, self._early):
-            if run is not None and (self.pipeline.refetches or run.ended):
-                run.window = None
+            if run is not None and (self._source.refetches or run.ended):
+                run.buffer = None
 
-    def resize(self, batch_size: int | None) -> None:
-        current, pipeline = self.current, self.pipeline
-        options = pipeline.options.resized(batch_size)
-        under_way = not current.ended and current.failure is None
-        if under_way and current.position.step and options.per_rank and not options.interleaves:
+    def resize(self, options: Options) -> None:
+        current, source = self.current, self._source
+        is_apart = options.world_size > 1 and source.shares_steps and not options.ordered
+        if is_apart and current.under_way and current.position.step:
             raise ValueError(
                 "with shard and ordered=False, the ranks are at different places in the epoch, so "
                 "batch_size cannot change in the middle of it; assign it between epochs"
             )
-        goes_on = under_way or (not current.ended and isinstance(options.source, Fetcher))
-        if not current.position.step and not options.reads_once:
-            current.window = None
-        if goes_on and current.window is not None and not pipeline.refetches:
-            pipeline.recut(current.window, options)
-        pipeline.options = options
-        self.shed()
-        if not pipeline.refetches:
+        if not current.position.step and source.after_break is AfterBreak.NEXT_EPOCH:
+            current.buffer = None
+        outlives_failure = source.after_break is AfterBreak.MORE_ROWS and not current.ended
+        if current.buffer and not source.refetches and (current.under_way or outlives_failure):
+            self._scheduler.resize(current.buffer, options.batch_size)
+        source.options = options
+        self.drop_refetchable()
+        if not source.refetches:
             self._early = None
-
-    def set_workers(self, count: int) -> None:
-        pipeline, window = self.pipeline, self.current.window
-        pipeline.options = dataclasses.replace(pipeline.options, workers=count)
-        pipeline.make_room_for(count)
-        if window is not None and isinstance(window.supply, FetcherSupply):
-            window.supply.workers = count
 
     def position(self) -> Position:
         """A copy of where a resumed run would start."""
-        return self._following() if self.current.ended else self.current.position.copy()
+        position = self._scheduler.copy_of(self.current.position)
+        return self._following() if self.current.ended else position
 
-    def parse(self, state: Any) -> Pass:
-        """The pass that `state` describes. Changes nothing, so a bad state does no harm."""
-        pipeline = self.pipeline
-        run = Pass(state_format.load(pipeline, state))
-        stream = pipeline.stream
-        if stream is not None and stream.used_up and run.position.bookmark is None:
+    def parse(self, stored: object) -> Position:
+        """The position that a state describes. It changes nothing, so a bad state does no harm."""
+        position = state.load(self._source, stored)
+        if (role := self._source.used_up()) is not None and position.bookmark is None:
             raise StateError(
-                f"the {stream.role} is an iterator that has already been read from, so it cannot "
-                "be replayed; load the state before the loader starts, with a fresh iterator"
+                f"the {role} is an iterator that has already been read from, so it cannot be "
+                "replayed; load the state before the loader starts, with a fresh iterator"
             )
-        if not run.position.opening.states:  # it was saved before its stream was ever read
-            run.position.opening = self._first_opening
-        pipeline.check(run)
-        return run
+        if not position.opening.states:  # it was saved before its stream was ever read
+            position.opening = self._first_opening
+        self._source.check_position(position)
+        return position
 
-    def resume(self, run: Pass) -> None:
-        previous, self.current, self._early = self.current, run, None
-        previous.window = previous.order = None
+    def resume(self, position: Position) -> None:
+        previous, self.current, self._early = self.current, EpochRun(position), None
+        previous.buffer = None
 
-    def after_fork(self) -> Epochs:
+    def run_after_fork(self) -> EpochRun:
         """The same position for a child process, without the work that its parent has in flight."""
-        options, stream = self.pipeline.options, self.pipeline.stream
-        if isinstance(options.source, Stream):
-            options = dataclasses.replace(options, source=Stream(options.source.origin))
-        child = Epochs(options)
-        child.current = dataclasses.replace(self.current, window=None, order=None)
-        if stream is not None and stream.used_up:
-            error = RuntimeError(
-                f"the {stream.role} is an iterator that the parent process was reading when it "
-                "forked; make the loader in the child, or pass something that can be read again"
-            )
-            child.current = Pass(self.current.position, failure=Failure(error, None, "a fork"))
-        return child
+        if (role := self._source.used_up()) is None:
+            return dataclasses.replace(self.current, buffer=None, opened=False)
+        error = RuntimeError(
+            f"the {role} is an iterator that the parent process was reading when it forked; make "
+            "the loader in the child, or pass something that can be read again"
+        )
+        return EpochRun(self.current.position, failure=Failure(error, None, "a fork"))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import os
+import sys
 import threading
 import time
 import weakref
@@ -12,10 +14,22 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from dataworkers.core.results import Abandoned
-from dataworkers.engine.workers import join_by, live_threads
 from dataworkers.stats import Stats
 
 _EXIT_SECONDS, _MOST_SECONDS_FOR_NATIVE_CODE = 1.0, 5.0
+
+live_threads: set[threading.Thread] = set()  # of every loader, also of those that were dropped
+
+
+def seconds_until(deadline: float) -> float:
+    return min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
+
+
+def join_by(thread: threading.Thread, deadline: float) -> bool:
+    """Whether `thread` ended by `deadline`."""
+    if thread.is_alive() and thread is not threading.current_thread():
+        thread.join(seconds_until(deadline))
+    return not thread.is_alive()
 
 
 class Stoppable(Protocol):
@@ -41,14 +55,14 @@ _tracked: weakref.WeakKeyDictionary[Tracked, None] = weakref.WeakKeyDictionary()
 _inherited: list[object] = []
 
 
-def register(feed: Tracked) -> None:
+def register(loader: Tracked) -> None:
     with _lock:
-        _tracked[feed] = None
+        _tracked[loader] = None
 
 
 def running() -> list[Tracked]:
     with _lock:
-        return [feed for feed in list(_tracked) if feed.running]
+        return [loader for loader in list(_tracked) if loader.running]
 
 
 def stop_all(things: Iterable[Stoppable], timeout: float) -> bool:
@@ -81,16 +95,33 @@ def _end_computing_threads(patient_until: float) -> None:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Abandoned)
                 )
-        cpu_before = time.process_time()
-        if not join_by(threads[0], now + 0.1) and time.process_time() - cpu_before < 0.002:
+        clocks = [_cpu_clock(thread) for thread in threads]
+        cpu_before = _cpu_seconds(clocks)
+        if not join_by(threads[0], now + 0.1) and abs(_cpu_seconds(clocks) - cpu_before) < 0.002:
             return
+
+
+def _cpu_clock(thread: threading.Thread) -> int | None:
+    """The id that pthread_getcpuclockid would give, which is unsafe if the thread has ended."""
+    return ~(thread.native_id or 0) << 3 | 6 if sys.platform == "linux" else None
+
+
+def _cpu_seconds(clocks: list[int | None]) -> float:
+    """Of these threads where that can be had, since the user's own may be busy too."""
+    total = 0.0
+    for clock in clocks:
+        if clock is None:
+            return time.process_time()
+        with contextlib.suppress(OSError):  # it has ended
+            total += time.clock_gettime(clock)
+    return total
 
 
 def _reset_in_child() -> None:
     global _lock
     _lock = threading.RLock()
     live_threads.clear()
-    _inherited.extend([feed.after_fork() for feed in list(_tracked)])
+    _inherited.extend([loader.after_fork() for loader in list(_tracked)])
 
 
 atexit.register(_stop_at_exit)

@@ -2,274 +2,391 @@
 
 from __future__ import annotations
 
-import sys
-import threading
+import copy
 import time
-from collections.abc import Container
-from dataclasses import dataclass
-from queue import Empty
-from typing import Any
+from collections import deque
+from collections.abc import Container, Sequence
+from threading import RLock
 
-from dataworkers.core.results import Abandoned, Failure, Fetched
-from dataworkers.engine.buffer import FINISH, READ, Ticket, Window
-from dataworkers.engine.seat import Bell, Seat
-from dataworkers.engine.supply import PlanSupply
+from dataworkers.core.limits import Limits
+from dataworkers.core.position import ENDLESS, Position
+from dataworkers.core.protocols import FINISH, READ, Assignment
+from dataworkers.core.results import Batch, Failure, Fetched, Outcome, Skip
+from dataworkers.engine.buffer import End, EpochBuffer
+from dataworkers.engine.interrupts import ctrl_c_deferred, release_leaked
+from dataworkers.engine.records import EpochRun, Wakeup, WorkerState
 from dataworkers.engine.timeline import Timeline
+from dataworkers.environment.machine import HAS_GIL
+from dataworkers.stats import Counters, Skipped
 
-HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
-
-
-def sleep(bell: Bell, seconds: float | None) -> None:
-    try:
-        bell.get(True, seconds)
-    except Empty:
-        return
+_MOST_LISTED_SKIPS = 10_000
 
 
-@dataclass(slots=True)
-class Effort:
-    """Totals of the workers' work."""
+class Scheduler:
+    """Hands tasks to workers and batches to consumers, and wakes whoever can make progress.
 
-    jobs: int = 0
-    fetched_rows: int = 0
-    seconds: float = 0.0
-    finish_seconds: float = 0.0  # the part of `seconds` that went into making batches
-    empty_calls: int = 0  # of a Fetcher, since it last gave rows
-
-
-class Dispatcher:
-    """Hands tickets to workers, and wakes whoever can make progress.
-
-    `lock` guards this object, its windows and their positions. Nobody blocks or runs user code
-    while holding it. Whoever changes a window calls `wake` before letting go. The lock is
-    reentrant only so that a signal handler which touches the loader does not wait for
-    its own thread.
-
-    `crowd` is only a hint: how many threads on the two busiest paths hold the lock or wait for it.
-    Others `give_way` rather than queue. A thread that queued would own the lock while it waited
-    for the GIL, and all would take turns that way from then on, at several switches a batch.
+    `_lock` guards this object, the workers' states, and the open buffers with their positions and
+    limits. Nobody blocks or runs user code while holding it, and whoever changes a buffer calls
+    `_wake` before letting go. It is reentrant only so that a signal handler which touches the
+    loader does not wait for its own thread.
     """
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.crowd = 0
-        self.effort = Effort()
-        self.timeline: Timeline | None = None
-        self.windows: tuple[Window, ...] = ()  # this epoch's, and perhaps the next one's
-        self.seats: dict[Seat, None] = {}  # an ordered set, as is `_idle`
-        self.failure: Failure | None = None  # of a worker, rather than of a job
-        self.consumers: list[Bell] = []
-        self._active = sys.maxsize  # workers with lower ids get tickets, and the rest are parked
-        self._arriving: set[Seat] = set()  # still entering their worker_context
-        self._idle: dict[Seat, None] = {}
-        self._reader: Seat | None = None
-        self._readers: dict[Window, Seat] = {}  # of the passes that have been begun
+    def __init__(self, limits: Limits) -> None:
+        self.failure: Failure | None = None  # of a worker, rather than of a task
+        self._lock = RLock()
+        self._contenders = 0  # see `_give_way`
+        self._limits = limits
+        self._counters = Counters()
+        self._skipped: deque[Skipped] = deque(maxlen=_MOST_LISTED_SKIPS)
+        self._timeline: Timeline | None = None
+        self._serving: EpochRun | None = None  # the run that consumers may take from
+        self._buffers: Sequence[EpochBuffer] = ()  # this epoch's, and perhaps the next one's
+        self._consumers: list[Wakeup] = []
+        self._workers: dict[WorkerState, None] = {}  # an ordered set, as is `_idle`
+        self._idle: dict[WorkerState, None] = {}
+        self._starting: set[WorkerState] = set()  # still entering their worker_context
+        self._active = ENDLESS  # workers with lower ids get tasks, and the rest are parked
+        self._reading_worker: WorkerState | None = None  # of the user's stream or sampler
+        self._read_by: dict[EpochBuffer, WorkerState] = {}
 
-    def show(self, *windows: Window) -> None:
-        """Hand out the tickets of these windows from now on."""
-        with self.lock:
-            self.windows = windows
-            for behind, window in zip((None, *windows), windows, strict=False):
-                window.behind = behind
-            self.wake_consumers()
-            self.wake()
+    def _give_way(self) -> None:
+        """On the two busiest paths, let a thread that holds the lock run, rather than queue for it.
 
-    def abandon_all_but(self, kept: Container[Window | None]) -> None:
-        with self.lock:
-            for seat in self.seats:
-                if seat.window is not None and seat.window not in kept:
-                    seat.scope.abandoned = True
-        self.close_passes(kept)
-
-    def close_passes(self, kept: Container[Window | None] = ()) -> None:
-        """Have each pass closed by the thread that read it. A finaliser may call this."""
-        for window, seat in self._readers.copy().items():
-            if window in kept:
-                continue
-            self._readers.pop(window, None)
-            if seat in self.seats:
-                assert isinstance(window.supply, PlanSupply)
-                seat.to_close.append(window.supply.plan.close)
-                seat.bell.put(None)
-
-    def is_reading_in_vain(self, seat: Seat, kept: Container[Window | None]) -> bool:
-        with self.lock:
-            return seat.ticket is not None and seat.window not in kept
-
-    def set_active(self, count: int) -> None:
-        with self.lock:
-            self._active = count
-            for seat in self.seats:
-                self._ring(seat)
-
-    def exchange(self, seat: Seat, outcome: Any, furthest: int = READ) -> Ticket | None:
-        """Settle the seat's ticket, if it has one, and give it the next, in one hold of the lock.
-
-        A seat that would take any stage, and gets nothing, is rung when that changes.
+        A thread that queued would own the lock while it waited for the GIL, and from then on all
+        would take turns that way, at several switches a batch. `_contenders` is only a hint.
         """
-        # Held until we return, as freeing a window or a job's samples may run user code.
-        window, done = seat.window, seat.ticket
-        _job = done and done.job
-        now = time.perf_counter()
-        if self.crowd:
-            self.give_way()
-        self.crowd += HAS_GIL
-        try:
-            with self.lock:
-                if window is not None and done is not None:
-                    self._settle(seat, window, done, outcome, now)
-                elif seat.idle:
-                    self._rouse(seat)
-                return self._assign(seat, furthest, now)
-        finally:
-            self.crowd -= HAS_GIL
-
-    def give_way(self) -> None:
         for _ in range(20):
             time.sleep(0)
-            if not self.crowd:
+            if not self._contenders:
                 return
 
-    def _settle(self, seat: Seat, window: Window, done: Ticket, outcome: Any, now: float) -> None:
-        worker_id = seat.scope.worker_id
-        effort, seconds = self.effort, now - seat.began
-        effort.jobs += 1
-        effort.seconds += seconds
-        if type(outcome) is Fetched:
-            effort.fetched_rows += outcome.rows
-            effort.empty_calls = effort.empty_calls + 1 if outcome.idle else 0
-        elif done.stage == FINISH:
-            effort.finish_seconds += seconds
-        if self.timeline is not None:
-            self.timeline.job(
-                f"worker {worker_id}" if seat.works else "reader", done, seat.began, now
-            )
-        if outcome is Abandoned:
-            window.retry(done)
-        else:
-            window.settle(done, outcome, worker_id, seconds)
+    # Consumers
 
-    def _assign(self, seat: Seat, furthest: int, now: float) -> Ticket | None:
-        scope, worker_id = seat.scope, seat.scope.worker_id
-        ticket = seat.window = seat.pause = None
-        free = not seat.dismissed and not seat.to_close
-        if furthest >= FINISH and free and worker_id < self._active:
-            if scope.abandoned:
-                scope.abandoned = False
-            for candidate in self.windows:
-                ticket = candidate.take(seat, furthest)
-                if ticket is not None:
-                    seat.window, seat.began = candidate, now
-                    if seat is self._reader and ticket.stage == READ:
-                        self._readers[candidate] = seat
-                    break
-                if not candidate.supply.exhausted:
-                    seat.pause = candidate.pause(worker_id)
-                    break
-        seat.ticket = ticket
-        if self.consumers or self._idle or self._reader:
-            self.wake()
-        if ticket is None and furthest == READ and not seat.dismissed:
-            seat.idle = True
-            if worker_id < self._active and seat.works:
-                self._idle[seat] = None
-        return ticket
+    @property
+    def is_serving(self) -> bool:
+        return self._serving is not None
 
-    def wake(self) -> None:
-        """Ring the consumers if they can go on, and one worker, which will ring the next."""
-        if not self.windows:
+    def take(
+        self, run: EpochRun, wakeup: Wakeup | None = None, waited: tuple[float, float] | None = None
+    ) -> Batch | End | Failure | list[Skip] | None:
+        """The next outcome of `run`, or first the skips before it, which the caller must log.
+
+        If there is none, `wakeup` is woken when there may be. `waited` is the time from the last
+        call to this one. Nothing that Ctrl-C could strike comes after a batch is taken.
+        """
+        if self._contenders:
+            self._give_way()
+        self._contenders += HAS_GIL
+        try:
+            with self._lock:
+                if waited is not None:
+                    self._counters.wait_seconds += waited[1] - waited[0]
+                    if self._timeline is not None:
+                        self._timeline.wait(*waited)
+                buffer = run.buffer
+                if run is not self._serving or buffer is None or self.failure is not None:
+                    if wakeup is not None:
+                        wakeup.put(None)  # the caller has to find out why, so it must not sleep
+                    return None
+                slot = buffer.next_slot()
+                if slot is None:
+                    return self._end_or_wait(run, buffer, wakeup)
+                if slot.notices and (skips := buffer.unlogged_skips(slot)):
+                    return skips
+                buffer.release(slot, self._skipped)
+                if self._idle or self._consumers or self._reading_worker:
+                    self._wake()
+                if type(batch := slot.outcome) is not Batch:
+                    with ctrl_c_deferred():  # or the failure could leave the buffer and be lost
+                        return self._conclude(run, buffer.deliver(slot))
+                buffer.deliver(slot)
+                self._counters.batches += 1
+                self._counters.rows += batch.rows
+                return batch
+        finally:
+            self._contenders -= HAS_GIL
+
+    def _end_or_wait(
+        self, run: EpochRun, buffer: EpochBuffer, wakeup: Wakeup | None
+    ) -> Batch | End | Failure | list[Skip] | None:
+        # The end waits for every worker_context, so that a failure there is never missed.
+        if buffer.at_ending and self._all_started:
+            if skips := buffer.unlogged_skips(None):
+                return skips
+            with ctrl_c_deferred():
+                return self._conclude(run, buffer.conclude(self._skipped))
+        if wakeup is not None:
+            if wakeup not in self._consumers:
+                self._consumers.append(wakeup)
+            if buffer.reader.has_uncollected:
+                with ctrl_c_deferred():
+                    buffer.collect()
+                    self._wake()
+        return None
+
+    def _conclude(self, run: EpochRun, outcome: Batch | End | Failure) -> Batch | End | Failure:
+        if isinstance(outcome, End):
+            run.ended = True
+            self._counters.dropped_rows += outcome.dropped_rows
+        elif isinstance(outcome, Failure):
+            run.failure = outcome
+        self._serving = None
+        self._wake_consumers()
+        return outcome
+
+    def begin_wait(self) -> None:
+        release_leaked(self._lock)  # by another call, such as `counters`
+        with self._lock:
+            self._counters.waits += 1
+
+    def end_failed_read(self, wakeup: Wakeup | None = None) -> None:
+        release_leaked(self._lock)
+        if wakeup is not None:
+            with self._lock:
+                self._consumers = [other for other in self._consumers if other is not wakeup]
+
+    # Workers
+
+    def exchange(
+        self, worker: WorkerState, outcome: Outcome, furthest: int = READ
+    ) -> Assignment | None:
+        """Accept the outcome of the worker's task, if it has one, and give it the next.
+
+        A worker that would take any phase, and gets nothing, is woken when that changes.
+        """
+        # These are held until we return, as freeing a buffer or its samples may run user code.
+        buffer, done = worker.buffer, worker.assignment
+        now = time.perf_counter()
+        if self._contenders:
+            self._give_way()
+        self._contenders += HAS_GIL
+        try:
+            with self._lock:
+                if buffer is not None and done is not None:
+                    counters, seconds = self._counters, now - worker.began
+                    counters.fetched_rows += buffer.accept(done, outcome, worker.role, seconds)
+                    counters.tasks += 1
+                    counters.task_seconds += seconds
+                    if type(outcome) is Fetched:
+                        counters.empty_calls = counters.empty_calls + 1 if outcome.idle else 0
+                    elif done.phase == FINISH:
+                        counters.finish_seconds += seconds
+                    if self._timeline is not None:
+                        self._timeline.task(worker.role, done, worker.began, now)
+                elif worker.idle:
+                    self._mark_awake(worker)
+                return self._assign(worker, furthest, now)
+        finally:
+            self._contenders -= HAS_GIL
+
+    def _assign(self, worker: WorkerState, furthest: int, now: float) -> Assignment | None:
+        role, assignment = worker.role, None
+        worker.buffer = worker.delay = None
+        is_active = role.worker_id < self._active and not worker.dismissed
+        if furthest >= FINISH and is_active and not worker.to_close:
+            if worker.scope.abandoned:
+                worker.scope.abandoned = False
+            for buffer in self._buffers:
+                assignment = buffer.assign(role, furthest)
+                if assignment is not None:
+                    worker.buffer, worker.began = buffer, now
+                    if worker is self._reading_worker and assignment.phase == READ:
+                        self._read_by[buffer] = worker
+                    break
+                if furthest == READ and not buffer.reader.exhausted:
+                    worker.delay = buffer.delay(role)
+                    break
+        worker.assignment = assignment
+        if self._consumers or self._idle or self._reading_worker:
+            self._wake()
+        if assignment is None and furthest == READ and not worker.dismissed:
+            worker.idle = True
+            if is_active and role.works:
+                self._idle[worker] = None
+        return assignment
+
+    def add_worker(self, worker: WorkerState, is_reading_thread: bool) -> None:
+        with self._lock:
+            self._workers[worker] = None
+            self._starting.add(worker)
+            if is_reading_thread:
+                self._reading_worker = worker
+
+    def worker_started(self, worker: WorkerState) -> None:
+        with self._lock:
+            self._starting.discard(worker)
+            self._wake_consumers()
+
+    def remove_worker(self, worker: WorkerState, failure: Failure | None) -> None:
+        with self._lock:
+            if failure is not None and not worker.dismissed and self.failure is None:
+                self.failure = failure
+            self._starting.discard(worker)
+            self._workers.pop(worker, None)
+            self._mark_awake(worker)
+            self._wake_consumers()
+            self._wake()  # it may have been woken for work that it will not take
+
+    def forget_dismissed(self) -> None:
+        with self._lock:
+            self._workers = {w: None for w in self._workers if w.assignment or not w.dismissed}
+            self._starting = {w for w in self._starting if not w.dismissed}
+            self._idle = {w: None for w in self._idle if not w.dismissed}
+
+    @property
+    def _all_started(self) -> bool:
+        return all(worker.dismissed for worker in self._starting)
+
+    # Waking
+
+    def _wake(self) -> None:
+        """Wake the consumers if they can go on, and one worker, which will wake the next."""
+        if not self._buffers:
             return
-        first = self.windows[0]
-        if self.consumers and (first.turn in first.ready or first.at_ending):
-            self.wake_consumers()
-        reader = self._reader
-        if reader is not None and reader.idle and self._wants_reading(reader):
-            self._ring(reader)
-        # The one that went idle last has the warmest cache.
-        for seat in reversed(self._idle):
-            if seat.dismissed:
+        first = self._buffers[0]
+        if self._consumers and first.has_outcome:
+            self._wake_consumers()
+        reading = self._reading_worker
+        if reading is not None and reading.idle and self._has_work_for(reading):
+            self._wake_worker(reading)
+        for worker in reversed(self._idle):  # the one that went idle last has the warmest cache
+            if worker.dismissed:
                 continue
-            if self._has_work_for(seat):
-                self._ring(seat)
+            if self._has_work_for(worker):
+                self._wake_worker(worker)
                 return
-            if not first.supply.personal:
+            if not first.reader.personal:
                 return
 
-    def _ring(self, seat: Seat) -> None:
-        seat.bell.put(None)  # first, so that an interrupt cannot leave it unlisted and asleep
-        self._rouse(seat)
-
-    def _rouse(self, seat: Seat) -> None:
-        seat.idle = False
-        self._idle.pop(seat, None)
-
-    def _wants_reading(self, seat: Seat) -> bool:
-        for window in self.windows:
-            if not window.supply.exhausted:
-                return window.wants_reading(seat)
-        return False
-
-    def _has_work_for(self, seat: Seat) -> bool:
-        worker_id = seat.scope.worker_id
-        for window in self.windows:
-            if window.has_work(seat):
+    def _has_work_for(self, worker: WorkerState) -> bool:
+        for buffer in self._buffers:
+            if buffer.has_work(worker.role):
                 return True
-            if not window.supply.exhausted:
+            if not buffer.reader.exhausted:
                 # One that found no room sleeps untimed, and must learn how long to back off.
-                return seat.pause is None and window.pause(worker_id) is not None
+                return worker.delay is None and buffer.delay(worker.role) is not None
         return False
+
+    def _wake_worker(self, worker: WorkerState) -> None:
+        worker.wakeup.put(None)  # first, so that Ctrl-C cannot leave it unlisted and asleep
+        self._mark_awake(worker)
+
+    def _mark_awake(self, worker: WorkerState) -> None:
+        worker.idle = False
+        self._idle.pop(worker, None)
+
+    def _wake_consumers(self) -> None:
+        for wakeup in self._consumers:
+            wakeup.put(None)
+        self._consumers.clear()
 
     def wake_consumers(self) -> None:
-        for bell in self.consumers:
-            bell.put(None)
-        self.consumers.clear()
+        """It takes no lock, as thousands of workers that queue for it could delay a stop."""
+        for wakeup in list(self._consumers):
+            wakeup.put(None)
+
+    # The controller
+
+    def serve(self, run: EpochRun | None, buffers: Sequence[EpochBuffer]) -> None:
+        """From now on, consumers take from `run`, and workers work on `buffers`."""
+        with self._lock:
+            self._serving = run if run is not None and run.under_way else None
+            self._buffers = buffers
+            for earlier, buffer in zip((None, *buffers), buffers, strict=False):
+                buffer.earlier = earlier
+            self._wake_consumers()
+            self._wake()
+
+    def halt(self) -> None:
+        """Serve no more batches. It takes no lock."""
+        self._serving = None
+        self.wake_consumers()
+
+    @property
+    def buffers(self) -> Sequence[EpochBuffer]:
+        return self._buffers
+
+    def abandon_all_but(self, kept: Container[EpochBuffer]) -> None:
+        with self._lock:
+            for worker in self._workers:
+                if worker.buffer is not None and worker.buffer not in kept:
+                    worker.scope.abandoned = True
+        self.close_readers(kept)
+
+    def close_readers(self, kept: Container[EpochBuffer] = ()) -> None:
+        """Have each closed by the thread that read it. It takes no lock, for finalisers."""
+        for buffer, worker in self._read_by.copy().items():
+            if buffer in kept:
+                continue
+            self._read_by.pop(buffer, None)
+            if worker in self._workers:
+                worker.to_close.append(buffer.reader.close)
+                worker.wakeup.put(None)
+
+    def is_reading_in_vain(self, worker: WorkerState, kept: Container[EpochBuffer]) -> bool:
+        """Whether it is in a read that nobody wants, and that no other read has to wait for."""
+        with self._lock:
+            buffer = worker.buffer
+            return buffer is not None and buffer not in kept and buffer.reader.independent
+
+    def clear_failure(self) -> None:
+        with self._lock:
+            self.failure = None
+
+    def set_workers(self, count: int, hungry_for_rows: int = 0) -> None:
+        """Park the workers beyond `count`, and fit the buffer's depth to the rest."""
+        with self._lock:
+            self._limits.fit(count, hungry_for_rows)
+            if count != self._active:
+                self._active = count
+                for worker in self._workers:
+                    self._wake_worker(worker)
+            self._wake()
+
+    def resize(self, buffer: EpochBuffer, batch_size: int | None) -> None:
+        with self._lock:
+            buffer.resize(batch_size)
+
+    def continue_in(self, buffer: EpochBuffer, position: Position) -> None:
+        with self._lock:
+            buffer.continue_in(position)
+
+    def copy_of(self, position: Position) -> Position:
+        with self._lock:
+            return position.copy()
+
+    # Reports
+
+    def counters(self) -> Counters:
+        with self._lock:
+            counters, now = copy.copy(self._counters), time.perf_counter()
+            running = [now - worker.began for worker in self._workers if worker.assignment]
+            counters.running_tasks, counters.running_seconds = len(running), sum(running)
+            counters.buffered_batches = sum(buffer.ready_batches for buffer in self._buffers)
+            counters.buffered_bytes = sum(buffer.nbytes for buffer in self._buffers)
+            counters.buffer_batches = self._limits.batches
+            return counters
+
+    def skipped(self) -> tuple[Skipped, ...]:
+        with self._lock:
+            return tuple(self._skipped)
+
+    def record(self, timeline: Timeline | None) -> bool:
+        """Record into `timeline`, or with None stop. False if another is being recorded."""
+        with self._lock:
+            if timeline is not None and self._timeline is not None:
+                return False
+            self._timeline = timeline
+            return True
 
     def awaited(self) -> str:
         """What the next batch is waiting for, in words."""
-        with self.lock:
-            if self.effort.empty_calls:
-                return f"a Fetcher that has returned None {self.effort.empty_calls} times"
+        with self._lock:
+            if self._counters.empty_calls:
+                return f"a Fetcher that has returned None {self._counters.empty_calls} times"
             busy = [
-                (
-                    seat.ticket.stage,
-                    seat.ticket.number,
-                    seat.ticket.part or 0,
-                    seat.scope.describe(),
-                )
-                for seat in self.seats
-                if seat.ticket is not None and seat.window in self.windows[:1]
+                (task.phase, task.number, task.part or 0, worker.scope.describe())
+                for worker in self._workers
+                if (task := worker.assignment) is not None and worker.buffer in self._buffers[:1]
             ]
-            return min(busy)[-1] if busy else "rows" if self.all_arrived else "a worker to start"
-
-    @property
-    def all_arrived(self) -> bool:
-        return all(seat.dismissed for seat in self._arriving)
-
-    def enrol(self, seat: Seat, is_reader: bool) -> None:
-        """`is_reader` is for the thread that reads the user's stream or sampler."""
-        with self.lock:
-            self.seats[seat] = None
-            self._arriving.add(seat)
-            if is_reader:
-                self._reader = seat
-
-    def forget_dismissed(self) -> None:
-        with self.lock:
-            self.seats = {s: None for s in self.seats if s.ticket or not s.dismissed}
-            self._arriving = {s for s in self._arriving if not s.dismissed}
-            self._idle = {s: None for s in self._idle if not s.dismissed}
-
-    def arrive(self, seat: Seat) -> None:
-        with self.lock:
-            self._arriving.discard(seat)
-            self.wake_consumers()
-
-    def leave(self, seat: Seat, failure: Failure | None = None) -> None:
-        with self.lock:
-            if failure is not None and not seat.dismissed and self.failure is None:
-                self.failure = failure
-            self._arriving.discard(seat)
-            self.seats.pop(seat, None)
-            self._rouse(seat)
-            self.wake_consumers()
-            self.wake()  # this seat may have been rung for work that it will not take
+            return min(busy)[-1] if busy else "rows" if self._all_started else "a worker to start"

@@ -43,8 +43,8 @@ def _seed(key: bytes) -> tuple[int, int, int]:
 class WorkerSeeder:
     """Seeds a worker process's generators before each call, by the key that `rng()` has.
 
-    That takes longer than fetching a tiny sample. So once a job has drawn nothing, items that can
-    be fetched again are not seeded. If one of those does draw, its job is run again, with seeds.
+    That takes longer than fetching a tiny sample. So once a task has drawn nothing, items that can
+    be fetched again are not seeded. If one of those does draw, its task is run again, with seeds.
     """
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class WorkerSeeder:
             _torch_generator().manual_seed(self._torch_seed)
             self._torch_state = _torch_state()
 
-    def must_repeat_job(self) -> bool:
+    def must_repeat_task(self) -> bool:
         self._look_for_draws()
         self._seeds_items = self._drawn or self._torch_seed is None
         spoilt, self._spoilt = self._spoilt, False

@@ -16,11 +16,17 @@ _VARIABLES = (
 _LOCAL_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
-def group_shard() -> tuple[int, int] | None:
-    """The rank and world size of an initialised torch or JAX group."""
+def torch_shard() -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def group_shard() -> tuple[int, int] | None:
+    """The rank and world size of an initialised torch or JAX group."""
+    if (shard := torch_shard()) is not None:
+        return shard
     jax = sys.modules.get("jax")
     if jax is not None and jax.distributed.is_initialized():
         return jax.process_index(), jax.process_count()

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import os
+import sys
 from pathlib import Path
 
 from dataworkers.environment.launcher import local_ranks
+
+HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 def usable_cores() -> int:

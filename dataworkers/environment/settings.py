@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import decimal
 import operator
 import sys
 import threading
@@ -108,6 +109,7 @@ FOR_PROCESSES = {
     "decimal context": _functions("decimal", "getcontext", "setcontext"),
     "recursion limit": _functions("sys", "getrecursionlimit", "setrecursionlimit"),
 }
+_DECIMAL = ("current_context", "decimal_context")  # its variable in C, and in pure Python
 _LEFT_BY_GENERATORS = {**_TORCH_MODES, **_THREAD_ERRSTATE}
 
 
@@ -141,16 +143,23 @@ class Settings:
         self.values = read(FOR_THREADS)
         self.variables = contextvars.copy_context()
         self.thread = threading.get_ident()
+        self._has_decimal_context = any(var.name in _DECIMAL for var in self.variables)
 
-    def has_values_of(self, other: Settings) -> bool:
-        return not changed(other.values, self.values) and not (
-            # A library that was imported since then has had its defaults on the workers.
-            "grad mode" not in other.values and self.values.get("grad mode") is False
-        )
+    def variables_for_thread(self) -> contextvars.Context:
+        """Code changes the `decimal` context in place, so each thread needs one of its own."""
+        variables = self.variables.copy()
+        if self._has_decimal_context:
+            variables.run(lambda: decimal.setcontext(decimal.getcontext().copy()))
+        return variables
 
-    def has_variables_of(self, other: Settings) -> bool:
-        return not changed_variables(other.variables, self.variables) and not changed_variables(
-            self.variables, other.variables
+    def differs_from(self, other: Settings) -> bool:
+        # A library that was imported since then has had its defaults on the workers.
+        newly_off = "grad mode" not in other.values and self.values.get("grad mode") is False
+        return bool(
+            newly_off
+            or changed(other.values, self.values)
+            or changed_variables(other.variables, self.variables)
+            or changed_variables(self.variables, other.variables)
         )
 
     def autograd_has_changed(self) -> bool:

@@ -16,8 +16,8 @@ from dataworkers.core.scope import Scope, Stage
 from dataworkers.errors import WorkerError
 from dataworkers.executors import wire
 from dataworkers.executors.host import Host
-from dataworkers.executors.relay import Lost, Setup
-from dataworkers.executors.shipment import Outbox, Shipment
+from dataworkers.executors.payload import Payload, PayloadStore
+from dataworkers.executors.remote import Lost, Setup
 from dataworkers.executors.surroundings import environment
 
 # Enough to keep off nodes that offer no CPU, such as a trainer's, and so little that a
@@ -39,11 +39,11 @@ class FarWorker:
 
     def call(self, verb: str, request: tuple[bytes, list[Any]]) -> Any:
         began = time.process_time()
-        payload, buffers = request
+        pickled, buffers = request
         buffers = [buffer.copy() for buffer in buffers]  # Ray's are read-only
         host = self._host
-        payload, views = host.exit() if verb == "exit" else getattr(host, verb)(payload, buffers)
-        return payload, _as_arrays(views), time.process_time() - began
+        pickled, views = host.exit() if verb == "exit" else getattr(host, verb)(pickled, buffers)
+        return pickled, _as_arrays(views), time.process_time() - began
 
 
 def _as_arrays(buffers: list[Any]) -> list[Any]:
@@ -67,14 +67,14 @@ def _failed_to_start(error: Exception) -> bool:
 class ActorLink:
     replaceable = True
 
-    def __init__(self, setup: Setup, outbox: Outbox, overdue: Callable[[], bool]) -> None:
+    def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None:
         if not ray.is_initialized():
             raise RuntimeError(
                 'backend="ray" uses the cluster that you have joined; call ray.init() first, and '
                 "ray.shutdown() only once the loader has stopped"
             )
         self.cpu_seconds = 0.0
-        self._outbox = outbox
+        self._store = store
         self._overdue = overdue
         self._memory = Recycler()
         self._job = _current_job()
@@ -88,16 +88,16 @@ class ActorLink:
             .remote(setup, list(map(str, sys.path)), sys.argv)
         )
 
-    def load(self, shipment: Shipment) -> Any:
+    def load(self, payload: Payload) -> Any:
         self._check_connected()
-        with self._outbox.lock:  # it is sent once to each node, for all of its workers
-            if shipment.reference is None or shipment.reference[0] != self._job:
-                stored = ray.put((shipment.payload, _as_arrays(shipment.buffers)))
-                shipment.reference = (self._job, stored)
-        return self._call("load", shipment.reference[1])
+        with self._store.lock:  # it is sent once to each node, for all of its workers
+            if payload.reference is None or payload.reference[0] != self._job:
+                stored = ray.put((payload.pickled, _as_arrays(payload.buffers)))
+                payload.reference = (self._job, stored)
+        return self._call("load", payload.reference[1])
 
-    def run(self, payload: bytes, buffers: list[memoryview]) -> Any:
-        return self._call("run", (payload, _as_arrays(buffers)))
+    def run(self, pickled: bytes, buffers: list[memoryview]) -> Any:
+        return self._call("run", (pickled, _as_arrays(buffers)))
 
     def exit(self) -> Any:
         return self._call("exit", (b"", []))
@@ -113,7 +113,7 @@ class ActorLink:
         while True:
             self._check_connected()
             try:
-                payload, buffers, cpu_seconds = ray.get(reply, timeout=0.5)
+                pickled, buffers, cpu_seconds = ray.get(reply, timeout=0.5)
                 break
             except ray.exceptions.GetTimeoutError:
                 if self._overdue():
@@ -129,13 +129,13 @@ class ActorLink:
         copies = [self._memory.empty(buffer.shape, buffer.dtype) for buffer in buffers]
         for copy, buffer in zip(copies, buffers, strict=True):
             copy[:] = buffer
-        return wire.loads(payload, copies)
+        return wire.loads(pickled, copies)
 
     def close(self) -> None:
         self.kill()
 
     def abandon(self, abandoned: bool) -> None:
-        """An actor finishes the job in hand."""
+        """An actor finishes the task in hand."""
 
     def progress(self) -> tuple[Stage, int | None] | None:
         return None

@@ -17,7 +17,7 @@ from dataworkers.executors import channel as board
 from dataworkers.executors.arena import Lender
 from dataworkers.executors.channel import Channel
 from dataworkers.executors.host import Host
-from dataworkers.executors.shipment import mapped
+from dataworkers.executors.payload import mapped
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -77,20 +77,20 @@ def main(connection: int, numbers: int, stacks: int, arena: int, *setup: int) ->
 
 
 def _serve(channel: Channel, host: Host, lender: Lender) -> bool:
-    (verb, payload, detail), buffers = channel.receive()
+    (verb, pickled, detail), buffers = channel.receive()
     if verb == "run":
         lender.take_back(detail)
-        payload, outgoing = host.run(payload, buffers)
+        pickled, outgoing = host.run(pickled, buffers)
     elif verb == "load":
-        payload, outgoing = host.load(payload, _shared(channel, detail) if detail else buffers)
+        pickled, outgoing = host.load(pickled, _shared(channel, detail) if detail else buffers)
     else:
-        payload, outgoing = host.exit()
+        pickled, outgoing = host.exit()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
     places = [lender.lend(buffer) for buffer in outgoing]
     piped = [buffer for buffer, place in zip(outgoing, places, strict=True) if place is None]
-    channel.send((payload, places, lender.trouble, time.process_time()), piped)
+    channel.send((pickled, places, lender.trouble, time.process_time()), piped)
     return bool(verb != "exit")
 
 

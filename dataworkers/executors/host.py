@@ -1,4 +1,4 @@
-"""A worker's far end: it holds a copy of the user's objects, and runs the jobs that it is sent."""
+"""A worker's far end: it holds a copy of the user's objects, and runs the tasks that it is sent."""
 
 from __future__ import annotations
 
@@ -16,26 +16,13 @@ from dataworkers.environment.global_generators import WorkerSeeder
 from dataworkers.errors import WorkerError
 from dataworkers.executors import wire
 from dataworkers.executors.imports import when_imported
-from dataworkers.executors.local import Runner
+from dataworkers.executors.local import LocalExecutor
 from dataworkers.executors.surroundings import Adopter, Surroundings
-from dataworkers.sources.kinds import Fetcher
+from dataworkers.work.user_code import UserCode
 
 _LARGEST_HANDOVER = 2**26  # bytes; more would slow every stop
 
 loading = False  # true while this process imports the user's modules as a worker
-batch_memory: Recycler | None = None  # of the worker that this process is
-
-
-class Apply(NamedTuple):
-    """One step of a job that otherwise runs in the loader's process."""
-
-    method: str
-    arguments: tuple[Any, ...]
-    where: tuple[Any, ...]  # the arguments of Scope.begin
-
-    def run(self, recipe: Any, scope: Scope) -> Any:
-        scope.begin(*self.where)
-        return getattr(recipe, self.method)(scope, *self.arguments)
 
 
 class Prepare(NamedTuple):
@@ -46,66 +33,67 @@ class Prepare(NamedTuple):
 
 
 class HandOver:
-    """Gives the user's objects as they are now, for this worker's successor."""
-
-    def run(self, recipe: Any, scope: Scope) -> tuple[bytes, list[bytes]] | None:
-        payload, buffers = wire.dumps(recipe, wire.RecipePickler)
-        if len(payload) + sum(map(len, buffers)) > _LARGEST_HANDOVER:
-            return None
-        return payload, list(map(bytes, buffers))
+    """Asks for the user's objects as they are now, for this worker's successor."""
 
 
 class Host:
     def __init__(self, scope: Scope, memory: Recycler) -> None:
-        global batch_memory
-        self._runner = Runner(scope)
-        batch_memory = memory
-        self._recipe: Any = None
+        self._executor = LocalExecutor(scope)
+        self._memory = memory
+        self._code: UserCode  # the first request is always a `load`
         self._adopter = Adopter()
         self._seeder: WorkerSeeder | None = None
 
-    def load(self, payload: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
+    def load(self, pickled: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
         """Take on the user's objects. A `Prepare` comes next."""
         global loading
-        scope = current.scope = self._runner.scope
+        scope = current.scope = self._executor.scope
         try:
-            self._runner.exit()
+            self._executor.close()
             loading = True
-            self._recipe = wire.loads(payload, buffers, on_worker=True)
+            self._code = wire.loads(pickled, buffers, on_worker=True)
         except BaseException as error:
             return wire.dumps(
                 Failure.caught(error, f"loading your objects on worker {scope.worker_id}")
             )
         finally:
             loading = False
-        self._recipe.memory = batch_memory
+        self._code.memory = self._memory
         _seed_apart()
-        # A Fetcher's calls have no place in the epoch to seed them by.
-        self._seeder = scope.seeder = (
-            None if isinstance(self._recipe.source, Fetcher) else WorkerSeeder()
-        )
+        self._seeder = scope.seeder = WorkerSeeder() if self._code.seeded else None
         if self._seeder is not None:
             when_imported("torch", "seed", self._seeder.seed_torch)
         return wire.dumps(None)
 
-    def _prepare(self, job: Prepare) -> Failure | None:
+    def _prepare(self, task: Prepare) -> Failure | None:
         try:
-            self._adopter.adopt(*job)
+            self._adopter.adopt(*task)
         except Exception as error:
             return Failure.caught(error, "passing your settings to a worker")
-        return self._runner.enter(self._recipe) if job.objects_are_new else None
+        return self._executor.enter(self._code) if task.objects_are_new else None
 
-    def run(self, payload: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
-        scope = current.scope = self._runner.scope
+    def _hand_over(self) -> tuple[bytes, list[bytes]] | None:
         try:
-            job, scope.fatal = wire.loads(payload, buffers, on_worker=True)
+            pickled, buffers = wire.dumps(self._code, wire.CodePickler)
+        except Exception:  # the successor then starts over, with a warning
+            return None
+        if len(pickled) + sum(map(len, buffers)) > _LARGEST_HANDOVER:
+            return None
+        return pickled, list(map(bytes, buffers))
+
+    def run(self, pickled: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
+        scope = current.scope = self._executor.scope
+        try:
+            task, scope.fatal = wire.loads(pickled, buffers, on_worker=True)
         except Exception as error:
             return wire.dumps(Failure.caught(error, "unpickling items for a worker"))
-        if type(job) is Prepare:
-            return wire.dumps(self._prepare(job))
-        outcome = self._runner.run(job, self._recipe)
-        if self._seeder is not None and self._seeder.must_repeat_job():
-            outcome = self._runner.run(job, self._recipe)
+        if type(task) is Prepare:
+            return wire.dumps(self._prepare(task))
+        if type(task) is HandOver:
+            return wire.dumps(self._hand_over())
+        outcome = self._executor.run(task, self._code)
+        if self._seeder is not None and self._seeder.must_repeat_task():
+            outcome = self._executor.run(task, self._code)
         try:
             return wire.dumps(outcome)
         except Exception as cause:
@@ -117,9 +105,9 @@ class Host:
 
     def exit(self) -> tuple[bytes, list[memoryview]]:
         try:
-            self._runner.exit()
+            self._executor.close()
         except BaseException as error:
-            return wire.dumps(Failure.caught(error, self._runner.scope.describe()))
+            return wire.dumps(Failure.caught(error, self._executor.scope.describe()))
         return wire.dumps(None)
 
 

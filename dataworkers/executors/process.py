@@ -22,8 +22,8 @@ from dataworkers.executors import channel as board
 from dataworkers.executors import memory_file, wire
 from dataworkers.executors.arena import Borrower
 from dataworkers.executors.channel import Channel
-from dataworkers.executors.relay import Lost, Setup
-from dataworkers.executors.shipment import Outbox, Shipment
+from dataworkers.executors.payload import Payload, PayloadStore
+from dataworkers.executors.remote import Lost, Setup
 from dataworkers.executors.surroundings import environment
 
 _PROGRAM = """\
@@ -37,10 +37,10 @@ main(*numbers)"""
 class ProcessLink:
     replaceable = False
 
-    def __init__(self, setup: Setup, outbox: Outbox, overdue: Callable[[], bool]) -> None:
+    def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None:
         self._cpu_reported = self._cpu_of_loading = 0.0
-        self._in_a_job = False
-        self._outbox = outbox
+        self._in_a_task = False
+        self._store = store
         self._overdue = overdue
         self._started = False
         self._arena: Borrower | None = None
@@ -50,7 +50,7 @@ class ProcessLink:
                 passed.callback(os.close, self._arena.descriptor)
                 kept.callback(self._arena.close)
             except OSError as error:
-                outbox.warn_of_pipes(str(error))
+                store.warn_of_pipes(str(error))
             near, far = socket.socketpair()
             stacks, far_stacks = socket.socketpair()
             self._stacks = kept.enter_context(stacks)
@@ -102,23 +102,23 @@ class ProcessLink:
         hint = ", which often means too little memory," if -code == signal.SIGKILL else ""
         return f"{name} was killed by {names.get(-code, f'signal {-code}')}{hint}"
 
-    def load(self, shipment: Shipment) -> Any:
+    def load(self, payload: Payload) -> Any:
         with self._talking() as channel:
-            shared = shipment.descriptor is not None
-            channel.send(("load", shipment.payload, shared and shipment.sizes), shipment.buffers)
-            if shipment.descriptor is not None:
+            shared = payload.descriptor is not None
+            channel.send(("load", payload.pickled, shared and payload.sizes), payload.buffers)
+            if payload.descriptor is not None:
                 channel.receive()
-                socket.send_fds(channel.socket, [b"."], [shipment.descriptor])
+                socket.send_fds(channel.socket, [b"."], [payload.descriptor])
             reply = channel.receive()
         before = self._cpu_reported
         outcome = self._opened(*reply)
         self._cpu_of_loading += self._cpu_reported - before
         return outcome
 
-    def run(self, payload: bytes, buffers: list[memoryview]) -> Any:
-        self._board[board.STAGE], self._in_a_job = board.NO_STAGE, True
+    def run(self, pickled: bytes, buffers: list[memoryview]) -> Any:
+        self._board[board.STAGE], self._in_a_task = board.NO_STAGE, True
         with self._talking() as channel:
-            channel.send(("run", payload, self._arena.released() if self._arena else []), buffers)
+            channel.send(("run", pickled, self._arena.released() if self._arena else []), buffers)
             reply = channel.receive()
         return self._opened(*reply)
 
@@ -129,13 +129,13 @@ class ProcessLink:
         return self._opened(*reply)
 
     def _opened(self, message: Any, piped: list[Any]) -> Any:
-        payload, places, trouble, self._cpu_reported = message
-        self._in_a_job = False
+        pickled, places, trouble, self._cpu_reported = message
+        self._in_a_task = False
         if trouble is not None:
-            self._outbox.warn_of_pipes(trouble)
+            self._store.warn_of_pipes(trouble)
         arena, rest = self._arena, iter(piped)
         buffers = [arena.borrow(place) if arena and place else next(rest) for place in places]
-        return wire.loads(payload, buffers)
+        return wire.loads(pickled, buffers)
 
     def close(self) -> None:
         self.kill()
@@ -149,7 +149,7 @@ class ProcessLink:
     @property
     def cpu_seconds(self) -> float:
         seconds = self._cpu_reported
-        if self._in_a_job and sys.platform == "linux":
+        if self._in_a_task and sys.platform == "linux":
             with contextlib.suppress(OSError):  # the id that clock_getcpuclockid would give
                 seconds = time.clock_gettime(~self._process.pid << 3 | 2)
         return seconds - self._cpu_of_loading

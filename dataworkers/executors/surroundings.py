@@ -89,7 +89,7 @@ class Surroundings(NamedTuple):
 
 
 def _pickled(value: Any) -> Pickled:
-    payload, buffers = wire.dumps(value, wire.RecipePickler)
+    payload, buffers = wire.dumps(value, wire.CodePickler)
     return payload, list(map(bytes, buffers))
 
 

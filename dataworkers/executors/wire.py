@@ -64,7 +64,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return arrays.reduce_array(array)
 
 
-class RecipePickler(_Pickler):
+class CodePickler(_Pickler):
     """For the user's objects: files stay files, and a loader among them stays behind."""
 
     for_workers = True

@@ -55,7 +55,7 @@ def _splits_itself(part: Any) -> bool:
     if is_kind_of(kind, "datasets", "IterableDataset"):  # after split_dataset_by_node
         return bool(getattr(getattr(part, "_distributed", None), "world_size", 1) > 1)
     if is_kind_of(kind, "dataworkers", "Loader"):
-        return bool(part._feed.options.world_size > 1)
+        return bool(part.__dataworkers_world_size__ > 1)
     return _is_from_webdataset(part, "split_by_node") or any(
         is_kind_of(kind, *names) for names in _SELF_SPLITTING
     )

@@ -35,6 +35,7 @@ class Cursor:
         self._rewinds = has_state(stream.origin) and not stream.one_shot
         self._iteration: Iteration | None = None
         self._stateful: Any = None
+        self._opening_marks: list[Bookmark] = []
         self._began = time.monotonic()
         self._seconds_on_states = 0.0
 
@@ -50,6 +51,10 @@ class Cursor:
     def close(self) -> None:
         if self._iteration is not None:
             self._iteration.close()
+
+    def take_opening_mark(self) -> list[Bookmark]:
+        marks, self._opening_marks = self._opening_marks, []
+        return marks
 
     def mark(self, place: int, checksum: int | None) -> Bookmark | None:
         if self._stateful is None:
@@ -78,6 +83,10 @@ class Cursor:
         self._iteration, used = self._stream.open(self._epoch, self._isolation, state)
         iterator = self._iteration.iterator
         self._stateful = next(filter(has_state, (self._stream.origin, iterator)), None)
+        if self._stream.one_shot and state is None and self._stateful is not None:
+            # It cannot be replayed, so until another is confirmed a resume needs this one.
+            opening = self._state_of(self._stateful)
+            self._opening_marks = [] if isinstance(opening, Unsaved) else [Bookmark(0, opening, 0)]
         return next(iterator, END), used
 
     def _rewind(self) -> bool:

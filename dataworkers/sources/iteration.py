@@ -39,6 +39,8 @@ class Iteration:
 
 
 class Stream:
+    """The user's iterable or generator function. `role` is what they passed it as."""
+
     def __init__(self, origin: Any, role: str = "source") -> None:
         self.origin = origin
         self.role = role
@@ -47,6 +49,7 @@ class Stream:
         self.used_up = False  # whether it can no longer be read from its start
         self.resting_at: object = None  # the edge between epochs that it was last read up to
         self._latest: Iteration | None = None
+        self._was_given_epoch = False
 
     def close(self) -> None:
         """End an abandoned pass, whose clean-up may touch the object that is about to be reused."""
@@ -54,12 +57,24 @@ class Stream:
         if latest is not None and latest.iterator is not self.origin and not self.is_function:
             latest.close(even_if_shared=True)
 
+    def set_epoch(self, epoch: int) -> None:
+        if not hasattr(self.origin, "set_epoch"):
+            return
+        own = 0 if self._was_given_epoch else getattr(self.origin, "epoch", 0)
+        if type(own) is int and own > 0 and own != epoch:
+            log.warning(
+                "the %s was set to epoch %d, but a loader gives it its own epoch, which is %d; "
+                "call set_epoch on the loader instead",
+                *(self.role, own, epoch),
+            )
+        self._was_given_epoch = True
+        self.origin.set_epoch(epoch)
+
     def open(self, epoch: int, isolation: Isolation, state: Any = None) -> tuple[Iteration, bool]:
         """A pass for `epoch`, moved to `state` if given, and whether its iterator is a used one."""
         origin, previous = self.origin, self._latest
         self.close()
-        if hasattr(origin, "set_epoch"):
-            origin.set_epoch(epoch)
+        self.set_epoch(epoch)
         if state is not None and has_state(origin):
             origin.load_state_dict(state)
         made = origin() if self.is_function else origin

@@ -11,35 +11,46 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from dataworkers.core.permutation import Permutation
+from dataworkers.core.permutation import Permutation, Use, make_key
 from dataworkers.core.position import Position
+from dataworkers.core.results import Digest
 from dataworkers.environment.settings import Isolation
 from dataworkers.errors import StateError, WorkerError
+from dataworkers.options import Options
 from dataworkers.sources.iteration import Iteration, Stream
 
 _BLOCK = 32768  # places shuffled or replayed at a time: enough to vectorise, and within the cache
 
 
 class Order(Protocol):
+    runs_user_code: bool
+
     def reach(self, stop: int) -> int:
         """`stop`, or the order's end if that comes first."""
 
-    def take(self, start: int, stop: int) -> Any:
-        """What stands at some places that `reach` has confirmed."""
+    def take(self, start: int, stop: int) -> list[int]:
+        """The indices at some places that `reach` has confirmed."""
 
     def first_indices(self) -> NDArray[np.int64]:
         """A few indices from the start of the order, to fill batches that have no real row."""
 
-    def digest(self, stop: int) -> tuple[int, int] | None:
+    def digest(self, stop: int) -> Digest | None:
         """A checksum of the order up to `stop`, if it might be different when made again."""
+        return None
 
-    def resume(self, position: Position, needed_from: int) -> None: ...
+    def resume(self, position: Position, needed_from: int) -> None:
+        """Go to `position`, and raise `StateError` if the order is not as it was there."""
+        return
 
-    def forget(self, before: int) -> None: ...
+    def forget(self, before: int) -> None:
+        """Earlier places will not be asked for again."""
+        return
 
 
-class Computed:
+class SeededOrder(Order):
     """`range(length)`, shuffled or not."""
+
+    runs_user_code = False
 
     def __init__(self, length: int, shuffle_key: int | None, head: int) -> None:
         self._length = length
@@ -51,35 +62,28 @@ class Computed:
     def reach(self, stop: int) -> int:
         return stop if stop < self._length else self._length
 
-    def take(self, start: int, stop: int) -> NDArray[np.int64]:
+    def take(self, start: int, stop: int) -> list[int]:
+        if self._permutation is None:
+            return list(range(start, stop))
         if start < self._start or stop > self._start + len(self._block):
-            end = self.reach(max(stop, start + _BLOCK))
-            if self._permutation is None:
-                self._block = np.arange(start, end, dtype=np.int64)
-            else:
-                self._block = self._permutation.take(start, end)
+            self._block = self._permutation.take(start, self.reach(max(stop, start + _BLOCK)))
             self._start = start
-        return self._block[start - self._start : stop - self._start]
+        indices: list[int] = self._block[start - self._start : stop - self._start].tolist()
+        return indices
 
     def first_indices(self) -> NDArray[np.int64]:
-        return self.take(0, self.reach(self._head))
-
-    def digest(self, stop: int) -> None:
-        return None
-
-    def resume(self, position: Position, needed_from: int) -> None:
-        pass
-
-    def forget(self, before: int) -> None:
-        pass
+        return np.array(self.take(0, self.reach(self._head)), np.int64)
 
 
-class Recorded:
-    """A sampler's indices, kept until they are delivered.
+def seeded_order(options: Options, position: Position, length: int, head: int = 0) -> SeededOrder:
+    key = make_key(Use.ORDER, options.seed, position.began) if options.shuffle else None
+    return SeededOrder(length, key, head)
 
-    An epoch is planned again after a stop or a change of batch size, and a second pass over a
-    sampler might give other indices.
-    """
+
+class SamplerOrder(Order):
+    """A sampler's indices, kept until they are delivered."""
+
+    runs_user_code = True
 
     def __init__(
         self, stream: Stream, epoch: int, length: int, head: int, isolation: Isolation
@@ -165,14 +169,14 @@ class Recorded:
             raise self._error
         return reached
 
-    def take(self, start: int, stop: int) -> Any:
-        return np.array(self._items[start - self._base : stop - self._base], np.int64)
+    def take(self, start: int, stop: int) -> list[int]:
+        return list(self._items[start - self._base : stop - self._base])
 
     def first_indices(self) -> NDArray[np.int64]:
         self._read(self._head_size)
         return np.array(self._head, np.int64)
 
-    def digest(self, stop: int) -> tuple[int, int]:
+    def digest(self, stop: int) -> Digest:
         start, checksum = self._latest_digest
         if not self._base <= start <= stop:
             start, checksum = self._base, self._base_checksum
@@ -206,7 +210,7 @@ class Recorded:
             self._base += count
 
 
-class RecordedLists(Recorded):
+class ListOrder(SamplerOrder):
     """The lists of indices that an iterable `batching` gives, one at each place."""
 
     def _container(self) -> Any:
@@ -231,8 +235,9 @@ class RecordedLists(Recorded):
     def _bytes(self, items: Any) -> bytes:
         return b"".join(np.append(indices, -1).astype("<i8").tobytes() for indices in items)
 
-    def take(self, start: int, stop: int) -> Any:
-        return self._items[start - self._base : stop - self._base]
+    def take(self, start: int, stop: int) -> list[int]:
+        lists = self._items[start - self._base : stop - self._base]
+        return [index for indices in lists for index in indices.tolist()]
 
     def first_indices(self) -> NDArray[np.int64]:
         self._read(self._head_size)

@@ -14,7 +14,8 @@ from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.sizes import size_of
 from dataworkers.core.position import Position, Unsaved
-from dataworkers.core.results import Bookmark, Failure, Fetched, Hints, Job, Planned, Ready
+from dataworkers.core.protocols import Task
+from dataworkers.core.results import Bookmark, Failure, Planned
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.environment.settings import Isolation
 from dataworkers.errors import StateError
@@ -22,26 +23,32 @@ from dataworkers.hazards.reuse import ReuseWatch
 from dataworkers.options import Options
 from dataworkers.sources.cursor import END, Cursor
 from dataworkers.sources.iteration import Stream, is_about_threads
+from dataworkers.sources.plan_reader import Hints, Plan
 from dataworkers.sources.shuffle_buffer import Item, ShuffleBuffer
-from dataworkers.work.samples import FetchSamples
+from dataworkers.work.samples import MapSamples, Samples
+from dataworkers.work.tasks import Known
 
 _TURN_SECONDS = 0.002  # after this long a reader hands over what it has, and can notice a stop
 # A stream's own state may leave out what it has buffered. So a bookmark is used only once this many
 # items after it are known, by which a resume can tell.
 _ITEMS_AFTER_BOOKMARK = 8
+_THREAD_REMARK = (
+    "A worker's thread reads the stream. Open a connection inside the generator function, or pass "
+    "workers=0."
+)
 
 
-class Entry(NamedTuple):
+class _ReadItem(NamedTuple):
     place: int
     item: int
     value: Any
     checksum: int | None  # of the items up to and including this one
 
 
-class StreamPlan:
+class StreamPlan(Plan):
     """Places count this rank's items as they leave the shuffle buffer."""
 
-    cheap = False
+    runs_user_code = True
 
     def __init__(
         self, options: Options, stream: Stream, position: Position, watch: ReuseWatch
@@ -57,14 +64,14 @@ class StreamPlan:
         self._marks = not options.shuffle_buffer
         self._marked_at = 0
         self._read_end = 0  # every place before this has been handed out, or is about to be
-        self._ready: deque[Entry] = deque()
+        self._ready: deque[_ReadItem] = deque()
         self._unconfirmed: deque[Bookmark] = deque()
         self._confirmed: list[Bookmark] = []
         self._reader: Scope | None = None
         self._moved = False  # to another thread, by a stop and a start
         start = position.bookmark
         self._begin(start, position.digest, start and start.ahead)
-        self.align(position.done.prefix, options.batch_size or 1)
+        self.resize(position.done.prefix, options.batch_size or 1)
 
     def _begin(self, start: Bookmark | None, *expected: tuple[int, int] | None) -> None:
         """Read from `start`, or from the epoch's first item, and compare at these places."""
@@ -82,10 +89,13 @@ class StreamPlan:
         self._expected = sorted({pair for pair in known if pair[0] > self._place})
         self._exhausted = self._finished = False
 
-    def align(self, origin: int, size: int) -> None:
-        """Keep each block within a batch, which then never waits for an item after it."""
-        self._batch_size = size
-        self._edges = (0, 1) if self._options.max_skips else (origin, size)  # skips move the edges
+    def resize(self, delivered: int, batch_size: int) -> None:
+        """Keep each block within a batch, which then never waits for an item after it.
+
+        Skips move the edges of batches, so then each block is a single item.
+        """
+        self._batch_size = batch_size
+        self._edges = (0, 1) if self._options.max_skips else (delivered, batch_size)
 
     def close(self) -> None:
         self._cursor.close()
@@ -93,35 +103,30 @@ class StreamPlan:
     def read(self, scope: Scope, hints: Hints) -> Planned:
         self._moved |= self._reader not in (None, scope)
         self._reader = scope
-        block: list[Entry] = []
-        failures: list[Job] = []
+        block: list[_ReadItem] = []
+        failures: list[Task] = []
         try:
             self._isolation.run(self._read_block, scope, hints.grain, block)
         except Exception as error:
-            failures.append(Ready(Fetched([Failure.caught(error, scope.describe())])))
-        jobs: list[Job] = []
+            failure = Failure.caught(error, scope.describe())
+            if is_about_threads(error):
+                failure = failure._replace(remark=_THREAD_REMARK)
+            failures.append(Known(failure))
+        tasks: list[Task] = []
         nbytes = 0
         if block:
             first, stop = block[0].place, block[-1].place + 1
             places = range(first * self._world + self._rank, stop * self._world, self._world)
             _, indices, values, checksums = map(list, zip(*block, strict=True))
             nbytes = size_of(values)
-            jobs.append(
-                FetchSamples(
-                    self._position.began,
-                    first,
-                    places,
-                    indices,
-                    values,
-                    checksums=() if checksums[0] is None else checksums,
-                    given_bytes=nbytes,
-                )
-            )
-        bookmarks, self._confirmed = self._confirmed, []
+            checksums = [] if checksums[0] is None else checksums
+            samples = Samples(first, values, indices, nbytes, None, checksums)
+            tasks.append(MapSamples(self._position.began, places, samples))
+        bookmarks, self._confirmed = self._cursor.take_opening_mark() + self._confirmed, []
         last = bool(failures) or (self._finished and not self._ready)
-        return Planned(jobs + failures, last, bookmarks, nbytes)
+        return Planned(tasks + failures, last, len(block) or 1, nbytes, bookmarks)
 
-    def _read_block(self, scope: Scope, grain: int, block: list[Entry]) -> None:
+    def _read_block(self, scope: Scope, grain: int, block: list[_ReadItem]) -> None:
         """Fill `block` with undelivered items from consecutive places."""
         origin, size = self._edges
         ready, deadline = self._ready, time.monotonic() + _TURN_SECONDS
@@ -185,24 +190,28 @@ class StreamPlan:
         if self._checksum is not None:
             self._checksum = checksum(item[1], self._checksum)
         if place >= self._read_end and not (place < self._done_end and place in self._done):
-            self._ready.append(Entry(place, *item, self._checksum))
+            self._ready.append(_ReadItem(place, *item, self._checksum))
         if self._unconfirmed and not self._expected:
             self._confirm(self._place - _ITEMS_AFTER_BOOKMARK)
         if self._expected and self._expected[0][0] == self._place:
             if self._expected[0][1] == self._checksum:
                 del self._expected[0]
             else:
-                self._went_astray(f"its first {self._place} items are not those that it gave then")
+                self._replay_or_refuse(
+                    f"its first {self._place} items are not those that it gave then"
+                )
 
     def _finish(self) -> None:
         reached = max([self._done_end, *(place for place, _ in self._expected)])
         if self._place < reached:
-            self._went_astray(f"it ended after {self._place} items, and had got to item {reached}")
+            self._replay_or_refuse(
+                f"it ended after {self._place} items, and had got to item {reached}"
+            )
         else:
             self._finished = True
             self._confirm(self._place - 1)
 
-    def _went_astray(self, how: str) -> None:
+    def _replay_or_refuse(self, how: str) -> None:
         """Replay from the epoch's start if the stream's own state misled it, or else give up."""
         self._ready.clear()
         if self._start is None or self._stream.one_shot:

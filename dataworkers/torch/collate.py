@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from dataworkers.assembly.memory import Recycler
+from dataworkers.torch.internals import collate_rules_are_stock
 
 _DTYPES = {
     getattr(torch, name): np.dtype(name)
@@ -31,10 +31,7 @@ _ARRAY_DTYPES = frozenset(_DTYPES.values())
 
 def can_replace(collate_fn: Any) -> bool:
     """Whether it is torch's own, with none of its rules changed."""
-    rules = default_collate_fn_map.values()
-    return collate_fn is default_collate and all(
-        getattr(rule, "__module__", None) == default_collate.__module__ for rule in rules
-    )
+    return collate_fn is default_collate and collate_rules_are_stock()
 
 
 def quick_collate(values: Sequence[Any], memory: Recycler) -> Any:

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
-from types import FrameType
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils import data
 
-from dataworkers.options import Backend, check_backend
+from dataworkers.core.state_format import Json
+from dataworkers.options import Backend, parse_backend
 from dataworkers.stats import Stats
-from dataworkers.torch import progress
-from dataworkers.torch.epoch import Engine, Epoch, generators_of, samplers_of
+from dataworkers.torch import lightning, progress
+from dataworkers.torch.epoch import Engine, Epoch, History, generators_of, samplers_of
 from dataworkers.torch.progress import Progress
 
 Sample = TypeVar("Sample", covariant=True)
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-
-
-def _lightning_frame() -> FrameType | None:
-    """The caller's caller, if that is Lightning's wrapper of loaders, which offers no hook."""
-    frame = sys._getframe(2)
-    return frame if str(frame.f_globals.get("__name__")).endswith(".combined_loader") else None
 
 
 class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
@@ -58,7 +51,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         backend: Backend = "thread",
     ) -> None:
         given = {k: v for k, v in locals().items() if k not in ("self", "backend", "__class__")}
-        check_backend(backend)
+        parse_backend(backend)
         if isinstance(dataset, (data.IterDataPipe, data.MapDataPipe)):
             raise TypeError("DataPipes shard and seed through torch's own DataLoader; use that")
         super().__init__(**given)
@@ -72,22 +65,26 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
             remedy = "memory is pinned for the current accelerator"
             warnings.warn(f"pin_memory_device has no effect; {remedy}", stacklevel=2)
         self.backend = backend
-        self._progress = Progress()
         self._engine: Engine | None = None
-        self._warnings_given: dict[str, object] = {}
         # A guess until the first epoch shows it.
-        self._draws_globally = any(
+        draws_globally = any(
             isinstance(part, _RANDOM) and part.generator is None for part in samplers_of(self)
         )
+        self._history = History(Progress(), draws_globally)
+
+    def _progress(self) -> Progress:
+        if self._engine is not None:
+            self._engine.update_progress()
+        return self._history.progress
 
     def check_worker_number_rationality(self) -> None:
         """More threads than cores is right for slow storage."""
 
     def __iter__(self) -> Iterator[Any]:
-        run = self._progress
+        run, history = self._progress(), self._history
         if run.base_seed is not None and run.latest is None:  # it was begun, and not loaded
             unused = not run.done.spans()  # Lightning makes some iterators only to drop them
-            run = self._progress = replace(run.following(), epoch=run.epoch + (not unused))
+            run = history.progress = replace(run.following(), epoch=run.epoch + (not unused))
         if run.base_seed is None:
             run.latest = None
             if run.seed is None or not self.persistent_workers:
@@ -99,22 +96,22 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         if run.seed is None:
             run.seed = run.base_seed
         if self._engine is None or not self.persistent_workers:
-            self._engine = Engine(self, run.seed, run.base_seed)
+            self._engine = Engine(self, run.seed, run.base_seed, history.warned)
         # A resumed Trainer may skip a validation, and its draws, so there the order avoids them.
-        keyed = run.epoch > 0 and (run.keyed or _lightning_frame() is not None)
-        return Epoch(self, self._engine, run, keyed)
+        keyed = run.epoch > 0 and (run.keyed or lightning.is_caller())
+        return Epoch(self, self._engine, history, keyed)
 
     def stats(self) -> Stats:
-        """Of the latest epoch, or with `persistent_workers` of all. A row here is a batch."""
-        return (self._engine or Engine(self, 0, 0)).core.stats()
+        """Of the latest epoch, or with `persistent_workers` of all."""
+        return (self._engine or Engine(self, 0, 0, {})).controller.stats()
 
     def state_dict(self) -> dict[str, Any]:
         """What the latest iterator has delivered, as plain JSON."""
         generators = generators_of(self)
-        if not self._draws_globally:
+        if not self._history.draws_globally:
             generators[0] = None
-        latest = self._progress.latest or progress.note(generators)
-        return progress.save(self._progress, latest, self._identity())
+        run = self._progress()
+        return progress.save(run, run.latest or progress.note(generators), self._identity())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next loop finishes the saved epoch.
@@ -123,17 +120,13 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         state was saved, so that later epochs are the same too.
         """
         run = progress.load(state, self._identity())
-        # Lightning counts an epoch as over at its last batch, and never runs the empty rest.
-        if (frame := _lightning_frame()) is not None:
-            wrapper = frame.f_locals["self"]
-            limits = zip(wrapper.flattened, wrapper.limits or (), strict=False)
-            if any(loader is self and run.done.prefix >= limit for loader, limit in limits):
-                run = run.following()
+        if lightning.counts_epoch_as_over(self, run.done.prefix):
+            run = run.following()
         if run.base_seed is None:
             progress.restore(generators_of(self), run.latest or [])
-        self._progress, self._engine = run, None
+        self._history.progress, self._engine = run, None
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, Json]:
         return {
             "source": "torch DataLoader",
             "length": len(self.dataset) if isinstance(self.dataset, Sized) else None,
@@ -142,10 +135,14 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"_warnings_given": {}, **state})  # an earlier release had none
+        state = dict(state)
+        if "_history" not in state:  # the first release pickled it
+            state["_history"] = History(state.pop("_progress"), state.pop("_draws_globally"))
+        self.__dict__.update(state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None}
+        self._progress()
+        return {**vars(self), "_engine": None, "_history": replace(self._history)}
 
     def __repr__(self) -> str:
         return (

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from dataworkers.core.position import Ranges
-from dataworkers.engine import state as state_format
-from dataworkers.errors import StateError
+from dataworkers.core import state_format
+from dataworkers.core.position import Position, Ranges
+from dataworkers.core.state_format import Json
 
 Draws = list[bytes | None]  # the global generator's state if the order uses it, then the others'
 
@@ -36,12 +36,18 @@ class Progress:
     keyed: bool = False  # later orders come from `seed`, as workers draw from the global generator
     latest: Draws | None = None  # in a state: from when it was saved
 
+    def adopt(self, position: Position, rank: int) -> None:
+        """Take over what the engine has delivered."""
+        self.done = position.done
+        if position.digest and (self.digest is None or position.digest[0] > self.digest[1]):
+            self.digest = (rank, *position.digest)
+
     def following(self) -> Progress:
         return Progress(self.epoch + 1, self.seed, keyed=self.keyed, latest=self.latest)
 
 
-def save(progress: Progress, latest: Draws, identity: dict[str, Any]) -> dict[str, Any]:
-    def encoded(draws: Draws | None) -> Any:
+def save(progress: Progress, latest: Draws, identity: dict[str, Json]) -> dict[str, Json]:
+    def encoded(draws: Draws | None) -> Json:
         return draws and [state and base64.b64encode(state).decode() for state in draws]
 
     return state_format.sealed(
@@ -59,12 +65,13 @@ def save(progress: Progress, latest: Draws, identity: dict[str, Any]) -> dict[st
     )
 
 
-def load(state: Any, identity: dict[str, Any]) -> Progress:
-    def decoded(draws: Any) -> Any:
-        return draws and [text and base64.b64decode(text) for text in draws]
+def load(stored: object, identity: dict[str, Json]) -> Progress:
+    def decoded(draws: list[str | None] | None) -> Draws | None:
+        return None if draws is None else [base64.b64decode(d) if d else None for d in draws]
 
-    state_format.check(state, identity)
-    try:
+    state = state_format.check_intact(stored)
+    state_format.check_identity(state, identity)
+    with state_format.refusing_damage():
         return Progress(
             **{key: state[key] for key in ("epoch", "seed", "base_seed", "keyed")},
             opening=decoded(state["opening"]),
@@ -72,5 +79,3 @@ def load(state: Any, identity: dict[str, Any]) -> Progress:
             digest=state["digest"] and tuple(state["digest"]),
             latest=decoded(state["latest"]),
         )
-    except (LookupError, TypeError, ValueError) as error:
-        raise StateError(f"the state is damaged ({error!r}); load another checkpoint") from None

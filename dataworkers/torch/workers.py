@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import random
 import threading
 import warnings
@@ -14,35 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import Dataset
-from torch.utils.data._utils import worker as torch_worker
 
+from dataworkers.torch.internals import visible
 
-class _Visible(threading.local):
-    info: Any = None
-
-
-visible = _Visible()  # what `get_worker_info` gives on this thread
 _initialising = threading.Lock()
-
-
-def _get_worker_info() -> Any:
-    names = globals()  # those of torch's module, once this code is torch's function's
-    return names["_dataworkers_visible"].info or names["_worker_info"]
-
-
-# torch keeps one WorkerInfo for the whole process, and datasets import the function by name. So
-# its code is replaced, by code that differs only on threads that have an info of their own.
-vars(torch_worker)["_dataworkers_visible"] = visible
-torch_worker.get_worker_info.__code__ = _get_worker_info.__code__
-if hasattr(os, "register_at_fork"):
-    # The workers of a stock DataLoader within the dataset must see the info that torch gives them.
-    os.register_at_fork(after_in_child=lambda: setattr(visible, "info", None))
-
-
-def make_info(worker_id: int, count: int, base_seed: int, dataset: Any) -> Any:
-    return torch_worker.WorkerInfo(
-        id=worker_id, num_workers=count, seed=base_seed + worker_id, dataset=dataset
-    )
 
 
 @contextlib.contextmanager

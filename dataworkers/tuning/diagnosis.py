@@ -5,23 +5,22 @@ from __future__ import annotations
 from typing import Literal
 
 from dataworkers.options import Options
-from dataworkers.sources.iteration import Stream
 from dataworkers.tuning.span import Span
 from dataworkers.tuning.tuner import most_workers
 
 Bottleneck = Literal["consumer", "io", "cpu", "gil"]
 
 
-def diagnose(span: Span, options: Options, cores: int) -> tuple[Bottleneck, str]:
+def diagnose(span: Span, options: Options, cores: int, advice: str) -> tuple[Bottleneck, str]:
+    """`advice` is the source's own, which is added if the loader is too slow."""
     workers, cores_used = options.workers, span.share(span.worker_cpu)
-    stream = " A stream is read by one thread at a time, so move the slow part into map."
-    stream = stream if isinstance(options.source, Stream) else ""
+    advice = advice and f" {advice}"
     # First, because it slows a consumer that never has to wait for a batch.
     held = span.late_probes > 0.4 * span.probes and options.backend == "thread"
     if held and 0.25 < cores_used < 1.3:
         return "gil", (
             "The workers run Python code that holds the GIL, which keeps them from running side "
-            f'by side and slows your own step. Pass backend="process".{stream}'
+            f'by side and slows your own step. Pass backend="process".{advice}'
         )
     if span.share(span.waited) < 0.1:
         return "consumer", "Batches are ready when they are asked for; the loader is fast enough."
@@ -29,9 +28,9 @@ def diagnose(span: Span, options: Options, cores: int) -> tuple[Bottleneck, str]
         remedy = f"If that can serve more at once, raise workers from {workers}"
         if options.tuned and workers < most_workers(cores):
             remedy = "More of them have not helped, so cache the data or read it in larger pieces"
-        return "io", f"The workers mostly wait, as on a disk or a network. {remedy}.{stream}"
+        return "io", f"The workers mostly wait, as on a disk or a network. {remedy}.{advice}"
     if workers < cores and not options.tuned:
         remedy = f"Raise workers from {workers}, as there are {cores} cores"
     else:
         remedy = "Do less for each row: vectorise it in transform, cache it, or use larger batches"
-    return "cpu", f"The workers are computing, on {cores_used:.1f} cores. {remedy}.{stream}"
+    return "cpu", f"The workers are computing, on {cores_used:.1f} cores. {remedy}.{advice}"

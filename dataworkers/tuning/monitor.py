@@ -1,15 +1,15 @@
-"""Takes the measurements. It has no thread: the consumer calls it now and then."""
+"""Takes the measurements. It has no thread: a consumer calls it now and then."""
 
 from __future__ import annotations
 
 import sys
+import threading
 import time
 
-from dataworkers.engine.scheduler import HAS_GIL
-from dataworkers.engine.workers import Crew
-from dataworkers.environment.machine import usable_cores
+from dataworkers.environment.machine import HAS_GIL, usable_cores
 from dataworkers.options import Options
-from dataworkers.stats import Meter, Stats
+from dataworkers.sources.source import Source
+from dataworkers.stats import PATIENCE, Counters, Skipped, Stats
 from dataworkers.tuning.diagnosis import diagnose
 from dataworkers.tuning.span import Span
 from dataworkers.tuning.tuner import Tuner
@@ -19,79 +19,111 @@ _MEMORY = 30.0  # a diagnosis covers the last one to two times this many seconds
 
 
 class Monitor:
-    def __init__(self, options: Options, crew: Crew, meter: Meter) -> None:
+    def __init__(self, options: Options) -> None:
         self.due = 0.0  # when `check` next wants to be called
-        self._crew = crew
-        self._meter = meter
+        self._name = options.name
         self._cores = usable_cores()
         self._tuner = Tuner(options.workers, self._cores) if options.tuned else None
+        self._checking = threading.RLock()  # nobody waits for it: one consumer's check serves all
+        self._clock: tuple[float, float | None] = (0.0, None)  # earlier seconds, and running since
         self._probing = HAS_GIL and options.workers > 0
         self._probes = self._late_probes = 0
         self._probe_at = time.perf_counter()
         self._probe_interval = _SHORTEST_INTERVAL
         self._cpu_before = time.process_time()
         self._marks = (Span(), Span())
+        self._hunger_mark = (0.0, Counters())
+        self._hunger_seconds = PATIENCE
 
-    def check(self, now: float, waiting: float) -> int | None:
-        """The worker count to go on with, if that is tuned. `waiting` is for how long so far."""
-        self.due = now + min(max(waiting / 4, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-        if self._probing and now >= self._probe_at:
-            self._probe_at = now + self._probe_interval
-            self._probe_interval = min(1.25 * self._probe_interval, _LONGEST_INTERVAL)
-            self._probe()
-        with self._crew.dispatcher.lock:
-            totals = self._totals()
+    @property
+    def seconds(self) -> float:
+        """For which the loader has been running."""
+        earlier, since = self._clock
+        return earlier if since is None else earlier + time.monotonic() - since
+
+    def start_clock(self) -> None:
+        self._clock = (self.seconds, time.monotonic())
+
+    def stop_clock(self) -> None:
+        self._clock = (self.seconds, None)
+
+    def check(self, now: float, waited: float, counters: Counters, cpu: float) -> int | None:
+        """The worker count to go on with, if that is tuned. `waited` is for this read so far."""
+        self.due = now + min(max(waited / 4, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+        if not self._checking.acquire(False):
+            return None
+        try:
+            totals = self._totals(counters, cpu)
             if totals.seconds - self._marks[1].seconds > _MEMORY:
                 self._marks = (self._marks[1], totals)
+            if self._probing and now >= self._probe_at:
+                self._probe(now, counters)
             return None if self._tuner is None else self._tuner.observe(totals)
+        finally:
+            self._checking.release()
 
-    def _probe(self) -> None:
+    def _probe(self, now: float, counters: Counters) -> None:
         """Let go of the GIL. Python code gives it back only when the switch interval is up."""
+        self._probe_at = now + self._probe_interval
+        self._probe_interval = min(1.25 * self._probe_interval, _LONGEST_INTERVAL)
         self._probes += 1
-        if any(seat.ticket is not None for seat in list(self._crew.dispatcher.seats)):
+        if counters.running_tasks:
             began = time.perf_counter()
             time.sleep(0.0001)
             self._late_probes += time.perf_counter() - began > 0.8 * sys.getswitchinterval()
 
-    def _totals(self) -> Span:
-        dispatcher, now = self._crew.dispatcher, time.perf_counter()
-        effort = dispatcher.effort
-        running = sum(now - seat.began for seat in dispatcher.seats if seat.ticket is not None)
+    def _totals(self, counters: Counters, worker_cpu: float) -> Span:
         return Span(
-            self._meter.seconds,
-            self._meter.wait_seconds,
-            effort.jobs,
-            effort.fetched_rows,
-            effort.seconds,
-            effort.seconds + running,
-            self._crew.cpu_seconds,
+            self.seconds,
+            counters.wait_seconds,
+            counters.tasks,
+            counters.fetched_rows,
+            counters.task_seconds,
+            counters.task_seconds + counters.running_seconds,
+            worker_cpu,
             time.process_time() - self._cpu_before,
             self._probes,
             self._late_probes,
         )
 
-    def stats(self, options: Options, buffer_batches: int) -> Stats:
-        meter, dispatcher = self._meter, self._crew.dispatcher
-        with dispatcher.lock:
-            recent, effort = self._totals().since(self._marks[0]), dispatcher.effort
-            bottleneck, advice = diagnose(recent, options, self._cores)
-            return Stats(
-                name=meter.name,
-                workers=options.workers,
-                batches=meter.batches,
-                rows=meter.rows,
-                fetched_rows=effort.fetched_rows,
-                dropped_rows=meter.dropped_rows,
-                skipped=tuple(meter.skipped),
-                seconds=meter.seconds,
-                wait_seconds=meter.wait_seconds,
-                waits=meter.waits,
-                fetch_seconds=effort.seconds - effort.finish_seconds,
-                assembly_seconds=effort.finish_seconds,
-                buffered_batches=sum(len(window.ready) for window in dispatcher.windows),
-                buffer_batches=buffer_batches,
-                buffered_bytes=sum(window.nbytes for window in dispatcher.windows),
-                buffer_bytes=options.buffer_bytes,
-                bottleneck=bottleneck,
-                advice=advice,
-            )
+    def hunger_warning(self, counters: Counters) -> str | None:
+        """A warning if the queue keeps being empty, ever more rarely."""
+        seconds, (since, before) = self.seconds, self._hunger_mark
+        if seconds - since < self._hunger_seconds:
+            return None
+        self._hunger_mark = (seconds, counters)
+        waits, batches = counters.waits - before.waits, counters.batches - before.batches
+        share = (counters.wait_seconds - before.wait_seconds) / (seconds - since)
+        if waits < 10 or share < 0.5:
+            return None
+        self._hunger_seconds *= 4
+        return (
+            f"{self._name}: the queue keeps being empty: {waits} of the last {max(batches, waits)} "
+            f"reads waited, for {share:.0%} of the time."
+        )
+
+    def stats(
+        self, source: Source, counters: Counters, skipped: tuple[Skipped, ...], cpu: float
+    ) -> Stats:
+        options, recent = source.options, self._totals(counters, cpu).since(self._marks[0])
+        bottleneck, advice = diagnose(recent, options, self._cores, source.advice)
+        return Stats(
+            name=self._name,
+            workers=options.workers,
+            batches=counters.batches,
+            rows=counters.rows,
+            fetched_rows=counters.fetched_rows,
+            dropped_rows=counters.dropped_rows,
+            skipped=skipped,
+            seconds=self.seconds,
+            wait_seconds=counters.wait_seconds,
+            waits=counters.waits,
+            fetch_seconds=counters.task_seconds - counters.finish_seconds,
+            assembly_seconds=counters.finish_seconds,
+            buffered_batches=counters.buffered_batches,
+            buffer_batches=counters.buffer_batches,
+            buffered_bytes=counters.buffered_bytes,
+            buffer_bytes=options.buffer_bytes,
+            bottleneck=bottleneck,
+            advice=advice,
+        )

@@ -8,10 +8,10 @@ from typing import NamedTuple
 class Span(NamedTuple):
     seconds: float = 0.0
     waited: float = 0.0  # by the consumer
-    jobs: float = 0  # that were finished, with their rows and their seconds
+    tasks: float = 0  # that were finished, with their rows and their seconds
     rows: float = 0
-    job_seconds: float = 0.0
-    busy_seconds: float = 0.0  # of the workers, with jobs that are still running
+    task_seconds: float = 0.0
+    busy_seconds: float = 0.0  # of the workers, with tasks that are still running
     worker_cpu: float = 0.0
     process_cpu: float = 0.0
     probes: float = 0  # of the GIL, and those that found a worker holding on to it

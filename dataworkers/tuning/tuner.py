@@ -14,7 +14,7 @@ from dataworkers.tuning.span import Span
 _HUNGRY = 0.03  # the share of its time that the consumer must wait for anything to change
 _BLOCKED = 0.5  # cores in use, below which the workers are waiting on something else
 _SHORTEST_SPAN = 0.06
-_CHEAP_JOB = 0.002
+_CHEAP_TASK = 0.002
 _GAIN_FOR_MORE = 1.1
 _GAIN_FOR_FEWER = {False: 0.98, True: 0.93}  # by whether they are blocked, which is noisier
 _FIRST_REST, _LONGEST_REST = 0.25, 30.0
@@ -30,7 +30,7 @@ class Tuner:
         self._cores = cores
         self._start = Span()
         self._trial: tuple[int, float] | None = None  # the count before it, and that one's rate
-        self._settling = False  # jobs from before a change are still running
+        self._settling = False  # tasks from before a change are still running
         self._upward = False
         self._rest = _FIRST_REST
         self._next_trial = 0.0
@@ -48,9 +48,9 @@ class Tuner:
         if may_grow and hungry and all_busy and _blocked(span) and span.seconds > 0.01:
             self._change(min(most, self.count * (4 if cores_used < _BLOCKED / 2 else 2)), totals)
         elif self._settling:
-            if span.jobs >= self.count or span.seconds > 1:
+            if span.tasks >= self.count or span.seconds > 1:
                 self._start, self._settling = totals, False
-        elif span.seconds >= _SHORTEST_SPAN and (span.jobs >= 3 * self.count or span.seconds > 3):
+        elif span.seconds >= _SHORTEST_SPAN and (span.tasks >= 3 * self.count or span.seconds > 3):
             self._start = totals
             if self._was_blocked != _blocked(span):  # the work has changed, so learn it afresh
                 self._was_blocked, self._sated = _blocked(span), False
@@ -90,7 +90,7 @@ class Tuner:
         cores_used = span.share(span.process_cpu)
         parallel = cores_used > 0.8 * self.count
         would_run = self.count < self._cores or span.worker_cpu < 0.6 * span.busy_seconds
-        cheap = span.job_seconds < _CHEAP_JOB * span.jobs
+        cheap = span.task_seconds < _CHEAP_TASK * span.tasks
         fighting = _blocked(span) or (cores_used > 0.9 and not parallel)
         more = min(
             2 * self.count if parallel else math.ceil(1.5 * self.count), most_workers(self._cores)
@@ -98,7 +98,7 @@ class Tuner:
         fewer = max(1, 2 * self.count // 3)
         candidates = {
             True: more if cores_used < 0.85 * self._cores and would_run else self.count,
-            # A trial of long jobs is dear, and they only gain if they fight for something.
+            # A trial of long tasks is dear, and they only gain if they fight for something.
             False: fewer if cheap or fighting else self.count,
         }
         for upward in (self._upward,) if best_rate else (self._upward, not self._upward):
@@ -118,5 +118,5 @@ def _blocked(span: Span) -> bool:
 
 
 def _rate(span: Span) -> float:
-    """Rows a second, by Little's law, which a few long jobs do not make lumpy."""
-    return span.rows / span.job_seconds * span.share(span.busy_seconds)
+    """Rows a second, by Little's law, which a few long tasks do not make lumpy."""
+    return span.rows / span.task_seconds * span.share(span.busy_seconds)

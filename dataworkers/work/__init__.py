@@ -1,1 +1,1 @@
-"""The jobs that workers run: all the calls into the source, `map`, `collate` and `transform`."""
+"""The tasks that workers run: all the calls into the source, `map`, `collate` and `transform`."""

@@ -1,267 +1,286 @@
-"""Jobs for sources that give one sample at a time."""
+"""Tasks for sources that give one sample at a time."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.sizes import size_of
-from dataworkers.batching.fixed import Piece, Samples
-from dataworkers.batching.strands import measured
-from dataworkers.core.results import Batch, Coverage, Failure, Fetched, Job, Ready, Skip
-from dataworkers.core.scope import Scope, Stage
-from dataworkers.work.user_code import Recipe
+from dataworkers.core.protocols import Task
+from dataworkers.core.results import (
+    Attempts,
+    Batch,
+    Coverage,
+    Digest,
+    Entry,
+    Failure,
+    Fetched,
+    Piece,
+    Skip,
+)
+from dataworkers.core.scope import Scope, Stage, name_items
+from dataworkers.work.user_code import FinishBatch, UserCode
 
-_FETCH, _COLLATE = Stage.FETCH, Stage.COLLATE
+_FETCH = Stage.FETCH
+
+
+class Samples(NamedTuple):
+    """A block of samples from consecutive places, the first of which is `place`."""
+
+    place: int
+    values: list[Any]
+    indices: Sequence[int]
+    nbytes: int
+    digest: Digest | None = None  # of a sampler's indices, up to the end of the block
+    checksums: Sequence[int] = ()  # of a stream's items, up to and including each of these
+
+    @property
+    def rows(self) -> int:
+        return len(self.values)
+
+    def cover(self, start: int, stop: int, coverage: Coverage) -> None:
+        coverage.spans.append((self.place + start, self.place + stop))
+        coverage.add_digest(self.digest_at(stop - 1))
+
+    def digest_at(self, row: int) -> Digest | None:
+        return (self.place + row + 1, self.checksums[row]) if self.checksums else self.digest
 
 
 @dataclass(slots=True)
-class FetchPart:
-    """Some of the items of a job that several workers share."""
+class FetchItems(Task):
+    """Items of an indexed source. Several workers may share them, by `split` and `joined`."""
 
     epoch: int
-    places: Sequence[int]
+    places: Sequence[int]  # never empty, so that a batch of filler alone has a place too
     indices: list[int]
+    results: list[Any] | None  # once other tasks have fetched them
 
-    def run(self, recipe: Recipe, scope: Scope) -> list[Any]:
+    def run(self, code: UserCode, scope: Scope) -> Attempts | Fetched:
         scope.begin(self.epoch, _FETCH, self.places, self.indices)
-        results = recipe.attempts(scope, False)
-        return results + [None] * (len(self.indices) - len(results))
+        results = _attempts(code, scope, together=False)
+        return Attempts(results + [None] * (len(self.indices) - len(results)))
 
+    def describe(self) -> tuple[str, str]:
+        return "item", name_items("item", self.indices)
 
-class Divisible:
-    """A job whose items can be fetched apart. `results` is set once they have been."""
-
-    __slots__ = ()
-    epoch: int
-    places: Sequence[int]
-    indices: Any
-
-    def split(self, count: int) -> list[FetchPart]:
-        indices = list(map(int, self.indices))
-        edges = [len(indices) * part // count for part in range(count + 1)]
+    def split(self, count: int) -> list[FetchItems]:
+        edges = [len(self.indices) * part // count for part in range(count + 1)]
         return [
-            FetchPart(self.epoch, self.places[start:stop], indices[start:stop])
+            FetchItems(self.epoch, self.places[start:stop], self.indices[start:stop], None)
             for start, stop in itertools.pairwise(edges)
         ]
 
-    def joined(self: Any, parts: list[list[Any] | Failure]) -> Job:
-        results: list[Any] = []
-        for part in parts:
-            if isinstance(part, Failure):
-                return Ready(Fetched([part]))
-            results += part
-        return replace(self, results=results)  # type: ignore[no-any-return]
+    def joined(self, parts: Iterable[Attempts]) -> FetchItems:
+        return replace(self, results=[value for part in parts for value in part.values])
+
+
+def _attempts(
+    code: UserCode, scope: Scope, together: bool, wanted: Sequence[bool] | None = None
+) -> list[Any]:
+    lookup: tuple[Any, Iterable[int]] = (code.source, scope.indices)
+    if together:
+        try:
+            lookup = code.lookup(scope)
+        except Exception:
+            if not code.max_skips:  # with skips, they are fetched singly to find those to blame
+                raise
+    return _until_too_many_failures(code.items(scope, *lookup, keep=True, wanted=wanted), code)
+
+
+def _until_too_many_failures(items: Iterable[Any], code: UserCode) -> list[Any]:
+    results, failures = [], 0
+    for item in items:
+        results.append(item)
+        failures += type(item) is Failure
+        if failures > code.max_skips:
+            break
+    return results
 
 
 @dataclass(slots=True)
-class FetchBatch(Divisible):
+class FetchBatch(FetchItems):
     """A batch whose indices are known beforehand, from fetch to `transform` on one worker."""
 
-    epoch: int
-    indices: NDArray[np.int64]
-    places: Sequence[int]  # never empty, so that a batch of filler alone has a place too
     slots: int | None  # rows after filling; None for a lone item that is not made into a batch
-    donors: NDArray[np.int64] | None  # where filler comes from if there is no real row
+    filler_indices: NDArray[np.int64] | None  # to try in turn, if there is no real row to repeat
     coverage: Coverage
-    results: list[Any] | None = None
 
-    def run(self, recipe: Recipe, scope: Scope) -> Fetched:
-        rows = len(self.indices)
-        if rows != self.slots or self.results is not None:
-            return self._run_carefully(recipe, scope)
-        if recipe.gathers:
-            scope.begin(self.epoch, _COLLATE, self.places, self.indices)
-            value = recipe.source.dataset._gather(self.indices, recipe.axes, recipe.memory)
-            nbytes = size_of(value)
-        elif recipe.stacks and not recipe.max_skips:
-            scope.begin(self.epoch, _FETCH, self.places, self.indices.tolist())
-            value, nbytes = recipe.stacked(scope)
-        else:
-            return self._run_carefully(recipe, scope)
-        if recipe.transform is not None:
-            value = recipe.transformed(scope, value)
-            nbytes = size_of(value)
-        return Fetched(
-            [Batch(value, rows, rows, self.indices, nbytes, self.coverage)], 1, rows, nbytes
-        )
+    def stays_local(self, code: UserCode) -> bool:
+        return any(type(result) is not Failure for result in self.results or ())
 
-    def _run_carefully(self, recipe: Recipe, scope: Scope) -> Fetched:
-        """The slower way, which can skip and fill."""
-        indices = self.indices.tolist()
+    def run(self, code: UserCode, scope: Scope) -> Fetched:
+        indices = self.indices
+        rows = len(indices)
         scope.begin(self.epoch, _FETCH, self.places, indices)
-        samples = self.results or recipe.attempts(scope, self.slots is not None and bool(indices))
-        entries: list[Any] = []
+        full = rows == self.slots and self.results is None
+        made = code.collator.fetch_and_join(code, scope) if full else None
+        if made is None:
+            return self._skip_and_fill(code, scope)
+        batch = Batch(made[0], rows, rows, indices, self.coverage, made[1])
+        if code.transform is not None:
+            code.finish(scope, batch)
+        return Fetched([batch], 1, rows, batch.nbytes or 0)
+
+    def _skip_and_fill(self, code: UserCode, scope: Scope) -> Fetched:
+        indices = list(self.indices)
+        samples = self.results or _attempts(code, scope, self.slots is not None and bool(indices))
+        entries: list[Entry] = []
         for row, sample in enumerate(samples):
             if type(sample) is Failure:
                 entries.append(Skip(None, indices[row], sample))
                 indices[row] = -1
-        if len(entries) > recipe.max_skips:
+        if len(entries) > code.max_skips:
             return Fetched(entries)
-        stand_in, slots = None, self.slots
+        filler, slots = None, self.slots
         if len(entries) == len(indices):
-            stand_in = self._borrow(recipe, scope)
-            if type(stand_in[1]) is Failure:
-                return Fetched([*entries, stand_in[1]])
-            if recipe.bucketing is not None:  # the shape of the donor's own bucket
-                samples, indices, slots = [], [], recipe.bucketing.slots(stand_in[0], 0)
-        batch = finish(recipe, scope, self.epoch, self.places[0], samples, indices, slots, stand_in)
-        batch.coverage = self.coverage
-        return Fetched([*entries, batch], 1, batch.rows, batch.nbytes)
+            filler = self._fetch_filler(code, scope)
+            if type(filler[1]) is Failure:
+                return Fetched([*entries, filler[1]])
+            if (own_slots := code.collator.filler_slots(filler[0])) is not None:
+                samples, indices, slots = [], [], own_slots
+        subject = (self.epoch, self.places[0])
+        batch = code.finish(
+            scope, *_filled(scope, subject, samples, indices, slots, self.coverage, filler)
+        )
+        return Fetched([*entries, batch], 1, batch.rows, batch.nbytes or 0)
 
-    def _borrow(self, recipe: Recipe, scope: Scope) -> tuple[int, Any]:
-        """The first donor that can be fetched, or else the last one's failure."""
-        assert self.donors is not None
-        for donor in self.donors.tolist():
-            scope.begin(self.epoch, Stage.FETCH, self.places, [donor])
-            (sample,) = recipe.attempts(scope, False)
+    def _fetch_filler(self, code: UserCode, scope: Scope) -> tuple[int, Any]:
+        """The first of `filler_indices` that can be fetched, or else the last one's failure."""
+        assert self.filler_indices is not None
+        for index in self.filler_indices.tolist():
+            scope.begin(self.epoch, _FETCH, self.places, [index])
+            (sample,) = _attempts(code, scope, together=False)
             if type(sample) is not Failure:
                 break
-        return donor, sample
+        return index, sample
 
 
-@dataclass(slots=True)
-class GatherRun:
-    """Several whole batches of `Arrays` by one gather, as views of it that do not overlap.
-
-    Only for batches that need no user code, which might block and so strand the others.
-    """
-
-    jobs: list[FetchBatch]
-
-    def run(self, recipe: Recipe, scope: Scope) -> Fetched:
-        first, indices = self.jobs[0], np.concatenate([job.indices for job in self.jobs])
-        scope.begin(first.epoch, _COLLATE, first.places, indices)
-        structure, rows = recipe.source.dataset._structure, len(first.indices)
-        whole = recipe.source.dataset._gather(indices, 0, recipe.memory)
-        fields, nbytes = structure.fields(whole), size_of(whole)
-        batches = []
-        for number, job in enumerate(self.jobs):
-            own = slice(number * rows, (number + 1) * rows)
-            value = structure.build([field[own] for field in fields])
-            batches.append(
-                Batch(value, rows, rows, job.indices, nbytes // len(self.jobs), job.coverage)
-            )
-        return Fetched(batches, len(batches), len(indices), nbytes)
-
-
-def finish(
-    recipe: Recipe,
+def _filled(
     scope: Scope,
-    epoch: int,
-    place: int,
+    epoch_and_place: tuple[int, int],
     samples: list[Any],
     indices: list[int],
     slots: int | None,
-    stand_in: tuple[int, Any] | None = None,
-) -> Batch:
-    """Fill the slots that have no real sample (index -1, or past the end), collate, transform."""
+    coverage: Coverage,
+    filler: tuple[int, Any] | None = None,
+) -> tuple[Batch, list[Any] | None]:
+    """The arguments of `finish`, with filler in each slot that has index -1 or is past the end."""
     spare = (slots or 1) - len(indices)
-    sources = indices
+    origins = indices
     rows = len(indices) - indices.count(-1)
     if spare or rows < len(indices):
         real = [pair for pair in zip(indices, samples, strict=True) if pair[0] >= 0]
-        repeats = itertools.cycle([stand_in] if stand_in else real)
+        repeats = itertools.cycle([filler] if filler else real)
         indices = indices + [-1] * spare
         samples = samples + [None] * spare
-        sources = list(indices)
+        origins = list(indices)
         for row, index in enumerate(indices):
             if index < 0:
-                sources[row], original = next(repeats)
+                origins[row], original = next(repeats)
                 samples[row] = snapshot(original)  # collate may change each in place
-    scope.begin(epoch, Stage.COLLATE, (place,), sources)
-    if slots is None:
-        value = samples[0]
-    elif recipe.gathers:  # the same batch as a full one would be, strings and objects included
-        value = recipe.source.dataset._gather(np.array(sources), recipe.axes, recipe.memory)
-    else:
-        value = recipe.collated(scope, samples)
-    value = recipe.transformed(scope, value)
-    return Batch(value, rows, len(indices), indices, size_of(value), None)
+    scope.begin(epoch_and_place[0], Stage.COLLATE, epoch_and_place[1:], origins)
+    batch = Batch(samples[0], rows, len(indices), indices, coverage)
+    return batch, None if slots is None else samples
 
 
 @dataclass(slots=True)
-class FetchSamples(Divisible):
+class FetchSamples(FetchItems):
     """Samples from consecutive places, whose batches are decided once they have come."""
 
-    epoch: int
-    place: int  # the first, among this rank's
-    places: Sequence[int]  # among all ranks'
-    indices: list[int]
-    given: list[Any] | None = None  # already read from a stream, so only `map` is left
-    whole_batch: bool = False
-    wanted: Sequence[bool] | None = None  # which of a whole batch are still undelivered
-    digest: tuple[int, int] | None = None
-    results: list[Any] | None = None
-    checksums: Sequence[int] = ()  # of a stream's items, up to and including each of these
-    given_bytes: int = 0
+    place: int  # the first, counted among this rank's; `places` count among all ranks'
+    wanted: Sequence[bool] | None  # if a block is fetched whole: which of it are undelivered
+    digest: Digest | None
 
-    def run(self, recipe: Recipe, scope: Scope) -> Fetched:
-        if self.results is not None:
-            results = self.results
-        elif self.given is not None and recipe.map is None:
-            results = self.given
-        else:
-            scope.begin(self.epoch, Stage.FETCH, self.places, self.indices)
-            results = recipe.attempts(scope, self.whole_batch, self.given, self.wanted)
-        fetched = Fetched([], len(results))
-        start = 0
-        for row, result in enumerate(results):
-            failed = type(result) is Failure
-            if failed or (self.wanted is not None and not self.wanted[row]):
-                self._add(recipe, fetched, results, start, row)
-                start = row + 1
-                if failed:
-                    fetched.entries.append(Skip(self.place + row, self.indices[row], result))
-        self._add(recipe, fetched, results, start, len(results))
-        return fetched
+    def stays_local(self, code: UserCode) -> bool:
+        return self.results is not None
 
-    def _add(
-        self, recipe: Recipe, fetched: Fetched, results: list[Any], start: int, stop: int
-    ) -> None:
-        if start < stop:
-            values = results[start:stop]
-            indices = self.indices[start:stop]
-            nbytes = self.given_bytes if results is self.given else size_of(values)
-            block = Samples(
-                self.place + start,
-                values,
-                indices,
-                nbytes,
-                self.digest,
-                self.checksums[start:stop],
-            )
-            fetched.entries.append((measured(block) if recipe.weaves else block, 0, stop - start))
-            fetched.rows += stop - start
-            fetched.nbytes += block.nbytes
+    def run(self, code: UserCode, scope: Scope) -> Fetched:
+        scope.begin(self.epoch, _FETCH, self.places, self.indices)
+        results = self.results or _attempts(code, scope, self.wanted is not None, self.wanted)
+        block = Samples(self.place, results, self.indices, 0, self.digest)
+        return _without_failures(code, block, self.wanted)
 
 
 @dataclass(slots=True)
-class FinishSamples:
+class MapSamples(Task):
+    """Runs `map` on samples that have been read from a stream, and copied."""
+
+    epoch: int
+    places: Sequence[int]  # counted among all ranks'
+    block: Samples
+
+    def stays_local(self, code: UserCode) -> bool:
+        return code.map is None
+
+    def describe(self) -> tuple[str, str]:
+        return "item", name_items("item", self.block.indices)
+
+    def run(self, code: UserCode, scope: Scope) -> Fetched:
+        block = self.block
+        scope.begin(self.epoch, _FETCH, self.places, block.indices)
+        if code.map is None:
+            rows = block.rows
+            return Fetched([(code.collator.prepare(block), 0, rows)], rows, rows, block.nbytes)
+        items = code.items(scope, block.values, range(block.rows), keep=True, private=True)
+        return _without_failures(code, block._replace(values=_until_too_many_failures(items, code)))
+
+
+def _without_failures(
+    code: UserCode, block: Samples, wanted: Sequence[bool] | None = None
+) -> Fetched:
+    """The stretches of wanted samples in a block, with a `Skip` for each failure between them."""
+    fetched = Fetched([], block.rows)
+
+    def add(start: int, stop: int) -> None:
+        if start < stop:
+            values, indices = block.values[start:stop], block.indices[start:stop]
+            place, checksums = block.place + start, block.checksums[start:stop]
+            part = Samples(place, values, indices, size_of(values), block.digest, checksums)
+            fetched.entries.append((code.collator.prepare(part), 0, stop - start))
+            fetched.rows += stop - start
+            fetched.nbytes += part.nbytes
+
+    start = 0
+    for row, result in enumerate(block.values):
+        failed = type(result) is Failure
+        if failed or (wanted is not None and not wanted[row]):
+            add(start, row)
+            start = row + 1
+            if failed:
+                fetched.entries.append(Skip(block.place + row, block.indices[row], result))
+    add(start, block.rows)
+    return fetched
+
+
+@dataclass(slots=True)
+class JoinSamples(Task):
     """Makes a batch of samples that were fetched apart."""
 
     epoch: int
     pieces: list[Piece]
-    size: int | None
+    size: int | None  # None for a lone item that is not made into a batch
     pad: bool
 
-    def run(self, recipe: Recipe, scope: Scope) -> Batch:
+    def stays_local(self, code: UserCode) -> bool:
+        return True
+
+    def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
         samples: list[Any] = []
         indices: list[int] = []
         coverage = Coverage()
         for block, start, stop in self.pieces:
+            assert isinstance(block, Samples)
             samples += block.values[start:stop]
             indices += block.indices[start:stop]
-            coverage.spans.append((block.place + start, block.place + stop))
-            if (digest := block.digest_at(stop - 1)) is not None:
-                coverage.digest = max(digest, coverage.digest or digest)
+            block.cover(start, stop, coverage)
         slots = self.size if self.pad or self.size is None else len(samples)
-        batch = finish(recipe, scope, self.epoch, coverage.spans[0][0], samples, indices, slots)
-        batch.coverage = coverage
-        return batch
+        subject = (self.epoch, coverage.spans[0][0])
+        return code.finish_on_worker(
+            scope, *_filled(scope, subject, samples, indices, slots, coverage)
+        )

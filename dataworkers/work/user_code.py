@@ -1,116 +1,110 @@
-"""The user's functions, and the steps that every kind of job shares."""
+"""The user's functions, and the only places that call them: for items, and to finish a batch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, final
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.chunk import Layout
 from dataworkers.assembly.copies import copy_for_map, snapshot
 from dataworkers.assembly.memory import Recycler
-from dataworkers.assembly.samples import stack_samples
-from dataworkers.assembly.stacker import Stacker
-from dataworkers.batching.buckets import Bucketing, Buckets
-from dataworkers.batching.pad import pads_by_itself
-from dataworkers.core.results import Abandoned, Failure
-from dataworkers.core.scope import Scope, Stage
+from dataworkers.assembly.sizes import size_of
+from dataworkers.core.protocols import Task
+from dataworkers.core.results import Abandoned, Batch, Failure, Fetched, Outcome
+from dataworkers.core.scope import Scope, Stage, Subject, name_items
+from dataworkers.device import Mover
 from dataworkers.environment.settings import Settings
 from dataworkers.errors import BatchError
 from dataworkers.hazards.alerts import Alerts
 from dataworkers.hazards.reuse import ReuseWatch
-from dataworkers.options import Options
-from dataworkers.sources.iteration import Stream
-from dataworkers.sources.kinds import Arrays, Chunks, Fetcher, Indexed
+from dataworkers.work.collators import Collator
 
 _FETCH, _MAP, _COLLATE = Stage.FETCH, Stage.MAP, Stage.COLLATE
+_LOCAL = ("mover", "settings", "memory", "alerts", "reuse", "likely_layout")
 
 
-class Recipe:
-    """Everything that a job needs besides its own arguments. It is the same in every epoch."""
+@dataclass(kw_only=True, eq=False)
+class UserCode:
+    """Everything that a task needs besides its own arguments. Remote workers get a copy."""
 
-    def __init__(self, options: Options) -> None:
-        # A stream is read by its plan; jobs get its items.
-        self.source: Any = None if isinstance(options.source, Stream) else options.source
-        self.worker_context = options.worker_context
-        self.map = options.map
-        self.collate = options.collate
-        self.bucketing = None
-        if isinstance(options.batching, Buckets):
-            self.bucketing = Bucketing(options.batching, options.collate, options.shuffle)
-        self.stacks = options.collate is None and self.bucketing is None
-        self.weaves = options.weaves
-        self.transform = options.transform
-        self.axes = options.batch_axes
-        self.max_skips = options.max_skips
-        self.gathers = (
-            isinstance(self.source, Indexed)
-            and type(self.source.dataset) is Arrays
-            and self.source.dataset._gathers
-            and self.map is None
-            and self.stacks
-        )
-        # Even if the source never changes a chunk, a transform that works in place would.
-        self.copies_chunks = isinstance(source := options.source, (Chunks, Fetcher)) and (
-            source.copy or self.transform is not None
-        )
-        self.name = options.name
-        self.settings: Settings | None = None  # of the consumer, if there are workers
-        self.mover = options.mover
-        self._forget()
+    name: str
+    source: Any  # the dataset or function that tasks fetch from
+    map: Callable[[Any], Any] | None
+    collate: Callable[[list[Any]], Any] | None
+    transform: Callable[[Any], Any] | None
+    worker_context: Callable[[int], AbstractContextManager[Any]] | None
+    collator: Collator
+    max_skips: int
+    seeded: bool = True  # whether worker processes seed the global generators for each item
+    stateful: bool = False  # whether each worker's copy of `source` keeps a place in the data
+    mover: Mover | None = None
+    settings: Settings | None = None  # of the consumer, if there are workers
 
-    def _forget(self) -> None:
+    def __post_init__(self) -> None:
         self.memory = Recycler()
         self.alerts = Alerts(self.name)
         self.reuse = ReuseWatch(self.alerts)
-        # Only guesses that save checks, so workers may overwrite each other's.
+        # Only a guess that saves checks, so workers may overwrite each other's.
         self.likely_layout: Layout | None = None
-        self._likely_stacker: Stacker | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        local = (
-            "memory",
-            "likely_layout",
-            "_likely_stacker",
-            "mover",
-            "settings",
-            "alerts",
-            "reuse",
-        )
-        return {name: value for name, value in vars(self).items() if name not in local}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name not in _LOCAL}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, mover=None, settings=None)
-        self._forget()
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
-    def stacked(self, scope: Scope) -> tuple[Any, int]:
-        """The batch of the items of `scope`, and its bytes."""
-        samples = self._samples(scope)
-        first, stacker = next(samples), self._likely_stacker
-        made = stacker.stack(first, samples, scope.indices, self.memory) if stacker else None
-        if made is None:
-            stacker = self._likely_stacker = Stacker(first, self.axes)
-            made = stacker.stack(first, samples, scope.indices, self.memory)
-            assert made is not None
-        return made
+    # Items
 
-    def _samples(self, scope: Scope) -> Iterator[Any]:
-        """Each item of `scope`, fetched and mapped. It is only valid until the next is drawn."""
-        fetched = self._fetch_together(scope)
-        dataset, mapper, seeder = self.source.dataset, self.map, scope.seeder
-        plain = mapper is None and seeder is None and not scope.samples_to_show and fetched is None
-        for scope.row, index in enumerate(scope.indices):  # noqa: B020
-            if scope.abandoned:
+    def items(
+        self,
+        scope: Scope,
+        source: Any,
+        keys: Iterable[Any],
+        *,
+        keep: bool = False,
+        private: bool = False,
+        wanted: Sequence[bool] | None = None,
+    ) -> Iterator[Any]:
+        """`source[key]` for each of the items of `scope`, after `map`.
+
+        Args:
+            keep: Give a copy of each, or its `Failure`. Otherwise an error is raised, and an item
+                is valid only until the next is drawn.
+            private: They are already copies, which could not be fetched again.
+            wanted: Which of them to fetch. The others are None.
+        """
+        plain = self.map is None and scope.seeder is None and not (keep or scope.samples_to_show)
+        for scope.row, key in enumerate(keys):
+            if scope.abandoned and not private:
                 raise Abandoned
             if plain:
-                yield dataset[index]
-                continue
-            if seeder is not None:
-                seeder.seed(scope, True)
-            sample = self.mapped(scope, dataset[index] if fetched is None else fetched[scope.row])
-            scope.stage = _FETCH
-            yield sample
+                yield source[key]
+            elif wanted is not None and not wanted[scope.row]:
+                yield None
+            else:
+                try:
+                    self.begin_item(scope, refetchable=not private)
+                    item = self.mapped(scope, source[key], private)
+                    item = snapshot(item) if keep else item
+                except Exception as error:
+                    if not keep:
+                        raise
+                    item = Failure.caught(error, scope.describe())
+                scope.stage = _FETCH
+                yield item
         scope.stage = _COLLATE
+
+    def begin_item(self, scope: Scope, refetchable: bool, stage: Stage = _FETCH) -> None:
+        """Prepare for a call into the source."""
+        scope.stage = stage
+        if scope.fatal:
+            scope.check_fatal()
+        if scope.seeder is not None:
+            scope.seeder.seed(scope, refetchable)
 
     def mapped(self, scope: Scope, item: Any, private: bool = False) -> Any:
         """What `map` makes of an item. Unless that is `private`, it is still the source's."""
@@ -124,84 +118,82 @@ class Recipe:
             self.reuse.look(item, scope, from_source=False)
         return item
 
-    def attempts(
-        self,
-        scope: Scope,
-        whole_batch: bool,
-        given: Sequence[Any] | None = None,
-        wanted: Sequence[bool] | None = None,
-    ) -> list[Any]:
-        """A private copy of each `wanted` item of `scope`, mapped, or else its `Failure`.
-
-        The list stops short after more failures than could be skipped.
-        """
-        fetched = given
-        if given is None and whole_batch:
-            try:
-                fetched = self._fetch_together(scope)
-            except Exception:
-                if not self.max_skips:
-                    raise
-                # Fetch one by one, to find the items that are to blame.
-        results: list[Any] = []
-        failures = 0
-        for scope.row, index in enumerate(scope.indices):  # noqa: B020
-            if scope.abandoned and given is None:
-                raise Abandoned
-            if wanted is not None and not wanted[scope.row]:
-                results.append(None)
-                continue
-            try:
-                scope.stage = _FETCH
-                scope.check_fatal()
-                if scope.seeder is not None:
-                    scope.seeder.seed(scope, given is None)
-                sample = self.source.dataset[index] if fetched is None else fetched[scope.row]
-                results.append(snapshot(self.mapped(scope, sample, private=given is not None)))
-            except Exception as error:
-                results.append(Failure.caught(error, scope.describe()))
-                failures += 1
-                if failures > self.max_skips:
-                    break
-        return results
-
-    def _fetch_together(self, scope: Scope) -> Sequence[Any] | None:
-        if self.source.getitems is None:
-            return None
-        scope.stage = Stage.GETITEMS
-        scope.check_fatal()
-        if scope.seeder is not None:
-            scope.seeder.seed(scope, True)
-        samples = self.source.getitems(list(scope.indices))
+    def lookup(self, scope: Scope) -> tuple[Any, Iterable[Any]]:
+        """The arguments of `items` for an indexed source, through `__getitems__` if it has one."""
+        getitems = getattr(self.source, "__getitems__", None)
+        if getitems is None:
+            return self.source, scope.indices
+        self.begin_item(scope, True, Stage.GETITEMS)
+        samples = getitems(list(scope.indices))
         if not isinstance(samples, (list, tuple)) and not nest.is_array(samples):
             found = f"a {type(samples).__name__}"
         elif len(samples) != len(scope.indices):
             found = f"{len(samples)} samples"
         else:
             scope.stage = _FETCH
-            return samples  # type: ignore[no-any-return]
+            return samples, range(len(samples))
         raise BatchError(
             f"__getitems__ returned {found} for {len(scope.indices)} indices; return a list with "
             "one sample for each"
         )
 
-    def collated(self, scope: Scope, samples: list[Any]) -> Any:
-        """One batch of private samples, whose indices `scope` holds."""
-        scope.stage = Stage.COLLATE
-        if scope.seeder is not None and self.collate is not None:
-            scope.seeder.seed(scope, False)
-        if self.bucketing is not None:
-            return self.bucketing.join(samples, scope.indices, self.axes)
-        if pads_by_itself(self.collate):
-            return self.collate._join(samples, scope.indices, self.axes)
-        if self.collate is not None:
-            return self.collate(samples)
-        return stack_samples(samples, scope.indices, self.axes)
+    # Batches
 
-    def transformed(self, scope: Scope, batch: Any) -> Any:
-        if self.transform is None:
-            return batch
-        scope.stage = Stage.TRANSFORM
-        if scope.seeder is not None:
-            scope.seeder.seed(scope, False)
-        return self.transform(batch)
+    def finish(self, scope: Scope, batch: Batch, samples: list[Any] | None = None) -> Batch:
+        """Collate `samples` into the batch, unless it has its value already, and transform it."""
+        if samples is not None:
+            scope.stage = _COLLATE
+            if scope.seeder is not None and self.collate is not None:
+                scope.seeder.seed(scope, False)
+            batch.value = self.collator.join(samples, scope.indices, self.memory)
+        if self.transform is not None:
+            scope.stage = Stage.TRANSFORM
+            if scope.seeder is not None:
+                scope.seeder.seed(scope, False)
+            batch.value, batch.nbytes = self.transform(batch.value), None
+        if batch.nbytes is None:
+            batch.nbytes = size_of(batch.value)
+        return batch
+
+    def finish_on_worker(
+        self, scope: Scope, batch: Batch, samples: list[Any] | None = None
+    ) -> Batch | FinishBatch:
+        """As `finish`, for a task that stays local, and so must leave user code to another."""
+        if self.collate is None and self.transform is None:
+            return self.finish(scope, batch, samples)
+        return FinishBatch(scope.subject, batch, samples)
+
+    def moved(self, outcome: Outcome) -> Outcome:
+        """The outcome, with its batches on the loader's device."""
+        if self.mover is None:
+            return outcome
+        if type(outcome) is Fetched:
+            outcome.entries = [
+                _moved(entry, self.mover) if type(entry) is Batch else entry
+                for entry in outcome.entries
+            ]
+        return _moved(outcome, self.mover) if type(outcome) is Batch else outcome
+
+
+@final
+@dataclass(slots=True)
+class FinishBatch(Task):
+    subject: Subject
+    batch: Batch
+    samples: list[Any] | None
+
+    def run(self, code: UserCode, scope: Scope) -> Batch:
+        scope.begin(*self.subject)
+        return code.finish(scope, self.batch, self.samples)
+
+    def describe(self) -> tuple[str, str]:
+        noun, indices = self.subject.noun, self.subject.indices
+        return noun, name_items(noun, indices) if len(indices) else "a batch"
+
+
+def _moved(batch: Batch, mover: Mover) -> Batch | Failure:
+    try:
+        batch.value = mover.move(batch.value)
+    except Exception as error:
+        return Failure.caught(error, "moving a batch to its device")
+    return batch

@@ -12,7 +12,7 @@ from support import Items, assert_same, optional, through_json
 import dataworkers as dw
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
-from dataworkers.work.samples import GatherRun
+from dataworkers.sources.arrays import GatherGroup
 
 Pair = namedtuple("Pair", "left right")
 FIELDS = [
@@ -93,8 +93,8 @@ def test_memory_is_reused_only_when_nothing_refers_to_it(keep, no_gc):
 
 
 def test_gathering_several_batches_at_once_changes_nothing(monkeypatch):
-    runs, run = [], GatherRun.run
-    monkeypatch.setattr(GatherRun, "run", lambda *given: runs.append(1) or run(*given))
+    runs, run = [], GatherGroup.run
+    monkeypatch.setattr(GatherGroup, "run", lambda *given: runs.append(1) or run(*given))
 
     def make(**options):
         source = dw.Arrays(x=np.arange(3009.0).reshape(-1, 3), y=np.arange(1003))

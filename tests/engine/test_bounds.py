@@ -75,7 +75,7 @@ def test_a_sharded_samplers_indices_do_not_pile_up(batching):
     with dw.Loader([[1] * 8] * 10, batching=batching, sampler=sampler, shard=(1, 8)) as loader:
         for _ in loader.steps(800):
             pass
-        assert len(loader._feed.epochs.current.order._items) < 3000
+        assert len(next(loader._controller.source._recorded.values())._items) < 3000
 
 
 @pytest.mark.parametrize("way", ["Pack", "Lanes", "chunks", "skips"])
@@ -83,7 +83,7 @@ def test_no_user_code_runs_under_the_lock(way):
     calls, loaders = collections.Counter(), []
 
     def note():
-        calls[loaders[0]._feed._dispatcher.lock._is_owned()] += 1
+        calls[loaders[0]._controller._scheduler._lock._is_owned()] += 1
 
     class Sample(collections.UserDict):
         def __iter__(self):
@@ -131,7 +131,7 @@ def test_a_stop_of_many_workers_does_not_queue_for_the_lock(gate):
     loader = dw.Loader(Items(200, holding_at(0, gate)), workers=100)
     loader.start()
     wait_until_idle(loader, held=1)
-    with loader._feed._dispatcher.lock:
+    with loader._controller._scheduler._lock:
         assert in_thread(loader.stop, 0).result(20) is False
     gate.open()
     with pytest.raises(dw.Stopped):
@@ -172,6 +172,7 @@ def test_the_exit_is_clean_while_a_worker_is_in_torch(ending):
 def test_a_handler_of_ctrl_c_in_c_is_left_alone():
     done = run_script("""
         import faulthandler
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         faulthandler.register(signal.SIGINT, chain=True)
         list(dw.Loader(range(9), 2))
         try:

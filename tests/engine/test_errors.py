@@ -11,7 +11,6 @@ import pytest
 from support import KINDS, Items, failing_at, holding_at, lists, rows, source_of, wait_until_idle
 
 import dataworkers as dw
-from dataworkers import stats
 from dataworkers.engine import controller as feed
 
 STAGES = [(kind, stage) for kind in KINDS for stage in ("source", "map", "transform")]
@@ -175,26 +174,6 @@ def test_a_long_wait_is_logged(monkeypatch, caplog):
     loader.get(20)
     assert "no data for" in caplog.text
     assert "returned None" in caplog.text
-
-
-def test_a_queue_that_keeps_being_empty_is_logged_ever_more_rarely(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(stats.time, "monotonic", lambda: now[0])
-
-    def warnings(wait):
-        meter, times = stats.Meter("feed"), []
-        meter.start()
-        for tick in range(1, 601):
-            now[0] += 0.5
-            meter.batches += 1
-            meter.waits += 1
-            meter.wait_seconds += wait
-            if meter.hunger_warning():
-                times.append(tick / 2)
-        return times
-
-    assert warnings(0.4) == [10, 50, 210]
-    assert warnings(0.01) == []
 
 
 def test_failing_to_leave_a_worker_context_is_logged(caplog):

@@ -176,7 +176,7 @@ def test_a_loop_keeps_its_loader_running():
 def test_idle_workers_sleep_with_no_timer(kind):
     with dw.Loader(source_of(kind, 1000), 2, workers=3) as loader:
         wait_until_idle(loader)
-        pauses = [seat.pause for seat in loader._feed._dispatcher.seats]
+        pauses = [worker.delay for worker in loader._controller._scheduler._workers]
         assert pauses == [None] * (3 + (kind == "stream"))
 
 
@@ -212,7 +212,7 @@ def test_ctrl_c_during_the_wait_is_prompt_and_loses_nothing():
         go = threading.Event()
         def chunk(index):
             if index == 3:
-                while not loader._feed._dispatcher.consumers or len(found) < 2:
+                while not loader._controller._scheduler._consumers or len(found) < 2:
                     time.sleep(0.001)
                 print("waiting", flush=True)
                 go.wait()
@@ -251,7 +251,7 @@ def test_a_forked_child_works_afresh_or_refuses():
             loader.get()
         held, done = threading.Event(), threading.Event()
         def hold():
-            with loaders[0]._feed._dispatcher.lock:
+            with loaders[0]._controller._scheduler._lock:
                 held.set()
                 done.wait()
         threading.Thread(target=hold).start()
@@ -314,7 +314,7 @@ def test_ctrl_c_while_a_thread_starts_comes_after_it_and_loses_nothing():
 def test_a_lock_that_ctrl_c_left_held_is_given_back():
     loader = dw.Loader(range(100), 1, workers=2)
     loader.get()
-    loader._feed._dispatcher.lock.acquire()
+    loader._controller._scheduler._lock.acquire()
     assert len([loader.get(20) for _ in range(99)]) == 99
 
 

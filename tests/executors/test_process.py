@@ -98,7 +98,7 @@ def test_a_worker_killed_between_jobs_blames_no_item(max_skips):
     if max_skips:
         assert (len(list(feed)), feed.stats().skipped) == (8, ())
     else:
-        with pytest.raises(dw.WorkerError, match="while it had no job"):
+        with pytest.raises(dw.WorkerError, match="while it had no task"):
             list(feed)
 
 

@@ -132,7 +132,7 @@ def test_pinning_without_workers_leaves_the_current_device_alone(monkeypatch):
     from dataworkers.torch import DataLoader
 
     monkeypatch.setattr("dataworkers.torch.epoch._can_pin", lambda: True)
-    monkeypatch.setattr("dataworkers.torch.work.pin_memory", lambda batch: batch)
+    monkeypatch.setattr("dataworkers.torch.internals.pin_memory", lambda batch: batch)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
     monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
     for workers in (0, 1):

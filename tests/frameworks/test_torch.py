@@ -291,7 +291,7 @@ def test_errors_and_timeouts_name_the_item(gate):
     with pytest.raises(dw.FetchTimeout):
         next(batches)
     gate.open()
-    until(lambda: batches._engine.core.stats().buffered_batches == 2)
+    until(lambda: batches._engine.controller.stats().buffered_batches == 2)
     assert [batch.item() for batch in batches] == [0, 1]
 
 
@@ -299,7 +299,7 @@ def test_prefetch_factor_bounds_what_is_fetched_ahead():
     dataset = Items(100)
     batches = iter(DataLoader(dataset, num_workers=2, prefetch_factor=3))
     next(batches)
-    wait_until_idle(batches._engine.core)
+    wait_until_idle(batches._engine.controller)
     assert 7 <= len(dataset.asked) <= 7 + 2
 
 

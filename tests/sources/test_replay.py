@@ -14,7 +14,7 @@ from support import ROOT, optional, rows, run_script, through_json
 
 import dataworkers as dw
 from dataworkers.assembly.checksums import checksum
-from dataworkers.engine import state as state_format
+from dataworkers.core import state_format
 
 COUNT = 40
 
@@ -234,7 +234,7 @@ def test_a_subclass_has_the_state_of_its_base():
     for key, (released_name, make) in makers.items():
         state = make(True).state_dict()
         assert state == make(False).state_dict()
-        del state["checksum"]
+        del state["checksum"], state["chunks"]
         make(True).load_state_dict(state_format.sealed({**state, key: released_name}))
 
 

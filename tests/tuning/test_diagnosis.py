@@ -11,7 +11,9 @@ from support import Items, holding_at, in_thread, until, wait_until_blocked, wai
 
 import dataworkers as dw
 from dataworkers import stats
-from dataworkers.engine.scheduler import HAS_GIL
+from dataworkers.environment.machine import HAS_GIL
+from dataworkers.options import Options
+from dataworkers.tuning.monitor import Monitor
 
 
 def settled(loader, expected, step=lambda: None):
@@ -65,13 +67,17 @@ def test_a_slow_stream_is_pointed_to_map():
 
 
 def test_the_hunger_warning_comes_ever_more_rarely():
-    meter, warned_at = stats.Meter("feed"), []
-    for second in range(1, 1000):
-        meter._earlier_seconds, meter.wait_seconds = second, 0.9 * second
-        meter.batches = meter.waits = 5 * second
-        if meter.hunger_warning():
-            warned_at.append(second)
-    assert warned_at == [10, 50, 210, 850]
+    def warned_at(share_waited):
+        monitor, seconds = Monitor(Options(name="loader", workers=1)), []
+        for second in range(1, 1000):
+            monitor._clock = (second, None)
+            counters = stats.Counters(waits=5 * second, wait_seconds=share_waited * second)
+            if monitor.hunger_warning(counters):
+                seconds.append(second)
+        return seconds
+
+    assert warned_at(0.8) == [10, 50, 210, 850]
+    assert warned_at(0.2) == []
 
 
 def test_a_long_wait_is_logged_with_its_item(gate, caplog, monkeypatch):
@@ -94,7 +100,12 @@ def test_the_timeline_shows_each_workers_jobs_and_the_consumers_waits(gate, tmp_
         assert len(epoch.result()) == 6
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
-    fetches = {e["args"]["ticket"]: e for e in events if e["name"] == "fetch"}
+    fetches = {
+        e["args"]["ticket"] + number: e
+        for e in events
+        if e["name"] == "fetch"
+        for number in range(e["args"].get("batches", 1))
+    }
     assert sorted(fetches) == list(range(6))
     assert {tracks[e["tid"]] for e in fetches.values()} == {"worker 0", "worker 1"}
     assert fetches[0]["ts"] + fetches[0]["dur"] > fetches[5]["ts"]  # it was held until the last

@@ -14,13 +14,13 @@ TICK = 0.02
 
 
 def simulate(tuner, model, seconds, totals=None):
-    """The count at each tick. `model(count)` gives jobs a second, cores in use and hunger."""
+    """The count at each tick. `model(count)` gives tasks a second, cores in use and hunger."""
     totals, counts = totals or Span(), []
     for _ in range(round(seconds / TICK)):
         rate, cores, hungry = model(tuner.count)
-        jobs, cpu = rate * TICK, cores * TICK
+        tasks, cpu = rate * TICK, cores * TICK
         busy = tuner.count * TICK * (1 if hungry else 0.1)
-        step = Span(TICK, TICK * hungry, jobs, 32 * jobs, busy, busy, cpu, cpu)
+        step = Span(TICK, TICK * hungry, tasks, 32 * tasks, busy, busy, cpu, cpu)
         totals = Span(*map(sum, zip(totals, step, strict=True)))
         counts.append(tuner.observe(totals))
     return counts, totals
@@ -105,5 +105,5 @@ def test_parking_and_hiring_at_every_step_changes_no_batch(kind):
     loader, found = make(4), []
     for step, batch in enumerate(loader):
         found.append(batch)
-        loader._feed.set_workers((1, 7, 2, 5)[step % 4])
+        loader._controller.set_workers((1, 7, 2, 5)[step % 4])
     assert rows(found) == rows(make(0))

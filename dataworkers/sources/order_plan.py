@@ -10,49 +10,54 @@ import numpy as np
 from dataworkers.batching.buckets import Bucketing
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.position import Position, Ranges
-from dataworkers.core.results import Coverage, Dropped, Failure, Fetched, Hints, Job, Planned, Ready
+from dataworkers.core.protocols import Task
+from dataworkers.core.results import Coverage, Dropped, Failure, Planned
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.options import Options
-from dataworkers.sources.orders import Computed, Order
-from dataworkers.work.chunks import FetchChunk
+from dataworkers.sources.orders import Order
+from dataworkers.sources.plan_reader import Hints, Plan
 from dataworkers.work.samples import FetchBatch, FetchSamples
+from dataworkers.work.tasks import Known
 
 Span = tuple[int, int]
 
 
-class OrderedPlan:
-    """Hands out what one of the generators below yields."""
+class OrderPlan(Plan):
+    """Hands out the tasks that a generator, such as those below, makes of an order."""
 
     def __init__(
-        self, jobs: Iterator[Job], order: Order, position: Position, in_order: Callable[[int], int]
+        self,
+        tasks: Iterator[Task],
+        order: Order,
+        position: Position,
+        items_per_task: int = 1,
+        first_needed: Callable[[int], int] = int,
     ) -> None:
-        """`in_order` turns a count of delivered places into a place before which none is needed."""
-        self._jobs = jobs
-        self._in_order = in_order
+        """`first_needed` turns a count of delivered places into a place of the order."""
+        self.runs_user_code = order.runs_user_code
+        self._tasks = tasks
+        self._items_per_task = items_per_task
+        self._first_needed = first_needed
         self._order = order
         self._epoch = position.began
         self._unchecked: Position | None = position
-        # A sampler is user code that may block or watch the training, so it is not read ahead.
-        self.cheap = isinstance(order, Computed)
-        self._per_read = 64 if self.cheap else 1
+        # A sampler may block or watch the training, so it is read only as far as there is room.
+        self._per_read = 1 if order.runs_user_code else 64
 
     def read(self, scope: Scope, hints: Hints) -> Planned:
         scope.begin(self._epoch, Stage.SAMPLER, (0,), ())
-        jobs: list[Job] = []
+        tasks: list[Task] = []
         try:
-            if self._unchecked is not None:
-                self._order.resume(self._unchecked, self._in_order(self._unchecked.done.prefix))
+            if (position := self._unchecked) is not None:
+                self._order.resume(position, self._first_needed(position.done.prefix))
                 self._unchecked = None
             else:
-                self._order.forget(self._in_order(hints.delivered))
-            for job in itertools.islice(self._jobs, self._per_read):
-                jobs.append(job)
+                self._order.forget(self._first_needed(hints.delivered))
+            for task in itertools.islice(self._tasks, self._per_read):
+                tasks.append(task)
         except Exception as error:
-            return Planned([*jobs, Ready(Fetched([Failure.caught(error, scope.describe())]))], True)
-        return Planned(jobs, len(jobs) < self._per_read)
-
-    def close(self) -> None:
-        """The order outlives the plan, and a sampler is closed when it is next opened."""
+            return Planned([*tasks, Known(Failure.caught(error, scope.describe()))], True)
+        return Planned(tasks, len(tasks) < self._per_read, self._items_per_task)
 
 
 def _runs(done: Ranges, width: int, order: Order) -> Iterator[tuple[list[Span], int]]:
@@ -89,16 +94,16 @@ def _slice(run: list[Span], low: int, high: int) -> list[Span]:
     return spans
 
 
-def _needs_donors(options: Options) -> bool:
+def _needs_filler(options: Options) -> bool:
     return options.max_skips > 0 or (options.last == "pad" and options.world_size > 1)
 
 
-def sliced_batches(options: Options, order: Order, position: Position) -> Iterator[Job]:
+def sliced_batches(options: Options, order: Order, position: Position) -> Iterator[Task]:
     """At each step, the ranks take consecutive slices of the order."""
-    size = options.batch_size or 1
+    epoch, last, size = position.began, options.last, options.batch_size or 1
     width = size * options.world_size
     low = size * options.rank
-    donors = order.first_indices() if _needs_donors(options) else None
+    filler = order.first_indices() if _needs_filler(options) else None
     for run, count in _runs(position.done, width, order):
         own = run if width == size else _slice(run, low, low + size)
         places: Sequence[int]
@@ -106,68 +111,67 @@ def sliced_batches(options: Options, order: Order, position: Position) -> Iterat
             start, stop = own[0]
             indices, places = order.take(start, stop), range(start, stop)
         else:
-            indices = np.concatenate([np.zeros(0, np.int64), *(order.take(*span) for span in own)])
+            indices = [index for span in own for index in order.take(*span)]
             places = [place for span in own for place in range(*span)] or [run[0][0] + low]
-        if count < width and options.last == "drop":
-            yield Ready(Fetched([Dropped(len(indices))]))
-        elif own or options.last == "pad":
-            slots = options.batch_size and (size if options.last == "pad" else len(indices))
-            coverage = Coverage(run, [], order.digest(run[-1][1]))
-            yield FetchBatch(position.began, indices, places, slots, donors, coverage)
+        if count < width and last == "drop":
+            yield Known(Dropped(len(indices)))
+        elif own or last == "pad":
+            slots = options.batch_size and (size if last == "pad" else len(indices))
+            coverage = Coverage(run, order.digest(run[-1][1]))
+            yield FetchBatch(epoch, places, indices, None, slots, filler, coverage)
 
 
-def listed_batches(options: Options, order: Order, position: Position) -> Iterator[Job]:
+def listed_batches(options: Options, order: Order, position: Position) -> Iterator[Task]:
     """The order holds whole batches, and at each step the ranks take one each."""
-    donors = order.first_indices() if _needs_donors(options) else None
+    filler = order.first_indices() if _needs_filler(options) else None
     for run, count in _runs(position.done, options.world_size, order):
         own = _slice(run, options.rank, options.rank + 1)
         number = own[0][0] if own else run[0][0]
-        (model,) = order.take(number, number + 1)
-        indices = model if own else model[:0]
+        model = order.take(number, number + 1)
+        indices = model if own else []
         if count < options.world_size and options.last == "drop":
-            yield Ready(Fetched([Dropped(len(indices))]))
+            yield Known(Dropped(len(indices)))
         elif own or options.last == "pad":
             places = range(number << 32, (number << 32) + len(model))
-            coverage = Coverage(run, [], order.digest(run[-1][1]))
-            yield FetchBatch(position.began, indices, places, len(model), donors, coverage)
+            coverage = Coverage(run, order.digest(run[-1][1]))
+            yield FetchBatch(position.began, places, indices, None, len(model), filler, coverage)
 
 
 def bucket_batches(
     options: Options, bucketing: Bucketing, order: Order, position: Position
-) -> Iterator[Job]:
+) -> Iterator[Task]:
     """The order holds the numbers of batches. Too few for the last step are split among ranks."""
     world, rank = options.world_size, options.rank
     samples = bucketing.arrange(make_key(Use.BUCKETS, options.seed, position.began))
     if bucketing.left_out and not rank:
-        yield Ready(Fetched([Dropped(bucketing.left_out)]))
+        yield Known(Dropped(bucketing.left_out))
     for run, count in _runs(position.done, world, order):
         part, turn = divmod(rank, count)
         (number,) = order.take(*_slice(run, turn, turn + 1)[0])
         first, end = bucketing.cuts[number : number + 2].tolist()
         if count < world and options.last == "drop":
-            yield Ready(Fetched([Dropped(0 if part else end - first)]))
+            yield Known(Dropped(0 if part else end - first))
             continue
         parts = len(range(turn, world, count))
         start, stop = (first + (end - first) * n // parts for n in (part, part + 1))
         slots = bucketing.slots(samples[first], stop - start)
-        donors = samples[first : end + options.max_skips]
+        filler = samples[first : end + options.max_skips]
         if options.max_skips:
-            donors = np.concatenate(
-                [donors, samples[bucketing.left_out :][-options.max_skips - 1 :]]
-            )
-        places = range(start, stop) or [first]
-        yield FetchBatch(position.began, samples[start:stop], places, slots, donors, Coverage(run))
+            shortest = samples[bucketing.left_out :][-options.max_skips - 1 :]
+            filler = np.concatenate([filler, shortest])
+        places, indices = range(start, stop) or [first], samples[start:stop].tolist()
+        yield FetchBatch(position.began, places, indices, None, slots, filler, Coverage(run))
 
 
 def sample_blocks(
-    options: Options, order: Order, position: Position, size: int, together: bool
-) -> Iterator[Job]:
-    """Every `world_size`-th sample, in blocks, for a grouper to make batches of.
+    options: Options, order: Order, position: Position, together: bool
+) -> Iterator[Task]:
+    """Every `world_size`-th sample, in blocks, for a batcher to make batches of.
 
-    Blocks begin at multiples of `size`. If they are fetched `together`, a block that was partly
+    Blocks begin at multiples of their size. If they are fetched `together`, a block that was partly
     delivered is asked for whole, so that `__getitems__` sees what it saw the first time.
     """
-    world, rank = options.world_size, options.rank
+    world, rank, size = options.world_size, options.rank, options.block_size
     resume_at = 0
     for start, gap_end in position.done.gaps():
         start = max(start, resume_at)
@@ -178,39 +182,11 @@ def sample_blocks(
             places = range(first, order.reach((stop - 1) * world + rank + 1), world)
             if not places:
                 return
-            indices = order.take(first, places[-1] + 1)[::world].tolist()
+            indices = order.take(first, places[-1] + 1)[::world]
             wanted = None
             if together:
                 wanted = [start + row not in position.done for row in range(len(places))]
             if wanted is None or any(wanted):
                 digest = order.digest(places[-1] + 1)
-                yield FetchSamples(
-                    position.began, start, places, indices, None, together, wanted, digest
-                )
+                yield FetchSamples(position.began, places, indices, None, start, wanted, digest)
             start = resume_at = stop
-
-
-def chunk_fetches(options: Options, order: Order, position: Position) -> Iterator[Job]:
-    """Every `world_size`-th chunk."""
-    rebatched = options.batch_size is not None
-    for gap in position.done.gaps():
-        for place in range(*gap):
-            at = place * options.world_size + options.rank
-            if order.reach(at + 1) <= at:
-                return
-            remainder = None
-            if place in position.parts:
-                rows, delivered = position.parts[place]
-                remainder = (rows, list(delivered.gaps(rows)))
-            index = int(order.take(at, at + 1)[0])
-            yield FetchChunk(
-                position.began,
-                place,
-                at,
-                index,
-                rebatched,
-                not options.shuffle,
-                remainder,
-                position.chunks.get(place),
-                position.loaded,
-            )

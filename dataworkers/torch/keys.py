@@ -14,20 +14,19 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.kinds import is_dense
-from dataworkers.core.position import Ranges
 from dataworkers.errors import StateError
 from dataworkers.torch import workers
-from dataworkers.torch.work import Task, as_indices
+from dataworkers.torch.fetch import FetchKeys, as_indices
 
 log = logging.getLogger("dataworkers")
 
 
-def from_sampler(sampler: Iterable[Any], batched: bool, epoch: int) -> Iterator[Task]:
+def from_sampler(sampler: Iterable[Any], batched: bool, epoch: int) -> Iterator[FetchKeys]:
     digest = 0
     for number, keys in enumerate(sampler):
         # A list is copied, as some samplers refill theirs.
         listed = batched and (type(keys) is list or not hasattr(keys, "__len__"))
-        task = Task(epoch, number, list(keys) if listed else keys)
+        task = FetchKeys(epoch, number, list(keys) if listed else keys)
         task.indices = as_indices(task.content if batched else (keys,))
         sign = array("q", task.indices) if task.indices else _sign(task.content)
         task.digest = digest = zlib.crc32(sign, digest)
@@ -48,7 +47,9 @@ def _sign(value: Any, depth: int = 3) -> Any:
     return b"".join(_sign(member, depth - 1) for member in inside[:8]) if depth else b""
 
 
-def checked(tasks: Iterator[Task], number: int, digest: int, iterable: bool) -> Iterator[Task]:
+def checked(
+    tasks: Iterator[FetchKeys], number: int, digest: int, iterable: bool
+) -> Iterator[FetchKeys]:
     """A replay, which must have this digest at this batch. Samples may differ by augmentation."""
     same = False
     for task in tasks:
@@ -77,7 +78,7 @@ def from_dataset(
     epoch: int,
     info: Any,
     init_fn: Callable[[int], object] | None,
-) -> Iterator[Task]:
+) -> Iterator[FetchKeys]:
     """With an `info`, it is read ahead, as the only worker: so it need not split itself."""
     if init_fn is not None:
         workers.initialise_thread(init_fn, info)
@@ -91,30 +92,8 @@ def from_dataset(
             batch = list(itertools.islice(samples, size or 1))
         short = len(batch) < (size or 1)
         if batch and not (short and drop_last):
-            task = Task(epoch, number, batch if size else batch[0])
+            task = FetchKeys(epoch, number, batch if size else batch[0])
             task.digest = digest = zlib.crc32(_sign(batch[0]), digest)
             yield task
         if short:
             return
-
-
-def undelivered(tasks: Iterator[Task], done: Ranges) -> Iterator[Task]:
-    spans = done.spans()
-    if not spans:
-        return tasks
-    return (task for task in tasks if task.number not in done)
-
-
-class Inbox:
-    """The engine's source. Each of its epochs gets the tasks that were put in for it."""
-
-    def __init__(self) -> None:
-        self.latest: tuple[int, Iterator[Task]] = (-1, iter(()))
-        self._epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-
-    def __iter__(self) -> Iterator[Task]:
-        epoch, tasks = self.latest
-        return tasks if epoch == self._epoch else iter(())

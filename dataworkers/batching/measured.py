@@ -1,4 +1,4 @@
-"""What `Lanes` and `Pack` share: samples as strands of one length, woven into a grid of rows."""
+"""What `Lanes` and `Pack` share: samples as sequences of one length, written into a grid."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dataworkers.assembly import nest, traits
-from dataworkers.assembly.axes import axis_per_field
+from dataworkers.assembly.axes import Axes, axis_per_field
 from dataworkers.assembly.column import Column, is_empty_list
 from dataworkers.assembly.samples import columns_of
 from dataworkers.batching import fields
-from dataworkers.batching.fixed import Piece, Samples
-from dataworkers.core.results import Coverage
+from dataworkers.core.results import Block, Coverage, Digest
 from dataworkers.errors import BatchError
+from dataworkers.work.collators import Collator
+from dataworkers.work.samples import Samples
 
 
-class Strand(NamedTuple):
+class Measured(NamedTuple):
     """A sample, and the length that all its sequences have."""
 
     place: int
@@ -25,13 +26,12 @@ class Strand(NamedTuple):
     timed: Container[int]  # the numbers of the fields that are sequences
     length: int
     traits: traits.Traits
-    digest: tuple[int, int] | None
+    digest: Digest | None
 
     def cover(self, coverage: Coverage, whole: bool = True) -> None:
         if whole:
             coverage.spans.append((self.place, self.place + 1))
-        if self.digest is not None:
-            coverage.digest = max(self.digest, coverage.digest or self.digest)
+        coverage.add_digest(self.digest)
 
     def stretch(self, start: int, stop: int) -> Any:
         """The sample with only some steps of its sequences."""
@@ -39,34 +39,32 @@ class Strand(NamedTuple):
         return traits.build(self.structure, fields, [self.traits])
 
 
-def measured(block: Samples) -> Samples:
-    """The block with a `Strand`, or the `BatchError` that says why not, in each sample's place.
+class MeasuringCollator(Collator):
+    """A worker measures the samples, since taking one apart may run the code of its class."""
 
-    A worker does this, since taking a sample apart may run the code of its class.
-    """
-    strands: list[Strand | BatchError] = []
-    for row, (item, sample) in enumerate(zip(block.indices, block.values, strict=True)):
-        structure = nest.structure_of(sample)
-        values = structure.fields(sample)
-        try:
-            lengths = _lengths(structure, values, item)
-        except BatchError as error:
-            strands.append(error)
-            continue
-        length, own = max(lengths.values()), traits.traits_of(sample)
-        digest = block.digest_at(row)
-        strands.append(
-            Strand(block.place + row, item, structure, values, lengths, length, own, digest)
-        )
-    return block._replace(values=strands)
+    def prepare(self, block: Samples) -> Samples:
+        return block._replace(values=[_measure(block, row) for row in range(block.rows)])
 
 
-def strands_of(piece: Piece) -> Iterator[Strand]:
-    block, start, stop = piece
-    for strand in block.values[start:stop]:
-        if isinstance(strand, BatchError):
-            raise strand
-        yield strand
+def _measure(block: Samples, row: int) -> Measured | BatchError:
+    """An error is returned, so that it is raised only once the sample's turn has come."""
+    item, sample = block.indices[row], block.values[row]
+    structure = nest.structure_of(sample)
+    values = structure.fields(sample)
+    try:
+        lengths = _lengths(structure, values, item)
+    except BatchError as error:
+        return error
+    length, own, digest = max(lengths.values()), traits.traits_of(sample), block.digest_at(row)
+    return Measured(block.place + row, item, structure, values, lengths, length, own, digest)
+
+
+def measured_in(block: Block, start: int, stop: int) -> Iterator[Measured]:
+    assert isinstance(block, Samples)
+    for sequence in block.values[start:stop]:
+        if isinstance(sequence, BatchError):
+            raise sequence
+        yield sequence
 
 
 def _lengths(structure: nest.Structure, values: Sequence[Any], item: int) -> dict[int, int]:
@@ -85,20 +83,20 @@ def _lengths(structure: nest.Structure, values: Sequence[Any], item: int) -> dic
     return lengths
 
 
-class Woven(NamedTuple):
+class Grid(NamedTuple):
     values: Any
     first: Any  # the first field that holds sequences
     swapped: bool  # whether that is time-major
 
 
-def weave(
+def fill_grid(
     samples: Sequence[Any],
     items: Sequence[int],
     starts: Sequence[tuple[int, int]],
     shape: tuple[int, int],
-    axes: Any,
+    axes: Axes,
     others: Callable[[Column], Any],
-) -> Woven:
+) -> Grid:
     """Write each sample's sequences from its (row, step) on. `others` joins the other fields."""
     structure, columns = columns_of(samples, items)
     values, leads = [], []
@@ -112,4 +110,4 @@ def weave(
             swapped = fields.time_major(axis, column.path)
             values.append(fields.lay_out(arrays, starts, shape, swapped, 0, column.path))
             leads.append((values[-1], swapped))
-    return Woven(traits.build(structure, values, traits.traits_of_rows(samples)), *leads[0])
+    return Grid(traits.build(structure, values, traits.traits_of_rows(samples)), *leads[0])

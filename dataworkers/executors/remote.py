@@ -6,19 +6,17 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from dataworkers.core.results import Abandoned, Failure, Fetched, Job
-from dataworkers.core.scope import Scope, Stage, name_items
+from dataworkers.core.protocols import Task
+from dataworkers.core.results import Abandoned, Failure, Outcome
+from dataworkers.core.scope import Scope, Stage
 from dataworkers.environment.machine import usable_cores
 from dataworkers.errors import WorkerError
 from dataworkers.executors import host, wire
-from dataworkers.executors.local import Runner
-from dataworkers.executors.shipment import Outbox, Shipment
+from dataworkers.executors.local import LocalExecutor
+from dataworkers.executors.payload import Payload, PayloadStore
 from dataworkers.executors.surroundings import Surroundings
-from dataworkers.options import Options
-from dataworkers.sources.kinds import Chunks, Fetcher, Indexed
-from dataworkers.work.chunks import CallFetcher, FetchChunk
-from dataworkers.work.samples import FetchBatch
-from dataworkers.work.user_code import Recipe
+from dataworkers.sources.source import Source
+from dataworkers.work.user_code import UserCode
 
 _GRACE = 5.0  # seconds for a worker of a dropped loader to finish, as for `stop()`
 _REFETCHES = 3
@@ -40,13 +38,14 @@ class Link(Protocol):
 
     replaceable: bool  # whether a loss is more likely the machine's fault than the item's
 
-    def __init__(self, setup: Setup, outbox: Outbox, overdue: Callable[[], bool]) -> None: ...
+    def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None: ...
 
-    def load(self, shipment: Shipment) -> Any: ...
+    def load(self, payload: Payload) -> Failure | None: ...
 
-    def run(self, payload: bytes, buffers: list[memoryview]) -> Any: ...
+    def run(self, pickled: bytes, buffers: list[memoryview]) -> Any:
+        """The reply to a request of `host`, which may be of any of their types."""
 
-    def exit(self) -> Any: ...
+    def exit(self) -> Failure | None: ...
 
     def close(self) -> None:
         """End it by force, and free what it held."""
@@ -66,18 +65,14 @@ class Link(Protocol):
     def kill(self) -> None: ...
 
 
-class _Relayed(BaseException):
-    """Carries a far end's outcome out through the job that asked for it."""
-
-
 class RelayScope(Scope):
     """Passes `abandoned` on, and describes what the far end is doing."""
 
-    __slots__ = ("_abandoned", "far_job", "link")
+    __slots__ = ("_abandoned", "far_task", "link")
 
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
         self.link: Link | None = None
-        self.far_job: tuple[str, str] | None = None  # its noun, and its items in words
+        self.far_task: tuple[str, str] | None = None  # its noun, and its items in words
         super().__init__(worker_id, seed, rank)
 
     @property
@@ -91,88 +86,79 @@ class RelayScope(Scope):
             link.abandon(value)
 
     def describe(self) -> str:
-        link, job = self.link, self.far_job
-        if link is None or job is None:
+        link, task = self.link, self.far_task
+        if link is None or task is None:
             return super().describe()
         stage, index = link.progress() or (None, None)
         if stage is None:
-            return f"work on {job[1]}"
-        return f"{stage.label} of {job[1] if index is None else f'{job[0]} {index}'}"
+            return f"work on {task[1]}"
+        return f"{stage.label} of {task[1] if index is None else f'{task[0]} {index}'}"
 
 
-class RemoteRunner(Runner):
+class RemoteExecutor(LocalExecutor):
     scope: RelayScope
 
-    def __init__(self, worker_id: int, options: Options, outbox: Outbox, kind: type[Link]) -> None:
+    def __init__(
+        self, worker_id: int, source: Source, store: PayloadStore, kind: type[Link]
+    ) -> None:
         if host.loading:
             raise RuntimeError(
                 "a worker imported a module that starts a loader's workers as it is imported; put "
                 'that code under `if __name__ == "__main__":`'
             )
+        options = source.options
         super().__init__(RelayScope(worker_id, options.seed, options.rank))
         threads = max(1, usable_cores() // options.workers)
         self._setup = Setup(worker_id, options.seed, options.rank, threads)
-        self._outbox = outbox
+        self._store = store
         self._kind = kind
         self._max_skips = options.max_skips
-        self._refetches = isinstance(options.source, (Indexed, Chunks))
-        self._keeps_a_place = isinstance(options.source, Fetcher)
-        self._loaded: Shipment | None = None
+        self._refetches = source.refetches
+        self._keeps_a_place = source.code.stateful
+        self._loaded: Payload | None = None
         self._sent: Surroundings | None = None
         self._deadline: float | None = None
         self._earlier_cpu_seconds = 0.0
 
-    def enter(self, recipe: Recipe) -> Failure | None:
+    def enter(self, code: UserCode) -> Failure | None:
         outcome = self._call(None)
         return outcome if isinstance(outcome, Failure) else None
 
-    def _outcome_of(self, job: Job, recipe: Any) -> Any:
-        if isinstance(job, CallFetcher):
-            outcome = self._call(job, "chunk", f"a chunk on worker {self.scope.worker_id}")
-            return Fetched([]) if outcome is Abandoned else outcome  # no other worker can redo it
-        if isinstance(job, FetchChunk):
-            return self._call(job, "chunk", f"chunk {job.index}")
-        if isinstance(job, FetchBatch) and job.results is None:
-            return self._call(job, "item", name_items("item", job.indices))
-        outcome = super()._outcome_of(job, _Relay(recipe, self))
-        relayed = type(outcome) is Failure and isinstance(outcome.error, _Relayed)
-        return outcome.error.args[0] if relayed else outcome
+    def _run_to_outcome(self, task: Task, code: UserCode) -> Outcome:
+        if not task.stays_local(code):
+            outcome = self._call(task, *task.describe())
+            assert outcome is not None
+            return outcome
+        return super()._run_to_outcome(task, code)
 
-    def apply(self, method: str, scope: Scope, *arguments: Any) -> Any:
-        where = (scope.epoch, scope.stage, scope.places, scope.indices, scope.noun, scope.offset)
-        items = name_items(scope.noun, scope.indices) if len(scope.indices) else "a batch"
-        outcome = self._call(host.Apply(method, arguments, where), scope.noun, items)
-        if outcome is Abandoned or type(outcome) is Failure:
-            raise _Relayed(outcome)
-        return outcome
-
-    def _call(self, job: Job | None, noun: str = "", items: str = "") -> Any:
-        """The outcome of `job`, through as many far ends as it may use up."""
+    def _call(self, task: Task | None, noun: str = "", items: str = "") -> Outcome | None:
+        """The outcome of `task`, through as many far ends as it may use up."""
         scope = self.scope
         fatal: dict[int | None, str] = {}
         losses = 0
         while True:
             try:
-                request = wire.dumps((job, fatal))
+                request = wire.dumps((task, fatal))
             except Exception as error:
                 message = f'{items} cannot be pickled for a worker ({error}); use backend="thread"'
                 return Failure(WorkerError(message), None, items)
             try:
                 link, failure = self._ready_link()
-                if failure is not None or job is None:
+                if failure is not None or task is None:
                     return failure
-                scope.far_job = (noun, items)
-                return link.run(*request)
+                scope.far_task = (noun, items)
+                outcome: Outcome = link.run(*request)
+                return outcome
             except Lost as lost:
-                progress = scope.link.progress() if scope.link and scope.far_job else None
-                between = not scope.far_job or (progress is None and not self._kind.replaceable)
+                progress = scope.link.progress() if scope.link and scope.far_task else None
+                between = not scope.far_task or (progress is None and not self._kind.replaceable)
                 where = f"worker {scope.worker_id}" if between else scope.describe()
-                when = "while it had no job" if between else f"in {where}"
+                when = "while it had no task" if between else f"in {where}"
                 message = f"worker {scope.worker_id} {lost} {when}"
                 self._drop_link()
                 losses += 1
                 if self._overdue():
-                    return Abandoned
+                    return Abandoned()
                 if self._kind.replaceable:
                     if self._refetches and losses <= _REFETCHES:
                         continue
@@ -190,24 +176,24 @@ class RemoteRunner(Runner):
             except Exception as error:  # such as no process to be had, or a reply that won't load
                 return Failure.caught(error, scope.describe())
             finally:
-                scope.far_job = None
+                scope.far_task = None
 
     def _ready_link(self) -> tuple[Link, Failure | None]:
-        scope, shipment = self.scope, self._outbox.latest
+        scope, payload = self.scope, self._store.latest
         link = scope.link
         if link is None:
-            link = scope.link = self._kind(self._setup, self._outbox, self._overdue)
+            link = scope.link = self._kind(self._setup, self._store, self._overdue)
             link.abandon(scope.abandoned)
         if self._keeps_a_place:
-            shipment = self._loaded or self._outbox.fetcher_for(scope.worker_id)
-        surroundings, is_new = self._outbox.surroundings, self._loaded is not shipment
+            payload = self._loaded or self._store.fetcher_for(scope.worker_id)
+        surroundings, is_new = self._store.surroundings, self._loaded is not payload
         if is_new or self._sent is not surroundings:
             stage, scope.stage = scope.stage, Stage.WORKER_CONTEXT
-            failure = link.load(shipment) if is_new else None
+            failure = link.load(payload) if is_new else None
             failure = failure or link.run(*wire.dumps((host.Prepare(surroundings, is_new), {})))
             if failure is not None:
                 return link, failure
-            self._loaded, self._sent, scope.stage = shipment, surroundings, stage
+            self._loaded, self._sent, scope.stage = payload, surroundings, stage
         return link, None
 
     def _overdue(self) -> bool:
@@ -219,14 +205,14 @@ class RemoteRunner(Runner):
             self._earlier_cpu_seconds += link.cpu_seconds
             link.close()
 
-    def exit(self) -> None:
+    def close(self) -> None:
         self.scope.stage = Stage.WORKER_CONTEXT
         link = self.scope.link
         try:
             if link is not None and self._keeps_a_place and self._loaded is not None:
                 left = link.run(*wire.dumps((host.HandOver(), {})))
                 if type(left) is tuple:
-                    self._outbox.left_by[self.scope.worker_id] = Shipment(left[0], left[1], False)
+                    self._store.left_by[self.scope.worker_id] = Payload(left[0], left[1], False)
             failure = None if link is None else link.exit()
         except Lost:
             failure = None
@@ -241,7 +227,7 @@ class RemoteRunner(Runner):
 
     def stack(self, thread_id: int) -> str:
         scope, link = self.scope, self.scope.link
-        far = scope.far_job is not None or scope.stage is Stage.WORKER_CONTEXT
+        far = scope.far_task is not None or scope.stage is Stage.WORKER_CONTEXT
         return link.stack() if link is not None and far else super().stack(thread_id)
 
     def dismiss(self) -> None:
@@ -254,27 +240,3 @@ class RemoteRunner(Runner):
 
 
 _SKIPPABLE = (Stage.FETCH, Stage.MAP, Stage.GETITEMS)
-
-
-class _Relay:
-    """Stands in for a recipe, and sends the steps that hold user code to the far end."""
-
-    def __init__(self, recipe: Recipe, runner: RemoteRunner) -> None:
-        self._recipe = recipe
-        self._runner = runner
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._recipe, name)
-
-    def attempts(self, scope: Scope, *arguments: Any) -> Any:
-        return self._runner.apply("attempts", scope, *arguments)
-
-    def collated(self, scope: Scope, samples: list[Any]) -> Any:
-        if self._recipe.collate is None:
-            return self._recipe.collated(scope, samples)
-        return self._runner.apply("collated", scope, samples)
-
-    def transformed(self, scope: Scope, batch: Any) -> Any:
-        if self._recipe.transform is None:
-            return batch
-        return self._runner.apply("transformed", scope, batch)

@@ -14,30 +14,24 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from dataworkers.environment.settings import Settings
 from dataworkers.executors import memory_file, wire
 from dataworkers.executors.surroundings import Surroundings
-from dataworkers.options import Options
-from dataworkers.work.user_code import Recipe
+from dataworkers.hazards.alerts import Alerts
+from dataworkers.work.user_code import UserCode
 
 log = logging.getLogger("dataworkers")
 
 _PIECE = 2**18
 
 
-def pack(recipe: Recipe) -> tuple[bytes, list[memoryview]]:
+def _pack(code: UserCode) -> tuple[bytes, list[memoryview]]:
     """One pickle for all of it, so that objects which the functions share stay shared."""
     try:
-        return wire.dumps(recipe, wire.RecipePickler)
+        return wire.dumps(code, wire.CodePickler)
     except Exception as error:
-        source = (
-            getattr(recipe.source, "dataset", None)
-            if not hasattr(recipe.source, "fn")
-            else recipe.source.fn
-        )
-        options = {"source": source} | {
-            name: getattr(recipe, name)
-            for name in ("map", "collate", "transform", "worker_context")
-        }
+        names = ("source", "map", "collate", "transform", "worker_context")
+        options = {name: getattr(code, name) for name in names}
         path, culprit = _blame("", options, set())
         raise pickle.PicklingError(
             f"{path.lstrip('.')}, a {type(culprit).__name__}, cannot be pickled for the workers "
@@ -51,7 +45,7 @@ def _blame(path: str, value: Any, seen: set[int]) -> tuple[str, Any]:
     for step, part in _parts(value):
         if id(part) not in seen and len(seen) < 32:
             try:
-                wire.dumps(part, wire.RecipePickler)
+                wire.dumps(part, wire.CodePickler)
             except Exception:
                 return _blame(path + step, part, seen)
     return path, value
@@ -76,11 +70,11 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             yield "'s class", type(value)
 
 
-class Shipment:
+class Payload:
     """A pickle, and its large buffers: in one file in memory if there is a `descriptor`."""
 
-    def __init__(self, payload: bytes, buffers: list[memoryview], shared: bool) -> None:
-        self.payload = payload
+    def __init__(self, pickled: bytes, buffers: list[memoryview], shared: bool) -> None:
+        self.pickled = pickled
         self.sizes = [len(buffer) for buffer in buffers]
         self.descriptor: int | None = None
         self.buffers: list[bytes] = []
@@ -94,8 +88,8 @@ class Shipment:
                 while written := os.pwrite(self.descriptor, piece, start):
                     piece, start = piece[written:], start + written
 
-    def holds(self, payload: bytes, buffers: list[memoryview]) -> bool:
-        if payload != self.payload or self.sizes != list(map(len, buffers)):
+    def holds(self, pickled: bytes, buffers: list[memoryview]) -> bool:
+        if pickled != self.pickled or self.sizes != list(map(len, buffers)):
             return False
         if self.descriptor is None:
             return all(map(operator.eq, map(bytes, buffers), self.buffers))
@@ -123,29 +117,37 @@ def mapped(descriptor: int, sizes: list[int]) -> list[memoryview]:
     return [view[start : start + size] for start, size in zip(offsets(sizes), sizes, strict=True)]
 
 
-class Outbox:
+class PayloadStore:
     """What the workers of one loader share. It holds no user object."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, name: str, shared: bool) -> None:
         self.lock = threading.Lock()
-        self._name = options.name
-        self._shared = options.backend == "process"
+        self._name = name
+        self._shared = shared
         self._warned = False
-        self.latest = Shipment(b"", [], False)
+        self.latest = Payload(b"", [], False)
         self.surroundings = Surroundings({}, {}, [])
         # For each worker of a Fetcher that has run: its objects as it left them, if they came back.
-        self.left_by: dict[int, Shipment | None] = {}
+        self.left_by: dict[int, Payload | None] = {}
 
-    def put(self, payload: bytes, buffers: list[memoryview]) -> None:
+    def pack(self, code: UserCode) -> tuple[bytes, list[memoryview]]:
+        return _pack(code)
+
+    def put_settings(self, settings: Settings, alerts: Alerts) -> None:
+        latest = Surroundings.of_this_thread(settings, alerts)
+        if latest != self.surroundings:  # workers tell a change by identity
+            self.surroundings = latest
+
+    def put(self, pickled: bytes, buffers: list[memoryview]) -> None:
         """Workers keep their copy, and whatever it has cached, unless something has changed."""
         try:
-            if not self.latest.holds(payload, buffers):
-                self.latest = Shipment(payload, buffers, self._shared)
+            if not self.latest.holds(pickled, buffers):
+                self.latest = Payload(pickled, buffers, self._shared)
         except OSError as error:
             self.warn_of_pipes(str(error))
-            self.latest = Shipment(payload, buffers, False)
+            self.latest = Payload(pickled, buffers, False)
 
-    def fetcher_for(self, worker_id: int) -> Shipment:
+    def fetcher_for(self, worker_id: int) -> Payload:
         """A Fetcher may keep its place in the data, so a new worker goes on from the last one."""
         left = self.left_by.get(worker_id, self.latest)
         self.left_by[worker_id] = None

@@ -1,0 +1,149 @@
+"""States as plain JSON, with a format number and a checksum. See docs/state-format.md."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import numpy as np
+
+from dataworkers.core.position import Unsaved
+from dataworkers.errors import StateError
+
+Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
+
+FORMAT = 1
+MOST_BYTES = 2**26
+_MOST_DEPTH = 64
+
+
+def sealed(state: dict[str, Json]) -> dict[str, Json]:
+    state = {"format": FORMAT, **state}
+    checksum = _checksum(state)
+    return {**json.loads(json.dumps(state)), "checksum": checksum}
+
+
+def check_identity(state: Mapping[str, Json], identity: dict[str, Json]) -> None:
+    for key, own in identity.items():
+        if state.get(key) != own:
+            raise StateError(
+                f"the state was saved with {key}={state.get(key)!r}, but this loader has "
+                f"{key}={own!r}; build the loader as it was when the state was saved"
+            )
+
+
+def check_intact(state: object) -> Mapping[str, Any]:
+    """Refuse a state that is damaged or newer."""
+    if not isinstance(state, Mapping) or type(state.get("format")) is not int:
+        found = (
+            "a dict with no format number" if isinstance(state, Mapping) else type(state).__name__
+        )
+        raise StateError(
+            f"this is not a loader's state but {found}; pass what state_dict() returned"
+        )
+    if state["format"] > FORMAT:
+        raise StateError(
+            f"the state has format {state['format']}, which is newer than this release's format "
+            f"{FORMAT}; upgrade dataworkers"
+        )
+    try:
+        expected = _checksum({key: value for key, value in state.items() if key != "checksum"})
+    except StateError:
+        raise
+    except TypeError:
+        expected = "none"
+    if state.get("checksum") != expected:
+        raise StateError(
+            "the state is damaged: its checksum does not match, so it was truncated or edited; "
+            "load another checkpoint"
+        )
+    return state
+
+
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    """For reading the fields of an intact state, which may still be of another kind."""
+    try:
+        yield
+    except StateError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise StateError(f"the state is damaged ({error!r}); load another checkpoint") from None
+
+
+def _checksum(state: Mapping[str, Json]) -> str:
+    try:
+        text = json.dumps(state, sort_keys=True, separators=(",", ":"))
+    except (ValueError, RecursionError):
+        raise _too_deep() from None
+    if len(text) > MOST_BYTES:
+        raise StateError(
+            f"the state is over the limit of {MOST_BYTES >> 20} MiB; have a stream's state_dict() "
+            "hold a place in the data rather than rows, and keep shuffle=N small if unordered"
+        )
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _too_deep() -> StateError:
+    return StateError(
+        f"the state is nested more than {_MOST_DEPTH} deep, or contains itself; flatten what the "
+        "stream's state_dict() returns"
+    )
+
+
+def encode(value: Any, depth: int = 0) -> Json:
+    """A stream's own state. What JSON would change is tagged, so that it comes back the same."""
+    kind, depth = type(value), depth + 1
+    if depth > _MOST_DEPTH and isinstance(value, (list, tuple, Mapping)):
+        raise _too_deep()
+    if kind is Unsaved:
+        raise StateError(
+            f"the stream's own state_dict() raised {value.reason}; mend it, or remove it so that "
+            "the stream is resumed by replay"
+        )
+    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        return cast("Json", value)
+    if kind is list:
+        return [encode(member, depth) for member in value]
+    if kind is tuple:
+        return {"tuple": [encode(member, depth) for member in value]}
+    if isinstance(value, Mapping):
+        return {
+            "dict": [[encode(key, depth), encode(member, depth)] for key, member in value.items()]
+        }
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if kind is float:
+        return {"float": repr(value)}
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
+        tag = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {tag: [value.dtype.str, list(value.shape), encode(value.tobytes())]}
+    raise StateError(
+        f"the stream's state_dict() holds a {kind.__name__}, which JSON cannot; return numbers, "
+        "strings, bytes, numeric arrays, and lists, tuples and dicts of them"
+    )
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [decode(member) for member in value]
+    if not isinstance(value, Mapping):
+        return value
+    ((tag, content),) = value.items()
+    content = decode(content)
+    if tag in ("array", "scalar"):
+        dtype, shape, data = content
+        array = np.frombuffer(data, dtype).reshape(shape).copy()
+        return array if tag == "array" else array[()]
+    decoders: dict[str, Any] = {
+        "tuple": tuple,
+        "dict": dict,
+        "bytes": base64.b64decode,
+        "float": float,
+    }
+    return decoders[tag](content)

@@ -1,0 +1,75 @@
+"""The iterators over a loader. They are no generators, which would end at the first timeout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+from dataworkers.core.results import Batch
+from dataworkers.engine.controller import Controller
+from dataworkers.engine.records import EpochRun
+from dataworkers.errors import EndOfData, FetchTimeout, Stopped
+
+Describe = Callable[[Batch], object]  # if given, each value comes in a pair with its result
+
+
+class EpochLoop:
+    def __init__(self, controller: Controller, describe: Describe | None = None) -> None:
+        self._controller = controller
+        self._describe = describe
+        self._run: EpochRun | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        run = self._run
+        if run is None:
+            run = self._run = self._controller.begin_loop(self)
+        elif run.ended:
+            raise StopIteration
+        try:
+            batch = self._controller.read(run)
+        except (FetchTimeout, Stopped, KeyboardInterrupt):
+            run.claimed = False  # this was no `break`, so another loop takes up the same epoch
+            raise
+        run.claimed = True
+        if batch is None:
+            raise StopIteration
+        return batch.value if self._describe is None else (batch.value, self._describe(batch))
+
+
+class StepLoop:
+    def __init__(
+        self, controller: Controller, count: int | None, describe: Describe | None
+    ) -> None:
+        self._controller = controller
+        self._left = math.inf if count is None else count
+        self._describe = describe
+        self._begun = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        controller = self._controller
+        if not self._left:
+            raise StopIteration
+        if not self._begun:
+            controller.begin_steps()
+            self._begun = True
+        moved_on = False
+        while True:
+            run = controller.epochs.current
+            if (batch := controller.read(None)) is not None:
+                break
+            if moved_on and run.ended and not run.position.step:
+                raise EndOfData(
+                    f"{controller.name} has no batch in epoch {run.position.epoch}, so steps() "
+                    'cannot go on; give every rank some rows, and a whole batch if last="drop"'
+                )
+            controller.end_epoch(run)
+            moved_on = True
+        self._left -= 1
+        return batch.value if self._describe is None else (batch.value, self._describe(batch))

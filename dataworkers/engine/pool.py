@@ -1,0 +1,142 @@
+"""Starts a loader's workers, dismisses them, and waits for them to end."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Container
+
+from dataworkers.core.protocols import FINISH, Executor, Role
+from dataworkers.core.scope import Scope
+from dataworkers.engine.buffer import EpochBuffer
+from dataworkers.engine.interrupts import ctrl_c_deferred
+from dataworkers.engine.records import WorkerState
+from dataworkers.engine.scheduler import Scheduler
+from dataworkers.engine.workers import InlineWorker, ThreadWorker, Worker, wake_next
+from dataworkers.executors.local import LocalExecutor
+from dataworkers.sources.source import ReadBy, Source
+
+_MANY_WORKERS = 64
+_MOST_REPORTS = 8  # listing a stack takes longer the more threads there are
+
+
+class WorkerPool:
+    """The controller's lock guards it, but `dismiss` takes none, so a finaliser may call that."""
+
+    def __init__(
+        self, source: Source, scheduler: Scheduler, make_executor: Callable[[int], Executor]
+    ) -> None:
+        self.inline: InlineWorker | None = None
+        # A stop must not wait while another thread starts thousands of workers.
+        self.waiting_stops: set[object] = set()
+        self._source = source
+        self._scheduler = scheduler
+        self._make_executor = make_executor
+        self._workers: list[Worker] = []  # by id
+        self._reading_thread: ThreadWorker | None = None
+        self._leaving: list[Worker] = []  # dismissed, and perhaps not yet ended
+        self._earlier_cpu_seconds = 0.0
+
+    def grow_to(self, count: int) -> None:
+        """Start threads until there are `count`, or with 0, the one inline worker."""
+        options, read_by = self._source.options, self._source.read_by
+        if not self._workers:
+            self._scheduler.forget_dismissed()
+        try:
+            while (worker_id := len(self._workers)) < max(count, 1) and not self.waiting_stops:
+                name = f"dataworkers-{options.name}-{worker_id}"
+                executor = self._make_executor(worker_id)
+                if count:
+                    role = Role(worker_id, reads=read_by is ReadBy.FIRST_WORKER and not worker_id)
+                    self._workers.append(worker := self._new_thread(name, role, executor))
+                    self._start(worker)
+                else:
+                    self._workers.append(inline := InlineWorker(name, executor))
+                    self._scheduler.add_worker(inline.state, is_reading_thread=False)
+                    self.inline = inline
+            if read_by is ReadBy.OWN_THREAD and self._reading_thread is None:
+                name, role = f"dataworkers-{options.name}-reader", Role(0, reads=True, works=False)
+                executor = LocalExecutor(Scope(0, options.seed, options.rank))
+                worker = self._reading_thread = self._new_thread(name, role, executor)
+                self._start(worker)
+        except BaseException:
+            self.dismiss()
+            raise
+
+    def _new_thread(self, name: str, role: Role, executor: Executor) -> ThreadWorker:
+        return ThreadWorker(name, role, executor, self._scheduler, self._source.code)
+
+    def _start(self, worker: ThreadWorker) -> None:
+        self._scheduler.add_worker(worker.state, worker.state.role.reads)
+        with ctrl_c_deferred():
+            worker.thread.start()
+
+    def replace_reading_thread_if_stuck(self, kept: Container[EpochBuffer]) -> None:
+        """An abandoned epoch's read may block for good, which must not hold up the next epoch."""
+        thread = self._reading_thread
+        if thread is not None and self._scheduler.is_reading_in_vain(thread.state, kept):
+            self._leaving = [*self._still_leaving(), thread]
+            self._earlier_cpu_seconds += thread.cpu_seconds
+            self._reading_thread = None
+            thread.dismiss()
+            thread.state.wakeup.put(None)
+
+    def finish_batch_inline(self) -> bool:
+        """Make one batch on the caller's thread, if there is one. It must need no user code."""
+        worker = InlineWorker("consumer", LocalExecutor(Scope(-1, 0, 0)), entered=True)
+        with ctrl_c_deferred():
+            return worker.work(self._scheduler, self._source.code, FINISH)
+
+    def _on_duty(self) -> list[Worker]:
+        thread = self._reading_thread
+        return self._workers if thread is None else [*self._workers, thread]
+
+    def _still_leaving(self) -> list[Worker]:
+        return [worker for worker in self._leaving if worker.alive]
+
+    @property
+    def many_are_leaving(self) -> bool:
+        return len(self._still_leaving()) > _MANY_WORKERS
+
+    def dismiss(self) -> None:
+        self._earlier_cpu_seconds = self.cpu_seconds()
+        workers = self._on_duty()
+        self._leaving = self._still_leaving() + workers
+        sleeping: deque[WorkerState] = deque()
+        for worker in workers:
+            if isinstance(worker, ThreadWorker):
+                worker.to_wake = sleeping
+        for worker in workers:
+            worker.dismiss()
+        sleeping += [worker.state for worker in workers]  # only now that none would sleep again
+        wake_next(sleeping)
+        self._workers, self._reading_thread, self.inline = [], None, None
+
+    def wait(self, deadline: float) -> list[str]:
+        """Wait for the dismissed workers, and report on those that have not ended by then."""
+        leaving = self._leaving
+        try:
+            for worker in leaving:
+                worker.executor.give_up_at(math.inf)  # not before its stack has been taken
+            for worker in leaving:
+                worker.join(deadline)
+            return _reports([worker for worker in leaving if worker.alive])
+        finally:
+            for worker in leaving:
+                worker.executor.give_up_at(min(deadline, time.monotonic()))
+
+    def report(self) -> list[str]:
+        return _reports([*self._on_duty(), *self._still_leaving()])
+
+    def cpu_seconds(self) -> float:
+        return self._earlier_cpu_seconds + sum(
+            worker.cpu_seconds + worker.executor.remote_cpu_seconds() for worker in self._on_duty()
+        )
+
+
+def _reports(workers: list[Worker]) -> list[str]:
+    """Those that have been busy for longest come first."""
+    workers = sorted(workers, key=lambda worker: (worker.state.idle, worker.state.began))
+    reports = [worker.report() for worker in workers[:_MOST_REPORTS]]
+    return reports + [f"and {len(workers) - len(reports)} more"] * (len(workers) > len(reports))

@@ -1,0 +1,191 @@
+"""`Source`: all that a loader asks of its data. docs/architecture.md says how to add one."""
+
+from __future__ import annotations
+
+import abc
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from dataworkers.batching.pack import Pack
+from dataworkers.batching.pad import pads_by_itself
+from dataworkers.core.limits import Limits
+from dataworkers.core.position import Position
+from dataworkers.core.protocols import Pipeline
+from dataworkers.core.state_format import Json
+from dataworkers.options import Options
+from dataworkers.sources.batchers import collator_for, name_of_batching
+from dataworkers.work.collators import Collator
+from dataworkers.work.user_code import UserCode
+
+
+class AfterBreak(enum.Enum):
+    """What the next loop gets, once an epoch has been left unfinished."""
+
+    NEXT_EPOCH = enum.auto()  # from its start
+    SAME_ITERATOR = enum.auto()  # the rest of the rows; after a failure there are none
+    MORE_ROWS = enum.auto()  # whatever comes next, also after a failure
+
+
+class ReadBy(enum.Enum):
+    """The thread that runs `READ` tasks which call the user's stream or sampler."""
+
+    NOBODY = enum.auto()
+    FIRST_WORKER = enum.auto()  # whose slow tasks then keep the others short of work
+    OWN_THREAD = enum.auto()
+
+    @classmethod
+    def suiting(cls, options: Options) -> ReadBy:
+        return cls.OWN_THREAD if options.tuned or options.workers > 1 else cls.FIRST_WORKER
+
+
+class Source(abc.ABC):
+    """One loader's view of its data. Only `open` must be written; the rest suits a stream.
+
+    The loader calls it from one thread at a time, and never under the scheduler's lock.
+    """
+
+    kind: ClassVar[str]  # its name in saved states, so it must never change
+    refetches = False  # whether work in flight may be dropped, as any item can be fetched again
+    shares_steps = False  # whether ranks take slices of each step, and so can share one position
+    after_break = AfterBreak.NEXT_EPOCH
+    read_by = ReadBy.NOBODY
+    advice = ""  # for a user whose loader is slow
+
+    def __init__(
+        self, options: Options, data: Any = None, collator: Collator | None = None
+    ) -> None:
+        """Tasks find `data` as `code.source`. It is pickled for workers in other processes."""
+        self.options = options  # replaced when the batch size or the worker count changes
+        self.code = UserCode(
+            name=options.name,
+            source=data,
+            map=options.map,
+            collate=options.collate,
+            transform=options.transform,
+            worker_context=options.worker_context,
+            collator=collator or collator_for(options),
+            max_skips=options.max_skips,
+            mover=options.mover,
+        )
+
+    @abc.abstractmethod
+    def open(self, position: Position, limits: Limits) -> Pipeline:
+        """What delivers the rest of the epoch. `position` moves on as batches are delivered."""
+
+    # Options
+
+    def check(self, options: Options) -> None:
+        """Refuse options that it cannot honour. It is also asked before a change of batch size."""
+        if options.sharded and options.batch_size and options.stated_last is None:
+            raise ValueError(
+                'with shard and batch_size, say what the short final batch becomes: last="pad" '
+                '(every row; use info.mask), "drop" or "keep". The first two give all ranks equal '
+                "steps on an indexed source; on Chunks and streams, steps may always differ"
+            )
+        self.check_order(options)
+        _check_collate(options)
+        if options.batch_size is None and not isinstance(options.batching, Pack):
+            self._check_last(options)
+        if options.mover and options.batch_size and isinstance(options.batch_axes, int):
+            # Now, since the device itself would refuse only at the end of the epoch.
+            last_rows = self.rows_in_last_step(options) if options.last == "keep" else 0
+            keeps_rows = options.transform is None and options.collate is None
+            axis = options.batch_axes if keeps_rows else None
+            options.mover.check_rows(options.batch_size, last_rows, axis)
+        if options.prefetch_next_epoch and self.after_break is not AfterBreak.NEXT_EPOCH:
+            raise ValueError(
+                "prefetch_next_epoch needs a source that can be read again from its start, which "
+                "a Fetcher or a one-shot iterator cannot; leave it out"
+            )
+
+    def check_order(self, options: Options) -> None:
+        """Refuse `sampler`, `Buckets` and lists of indices, unless it takes them."""
+        orders = {"sampler": options.sampler, "batching": options.buckets or options.index_lists}
+        for name, order in orders.items():
+            if order is not None:
+                raise ValueError(f"{name} gives indices, so it needs a source with __getitem__")
+
+    def _check_last(self, options: Options) -> None:
+        has_short_step = options.sharded and self.shares_steps  # one that not all ranks share
+        has_filler = options.last == "pad" and (options.buckets or options.sequences)
+        if options.last != "keep" and not has_short_step and not has_filler:
+            cause = "needs a batch_size" if options.batching is None else "is not for this batching"
+            raise ValueError(f"last={options.last!r} {cause}, as no batch is short; leave it out")
+
+    # Size
+
+    def length(self) -> int | None:
+        """Its items, if that is known. A state is refused if it was saved with another."""
+        return None
+
+    def steps(self, position: Position) -> int:
+        """The batches of the whole of that epoch on this rank, or else `TypeError`."""
+        raise TypeError("this loader has no len(): its rows are not known until they are read")
+
+    def rows_in_last_step(self, options: Options) -> int | None:
+        """Of all ranks together, if that step is short and they are known."""
+        return None
+
+    # States
+
+    def identity(self) -> dict[str, Json]:
+        """What gives places their meaning. It is saved in a state, and compared on loading."""
+        options = self.options
+        return {
+            "source": self.kind,
+            "seed": options.seed,
+            "shuffle": options.shuffle,
+            "shuffle_buffer": options.shuffle_buffer,
+            "sampler": options.sampler is not None,
+            "batching": name_of_batching(options, self.code.collator),
+        }
+
+    def upgrade_identity(self, stored: Mapping[str, Json]) -> Mapping[str, Json]:
+        """The first release stored the name of a user's subclass of `Lanes` or `Pack`."""
+        sequences = self.options.sequences
+        if sequences is not None and stored.get("batching") == repr(sequences):
+            return {**stored, "batching": self.identity()["batching"]}
+        return stored
+
+    def check_position(self, position: Position) -> None:  # noqa: B027
+        """Raise `StateError` if it can already tell that a loaded position cannot be reached."""
+
+    def used_up(self) -> str | None:
+        """What the user calls an iterator that has been read from, and cannot be read again."""
+        return None
+
+    def return_to(self, position: Position) -> None:  # noqa: B027
+        """`steps` was asked about another epoch, but this is still the one under way."""
+
+    def parallel_code(self) -> dict[str, Any]:
+        """The user's objects that several workers call, by name."""
+        code = self.code
+        return {
+            "source": code.source,
+            "map": code.map,
+            "collate": code.collate,
+            "transform": code.transform,
+        }
+
+
+MakeSource = Callable[[Options], Source]
+
+
+def _check_collate(options: Options) -> None:
+    if options.collate is None:
+        return
+    if options.sequences:
+        raise ValueError("Lanes and Pack join the samples themselves; use transform")
+    if options.batch_axes != 0 and not pads_by_itself(options.collate):
+        raise ValueError("your collate lays the batch out, so leave out batch_axes")
+    if options.batch_size is None and options.batching is None:
+        raise ValueError("collate needs batch_size or batching; for single items use map")
+
+
+def steps_for(items: int, options: Options) -> int:
+    """This rank's batches, if the ranks take that many items in slices of `batch_size`."""
+    size = options.batch_size or 1
+    steps, rest = divmod(items, size * options.world_size)
+    least = {"keep": size * options.rank, "pad": 0, "drop": rest}[options.last]
+    return steps + (rest > least)

@@ -1,0 +1,63 @@
+"""Samples from a generator function, or any other iterable."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from dataworkers.core.limits import Limits
+from dataworkers.core.position import Position
+from dataworkers.core.protocols import Pipeline
+from dataworkers.hazards.ranks import check_same_on_every_rank
+from dataworkers.options import Options
+from dataworkers.sources.batchers import pipeline_of_samples, queue_for
+from dataworkers.sources.iteration import Stream
+from dataworkers.sources.plan_reader import PlanReader, Turn
+from dataworkers.sources.source import AfterBreak, ReadBy, Source
+from dataworkers.sources.stream_plan import StreamPlan
+
+log = logging.getLogger("dataworkers")
+
+
+class StreamSource(Source):
+    kind = "stream"
+    advice = "A stream is read by one thread at a time, so move the slow part into map."
+
+    def __init__(self, options: Options, origin: Any) -> None:
+        super().__init__(options)  # its plan reads the stream, so tasks and workers never see it
+        self._stream = Stream(origin)
+        # Each call of a function gives an iterator of its own, but an object may be in use.
+        self._turn = None if self._stream.is_function else Turn()
+        if self._stream.one_shot:
+            self.after_break = AfterBreak.SAME_ITERATOR
+        # On threads, the stream may rely on what a worker's `worker_context` gives it.
+        needs_context = options.worker_context is not None and options.backend == "thread"
+        self.read_by = ReadBy.FIRST_WORKER if needs_context else ReadBy.suiting(options)
+
+    def check_order(self, options: Options) -> None:
+        if options.shuffle and not options.shuffle_buffer:
+            raise ValueError(
+                "a stream is shuffled through a buffer: give its size, as in shuffle=1000"
+            )
+        super().check_order(options)
+        if options.world_size > 1:
+            check_same_on_every_rank(self._stream.origin, "source")
+
+    def used_up(self) -> str | None:
+        return "source" if self._stream.used_up else None
+
+    def check_position(self, position: Position) -> None:
+        if position.step and position.digest is None:
+            log.warning(
+                "%s: this state has no checksum of the stream, as an earlier release began its "
+                "epoch, so the rest of that epoch is right only if the stream gives the same "
+                "items as then",
+                self.options.name,
+            )
+
+    def open(self, position: Position, limits: Limits) -> Pipeline:
+        options, stream = self.options, self._stream
+        stream.used_up = stream.one_shot
+        plan = StreamPlan(options, stream, position.copy(), self.code.reuse)
+        reader = PlanReader(plan, queue_for(options), position, limits, turn=self._turn)
+        return pipeline_of_samples(reader, options, position)

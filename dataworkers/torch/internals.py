@@ -1,0 +1,52 @@
+"""All that relies on torch's private names. tests/torch/test_internals.py checks each."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from typing import Any
+
+from torch.utils.data import default_collate
+from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.pin_memory import pin_memory
+
+__all__ = ["collate_rules_are_stock", "make_worker_info", "pin_memory", "visible"]
+
+
+class _Visible(threading.local):
+    info: Any = None
+
+
+visible = _Visible()  # what `get_worker_info` gives on this thread
+
+
+def _get_worker_info() -> Any:
+    names = globals()  # those of torch's module, once this code is torch's function's
+    return names["_dataworkers_visible"].info or names["_worker_info"]
+
+
+@functools.cache
+def _patch_get_worker_info() -> None:
+    """torch keeps one WorkerInfo for the whole process, and datasets import the function by name.
+
+    So its code is replaced, by code that differs only on threads that have an info of their own.
+    """
+    vars(torch_worker)["_dataworkers_visible"] = visible
+    torch_worker.get_worker_info.__code__ = _get_worker_info.__code__
+    if hasattr(os, "register_at_fork"):
+        # The workers of a stock DataLoader within the dataset must see the info that torch gives.
+        os.register_at_fork(after_in_child=lambda: setattr(visible, "info", None))
+
+
+def make_worker_info(worker_id: int, count: int, base_seed: int, dataset: Any) -> Any:
+    _patch_get_worker_info()
+    return torch_worker.WorkerInfo(
+        id=worker_id, num_workers=count, seed=base_seed + worker_id, dataset=dataset
+    )
+
+
+def collate_rules_are_stock() -> bool:
+    modules = [getattr(rule, "__module__", None) for rule in default_collate_fn_map.values()]
+    return all(module == default_collate.__module__ for module in modules)

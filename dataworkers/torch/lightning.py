@@ -1,0 +1,25 @@
+"""Recognises Lightning by its calling frames, as its wrapper of loaders offers no hook."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+
+
+def _wrapper_frame() -> FrameType | None:
+    """Whoever called the DataLoader's method that is asking, if that is Lightning's wrapper."""
+    frame = sys._getframe(3)
+    return frame if str(frame.f_globals.get("__name__")).endswith(".combined_loader") else None
+
+
+def is_caller() -> bool:
+    return _wrapper_frame() is not None
+
+
+def counts_epoch_as_over(loader: object, batches: int) -> bool:
+    """Lightning ends an epoch at its last batch, and never runs the empty rest."""
+    if (frame := _wrapper_frame()) is None:
+        return False
+    wrapper = frame.f_locals["self"]
+    limits = zip(wrapper.flattened, wrapper.limits or (), strict=False)
+    return any(own is loader and batches >= limit for own, limit in limits)

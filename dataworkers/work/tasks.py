@@ -1,0 +1,84 @@
+"""Tasks that serve any source, and the one way in which a task is run."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from dataworkers.core.protocols import Task
+from dataworkers.core.results import Abandoned, Entry, Failure, Fetched, Outcome
+from dataworkers.core.scope import Scope
+from dataworkers.work.user_code import FinishBatch, UserCode
+
+T = TypeVar("T")
+
+LONGEST_GROUP_SECONDS = 0.01  # more than Python's switch interval, which may strike any group
+
+
+def attempt(task: Task, code: UserCode, scope: Scope) -> Outcome | FinishBatch:
+    try:
+        return task.run(code, scope)
+    except Abandoned:
+        return Abandoned()
+    except BaseException as error:
+        return Failure.caught(error, scope.describe())
+
+
+@dataclass(slots=True)
+class Known(Task):
+    """A result that is already known, and that only needs its turn in the order."""
+
+    entry: Entry
+
+    def run(self, code: UserCode, scope: Scope) -> Fetched:
+        return Fetched([self.entry])
+
+    def stays_local(self, code: UserCode) -> bool:
+        return True
+
+
+class TaskGroup(Task):
+    """Quick fetches of whole batches, which would each cost less than handing it over.
+
+    Any of them may block after all. So the reader may take the results so far, and the fetches that
+    have not begun, at any time. Both are held in deques, whose single operations need no lock.
+    """
+
+    def __init__(self, first_number: int, tasks: list[Task]) -> None:
+        self.waiting = deque(enumerate(tasks, first_number))
+        self.finished: deque[tuple[int, Fetched]] = deque()
+        self.deadline = time.perf_counter() + LONGEST_GROUP_SECONDS
+        self.rows = self.nbytes = 0
+
+    def run(self, code: UserCode, scope: Scope) -> Fetched:
+        for number, task in drain(self.waiting):
+            outcome = attempt(task, code, scope)
+            if type(outcome) is Abandoned:
+                self.waiting.appendleft((number, task))
+                break
+            if type(outcome) is Failure:
+                outcome = Fetched([outcome])
+            assert type(outcome) is Fetched
+            self.add_result(code, number, outcome)
+            if not outcome.rows or time.perf_counter() > self.deadline:
+                break
+        return Fetched([])
+
+    def add_result(self, code: UserCode, number: int, fetched: Fetched) -> None:
+        if code.mover is not None:
+            code.moved(fetched)
+        self.rows += fetched.rows
+        self.nbytes += fetched.nbytes
+        self.finished.append((number, fetched))
+
+
+def drain(shared: deque[T]) -> Iterator[T]:
+    """Take from a deque until it is empty, though another thread may take from it too."""
+    try:
+        while True:
+            yield shared.popleft()
+    except IndexError:
+        return
