@@ -18,7 +18,7 @@ keras = extra("keras", "dataworkers.keras")
 
 
 @dataclass(frozen=True)
-class _Place:
+class PlaceInFit:
     """Where a `fit` stands with a dataset as it begins to train or validate on it."""
 
     passes: int  # those before this one, counted from epoch 0 even if the fit began later
@@ -27,7 +27,7 @@ class _Place:
     training: bool
 
 
-def _place_in_fit(dataset: Dataset) -> _Place | None:
+def place_in_fit(dataset: Dataset) -> PlaceInFit | None:
     """Keras tells a dataset no epoch number, so this reads the variables of the running `fit`.
 
     It gives None for any other pass: Keras's look at a first batch, or the user's own `evaluate`.
@@ -60,11 +60,11 @@ def _place_in_fit(dataset: Dataset) -> _Place | None:
 
     epoch, initial = fit["epoch"], fit["initial_epoch"]  # BackupAndRestore has set that by now
     if training:
-        return _Place(passes_before(epoch), epoch == initial, initial > 0, training)
+        return PlaceInFit(passes_before(epoch), epoch == initial, initial > 0, training)
     if fit["x"] is dataset:
         return None  # its training passes already place it
     passes = passes_before(epoch)
-    return _Place(passes, passes == passes_before(initial), initial > 0, training)
+    return PlaceInFit(passes, passes == passes_before(initial), initial > 0, training)
 
 
 class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
@@ -88,7 +88,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
         return len(self._loader)
 
     def on_epoch_begin(self) -> None:
-        place = _place_in_fit(self) if len(self) else None
+        place = place_in_fit(self) if len(self) else None
         if place is None:
             return
         if place.first and place.resumed:
@@ -98,7 +98,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
             self._epochs.clear()  # a plain fit goes on to new orders
         self._epochs.setdefault(place.passes, self._loader.epoch)
 
-    def _resumed_epoch(self, place: _Place) -> int:
+    def _resumed_epoch(self, place: PlaceInFit) -> int:
         """The loader's epoch at this pass of a fit that was never interrupted."""
         epoch = self._loader.epoch
         moved_by_user = epoch != self._left_at

@@ -239,6 +239,11 @@ class Net:
         return replace(self._graph, name=self.name)
 
 
+def schedule_of(net: Net) -> tuple[list[Any], list[list[str]]]:
+    """The steps that run `net`, and for each step the names that can be dropped after it."""
+    return net._schedule
+
+
 def trace(fn: Callable[..., Any], *examples: Any, batch_axes: Any = 0) -> Net:
     """Record a NumPy function as a net, which then takes any batch size.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from dataworkers.errors import FetchTimeout, Stopped
-from dataworkers.nets.net import Net
+from dataworkers.nets.net import Net, schedule_of
 from dataworkers.nets.ops import Dequeue
 
 
@@ -26,7 +26,7 @@ class Workspace(MutableMapping[str, Any]):
         if not isinstance(net, Net):
             raise TypeError(f"a workspace runs a dw.Net, not {type(net).__name__}")
         first, made = self._interrupted.pop(net, (0, {}))
-        values, (steps, releases) = self._values, net._schedule
+        values, (steps, releases) = self._values, schedule_of(net)
         ops = steps[first:]
         values.update(made)
         coming: set[str] = set()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import dataworkers as dw
-from dataworkers.keras import Dataset, _place_in_fit
+from dataworkers.keras import Dataset, place_in_fit
 from dataworkers.torch import DataLoader
 
 
@@ -61,7 +61,7 @@ class Noted(Dataset):
         return batch
 
     def on_epoch_begin(self):
-        if place := _place_in_fit(self):
+        if place := place_in_fit(self):
             self.places.append([place.passes, place.first, place.resumed, place.training])
         super().on_epoch_begin()
 
