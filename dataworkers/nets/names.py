@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
-class _Scope(threading.local):
+class _NamePrefix(threading.local):
     prefix = ""
 
 
-_scope = _Scope()
+_scope = _NamePrefix()
 
 
 def current_prefix() -> str:

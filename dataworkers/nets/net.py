@@ -105,7 +105,10 @@ class Net:
         """An equal net, with the ops of each traced net that it calls in place of the call."""
         graph = self._graph and rewriting.inlined(self._graph)
         used = [name for op in self._added for name in (*op.inputs, *op.outputs)]
-        names, added = rewriting.Names([*used, *(graph.types if graph else ())]), list[AnyOp]()
+        names, added = (
+            rewriting.UniqueNames([*used, *(graph.types if graph else ())]),
+            list[AnyOp](),
+        )
         for op in self._added:
             inner = (
                 op.fn._graph

@@ -10,7 +10,7 @@ import numpy as np
 
 from dataworkers.nets.tracing import functions
 from dataworkers.nets.tracing.graph import Constant, Graph, Op, Operand, Type
-from dataworkers.nets.tracing.rewriting import Names, retyped
+from dataworkers.nets.tracing.rewriting import UniqueNames, retyped
 
 # IEEE 754 fixes every bit of these. NumPy's others round by whichever loop a layout gets.
 _EXACT = frozenset(
@@ -56,7 +56,7 @@ def _hoisted(graph: Graph, transpose: Op) -> Graph:
             chain.add(op)
     if len(chain) == 1:
         return graph
-    names, turned = Names(types), {name for op in chain for name in op.outputs}
+    names, turned = UniqueNames(types), {name for op in chain for name in op.outputs}
 
     def rewritten(op: Op) -> Iterator[Op]:
         operands: list[Operand] = []

@@ -5,18 +5,18 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from dataworkers.nets.optimizer.ranges import Range, peak
+from dataworkers.nets.optimizer.ranges import Lifetime, peak
 from dataworkers.nets.optimizer.rehearsal import Facts
 from dataworkers.nets.tracing.graph import Graph, Op
 from dataworkers.nets.tracing.rewriting import depth_first
 
 
-def lives(ops: Sequence[Op], outputs: Sequence[str], facts: Facts) -> dict[str, Range]:
+def lives(ops: Sequence[Op], outputs: Sequence[str], facts: Facts) -> dict[str, Lifetime]:
     """Of each value that an op allocates. Its views keep it alive, and outputs never die."""
     last = {facts[name].root: n for n, op in enumerate(ops) for name in (*op.inputs, *op.outputs)}
     last |= {facts[name].root: len(ops) for name in outputs}
     return {
-        name: Range(number, last[name], facts[name].nbytes)
+        name: Lifetime(number, last[name], facts[name].nbytes)
         for number, op in enumerate(ops)
         for name in op.outputs
         if facts[name].root == name

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dataworkers.nets.optimizer import order, ranges
-from dataworkers.nets.optimizer.ranges import Range
+from dataworkers.nets.optimizer.ranges import Lifetime
 from dataworkers.nets.optimizer.rehearsal import Fact, Facts, rehearse
-from dataworkers.nets.optimizer.tiles import Rows, Run, can_fill
+from dataworkers.nets.optimizer.tiles import Segment, Tiling, can_fill
 from dataworkers.nets.tracing import functions
 from dataworkers.nets.tracing.graph import Graph, Op
 
@@ -30,17 +30,17 @@ class Home:
     """The array of a value, and of those that overwrite it in place."""
 
     fact: Fact
-    life: Range
+    life: Lifetime
     tile_rows: int | None  # if it holds only a tile
     offset: int | None = None  # in the scratch; None if it is an output, which is always new
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     graph: Graph
     facts: Facts
     ops: list[Op]
-    runs: list[Run]
+    runs: list[Segment]
     aligned: set[str]
     homes: dict[
         str, Home
@@ -49,12 +49,12 @@ class Plan:
     memory: Memory
 
 
-def make_plan(graph: Graph, arrays: Sequence[Any]) -> Plan:
+def make_plan(graph: Graph, arrays: Sequence[Any]) -> MemoryPlan:
     facts = rehearse(graph, arrays)
-    ops, rows = order.schedule(graph, facts), Rows(graph, facts)
+    ops, rows = order.schedule(graph, facts), Tiling(graph, facts)
     runs, lives = rows.runs(ops), order.lives(ops, graph.outputs, facts)
     run_at = [run for run in runs for _ in range(run.first, run.stop)] + [
-        Run(len(ops), len(ops) + 1, None)
+        Segment(len(ops), len(ops) + 1, None)
     ]
 
     groups: dict[str, list[str]] = {}
@@ -90,7 +90,7 @@ def make_plan(graph: Graph, arrays: Sequence[Any]) -> Plan:
         max(h.life.nbytes for h in scratch if h.offset == at) for at in {h.offset for h in scratch}
     )
     memory = Memory(sum(life.nbytes for life in lives.values()), shared + ranges.peak(loose))
-    return Plan(graph, facts, ops, runs, rows.aligned, homes, size, memory)
+    return MemoryPlan(graph, facts, ops, runs, rows.aligned, homes, size, memory)
 
 
 def _overwritable(op: Op, facts: Facts) -> list[str]:
@@ -102,7 +102,7 @@ def _overwritable(op: Op, facts: Facts) -> list[str]:
     return [name for name in op.inputs if facts[name][:3] == result[:3] and name not in viewed]
 
 
-def _home(fact: Fact, life: Range, run_at: list[Run]) -> Home:
+def _home(fact: Fact, life: Lifetime, run_at: list[Segment]) -> Home:
     """The tiles of a run take turns, so an array of all the rows lives for the whole run."""
     opening, closing = run_at[life.first], run_at[life.last]
     if opening.rows and opening is closing:
@@ -111,5 +111,5 @@ def _home(fact: Fact, life: Range, run_at: list[Run]) -> Home:
         )
     first = opening.first if opening.rows else life.first
     return Home(
-        fact, Range(first, closing.stop - 1 if closing.rows else life.last, fact.nbytes), None
+        fact, Lifetime(first, closing.stop - 1 if closing.rows else life.last, fact.nbytes), None
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from dataworkers.assembly.memory import Recycler, aligned_empty
 from dataworkers.nets.optimizer.layout import in_output_layout
-from dataworkers.nets.optimizer.plan import Plan, make_plan
+from dataworkers.nets.optimizer.plan import MemoryPlan, make_plan
 from dataworkers.nets.optimizer.rehearsal import Fact
 from dataworkers.nets.optimizer.verify import verify
 from dataworkers.nets.optimizer.writer import LARGE, Writer
@@ -38,7 +38,7 @@ class Program:
     def __reduce__(self) -> Any:
         return Program, (self.graph,)
 
-    def plan(self, arrays: Sequence[Any]) -> Plan:
+    def plan(self, arrays: Sequence[Any]) -> MemoryPlan:
         plan = make_plan(self._rewritten, arrays)
         verify(plan)
         return plan

@@ -8,34 +8,34 @@ from typing import NamedTuple
 _EXACT_UP_TO = 12
 
 
-class Range(NamedTuple):
+class Lifetime(NamedTuple):
     """A value's life, from the op that makes it to the last that uses it, both included."""
 
     first: int
     last: int
     nbytes: int
 
-    def overlaps(self, other: Range) -> bool:
+    def overlaps(self, other: Lifetime) -> bool:
         return self.first <= other.last and other.first <= self.last
 
 
 Buffers = list[list[int]]  # the numbers of the ranges in each, largest first
 
 
-def total_bytes(ranges: Sequence[Range], buffers: Buffers) -> int:
+def total_bytes(ranges: Sequence[Lifetime], buffers: Buffers) -> int:
     return sum(ranges[buffer[0]].nbytes for buffer in buffers)
 
 
-def _largest_first(ranges: Sequence[Range]) -> list[int]:
+def _largest_first(ranges: Sequence[Lifetime]) -> list[int]:
     return sorted(range(len(ranges)), key=lambda n: (-ranges[n].nbytes, ranges[n].first))
 
 
-def _with_room(ranges: Sequence[Range], buffers: Buffers, number: int) -> Buffers:
+def _with_room(ranges: Sequence[Lifetime], buffers: Buffers, number: int) -> Buffers:
     own = ranges[number]
     return [buffer for buffer in buffers if not any(own.overlaps(ranges[n]) for n in buffer)]
 
 
-def greedy(ranges: Sequence[Range]) -> Buffers:
+def greedy(ranges: Sequence[Lifetime]) -> Buffers:
     buffers: Buffers = []
     for number in _largest_first(ranges):
         if free := _with_room(ranges, buffers, number):
@@ -45,7 +45,7 @@ def greedy(ranges: Sequence[Range]) -> Buffers:
     return buffers
 
 
-def exact(ranges: Sequence[Range]) -> Buffers:
+def exact(ranges: Sequence[Lifetime]) -> Buffers:
     """Branch and bound, from the greedy answer."""
     order, best = _largest_first(ranges), greedy(ranges)
     buffers: Buffers = []
@@ -69,11 +69,11 @@ def exact(ranges: Sequence[Range]) -> Buffers:
     return best
 
 
-def share(ranges: Sequence[Range]) -> Buffers:
+def share(ranges: Sequence[Lifetime]) -> Buffers:
     return exact(ranges) if len(ranges) <= _EXACT_UP_TO else greedy(ranges)
 
 
-def peak(ranges: Sequence[Range]) -> int:
+def peak(ranges: Sequence[Lifetime]) -> int:
     """The most bytes that are alive at once."""
     changes = [(r.first, r.nbytes) for r in ranges] + [(r.last + 1, -r.nbytes) for r in ranges]
     most = alive = 0

@@ -15,7 +15,7 @@ TILE_BYTES = 2**17
 _FOR_SLOW_CALLS = 16  # times larger, as mean, pad and their like spend microseconds in Python
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     first: int
     stop: int
     rows: int | None  # in a tile; None if it is not tiled
@@ -26,7 +26,7 @@ def can_fill(op: Op) -> bool:
     return functions.takes_out(op.function) or op.function in ("astype", "contiguous", "reshape")
 
 
-class Rows:
+class Tiling:
     """Which values and ops keep each row to itself."""
 
     def __init__(self, graph: Graph, facts: Facts) -> None:
@@ -79,9 +79,9 @@ class Rows:
         tables = any(isinstance(o, Constant) and o.array.ndim for o in op.operands)
         return not tables and all(f.contiguous and f.shape == result.shape for f in arrays)
 
-    def runs(self, ops: Sequence[Op]) -> list[Run]:
+    def runs(self, ops: Sequence[Op]) -> list[Segment]:
         types, facts = self._graph.types, self._facts
-        runs: list[Run] = []
+        runs: list[Segment] = []
         for tileable, group in itertools.groupby(ops, self.can_tile):
             own, first, rows = list(group), runs[-1].stop if runs else 0, None
             working = [op for op in own if all(facts[name].root == name for name in op.outputs)]
@@ -92,5 +92,5 @@ class Rows:
                 size, fewest = (TILE_BYTES * _FOR_SLOW_CALLS, 4) if slow else (TILE_BYTES, 2)
                 rows = max(1, size * widest.shape[0] // widest.nbytes)
                 rows = rows if widest.shape[0] >= fewest * rows else None
-            runs.append(Run(first, first + len(own), rows))
+            runs.append(Segment(first, first + len(own), rows))
         return runs

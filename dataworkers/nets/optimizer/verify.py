@@ -11,12 +11,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from dataworkers.nets.optimizer.plan import Plan
+from dataworkers.nets.optimizer.plan import MemoryPlan
 from dataworkers.nets.tracing.graph import Op
 
 
-class _Stage:
-    def __init__(self, plan: Plan, planned: bool) -> None:
+class _Simulation:
+    def __init__(self, plan: MemoryPlan, planned: bool) -> None:
         self._plan, self._homes = plan, plan.homes if planned else {}
         self._held: dict[Any, list[int]] = {"inputs": [0, 1]}
 
@@ -64,9 +64,9 @@ class _Stage:
         return [self.read(name) for name in (*self._plan.graph.outputs, *self._plan.graph.inputs)]
 
 
-def verify(plan: Plan) -> None:
+def verify(plan: MemoryPlan) -> None:
     tiled = {op for run in plan.runs if run.rows for op in plan.ops[run.first : run.stop]}
-    reference, stage = _Stage(plan, False), _Stage(plan, True)
+    reference, stage = _Simulation(plan, False), _Simulation(plan, True)
     for op in plan.graph.ops:
         reference.act(op, op in tiled, (0, 1))
     for run in plan.runs:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dataworkers.nets.optimizer.layout import is_exact
-from dataworkers.nets.optimizer.plan import Home, Plan
-from dataworkers.nets.optimizer.tiles import Run, can_fill
+from dataworkers.nets.optimizer.plan import Home, MemoryPlan
+from dataworkers.nets.optimizer.tiles import Segment, can_fill
 from dataworkers.nets.tracing.graph import Constant, Op, Operand, last_uses
 
 LARGE = 2**20  # bytes; below this, NumPy allocates an output sooner than it can be recycled
@@ -22,7 +22,7 @@ _SMALL_ARRAY = 2**15  # elements; up to here, to the whole shape, which spares N
 class Writer:
     """The function's globals are `constants`, `allocate`, and an array for each of `scratch`."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: MemoryPlan) -> None:
         self._plan = plan
         self._numbers = {name: number for number, name in enumerate(plan.facts)}
         self._firsts: dict[Home, str] = {}
@@ -61,7 +61,7 @@ class Writer:
         if home is not None and home.offset is None and self._firsts[home] == name:
             yield f"{self._variable(name)} = allocate({self._constant(home.fact)})"
 
-    def _whole(self, run: Run) -> Iterator[str]:
+    def _whole(self, run: Segment) -> Iterator[str]:
         for number in range(run.first, run.stop):
             op = self._plan.ops[number]
             allocation = [line for name in op.outputs for line in self._allocation(name)]
@@ -70,7 +70,7 @@ class Writer:
             yield self._statement(op, None, fill=not small)
             yield from self._release(self._finished[number], None)
 
-    def _tiled(self, run: Run) -> Iterator[str]:
+    def _tiled(self, run: Segment) -> Iterator[str]:
         plan, ops = self._plan, self._plan.ops[run.first : run.stop]
         made = [name for op in ops for name in op.outputs]
         outside = [

@@ -15,7 +15,7 @@ import numpy as np
 from dataworkers.assembly.nest import Structure
 from dataworkers.nets.tracing import structures
 from dataworkers.nets.tracing.graph import Constant, Graph, last_uses
-from dataworkers.nets.tracing.rewriting import Names, inlined
+from dataworkers.nets.tracing.rewriting import UniqueNames, inlined
 
 _PRELUDE = '''\
 """Exported by dataworkers. Call forward(...); it needs only NumPy."""
@@ -62,7 +62,7 @@ _RESERVED = (*keyword.kwlist, *vars(builtins), "np", "base64", "collections", "f
 def module_source(graph: Graph) -> str:
     """Identifiers are made of letters, digits and _ alone. Any other text is a string literal."""
     graph = inlined(graph)
-    names, identifiers = Names(_RESERVED), dict[Any, str]()
+    names, identifiers = UniqueNames(_RESERVED), dict[Any, str]()
 
     def identifier(value: str | Constant) -> str:
         if value not in identifiers:

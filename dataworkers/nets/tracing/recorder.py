@@ -17,7 +17,7 @@ from dataworkers.errors import TraceError
 from dataworkers.nets.tracing import functions, inference
 from dataworkers.nets.tracing.functions import Shape
 from dataworkers.nets.tracing.graph import PROBES, Constant, Graph, Op, Operand, Type
-from dataworkers.nets.tracing.rewriting import Names
+from dataworkers.nets.tracing.rewriting import UniqueNames
 
 _LIBRARIES = tuple(
     folder + os.sep
@@ -49,7 +49,7 @@ def users_line(frame: FrameType | None = None, number: int | None = None) -> str
 class Recorder:
     def __init__(self, rows: int | None) -> None:
         self.rows = rows  # of the examples
-        self.names = Names()
+        self.names = UniqueNames()
         self.types: dict[str, Type] = {}
         self.shapes: dict[str, Shape] = {}  # with the examples
         self.least_shapes: dict[str, Shape] = {}  # with one row, where that works

@@ -11,7 +11,7 @@ from dataworkers.nets.tracing.graph import Constant, Graph, Op, Operand
 from dataworkers.nets.tracing.inference import typed
 
 
-class Names:
+class UniqueNames:
     """Gives out names that differ from each other and from those `taken`."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
@@ -36,7 +36,7 @@ def renamed(op: Op, names: Mapping[str, Any]) -> Op:
 
 
 def spliced(
-    graph: Graph, operands: Sequence[Operand], outputs: Sequence[str], names: Names
+    graph: Graph, operands: Sequence[Operand], outputs: Sequence[str], names: UniqueNames
 ) -> Iterator[Op]:
     """The ops of a call of `graph`. An output may have the name of an operand."""
     graph = inlined(graph)
@@ -59,7 +59,7 @@ def spliced(
 def inlined(graph: Graph) -> Graph:
     if all(op.graph is None for op in graph.ops):
         return graph
-    names, ops = Names(graph.types), list[Op]()
+    names, ops = UniqueNames(graph.types), list[Op]()
     for op in graph.ops:
         ops += [op] if op.graph is None else spliced(op.graph, op.operands, op.outputs, names)
     return retyped(replace(graph, ops=tuple(ops)))

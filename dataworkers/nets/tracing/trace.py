@@ -79,7 +79,7 @@ def _input_names(fn: Any, takes: nest.Structure) -> list[str]:
         parameters = list(inspect.signature(fn).parameters)
     except (TypeError, ValueError):
         parameters = []
-    names = rewriting.Names()
+    names = rewriting.UniqueNames()
     stems = [*parameters, *(parameters[-1:] or ["input"]) * len(takes.keys)]
     return [names.fresh(_name(stems[path[0]], path[1:])) for path in takes.paths()]
 

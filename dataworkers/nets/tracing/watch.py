@@ -94,7 +94,7 @@ class Detail(enum.Enum):
     EVERY_LINE = enum.auto()
 
 
-class _Function:
+class _WatchedCode:
     """What a watch knows about one code object, so that a repeated call costs little."""
 
     def __init__(self, frame: FrameType) -> None:
@@ -118,7 +118,7 @@ class Watch:
         self._follows_lines = detail is not Detail.RUN
         self._skips_repeats = detail is not Detail.EVERY_LINE
         self._states: dict[Any, Any] = {}
-        self._functions: dict[int, _Function] = {}  # by id, as hashing a code object is slow
+        self._functions: dict[int, _WatchedCode] = {}  # by id, as hashing a code object is slow
         self._visits: collections.Counter[tuple[int, int]] = collections.Counter()
         self._lines: dict[FrameType, int] = {}
         self._checking_line = True  # whether the line that is running is compared at both ends
@@ -155,7 +155,7 @@ class Watch:
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         function = self._functions.get(id(frame.f_code))
         if function is None:
-            function = self._functions[id(frame.f_code)] = _Function(frame)
+            function = self._functions[id(frame.f_code)] = _WatchedCode(frame)
         if function.is_draw:
             self._recorder.refuse(RANDOM)
         if function.is_import:
@@ -179,7 +179,7 @@ class Watch:
             sys.settrace(self._on_call)
         return self._on_import_event
 
-    def _search(self, frame: FrameType, function: _Function) -> None:
+    def _search(self, frame: FrameType, function: _WatchedCode) -> None:
         """Note the state of each generator that this call could reach."""
         names, searched = function.code.co_names, function.searched
         repeat = self._skips_repeats and function.calls > _FIRST_FEW

@@ -8,7 +8,7 @@ from chains import bits, trace
 
 import dataworkers as dw
 from dataworkers.nets.optimizer.plan import make_plan
-from dataworkers.nets.optimizer.tiles import Run
+from dataworkers.nets.optimizer.tiles import Segment
 from dataworkers.nets.optimizer.verify import verify
 from dataworkers.nets.tracing.graph import Constant
 
@@ -103,7 +103,7 @@ def test_the_verifier_rejects_a_wrong_plan(fault):
     elif fault == "order":
         plan.ops.insert(1, plan.ops.pop([bool(op.outputs) for op in plan.ops].index(False)))
     elif fault == "tiles":
-        plan = dataclasses.replace(plan, runs=[Run(0, len(plan.ops), 8)])
+        plan = dataclasses.replace(plan, runs=[Segment(0, len(plan.ops), 8)])
     elif fault == "size":
         homes["add"].life = homes["add"].life._replace(nbytes=10**6)
     else:

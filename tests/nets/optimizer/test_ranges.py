@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dataworkers.nets.optimizer.ranges import Range, exact, greedy, peak, total_bytes
+from dataworkers.nets.optimizer.ranges import Lifetime, exact, greedy, peak, total_bytes
 
 
 @pytest.mark.parametrize("planner", [greedy, exact])
@@ -12,17 +12,17 @@ from dataworkers.nets.optimizer.ranges import Range, exact, greedy, peak, total_
     "given", [[(1, 3, 10), (3, 4, 1), (5, 6, 1), (5, 7, 10)], [(1, 2, 10), (4, 6, 1), (5, 6, 10)]]
 )
 def test_small_cases_need_11(planner, given):
-    ranges = [Range(*each) for each in given]
+    ranges = [Lifetime(*each) for each in given]
     assert total_bytes(ranges, planner(ranges)) == 11
 
 
 def test_the_exact_planner_can_beat_the_greedy_one():
-    ranges = [Range(0, 0, 10), Range(3, 3, 9), Range(0, 1, 8), Range(1, 3, 7)]
+    ranges = [Lifetime(0, 0, 10), Lifetime(3, 3, 9), Lifetime(0, 1, 8), Lifetime(1, 3, 7)]
     assert [total_bytes(ranges, planner(ranges)) for planner in (greedy, exact)] == [25, 19]
 
 
 LIVES = st.builds(
-    lambda a, b, n: Range(a, a + b, n), st.integers(0, 6), st.integers(0, 3), st.integers(1, 20)
+    lambda a, b, n: Lifetime(a, a + b, n), st.integers(0, 6), st.integers(0, 3), st.integers(1, 20)
 )
 
 
