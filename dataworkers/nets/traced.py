@@ -9,7 +9,7 @@ import numpy as np
 
 from dataworkers.nets.optimizer.plan import Memory
 from dataworkers.nets.optimizer.program import Program
-from dataworkers.nets.tracing import structures
+from dataworkers.nets.tracing import functions, structures
 from dataworkers.nets.tracing.graph import Graph
 from dataworkers.nets.tracing.inference import check_inputs
 from dataworkers.nets.tracing.tracer import Tracer
@@ -48,7 +48,7 @@ class Traced:
 
     def _checked(self, given: Sequence[Any]) -> list[Any]:
         for name, array in zip(self.inputs, given, strict=True):
-            if not isinstance(array, (np.ndarray, np.generic)) or hasattr(array, "mask"):
+            if not functions.is_plain_array(array):
                 raise TypeError(
                     f"input {name!r} of net {self._graph.name!r} must be a NumPy array, "
                     f"{self._graph.inputs[name]}, not a {type(array).__name__}"

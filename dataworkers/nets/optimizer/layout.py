@@ -31,7 +31,7 @@ def is_exact(op: Op, types: Mapping[str, Type]) -> bool:
 
 
 def in_output_layout(graph: Graph) -> Graph:
-    if not all(op.outputs for op in graph.ops):
+    if graph.has_writes:
         return graph
     for name in [op.outputs[0] for op in graph.ops if op.function == "transpose"]:
         graph = _hoisted(graph, next(op for op in graph.ops if op.outputs == (name,)))

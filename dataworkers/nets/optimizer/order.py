@@ -71,6 +71,6 @@ def _greedy(graph: Graph, facts: Facts) -> list[Op]:
 
 def schedule(graph: Graph, facts: Facts) -> list[Op]:
     orders = [list(graph.ops), _greedy(graph, facts)]
-    if all(op.outputs for op in graph.ops):
+    if not graph.has_writes:
         orders.append(depth_first(graph.ops, graph.outputs))
     return min(orders, key=lambda ops: peak(list(lives(ops, graph.outputs, facts).values())))

@@ -96,7 +96,7 @@ def make_plan(graph: Graph, arrays: Sequence[Any]) -> MemoryPlan:
 def _overwritable(op: Op, facts: Facts) -> list[str]:
     """The operands whose every element is read just before the result's own is written."""
     result = facts[op.outputs[0]]
-    if (op.function not in functions.UFUNCS and op.function != "clip") or result.dtype.kind == "c":
+    if not functions.can_write_in_place(op.function) or result.dtype.kind == "c":
         return []
     viewed = {facts[name].root for name in op.inputs if facts[name].root != name}
     return [name for name in op.inputs if facts[name][:3] == result[:3] and name not in viewed]

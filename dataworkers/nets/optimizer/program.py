@@ -15,7 +15,8 @@ from dataworkers.nets.optimizer.plan import MemoryPlan, make_plan
 from dataworkers.nets.optimizer.rehearsal import Fact
 from dataworkers.nets.optimizer.verify import verify
 from dataworkers.nets.optimizer.writer import LARGE, Writer
-from dataworkers.nets.tracing.graph import Graph
+from dataworkers.nets.tracing.functions import Array
+from dataworkers.nets.tracing.graph import Compiled, Graph, define
 from dataworkers.nets.tracing.rewriting import inlined
 
 _MOST_PLANS, _MOST_SHAPES = 32, 4096
@@ -24,7 +25,7 @@ _MOST_PLANS, _MOST_SHAPES = 32, 4096
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.memory = np.empty(0, np.uint8)
-        self.functions: dict[Any, Callable[..., list[Any]]] = {}
+        self.functions: dict[Any, Compiled] = {}
 
 
 class Program:
@@ -43,18 +44,18 @@ class Program:
         verify(plan)
         return plan
 
-    def known(self, arrays: Sequence[Any]) -> Callable[..., list[Any]] | None:
+    def known(self, arrays: Sequence[Any]) -> Compiled | None:
         """The function for inputs like ones that this thread has run, and so checked, before."""
         key = [type(a) is np.ndarray and (a.shape, a.strides, a.dtype) for a in arrays]
         return self._scratch.functions.get(tuple(key))
 
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
+    def run(self, arrays: Sequence[Any]) -> Sequence[Array]:
         """The inputs must have been checked."""
         if not all(array.size for array in arrays):
             return self.graph.run(arrays)
         return (self.known(arrays) or self._prepare(arrays))(*arrays)
 
-    def _prepare(self, arrays: Sequence[Any]) -> Callable[..., list[Any]]:
+    def _prepare(self, arrays: Sequence[Any]) -> Compiled:
         key, scratch = tuple((a.shape, a.strides, a.dtype) for a in arrays), self._scratch
         if len(scratch.functions) >= _MOST_SHAPES:
             scratch.functions.clear()
@@ -84,8 +85,7 @@ class Program:
         for variable, (home, shape) in writer.scratch.items():
             view = functools.partial(_view, scratch.memory[home.offset :])
             names[variable] = _laid_out(home.fact, shape, view)
-        exec(code, names)
-        function: Callable[..., list[Any]] = names.pop("run")
+        function = define(code, "run", names)
         scratch.functions[key] = function
         return function
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataworkers.assembly.strides import byte_span
 from dataworkers.nets.tracing import functions
 from dataworkers.nets.tracing.graph import Graph, last_uses
 from dataworkers.nets.tracing.inference import shapes_through
@@ -58,7 +59,7 @@ def _keeps_rows_first(graph: Graph) -> bool:
 
 
 def _observe(graph: Graph, arrays: Sequence[Any], shapes: dict[str, tuple[int, ...]]) -> Facts:
-    if not all(op.outputs for op in graph.ops):  # it may write into its inputs
+    if graph.has_writes:  # it may write into its inputs
         arrays = list(map(_double, arrays))
     values = dict(zip(graph.inputs, arrays, strict=True))
     facts = {name: _fact(array, shapes[name], name) for name, array in values.items()}
@@ -85,9 +86,7 @@ def _double(array: Any) -> Any:
     """A copy with the same strides."""
     if not array.size:
         return array.copy()
-    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-    memory = np.empty(sum(map(abs, reaches)) + array.itemsize, np.uint8)
-    start = -sum(reach for reach in reaches if reach < 0)
-    copy = np.ndarray(array.shape, array.dtype, memory, start, array.strides)
+    size, start = byte_span(array)
+    copy = np.ndarray(array.shape, array.dtype, np.empty(size, np.uint8), start, array.strides)
     copy[...] = array
     return copy

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from dataworkers.nets.optimizer.layout import is_exact
 from dataworkers.nets.optimizer.rehearsal import Fact, Facts
 from dataworkers.nets.tracing import functions
-from dataworkers.nets.tracing.graph import Constant, Graph, Op
+from dataworkers.nets.tracing.graph import Constant, Graph, Op, target_of
 
+FILLED_BY_ASSIGNMENT = ("astype", "contiguous", "reshape")  # `out[...] = operand` does these.
 TILE_BYTES = 2**17
 _FOR_SLOW_CALLS = 16  # times larger, as mean, pad and their like spend microseconds in Python
 
@@ -23,7 +24,7 @@ class Segment(NamedTuple):
 
 def can_fill(op: Op) -> bool:
     """Whether it can write its result into a given array."""
-    return functions.takes_out(op.function) or op.function in ("astype", "contiguous", "reshape")
+    return functions.takes_out(op.function) or op.function in FILLED_BY_ASSIGNMENT
 
 
 class Tiling:
@@ -49,7 +50,7 @@ class Tiling:
 
     def _keeps_rows(self, op: Op) -> bool:
         types, facts = self._graph.types, self._facts
-        subject = (op.outputs or op.inputs)[0]
+        subject = target_of(op)
         varying = [name for name in (subject, *op.inputs) if types[name].varying]
         if subject not in varying or not all(
             types[name].batch_major and self._rows_are_outermost(facts[name]) for name in varying
@@ -67,7 +68,7 @@ class Tiling:
 
     def _keeps_bits(self, op: Op) -> bool:
         facts, name = self._facts, op.function
-        result = facts[(op.outputs or op.inputs)[0]]
+        result = facts[target_of(op)]
         if name in functions.REDUCTIONS:
             operand = facts[op.inputs[0]]
             return result.dtype.kind in "biu" or (

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataworkers.nets.optimizer.plan import MemoryPlan
-from dataworkers.nets.tracing.graph import Op
+from dataworkers.nets.tracing.graph import Op, target_of
 
 
 class _Simulation:
@@ -32,7 +32,7 @@ class _Simulation:
         return (name, tuple(held) if half is None else held[half])
 
     def act(self, op: Op, tiled: bool, halves: Sequence[int]) -> None:
-        plan, target = self._plan, (op.outputs or op.inputs)[0]
+        plan, target = self._plan, target_of(op)
         if op.outputs and plan.facts[target].root != target:
             return
         rowwise = [

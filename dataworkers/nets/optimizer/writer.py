@@ -11,7 +11,7 @@ import numpy as np
 
 from dataworkers.nets.optimizer.layout import is_exact
 from dataworkers.nets.optimizer.plan import Home, MemoryPlan
-from dataworkers.nets.optimizer.tiles import Segment, can_fill
+from dataworkers.nets.optimizer.tiles import FILLED_BY_ASSIGNMENT, Segment, can_fill
 from dataworkers.nets.tracing.graph import Constant, Op, Operand, last_uses
 
 LARGE = 2**20  # bytes; below this, NumPy allocates an output sooner than it can be recycled
@@ -29,7 +29,7 @@ class Writer:
         for name, home in plan.homes.items():
             self._firsts.setdefault(home, name)
         self._finished = last_uses(plan.ops, plan.graph.outputs)
-        self.constants: dict[str, Any] = {"np": np}
+        self.constants: dict[str, object] = {}
         self.scratch: dict[str, tuple[Home, tuple[int, ...]]] = {}
 
     def source(self) -> str:
@@ -121,7 +121,7 @@ class Writer:
             return f"{target} = {op.source(text_of)}"
         if not can_fill(op):
             return f"{target}[...] = {op.source(text_of)}"
-        if op.function in ("astype", "contiguous", "reshape"):
+        if op.function in FILLED_BY_ASSIGNMENT:
             operand = text_of(op.operands[0])
             shaped = target if op.function == "astype" else f"{target}.reshape({operand}.shape)"
             return f"{shaped}[...] = {operand}"

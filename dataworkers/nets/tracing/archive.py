@@ -100,10 +100,7 @@ def _describe(graph: Graph, constants: dict[Constant, int]) -> Any:
     list(map(structures.rebuild, nests))  # refuses keys that JSON would change
     return {
         "name": graph.name,
-        "inputs": [
-            [name, kind.dtype.str, [None if type(size) is str else size for size in kind.shape]]
-            for name, kind in graph.inputs.items()
-        ],
+        "inputs": [[name, kind.dtype.str, kind.fixed_sizes] for name, kind in graph.inputs.items()],
         "ops": [
             {
                 "function": op.function,

@@ -81,8 +81,7 @@ def module_source(graph: Graph) -> str:
             ]
     body.append("_check(")
     for name, kind in graph.inputs.items():
-        shape = tuple(None if type(size) is str else size for size in kind.shape)
-        body.append(f"    ({name!a}, {identifier(name)}, {kind.dtype.str!a}, {shape}),")
+        body.append(f"    ({name!a}, {identifier(name)}, {kind.dtype.str!a}, {kind.fixed_sizes}),")
     body.append(")")
     for op, finished in zip(graph.ops, last_uses(graph.ops, graph.outputs), strict=True):
         call = op.source(identifier)

@@ -8,13 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
 Shape = tuple[int, ...]
-Options = Mapping[str, Any]
+Options = Mapping[str, Any]  # `_VALID` says what each option may hold.
+# An index is stored in a form that JSON can hold. Each entry is a number, None, "...",
+# ("slice", start, stop, step) or ("list", *numbers).
+IndexEntry = int | str | tuple[str | int | None, ...] | None
+Index = Sequence[IndexEntry]
 
 UFUNCS = {
     value.__name__: value
@@ -31,7 +36,13 @@ def is_number(value: Any) -> bool:
     return type(value) in (bool, float, complex) or (type(value) is int and abs(value) < 2**1023)
 
 
-def literal(value: Any) -> str:
+def is_plain_array(value: object) -> bool:
+    """Whether it is a NumPy array or scalar with no mask, which a net would silently drop."""
+    return isinstance(value, (np.ndarray, np.generic)) and not hasattr(value, "mask")
+
+
+def literal(value: object) -> str:
+    """A number or None as Python source."""
     if type(value) is complex:
         return f"complex({literal(value.real)}, {literal(value.imag)})"
     if type(value) is float and not math.isfinite(value):
@@ -91,7 +102,7 @@ def by_axis(index: Sequence[Any], ndim: int) -> list[Any]:
     return [*entries[:at], *[WHOLE] * missing, *entries[at + 1 :]]
 
 
-def _hollow(shape: Shape) -> NDArray[np.bool_]:
+def array_of_shape(shape: Shape) -> NDArray[np.bool_]:
     """An array of any size that takes no memory, for NumPy to work out a view's shape."""
     return np.broadcast_to(np.False_, shape)
 
@@ -106,37 +117,44 @@ def _broadcast(shapes: list[Shape], options: Options) -> Shape:
     return np.broadcast_shapes(*shapes)
 
 
-def _indexed(shapes: list[Shape], options: Options) -> Shape:
-    index = options["index"]
-    lists = [entry for entry in index if type(entry) is tuple and entry[0] == "list"]
-    if lists and len(lists) + sum(type(entry) is int for entry in index) > 1:
+def check_index(index: Index) -> None:
+    """Refuse a list beside another list or a number, for which NumPy may move the list's axis."""
+    lists = sum(map(_is_list, index))
+    if lists and lists + sum(type(entry) is int for entry in index) > 1:
         raise ValueError("a list index can stand only beside slices; index in two steps")
 
-    def shape_with(stand_in: slice) -> Shape:
-        plain = [
-            ...
-            if e == "..."
-            else e
-            if type(e) is not tuple
-            else stand_in
-            if e in lists
-            else slice(*e[1:])
-            for e in index
-        ]
-        return np.shape(_hollow(shapes[0])[tuple(plain)])
+
+def _is_list(entry: IndexEntry) -> TypeGuard[tuple[str | int | None, ...]]:
+    return type(entry) is tuple and entry[0] == "list"
+
+
+def _indexed(shapes: list[Shape], options: Options) -> Shape:
+    index: Index = options["index"]
+    check_index(index)
+
+    def shape_with(in_place_of_list: slice) -> Shape:
+        keys: list[Any] = []
+        for entry in index:
+            if isinstance(entry, tuple):
+                keys.append(in_place_of_list if entry[0] == "list" else slice(*entry[1:]))
+            else:
+                keys.append(... if entry == "..." else entry)
+        return tuple(np.shape(array_of_shape(shapes[0])[tuple(keys)]))
 
     whole = shape_with(slice(None))
-    if not lists:
+    listed = next(filter(_is_list, index), None)
+    if listed is None:
         return whole
+    # Indexing by the list itself would copy. Its axis is the one that an empty slice changes.
     pairs = zip(whole, shape_with(slice(0)), strict=True)
-    return tuple(size if size == emptied else len(lists[0]) - 1 for size, emptied in pairs)
+    return tuple(size if size == emptied else len(listed) - 1 for size, emptied in pairs)
 
 
 def _assigned(shapes: list[Shape], options: Options) -> Shape:
     target, value = _indexed(shapes, options), shapes[1]
     while len(value) > len(target) and value[0] == 1:
         value = value[1:]
-    np.broadcast_to(_hollow(value), target)
+    np.broadcast_to(array_of_shape(value), target)
     return shapes[0]
 
 
@@ -198,11 +216,11 @@ def _first(shapes: list[Shape], options: Options) -> Shape:
 
 
 def _reshaped(shapes: list[Shape], options: Options) -> Shape:
-    return np.shape(_hollow(shapes[0]).reshape(options["shape"]))
+    return np.shape(array_of_shape(shapes[0]).reshape(options["shape"]))
 
 
 def _transposed(shapes: list[Shape], options: Options) -> Shape:
-    return np.shape(_hollow(shapes[0]).transpose(options["axes"]))
+    return np.shape(array_of_shape(shapes[0]).transpose(options["axes"]))
 
 
 FUNCTIONS = {
@@ -243,8 +261,13 @@ FUNCTIONS = {
 }
 
 
+def can_write_in_place(name: str) -> bool:
+    """Whether it works element by element, so that its `out` may be one of its operands."""
+    return name in UFUNCS or name == "clip"
+
+
 def takes_out(name: str) -> bool:
-    return name in UFUNCS or name in ("clip", "concatenate", "stack", "matmul")
+    return can_write_in_place(name) or name in ("concatenate", "stack", "matmul")
 
 
 def check(name: str, operands: int, options: Options) -> Function:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataworkers.assembly.nest import Structure
 from dataworkers.nets.tracing import functions
-from dataworkers.nets.tracing.functions import Shape
+from dataworkers.nets.tracing.functions import Array, Shape
 
 # Every shape is worked out for these batch sizes. They are primes, so that a reshape which needs
 # a particular batch size fails.
@@ -46,6 +47,11 @@ class Type(NamedTuple):
     @property
     def shape(self) -> tuple[int | str, ...]:
         return tuple(map(_size_in_words, zip(*self.shapes, strict=True)))
+
+    @property
+    def fixed_sizes(self) -> tuple[int | None, ...]:
+        """The shape, with None for each size that depends on the batch size."""
+        return tuple(None if isinstance(size, str) else size for size in self.shape)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -89,7 +95,8 @@ class Constant:
         return f"<{Type.of(self.array.dtype, self.array.shape)}>"
 
 
-Operand = str | Constant | bool | int | float | complex | None  # a str names a value
+Operand = str | Constant | bool | int | float | complex | None  # A string is the name of a value.
+Compiled = Callable[..., Sequence[Array]]  # Generated code, which takes arrays and gives arrays.
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +115,14 @@ class Op:
         return tuple(operand for operand in self.operands if isinstance(operand, str))
 
     @property
+    def writes_in_place(self) -> bool:
+        """Whether its first operand is the function's `out`, and so not one of its arguments.
+
+        `setitem` has no outputs either, but the array that it changes is an ordinary argument.
+        """
+        return not self.outputs and self.function != "setitem"
+
+    @property
     def results(self) -> tuple[Value, ...]:
         pairs = zip(self.outputs, self.types, strict=True)
         return tuple(Value(name, kind.dtype, kind.shape) for name, kind in pairs)
@@ -120,7 +135,7 @@ class Op:
         ]
         if self.graph is not None:
             return f"{self.graph.name}({', '.join(texts)})"
-        if not self.outputs and self.function != "setitem":
+        if self.writes_in_place:
             out, *texts = texts
         return functions.source(self.function, texts, self.options, out)
 
@@ -131,8 +146,7 @@ class Op:
     def apply(self, operands: list[Any]) -> Sequence[Any]:
         if self.graph is not None:
             return self.graph.run(operands)
-        results: Sequence[Any] = _compiled(self._text)(*operands)
-        return results
+        return _compiled(self._text)(*operands)
 
     @functools.cached_property
     def _text(self) -> str:
@@ -146,15 +160,27 @@ class Op:
         return f"{results} = {self.source(str)}" if results else self.source(str)
 
 
+def target_of(op: Op) -> str:
+    """The name of the value that an op makes, or else of the one that it writes into."""
+    return (op.outputs or op.inputs)[0]
+
+
 def _bare(operand: Operand) -> Any:
     return operand.array if isinstance(operand, Constant) else operand
 
 
+def define(source: CodeType, name: str, variables: Mapping[str, object]) -> Compiled:
+    """The function `name` that `source` defines, with `np` and `variables` as its globals."""
+    namespace: dict[str, Any] = {"np": np, **variables}
+    exec(source, namespace)
+    # Taking it out of its own globals avoids a cycle, which would keep large arrays alive.
+    function: Compiled = namespace.pop(name)
+    return function
+
+
 @functools.lru_cache(maxsize=4096)
-def _compiled(text: str) -> Any:
-    names: dict[str, Any] = {"np": np}
-    exec(compile(text, "<dataworkers op>", "exec"), names)
-    return names["op"]
+def _compiled(text: str) -> Compiled:
+    return define(compile(text, "<dataworkers op>", "exec"), "op", {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,19 +201,26 @@ class Graph:
         }
         return self.inputs | made
 
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
+    @property
+    def has_writes(self) -> bool:
+        """Whether some op changes an existing array, so that the order of the ops matters."""
+        return not all(op.outputs for op in self.ops)
+
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
         return self.function(*arrays)
 
     @functools.cached_property
-    def function(self) -> Callable[..., list[Any]]:
-        """The ops as straight Python, with nothing planned."""
-        numbers, known = {name: n for n, name in enumerate(self.types)}, dict[str, Any](np=np)
+    def function(self) -> Compiled:
+        """The ops as one Python function, in which NumPy allocates every result."""
+        numbers = {name: number for number, name in enumerate(self.types)}
+        constants: dict[str, object] = {}
 
-        def text_of(value: Any) -> str:
+        def text_of(value: Operand | Compiled) -> str:
             if isinstance(value, str):
                 return f"v{numbers[value]}"
-            known[f"c{len(known)}"] = _bare(value)
-            return f"c{len(known) - 1}"
+            variable = f"c{len(constants)}"
+            constants[variable] = value.array if isinstance(value, Constant) else value
+            return variable
 
         def listed(values: Sequence[Any]) -> str:
             return ", ".join(map(text_of, values))
@@ -199,10 +232,10 @@ class Graph:
                 lines.append(f"[{listed(op.outputs)}] = {call}")
             else:
                 lines.append(" = ".join([*map(text_of, op.outputs), op.source(text_of)]))
-            lines += [f"del {listed(finished)}"] * bool(finished)
+            if finished:
+                lines.append(f"del {listed(finished)}")
         text = "\n    ".join([*lines, f"return [{listed(self.outputs)}]"])
-        exec(compile(text, "<dataworkers net>", "exec"), known)
-        return known.pop("run")  # type: ignore[no-any-return]
+        return define(compile(text, "<dataworkers net>", "exec"), "run", constants)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "function"}

@@ -23,9 +23,8 @@ def operand_shape(operand: Operand, shapes: Mapping[str, Shape]) -> Shape:
 def result_shape(op: Op, shapes: Mapping[str, Shape]) -> Shape:
     """Raises what NumPy would, if the shapes do not fit."""
     given = [operand_shape(operand, shapes) for operand in op.operands]
-    in_place = not op.outputs and op.function != "setitem"
     shape = functions.FUNCTIONS[op.function].shape(given, op.options)
-    if in_place and shape != given[0]:
+    if op.writes_in_place and shape != given[0]:
         raise ValueError(f"a result of shape {shape} cannot be written into shape {given[0]}")
     return tuple(map(int, shape))
 
@@ -56,10 +55,12 @@ def typed(op: Op, types: Mapping[str, Type]) -> Op:
 
 
 def _dtype(op: Op, types: Mapping[str, Type]) -> np.dtype[Any]:
-    name, operands = op.function, op.operands
-    in_place = not op.outputs and name != "setitem"
-    function = functions.check(name, len(operands) - in_place, op.options)
-    if len(op.outputs) > (name != "setitem") or (in_place and not writes_in_place(name)):
+    """The dtype of an op's result. An op from a file may be anything, so this checks it first."""
+    name, operands, in_place = op.function, op.operands, op.writes_in_place
+    function = checked_function(op)
+    if len(op.outputs) > (name != "setitem") or (
+        in_place and not functions.can_write_in_place(name)
+    ):
         raise ValueError(f"{name} cannot have {len(op.outputs)} outputs")
     if not op.outputs and not isinstance(operands[0], str):
         raise ValueError("only a traced array can be written into")
@@ -83,8 +84,9 @@ def _dtype(op: Op, types: Mapping[str, Type]) -> np.dtype[Any]:
     return dtype
 
 
-def writes_in_place(function: str) -> bool:
-    return function in functions.UFUNCS or function == "clip"
+def checked_function(op: Op) -> functions.Function:
+    """The op's function. Raises `ValueError` if that cannot take these operands and options."""
+    return functions.check(op.function, len(op.operands) - op.writes_in_place, op.options)
 
 
 def _sample(operand: Operand, types: Mapping[str, Type]) -> Any:

@@ -86,9 +86,7 @@ class Recorder:
         op = Op(function, tuple(operands), options, names, (), graph)
         try:
             if graph is None:
-                functions.check(
-                    function, len(operands) - (not outputs and function != "setitem"), options
-                )
+                inference.checked_function(op)
         except ValueError as error:
             self.refuse(f"{error} in a net")
         # An error with the examples is the function's own, as it would be without tracing.

@@ -92,7 +92,7 @@ def _name(stem: str, path: Sequence[Any]) -> str:
 
 
 def _example(name: str, value: Any) -> Any:
-    is_array = isinstance(value, (np.ndarray, np.generic)) and not hasattr(value, "mask")
+    is_array = functions.is_plain_array(value)
     if not is_array or value.dtype.str not in functions.DTYPES:
         found = getattr(value, "dtype", "") if is_array else type(value).__name__
         raise TraceError(

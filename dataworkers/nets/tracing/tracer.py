@@ -202,7 +202,6 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
             if len(shape) == 1 and isinstance(shape[0], (tuple, list, np.ndarray))
             else shape
         )
-        hollow = [np.broadcast_to(np.False_, own) for own in self.type.shapes]
         fixed = tuple(-1 if isinstance(size, Size) else operator.index(size) for size in sizes)
         symbolic = any(isinstance(size, Size) for size in sizes)
         if symbolic:
@@ -210,7 +209,7 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
                 self.recorder.refuse("this size comes from a slice of the batch; write -1 for it")
             found = [
                 array.reshape([s.sizes[n] if isinstance(s, Size) else s for s in sizes]).shape
-                for n, array in enumerate(hollow)
+                for n, array in enumerate(map(functions.array_of_shape, self.type.shapes))
             ]
             fixed = tuple(own[0] if len(set(own)) == 1 else -1 for own in zip(*found, strict=True))
         if symbolic and fixed.count(-1) > 1:
@@ -241,9 +240,10 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
             return ("list", *keys.tolist()) if keys.ndim else int(keys)
 
         index = tuple(map(entry, given if type(given) is tuple else (given,)))
-        lists = sum(type(key) is tuple and key[0] == "list" for key in index)
-        if lists and lists + sum(type(key) is int for key in index) > 1:
-            self.recorder.refuse("a list index can stand only beside slices; index in two steps")
+        try:
+            functions.check_index(index)
+        except ValueError as error:
+            self.recorder.refuse(str(error))
         for axis, key in enumerate(functions.by_axis(index, self.ndim)):
             sliced = axis in self.type.varying and type(key) is tuple and key[0] == "slice"
             if sliced and key[2] == self.recorder.rows and not key[1]:
