@@ -1,4 +1,8 @@
-"""Sees what NumPy's protocols do not: random draws, and conversions such as `np.asarray`."""
+"""Follows a traced function with `sys.settrace`, to find random draws, which no tracer would see.
+
+A draw shows as a change in the state of a generator. So the watch finds the generators that each
+call can reach, notes their states, and compares them later.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +16,20 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 
 from dataworkers.core import scope
-from dataworkers.nets.tracing import numpy_api
+from dataworkers.nets.tracing import numpy_patches
 from dataworkers.nets.tracing.recorder import Recorder, is_users, users_line
 from dataworkers.nets.tracing.tracer import Tracer
 
 RANDOM = "a random draw would be fixed for good; draw outside the net, and pass that as an input"
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-# The second is where an unseeded NumPy generator gets its seed.
+# A call of either is a draw in itself. The second gives an unseeded NumPy generator its seed.
 _DRAWS = (scope.rng.__code__, random.SystemRandom.getrandbits.__code__)
 _GENERATOR_METHODS = frozenset(name for kind in _GENERATORS for name in dir(kind) if name[0] != "_")
 # Code that uses one of these may put a generator back where it was, which would hide a draw from a
@@ -35,39 +39,33 @@ _STATE_SETTERS = frozenset(
 )
 _LEAVES = frozenset((type(None), bool, int, float, complex, str, bytes, np.ndarray, Tracer))
 
-_FIRST_FEW = 4  # how often a line or a call is checked in full before it counts as a repeat
-_MOST_SEARCHES = 256  # calls of a function that are searched, if it names no generator's method
-_MOST_REMEMBERED = 64  # searched values that are kept alive for each function
+_FIRST_FEW = 4  # A line or a call is checked in full this often before it counts as a repeat.
+_MOST_SEARCHES = 256  # Later calls are searched only if the function names a generator's method.
+_MOST_REMEMBERED = 64  # This many searched values are kept alive for each function.
 
+# NumPy's functions are patched for the whole process, so threads take turns to trace.
 _patching = threading.RLock()
 
-
-def _dispatching(function: Any) -> Callable[..., Any]:
-    def convert(*args: Any, **kwargs: Any) -> Any:
-        for argument in (*args[:2], kwargs.get("indices")):
-            if isinstance(argument, Tracer):
-                return numpy_api.HANDLERS[function](argument, *args, **kwargs)
-        return function(*args, **kwargs)
-
-    return convert
+TraceHook = Callable[[FrameType, str, object], "TraceHook | None"]
 
 
-_UNDISPATCHED = ("array", "asarray", "asanyarray", "ascontiguousarray", "take")  # on its indices
-_CONVERTERS = {id(vars(np)[name]): _dispatching(vars(np)[name]) for name in _UNDISPATCHED}
+def starts_import(code: CodeType) -> bool:
+    return code.co_name == "_find_and_load" and "importlib" in code.co_filename
 
 
-def _state(generator: Any) -> Any:
-    if isinstance(generator, (random.Random, ModuleType)):
+def generator_state(generator: Any) -> object:
+    """A state that `==` can compare. `random` and `np.random` stand for their global generators."""
+    if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
     if isinstance(generator, np.random.Generator):
         return pickle.dumps(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
-        return pickle.dumps(generator.get_state(legacy=False))
-    return generator.get_state().numpy().tobytes()
+    return generator.get_state().numpy().tobytes()  # It is torch's.
 
 
-def _within_reach(values: list[Any], names: tuple[str, ...]) -> Iterator[Any]:
-    """These, and what code that uses `names` as attributes could get from them in three steps."""
+def within_reach(values: list[Any], names: tuple[str, ...]) -> Iterator[Any]:
+    """`values`, and what code that uses the attributes `names` can get from them in three steps."""
     seen: dict[int, Any] = {}
     for _ in range(4):
         fresh = {id(value): value for value in values if id(value) not in seen}
@@ -79,18 +77,17 @@ def _within_reach(values: list[Any], names: tuple[str, ...]) -> Iterator[Any]:
                 values += itertools.islice(value.values() if type(value) is dict else value, 64)
             elif type(value) not in _LEAVES and not isinstance(value, (np.ndarray, np.ufunc)):
                 values += [inspect.getattr_static(value, name, None) for name in names]
-                values.append(
-                    value.__self__
-                    if inspect.isroutine(value) and hasattr(value, "__self__")
-                    else None
-                )
+                if inspect.isroutine(value):
+                    values.append(getattr(value, "__self__", None))
 
 
 class Detail(enum.Enum):
     """How often the generators are compared. One comparison costs as much as a thousand lines."""
 
-    RUN = enum.auto()  # at the end, and in code that may set a state; shows only whether one moved
-    NEW_LINES = enum.auto()  # around each line, the first few times that it runs
+    # At the end, and in code that may set a state. This shows only whether a generator moved.
+    RUN = enum.auto()
+    # Around each line, the first few times that it runs.
+    NEW_LINES = enum.auto()
     EVERY_LINE = enum.auto()
 
 
@@ -101,58 +98,47 @@ class _WatchedCode:
         self.code = code = frame.f_code
         self.is_users = is_users(frame)
         self.is_draw = code in _DRAWS
-        self.is_import = code.co_name == "_find_and_load" and "importlib" in code.co_filename
+        self.is_import = starts_import(code)
         self.may_draw = not _GENERATOR_METHODS.isdisjoint(code.co_names)
         self.may_set_state = not _STATE_SETTERS.isdisjoint(code.co_names)
         self.calls = 0
-        self.searched: dict[int, Any] = {}  # by id; holding a value keeps its id from being reused
+        self.searched: dict[int, object] = {}  # Holding a value keeps its id from being reused.
 
 
 class Watch:
     """Follows the user's code as a debugger does, to see whether and where it draws."""
 
     def __init__(self, recorder: Recorder, detail: Detail) -> None:
-        self.moved = False  # whether any generator did
-        self.draw: str | None = None  # the line during which one first moved, if that is known
+        self.moved = False  # Whether the state of any generator changed.
+        self.draw: str | None = None  # The line during which one first changed, if that is known.
         self._recorder = recorder
         self._follows_lines = detail is not Detail.RUN
         self._skips_repeats = detail is not Detail.EVERY_LINE
-        self._states: dict[Any, Any] = {}
-        self._functions: dict[int, _WatchedCode] = {}  # by id, as hashing a code object is slow
+        self._states: dict[object, object] = {}
+        self._functions: dict[int, _WatchedCode] = {}  # By id, as hashing a code object is slow.
         self._visits: collections.Counter[tuple[int, int]] = collections.Counter()
         self._lines: dict[FrameType, int] = {}
-        self._checking_line = True  # whether the line that is running is compared at both ends
-        self._patched: list[tuple[dict[str, Any], str, Any]] = []
+        self._checking_line = True  # Whether the line that is running is compared at both ends.
+        self._patches = numpy_patches.NumpyPatches()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        torch = sys.modules.get("torch")
-        for generator in (
-            random,
-            np.random.mtrand._rand,
-            *([torch.default_generator] if torch else ()),
-        ):
-            self._states[generator] = _state(generator)
+        generators: list[object] = [random, np.random]
+        if torch := sys.modules.get("torch"):
+            generators.append(torch.default_generator)
+        self._states = {generator: generator_state(generator) for generator in generators}
         with _patching:
             outer = sys.gettrace()
             try:
-                self._patch(vars(np), _UNDISPATCHED)
+                self._patches.install()
                 sys.settrace(self._on_call)
                 yield
             finally:
                 sys.settrace(outer)
-                for namespace, name, original in reversed(self._patched):
-                    namespace[name] = original
+                self._patches.remove()
         self.moved = self.moved or self._any_moved()
 
-    def _patch(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
-        """The stand-ins behave as the originals for anything but a tracer, so on other threads."""
-        for name in names:
-            if (converter := _CONVERTERS.get(id(namespace.get(name)))) is not None:
-                self._patched.append((namespace, name, namespace[name]))
-                namespace[name] = converter
-
-    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> TraceHook | None:
         function = self._functions.get(id(frame.f_code))
         if function is None:
             function = self._functions[id(frame.f_code)] = _WatchedCode(frame)
@@ -168,14 +154,14 @@ class Watch:
         function.calls += 1
         searches = function.calls <= _MOST_SEARCHES or function.may_draw or not self._skips_repeats
         if searches:
-            self._patch(frame.f_globals, function.code.co_names)
+            self._patches.install_in(frame.f_globals, function.code.co_names)
             self._search(frame, function)
         if self._follows_lines or (searches and function.may_set_state):
             return self._on_line(frame, event, argument)
         return None
 
-    def _on_import_event(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "return":  # an exception gives this event too
+    def _on_import_event(self, frame: FrameType, event: str, argument: object) -> TraceHook | None:
+        if event == "return":  # An exception gives this event too.
             sys.settrace(self._on_call)
         return self._on_import_event
 
@@ -187,19 +173,18 @@ class Watch:
             searched.clear()
         values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
         if not repeat:
-            values += map(sys.modules.get, names)  # those that the function may import itself
+            values += map(sys.modules.get, names)  # The function may import these itself.
         values = [v for v in values if type(v) not in _LEAVES and id(v) not in searched]
         if not values:
             return
         searched.update((id(value), value) for value in values)
-        for found in _within_reach(values, names):
-            has_state = isinstance(found, _GENERATORS) and not isinstance(
-                found, random.SystemRandom
-            )
-            if has_state and found not in self._states:
-                self._states[found] = _state(found)
+        for found in within_reach(values, names):
+            if isinstance(found, random.SystemRandom):  # It has no state.
+                continue
+            if isinstance(found, _GENERATORS) and found not in self._states:
+                self._states[found] = generator_state(found)
 
-    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _on_line(self, frame: FrameType, event: str, argument: object) -> TraceHook | None:
         """Every event ends one stretch of code and begins the next."""
         if self.moved:
             frame.f_trace_lines = False
@@ -220,4 +205,4 @@ class Watch:
         return self._on_line
 
     def _any_moved(self) -> bool:
-        return any(_state(generator) != state for generator, state in self._states.items())
+        return any(generator_state(generator) != state for generator, state in self._states.items())

@@ -21,7 +21,7 @@ def work(monkeypatch):
     """Traces a function. Gives the count of state reads and searches, and whether it refused."""
 
     def count(fn):
-        counts = dict.fromkeys(["_state", "_within_reach"], 0)
+        counts = dict.fromkeys(["generator_state", "within_reach"], 0)
 
         def counting(name, original):
             def call(*arguments):

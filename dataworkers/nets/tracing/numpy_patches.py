@@ -1,0 +1,55 @@
+"""Replaces, for the length of a trace, the NumPy functions that would not tell a tracer of a call.
+
+NumPy hands most calls to `Tracer.__array_function__`. It does not do so for the functions that
+convert their argument to an array, or for the indices of `take`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from dataworkers.nets.tracing.numpy_api import HANDLERS
+from dataworkers.nets.tracing.tracer import Tracer
+
+UNDISPATCHED = ("array", "asarray", "asanyarray", "ascontiguousarray", "take")
+
+
+def _dispatching(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A wrapper that differs from `function` only for tracers, so other threads may call it too."""
+
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        for argument in (*args[:2], kwargs.get("indices")):
+            if isinstance(argument, Tracer):
+                return HANDLERS[function](argument, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return convert
+
+
+# The key is the original's id, because the globals that are looked up here may be unhashable.
+_WRAPPERS = {id(vars(np)[name]): _dispatching(vars(np)[name]) for name in UNDISPATCHED}
+
+
+class NumpyPatches:
+    """The names that one trace has replaced. Only one trace may have any at a time."""
+
+    def __init__(self) -> None:
+        self._originals: list[tuple[dict[str, Any], str, object]] = []
+
+    def install(self) -> None:
+        self.install_in(vars(np), UNDISPATCHED)
+
+    def install_in(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        """Replace those of `names` that hold such a function, as `from numpy import` makes them."""
+        for name in names:
+            if (wrapper := _WRAPPERS.get(id(namespace.get(name)))) is not None:
+                self._originals.append((namespace, name, namespace[name]))
+                namespace[name] = wrapper
+
+    def remove(self) -> None:
+        while self._originals:
+            namespace, name, original = self._originals.pop()
+            namespace[name] = original
