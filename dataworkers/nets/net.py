@@ -14,12 +14,13 @@ from dataworkers.nets.names import checked_names, scoped
 from dataworkers.nets.ops import BatchQueue, Call, Dequeue
 from dataworkers.nets.optimizer.plan import Memory
 from dataworkers.nets.traced import Traced
-from dataworkers.nets.tracing import archive, rewriting, structures
+from dataworkers.nets.tracing import archive, rewriting
 from dataworkers.nets.tracing.export import module_source
-from dataworkers.nets.tracing.graph import Graph, Op, Value, last_uses
+from dataworkers.nets.tracing.graph import Graph, NetStep, Op, Value, last_uses
 
 Names = str | Iterable[str]
 AnyOp = Op | Dequeue | Call
+BatchAxes = int | Sequence[int | None] | None
 
 
 class Net:
@@ -29,9 +30,9 @@ class Net:
         if not isinstance(name, str) or not name:
             raise TypeError(f"a net's name must be a string that is not empty, not {name!r}")
         self.name = name
-        self._graph: Graph | None = None  # the traced ops, which come first
+        self._graph: Graph | None = None  # The traced ops, which run before the added ones.
         self._added: tuple[AnyOp, ...] = ()
-        self._keep: tuple[str, ...] | None = None  # None unless it is optimised
+        self._keep: tuple[str, ...] | None = None  # It is None unless the net is optimised.
 
     @classmethod
     def _of(
@@ -91,9 +92,8 @@ class Net:
         """What the traced function returned, and then the results of added ops that none reads."""
         unread: dict[str, None] = {}
         for op in self._added:
-            unread = {name: None for name in unread if name not in op.inputs} | dict.fromkeys(
-                op.outputs
-            )
+            unread = {name: None for name in unread if name not in op.inputs}
+            unread |= dict.fromkeys(op.outputs)
         traced = self._graph.outputs if self._graph else ()
         return tuple(map(self._value, (*traced, *(name for name in unread if name not in traced))))
 
@@ -105,16 +105,11 @@ class Net:
         """An equal net, with the ops of each traced net that it calls in place of the call."""
         graph = self._graph and rewriting.inlined(self._graph)
         used = [name for op in self._added for name in (*op.inputs, *op.outputs)]
-        names, added = (
-            rewriting.UniqueNames([*used, *(graph.types if graph else ())]),
-            list[AnyOp](),
-        )
+        names = rewriting.UniqueNames([*used, *(graph.types if graph else ())])
+        added: list[AnyOp] = []
         for op in self._added:
-            inner = (
-                op.fn._graph
-                if isinstance(op, Call) and isinstance(op.fn, Net) and not op.fn._added
-                else None
-            )
+            called = _called_net(op)
+            inner = called._graph if called is not None and not called._added else None
             if inner and inner.takes.flat and len(inner.outputs) == len(op.outputs):
                 added += rewriting.spliced(inner, op.inputs, op.outputs, names)
             else:
@@ -143,43 +138,32 @@ class Net:
 
     @functools.cached_property
     def _traced(self) -> Traced | None:
-        return (
-            None
-            if self._graph is None or self._added
-            else Traced(self._graph, self._keep is not None)
-        )
+        """The whole net as one step, if it has only traced ops."""
+        if self._graph is None or self._added:
+            return None
+        return Traced(self._graph, optimised=self._keep is not None)
 
     @functools.cached_property
-    def _schedule(self) -> tuple[list[Any], list[list[str]]]:
-        """The steps that a workspace runs, and the names that it drops after each."""
+    def _schedule(self) -> tuple[list[NetStep], list[list[str]]]:
         graph, keep = self._graph, self._keep
-        steps: list[Any] = list(self._added)
-        if keep is not None:
-            steps = [
-                replace(op, fn=op.fn.optimize())
-                if isinstance(op, Call) and isinstance(op.fn, Net)
-                else op
-                for op in steps
-            ]
+        steps: list[NetStep] = [op if keep is None else _optimised(op) for op in self._added]
         kept = [value.name for value in (*self.inputs, *self.outputs)] + list(keep or ())
         if graph is not None:
+            # A workspace gets every traced value, unless the net is optimised.
             wanted = {*kept, *(name for op in steps for name in op.inputs)}
-            shown = [
-                n for n in graph.types if n not in graph.inputs and (keep is None or n in wanted)
-            ]
-            steps.insert(0, Traced(replace(graph, outputs=tuple(shown)), keep is not None))
+            made = (name for name in graph.types if name not in graph.inputs)
+            shown = tuple(name for name in made if keep is None or name in wanted)
+            steps.insert(0, Traced(replace(graph, outputs=shown), optimised=keep is not None))
         return steps, [[] for _ in steps] if keep is None else last_uses(steps, kept)
 
     def _run(self, arguments: Sequence[Any]) -> tuple[dict[str, Any], Memory]:
+        """The values that are left after the last step, and the memory that the steps took."""
         names = [value.name for value in self.inputs]
         if len(arguments) != len(names):
             raise TypeError(f"net {self.name!r} takes the arrays {names}, and got {len(arguments)}")
-        values, alive, total, most = (
-            dict(zip(names, arguments, strict=True)),
-            dict[str, int](),
-            0,
-            0,
-        )
+        values = dict(zip(names, arguments, strict=True))
+        alive: dict[str, int] = {}
+        total = most = 0
         for op, finished in zip(*self._schedule, strict=True):
             values.update(zip(op.outputs, op.run(*[values[n] for n in op.inputs]), strict=True))
             made = {name: size_of(values[name]) for name in op.outputs}
@@ -195,14 +179,12 @@ class Net:
         In a workspace it leaves only its outputs and the names in `keep`.
         """
         keep = checked_names("keep", keep)
-        known = [value.name for value in self.inputs] + [
-            name for op in self.ops for name in op.outputs
-        ]
+        known = [value.name for value in self.inputs]
+        known += [name for op in self.ops for name in op.outputs]
         if unknown := [name for name in keep if name not in known]:
             raise ValueError(f"keep names {unknown}, but net {self.name!r} has {known}")
-        return Net._of(
-            self.name, self._graph, self._added, tuple(dict.fromkeys((*(self._keep or ()), *keep)))
-        )
+        all_kept = tuple(dict.fromkeys((*(self._keep or ()), *keep)))
+        return Net._of(self.name, self._graph, self._added, all_kept)
 
     def memory(self, *examples: Any) -> Memory:
         """The bytes that a run on such inputs takes, with and without `optimize`.
@@ -214,10 +196,9 @@ class Net:
             raise TypeError(f"`{queue}` would take a batch; measure a net that has no queue op")
         if self._graph is None or self._added:
             return net._run(examples)[1]
-        traced: Traced = net._schedule[0][0]
-        return traced.memory(
-            structures.flatten(self._graph.takes, traced.spread(examples), f"net {self.name!r}")
-        )
+        (traced,), _ = net._schedule
+        assert isinstance(traced, Traced)
+        return traced.memory(examples, self.name)
 
     # Storing
 
@@ -242,19 +223,29 @@ class Net:
         return replace(self._graph, name=self.name)
 
 
-def schedule_of(net: Net) -> tuple[list[Any], list[list[str]]]:
+def _called_net(op: AnyOp) -> Net | None:
+    return op.fn if isinstance(op, Call) and isinstance(op.fn, Net) else None
+
+
+def _optimised(op: AnyOp) -> AnyOp:
+    called = _called_net(op)
+    return op if called is None else Call(called.optimize(), op.inputs, op.outputs)
+
+
+def schedule_of(net: Net) -> tuple[list[NetStep], list[list[str]]]:
     """The steps that run `net`, and for each step the names that can be dropped after it."""
     return net._schedule
 
 
-def trace(fn: Callable[..., Any], *examples: Any, batch_axes: Any = 0) -> Net:
+def trace(fn: Callable[..., Any], *examples: Any, batch_axes: BatchAxes = 0) -> Net:
     """Record a NumPy function as a net, which then takes any batch size.
 
     Each example is an array or a nest of arrays. `batch_axes` is one axis, for every array that is
     as long there as the first, or else an axis or None for each array. `fn` runs three times.
     What cannot be recorded raises `TraceError`, with the line.
     """
-    from dataworkers.nets.tracing.trace import trace_graph  # it imports np.random, which is slow
+    # This is imported late because it imports np.random, which is slow.
+    from dataworkers.nets.tracing.trace import trace_graph
 
     check_callable("fn", fn, *["example"] * len(examples))
     graph = trace_graph(fn, examples, batch_axes)
@@ -270,12 +261,11 @@ def load(file: archive.File) -> Net:
 def same_graph(a: Net, b: Net) -> bool:
     """Whether two nets have the same ops, edges, types and constants, whatever their names."""
 
-    def form(net: Net) -> Any:
+    def form(net: Net) -> object:
         if not isinstance(net, Net):
             raise TypeError(f"same_graph compares two dw.Net, not {type(net).__name__}")
         inputs, outputs = ([value.name for value in own] for own in (net.inputs, net.outputs))
-        return net._graph and rewriting.signature(net._graph), rewriting.canonical(
-            inputs, net.ops, outputs
-        )
+        signature = net._graph and rewriting.signature(net._graph)
+        return signature, rewriting.canonical(inputs, net.ops, outputs)
 
-    return bool(form(a) == form(b))
+    return form(a) == form(b)

@@ -22,7 +22,7 @@ class Dequeue:
     """Takes one whole batch, so its fields can never drift apart."""
 
     queue: BatchQueue
-    keys: tuple[str, ...]  # the outputs without their name scope
+    keys: tuple[str, ...]  # The names of the outputs, without their name scope.
     outputs: tuple[str, ...]
     inputs: tuple[str, ...] = ()
 
@@ -38,7 +38,7 @@ class Dequeue:
         if set(keys) == set(self.keys):
             by_key = dict(zip(keys, values, strict=True))
             return [by_key[key] for key in self.keys]
-        # By position, unless a field would get the name of another.
+        # Otherwise fields are matched by position, unless one would get the name of another.
         if len(values) == len(self.keys) and all(
             key == name or key not in self.keys for key, name in zip(keys, self.keys, strict=True)
         ):

@@ -15,7 +15,8 @@ class Workspace(MutableMapping[str, Any]):
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
-        self._interrupted: dict[Net, tuple[int, dict[str, Any]]] = {}  # the op, and values so far
+        # For each net whose run was cut short, the number of its next op and the values it made.
+        self._interrupted: dict[Net, tuple[int, dict[str, Any]]] = {}
 
     def run(self, net: Net) -> None:
         """Run each op once, in order. A missing input is reported before any batch is taken.
@@ -47,7 +48,7 @@ class Workspace(MutableMapping[str, Any]):
                 raise
             for name, made[name] in zip(op.outputs, results, strict=True):
                 values[name] = made[name]
-            del results
+            del results  # It would keep the released values alive during the next op.
             for name in releases[number]:
                 del values[name], made[name]
 

@@ -12,13 +12,14 @@ from dataworkers.nets.tracing import functions
 from dataworkers.nets.tracing.graph import Constant, Graph, Op, Operand, Type
 from dataworkers.nets.tracing.rewriting import UniqueNames, retyped
 
-# IEEE 754 fixes every bit of these. NumPy's others round by whichever loop a layout gets.
+# IEEE 754 fixes every bit of these functions' results. The others may round differently in
+# another layout, for which NumPy picks another loop.
 _EXACT = frozenset(
     """astype add subtract multiply divide negative positive absolute square sqrt reciprocal floor
     ceil rint trunc sign equal not_equal less less_equal greater greater_equal isnan isinf
     isfinite""".split()  # noqa: SIM905
 )
-_LONG_ENOUGH = 32  # elements in an inner loop
+_LONG_ENOUGH = 32  # With fewer elements in NumPy's inner loop, the move would not pay.
 
 
 def is_exact(op: Op, types: Mapping[str, Type]) -> bool:
@@ -34,12 +35,13 @@ def in_output_layout(graph: Graph) -> Graph:
     if graph.has_writes:
         return graph
     for name in [op.outputs[0] for op in graph.ops if op.function == "transpose"]:
-        graph = _hoisted(graph, next(op for op in graph.ops if op.outputs == (name,)))
+        graph = _moved_to_front(graph, next(op for op in graph.ops if op.outputs == (name,)))
     return graph
 
 
-def _hoisted(graph: Graph, transpose: Op) -> Graph:
-    users: dict[str, list[Op | None]] = collections.defaultdict(list)
+def _moved_to_front(graph: Graph, transpose: Op) -> Graph:
+    """`graph` with `transpose` applied to the operands of the exact ops that lead only to it."""
+    users: dict[str, list[Op | None]] = collections.defaultdict(list)  # None is the caller.
     for op in graph.ops:
         for name in op.inputs:
             users[name].append(op)
@@ -47,7 +49,11 @@ def _hoisted(graph: Graph, transpose: Op) -> Graph:
         users[name].append(None)
     axes, types = transpose.options["axes"], graph.types
     sizes = transpose.types[0].shapes[0]
-    if not sizes or sizes[-1] < _LONG_ENOUGH or not all(map(_copies, users[transpose.outputs[0]])):
+    if (
+        not sizes
+        or sizes[-1] < _LONG_ENOUGH
+        or not all(map(_fixes_layout, users[transpose.outputs[0]]))
+    ):
         return graph
     chain = {transpose}
     for op in reversed(graph.ops):
@@ -56,7 +62,7 @@ def _hoisted(graph: Graph, transpose: Op) -> Graph:
             chain.add(op)
     if len(chain) == 1:
         return graph
-    names, turned = UniqueNames(types), {name for op in chain for name in op.outputs}
+    names, transposed = UniqueNames(types), {name for op in chain for name in op.outputs}
 
     def rewritten(op: Op) -> Iterator[Op]:
         operands: list[Operand] = []
@@ -64,7 +70,7 @@ def _hoisted(graph: Graph, transpose: Op) -> Graph:
             if isinstance(operand, Constant) and (array := operand.array).ndim:
                 wide = array.reshape((1,) * (len(axes) - array.ndim) + array.shape)
                 operand = Constant(np.ascontiguousarray(wide.transpose(axes)))
-            elif isinstance(operand, str) and operand not in turned and types[operand].ndim:
+            elif isinstance(operand, str) and operand not in transposed and types[operand].ndim:
                 index = (*[None] * (len(axes) - types[operand].ndim), "...")
                 widened, result = names.fresh(operand), names.fresh(operand)
                 yield Op("getitem", (operand,), {"index": index}, (widened,), ())
@@ -80,7 +86,7 @@ def _hoisted(graph: Graph, transpose: Op) -> Graph:
     return retyped(replace(graph, ops=tuple(ops)))
 
 
-def _copies(op: Op | None) -> bool:
+def _fixes_layout(op: Op | None) -> bool:
     """Whether its result has the same layout, whatever its operand's."""
     if op is None:
         return False

@@ -5,14 +5,17 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
+from dataworkers.nets.optimizer.facts import Facts
 from dataworkers.nets.optimizer.ranges import Lifetime, peak
-from dataworkers.nets.optimizer.rehearsal import Facts
 from dataworkers.nets.tracing.graph import Graph, Op
 from dataworkers.nets.tracing.rewriting import depth_first
 
 
-def lives(ops: Sequence[Op], outputs: Sequence[str], facts: Facts) -> dict[str, Lifetime]:
-    """Of each value that an op allocates. Its views keep it alive, and outputs never die."""
+def lifetimes(ops: Sequence[Op], outputs: Sequence[str], facts: Facts) -> dict[str, Lifetime]:
+    """The lifetime of each value that an op allocates.
+
+    A value is needed for as long as any view of it is, and an output beyond the last op.
+    """
     last = {facts[name].root: n for n, op in enumerate(ops) for name in (*op.inputs, *op.outputs)}
     last |= {facts[name].root: len(ops) for name in outputs}
     return {
@@ -24,10 +27,14 @@ def lives(ops: Sequence[Op], outputs: Sequence[str], facts: Facts) -> dict[str, 
 
 
 def _prerequisites(graph: Graph, facts: Facts) -> dict[Op, set[Op]]:
-    """A write keeps its place among the uses of its memory. Inputs may all share theirs."""
+    """For each op, those that must run before it.
+
+    A write keeps its place among the other uses of the same memory. All inputs count as one
+    memory, None, because the caller may pass views of one array.
+    """
     maker = {name: op for op in graph.ops for name in op.outputs}
     last_write: dict[str | None, Op] = {}
-    reads: dict[str | None, list[Op]] = collections.defaultdict(list)  # since that write
+    reads: dict[str | None, list[Op]] = collections.defaultdict(list)  # Those since the last write.
     needs = {}
     for op in graph.ops:
         memories = [None if (root := facts[n].root) in graph.inputs else root for n in op.inputs]
@@ -42,7 +49,7 @@ def _prerequisites(graph: Graph, facts: Facts) -> dict[Op, set[Op]]:
 
 
 def _greedy(graph: Graph, facts: Facts) -> list[Op]:
-    """Always the op that adds the least, counting what it frees."""
+    """The order that always takes the op which adds the fewest bytes, less those that it frees."""
     needs = _prerequisites(graph, facts)
     roots = {op: {facts[name].root for name in op.inputs} for op in graph.ops}
     users = collections.Counter(root for own in roots.values() for root in own)
@@ -58,7 +65,8 @@ def _greedy(graph: Graph, facts: Facts) -> list[Op]:
 
     ready, order = [op for op in graph.ops if not needs[op]], []
     while ready:
-        op = min(reversed(ready), key=growth)  # of equals, the one that goes on with the last op
+        # A tie goes to the op that became ready last, which continues the current chain.
+        op = min(reversed(ready), key=growth)
         ready.remove(op)
         order.append(op)
         users.subtract(roots[op])
@@ -70,7 +78,8 @@ def _greedy(graph: Graph, facts: Facts) -> list[Op]:
 
 
 def schedule(graph: Graph, facts: Facts) -> list[Op]:
+    """Of a few candidate orders, the one with the lowest peak of memory."""
     orders = [list(graph.ops), _greedy(graph, facts)]
     if not graph.has_writes:
         orders.append(depth_first(graph.ops, graph.outputs))
-    return min(orders, key=lambda ops: peak(list(lives(ops, graph.outputs, facts).values())))
+    return min(orders, key=lambda ops: peak(list(lifetimes(ops, graph.outputs, facts).values())))

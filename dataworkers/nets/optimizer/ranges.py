@@ -1,15 +1,15 @@
-"""Shares buffers among values whose lives do not overlap."""
+"""Shares buffers among values whose lifetimes do not overlap."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_EXACT_UP_TO = 12
+_EXACT_UP_TO = 12  # The exact search takes exponential time, so more values are placed greedily.
 
 
 class Lifetime(NamedTuple):
-    """A value's life, from the op that makes it to the last that uses it, both included."""
+    """The numbers of the op that makes a value and of the last op that uses it, and its size."""
 
     first: int
     last: int
@@ -19,7 +19,7 @@ class Lifetime(NamedTuple):
         return self.first <= other.last and other.first <= self.last
 
 
-Buffers = list[list[int]]  # the numbers of the ranges in each, largest first
+Buffers = list[list[int]]  # For each buffer, the numbers of the ranges in it, largest first.
 
 
 def total_bytes(ranges: Sequence[Lifetime], buffers: Buffers) -> int:
@@ -46,7 +46,7 @@ def greedy(ranges: Sequence[Lifetime]) -> Buffers:
 
 
 def exact(ranges: Sequence[Lifetime]) -> Buffers:
-    """Branch and bound, from the greedy answer."""
+    """The smallest buffers possible, by a branch and bound that starts from the greedy answer."""
     order, best = _largest_first(ranges), greedy(ranges)
     buffers: Buffers = []
 

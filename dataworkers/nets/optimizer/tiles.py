@@ -1,4 +1,4 @@
-"""Finds the runs of ops that can be done a few rows at a time, while those are in the cache."""
+"""Finds the ops that can run on a tile, which is a few rows, while that is in the cache."""
 
 from __future__ import annotations
 
@@ -6,20 +6,23 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dataworkers.nets.optimizer.facts import Fact, Facts
 from dataworkers.nets.optimizer.layout import is_exact
-from dataworkers.nets.optimizer.rehearsal import Fact, Facts
 from dataworkers.nets.tracing import functions
 from dataworkers.nets.tracing.graph import Constant, Graph, Op, target_of
 
 FILLED_BY_ASSIGNMENT = ("astype", "contiguous", "reshape")  # `out[...] = operand` does these.
 TILE_BYTES = 2**17
-_FOR_SLOW_CALLS = 16  # times larger, as mean, pad and their like spend microseconds in Python
+# Functions such as mean and pad spend microseconds in Python, so their tiles are this much larger.
+_FOR_SLOW_CALLS = 16
 
 
 class Segment(NamedTuple):
+    """The consecutive ops `first:stop`, which run on the same rows at a time."""
+
     first: int
     stop: int
-    rows: int | None  # in a tile; None if it is not tiled
+    rows: int | None  # The rows in a tile, or None if the segment is not tiled.
 
 
 def can_fill(op: Op) -> bool:
@@ -28,23 +31,25 @@ def can_fill(op: Op) -> bool:
 
 
 class Tiling:
-    """Which values and ops keep each row to itself."""
+    """Knows which ops compute each row from that row alone, and so can be tiled."""
 
     def __init__(self, graph: Graph, facts: Facts) -> None:
         self._graph, self._facts = graph, facts
         sizes = [facts[n].shape[axis] for n, kind in graph.inputs.items() for axis in kind.varying]
         self._batch_size = sizes[0] if sizes else None
-        # Row r of these is in row r of their root.
+        # A value is aligned if each of its rows lies in the same row of its root.
         self.aligned = {name for name, fact in facts.items() if fact.root == name}
         for op in graph.ops:
             if op.outputs and self._keeps_rows(op) and self.aligned.issuperset(op.inputs):
                 self.aligned.update(op.outputs)
-        self.tangled = {fact.root for name, fact in facts.items() if name not in self.aligned}
+        self.roots_with_mixed_rows = {
+            fact.root for name, fact in facts.items() if name not in self.aligned
+        }
 
     def can_tile(self, op: Op) -> bool:
         if not op.outputs:
             root = self._facts[op.inputs[0]].root
-            if root in self.tangled or root in self._graph.inputs:
+            if root in self.roots_with_mixed_rows or root in self._graph.inputs:
                 return False
         return self._keeps_rows(op) and self._keeps_bits(op)
 
@@ -61,12 +66,13 @@ class Tiling:
             return functions.by_axis(index, ndim)[:1] == [functions.WHOLE]
         if op.function == "take":
             return len(varying) == 2
-        return op.function != "matmul"  # BLAS adds in another order for another size
+        return op.function != "matmul"  # BLAS adds in another order for another size.
 
     def _rows_are_outermost(self, fact: Fact) -> bool:
         return fact.axes[0] == 0 and fact.shape[0] == self._batch_size and fact.nbytes > 0
 
     def _keeps_bits(self, op: Op) -> bool:
+        """Whether it rounds floats in a tile exactly as it does in the whole array."""
         facts, name = self._facts, op.function
         result = facts[target_of(op)]
         if name in functions.REDUCTIONS:
@@ -80,18 +86,24 @@ class Tiling:
         tables = any(isinstance(o, Constant) and o.array.ndim for o in op.operands)
         return not tables and all(f.contiguous and f.shape == result.shape for f in arrays)
 
-    def runs(self, ops: Sequence[Op]) -> list[Segment]:
-        types, facts = self._graph.types, self._facts
-        runs: list[Segment] = []
+    def segments(self, ops: Sequence[Op]) -> list[Segment]:
+        segments, first = [], 0
         for tileable, group in itertools.groupby(ops, self.can_tile):
-            own, first, rows = list(group), runs[-1].stop if runs else 0, None
-            working = [op for op in own if all(facts[name].root == name for name in op.outputs)]
-            if tileable and len(working) > 1:
-                names = [n for op in working for n in (*op.inputs, *op.outputs) if types[n].varying]
-                widest = max((facts[name] for name in names), key=lambda fact: fact.nbytes)
-                slow = not all(can_fill(op) or not op.outputs for op in working)
-                size, fewest = (TILE_BYTES * _FOR_SLOW_CALLS, 4) if slow else (TILE_BYTES, 2)
-                rows = max(1, size * widest.shape[0] // widest.nbytes)
-                rows = rows if widest.shape[0] >= fewest * rows else None
-            runs.append(Segment(first, first + len(own), rows))
-        return runs
+            own = list(group)
+            rows = self._tile_rows(own) if tileable else None
+            segments.append(Segment(first, first + len(own), rows))
+            first += len(own)
+        return segments
+
+    def _tile_rows(self, ops: Sequence[Op]) -> int | None:
+        """None if tiles would not pay, as there is one op that does any work, or too few rows."""
+        types, facts = self._graph.types, self._facts
+        working = [op for op in ops if all(facts[name].root == name for name in op.outputs)]
+        if len(working) < 2:
+            return None
+        names = [n for op in working for n in (*op.inputs, *op.outputs) if types[n].varying]
+        widest = max((facts[name] for name in names), key=lambda fact: fact.nbytes)
+        slow = not all(can_fill(op) or not op.outputs for op in working)
+        size, fewest_tiles = (TILE_BYTES * _FOR_SLOW_CALLS, 4) if slow else (TILE_BYTES, 2)
+        rows = max(1, size * widest.shape[0] // widest.nbytes)
+        return rows if widest.shape[0] >= fewest_tiles * rows else None

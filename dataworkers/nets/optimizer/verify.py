@@ -1,91 +1,89 @@
-"""Checks a plan by acting it out, with none of the planner's reasoning about lives.
+"""Checks a plan by simulating it, with none of the planner's reasoning about lifetimes.
 
 Every result is named by a hash of its op and of what its operands hold at that moment. The plan
-must give the outputs and inputs the same names as the graph does with memory to spare. A tiled
-run is acted out twice, on the two halves of the rows.
+must give the outputs and inputs the same names as the graph does when no memory is shared. A tiled
+segment is simulated twice, on the two halves of the rows.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-from dataworkers.nets.optimizer.plan import MemoryPlan
+from dataworkers.nets.optimizer.plan import Allocation, MemoryPlan
 from dataworkers.nets.tracing.graph import Op, target_of
+
+_GARBAGE = (-1, -1)
 
 
 class _Simulation:
-    def __init__(self, plan: MemoryPlan, planned: bool) -> None:
-        self._plan, self._homes = plan, plan.homes if planned else {}
-        self._held: dict[Any, list[int]] = {"inputs": [0, 1]}
+    def __init__(self, plan: MemoryPlan, allocations: dict[str, Allocation]) -> None:
+        self._plan, self._allocations = plan, allocations
+        # For each place in memory, the hashes of what its two halves hold, and its last user.
+        self._held: dict[Hashable, list[int]] = {"inputs": [0, 1]}
+        self._users: dict[Hashable, Allocation | None] = {"inputs": None}
 
-    def _place(self, name: str) -> Any:
+    def _place(self, name: str) -> Hashable:
         root = self._plan.facts[name].root
-        home = self._homes.get(root)
-        if home is None:
+        allocation = self._allocations.get(root)
+        if allocation is None:
             return "inputs" if root in self._plan.graph.inputs else (root,)
-        return home if home.offset is None else home.offset
+        return allocation if allocation.offset is None else allocation.offset
 
-    def read(self, name: str, half: int | None = None) -> Any:
-        held = self._held.get(self._place(name), [-1, -1])
+    def _read(self, name: str, half: int | None = None) -> Hashable:
+        held = self._held.get(self._place(name), _GARBAGE)
         return (name, tuple(held) if half is None else held[half])
 
-    def act(self, op: Op, tiled: bool, halves: Sequence[int]) -> None:
-        plan, target = self._plan, target_of(op)
-        if op.outputs and plan.facts[target].root != target:
+    def _result(self, op: Op, tiled: bool, half: int) -> int:
+        plan, operands = self._plan, []
+        for name in op.inputs:
+            by_row = tiled and name in plan.aligned and plan.graph.types[name].batch_major
+            operands.append(self._read(name, half if by_row else None))
+        return hash((id(op), half, *operands))
+
+    def run(self, op: Op, tiled: bool, halves: Sequence[int]) -> None:
+        target = target_of(op)
+        root = self._plan.facts[target].root
+        if op.outputs and root != target:  # Making a view writes nothing.
             return
-        rowwise = [
-            tiled and n in plan.aligned and plan.graph.types[n].batch_major for n in op.inputs
-        ]
-        results = {
-            half: hash(
-                (
-                    id(op),
-                    half,
-                    *(
-                        self.read(n, half if own else None)
-                        for n, own in zip(op.inputs, rowwise, strict=True)
-                    ),
-                )
-            )
-            for half in halves
-        }
-        place, home = self._place(target), self._homes.get(plan.facts[target].root)
-        # Half of an array's rows lie where they did only if the same array was there before.
-        owner = ("owner", place)
-        if self._held.get(owner) != [id(home)] or (home is not None and home.tile_rows):
-            self._held[place] = self._held[place] if place == "inputs" else [-1, -1]
-        self._held[owner] = [id(home)]
+        results = {half: self._result(op, tiled, half) for half in halves}
+        place, allocation = self._place(target), self._allocations.get(root)
+        # The other half of the rows survives only if the same whole array was here before.
+        same_array = place in self._users and self._users[place] is allocation
+        if not same_array or (allocation is not None and allocation.tile_rows):
+            self._held[place] = list(_GARBAGE)
+        self._users[place] = allocation
         for half, result in results.items():
             self._held[place][half] = result
 
-    def ending(self) -> list[Any]:
-        return [self.read(name) for name in (*self._plan.graph.outputs, *self._plan.graph.inputs)]
+    def outcome(self) -> list[Hashable]:
+        return [self._read(name) for name in (*self._plan.graph.outputs, *self._plan.graph.inputs)]
+
+
+def _changes_a_result(plan: MemoryPlan) -> bool:
+    segments = [(segment.rows, plan.ops[segment.first : segment.stop]) for segment in plan.segments]
+    tiled = {op for rows, ops in segments if rows for op in ops}
+    reference, planned = _Simulation(plan, {}), _Simulation(plan, plan.allocations)
+    for op in plan.graph.ops:
+        reference.run(op, op in tiled, (0, 1))
+    for rows, ops in segments:
+        for halves in [(0,), (1,)] if rows else [(0, 1)]:
+            for op in ops:
+                planned.run(op, op in tiled, halves)
+    return planned.outcome() != reference.outcome()
 
 
 def verify(plan: MemoryPlan) -> None:
-    tiled = {op for run in plan.runs if run.rows for op in plan.ops[run.first : run.stop]}
-    reference, stage = _Simulation(plan, False), _Simulation(plan, True)
-    for op in plan.graph.ops:
-        reference.act(op, op in tiled, (0, 1))
-    for run in plan.runs:
-        for halves in [(0,), (1,)] if run.rows else [(0, 1)]:
-            for op in plan.ops[run.first : run.stop]:
-                stage.act(op, op in tiled, halves)
-
-    scratch = [home for home in plan.homes.values() if home.offset is not None]
-    starts = sorted({home.offset or 0 for home in scratch} | {plan.scratch_bytes})
-    ends = dict(itertools.pairwise(starts))
-    roots = [plan.facts[name].root for name in plan.graph.outputs]
+    allocations = plan.allocations
+    offsets = {each: each.offset for each in allocations.values() if each.offset is not None}
+    ends = dict(itertools.pairwise(sorted({*offsets.values(), plan.scratch_bytes})))
+    overruns = (at + each.lifetime.nbytes > ends.get(at, 0) for each, at in offsets.items())
+    outputs = (allocations.get(plan.facts[name].root) for name in plan.graph.outputs)
     for wrong, fault in (
-        (stage.ending() != reference.ending(), "changes a result"),
-        (
-            any((h.offset or 0) + h.life.nbytes > ends.get(h.offset or 0, 0) for h in scratch),
-            "overruns a buffer",
-        ),
-        (any(plan.homes.get(root) in scratch for root in roots), "leaves an output in the scratch"),
-        (any(name in plan.homes for name in plan.graph.inputs), "reuses an input"),
+        (_changes_a_result(plan), "changes a result"),
+        (any(overruns), "overruns a buffer"),
+        (any(output in offsets for output in outputs), "leaves an output in the scratch"),
+        (any(name in allocations for name in plan.graph.inputs), "reuses an input"),
     ):
         if wrong:
             raise RuntimeError(

@@ -12,7 +12,7 @@ import secrets
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -24,10 +24,11 @@ FORMAT = 1
 MOST_BYTES, MOST_JSON_BYTES, MOST_OPS, MOST_DEPTH = 2**31, 2**22, 10_000, 32
 
 File = str | os.PathLike[str] | IO[bytes]
+Json = Any  # What a file holds is unknown until it has been checked.
 
 
 class _Refused(ValueError):
-    """Already worded for the user."""
+    """An error whose message is meant for the user, so `load` passes it on unchanged."""
 
 
 @contextlib.contextmanager
@@ -50,24 +51,21 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 def save(graph: Graph, keep: tuple[str, ...] | None, file: File) -> None:
     """`keep` is None unless the net is optimised."""
     constants: dict[Constant, int] = {}
-    described = {"net": _describe(graph, constants), "keep": keep}
-    described["constants"] = [constant.key[:3] for constant in constants]
+    net = _describe(graph, constants)
+    described = {"net": net, "keep": keep, "constants": [each.key[:3] for each in constants]}
     members = {"graph.json": json.dumps(described, separators=(",", ":")).encode()}
     for constant, number in constants.items():
-        members[f"constants/{number}.npy"] = _header(*constant.key[:3]) + constant.array.tobytes(
-            "A"
-        )
-    members = {
-        "manifest.json": json.dumps({"format": FORMAT, "sha256": _digest(members)}).encode(),
-        **members,
-    }
+        header = _header(*constant.key[:3])
+        members[f"constants/{number}.npy"] = header + constant.array.tobytes("A")
+    manifest = json.dumps({"format": FORMAT, "sha256": digest(members)})
+    members = {"manifest.json": manifest.encode(), **members}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in members.items():
-            entry = zipfile.ZipInfo(name)  # dated 1980, so that the bytes depend on the net alone
+            entry = zipfile.ZipInfo(name)  # It is dated 1980, so the bytes depend on the net alone.
             entry.create_system, entry.external_attr = 3, 0o644 << 16
             archive.writestr(entry, content)
-    _check_limits(buffer.tell(), len(members["graph.json"]), described["net"])
+    _check_limits(buffer.tell(), len(members["graph.json"]), net)
     if hasattr(file, "write"):
         file.write(buffer.getvalue())
     else:
@@ -75,21 +73,22 @@ def save(graph: Graph, keep: tuple[str, ...] | None, file: File) -> None:
             opened.write(buffer.getbuffer())
 
 
-def _digest(members: dict[str, bytes]) -> str:
-    return hashlib.sha256(
-        b"".join(hashlib.sha256(c).digest() for c in members.values())
-    ).hexdigest()
+def digest(members: dict[str, bytes]) -> str:
+    digests = (hashlib.sha256(content).digest() for content in members.values())
+    return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def _header(dtype: str, shape: tuple[int, ...], fortran: bool) -> bytes:
-    """Written here, so that it is the same under every NumPy and never has to be parsed."""
+    """A .npy header. Our own is the same under every NumPy, so `load` compares and never parses."""
     text = f"{{'descr': '{dtype}', 'fortran_order': {fortran}, 'shape': {shape}}}"
     text += " " * (-(len(text) + 11) % 64) + "\n"
     return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
 
 
-def _describe(graph: Graph, constants: dict[Constant, int]) -> Any:
-    def operand(value: Operand) -> Any:
+def _describe(graph: Graph, constants: dict[Constant, int]) -> dict[str, object]:
+    """The graph as JSON. Each new constant is added to `constants` with its number."""
+
+    def operand(value: Operand) -> object:
         if isinstance(value, Constant):
             return {"constant": constants.setdefault(value, len(constants))}
         if isinstance(value, (float, complex)):
@@ -97,7 +96,8 @@ def _describe(graph: Graph, constants: dict[Constant, int]) -> Any:
         return value
 
     nests = [structures.describe(graph.takes), structures.describe(graph.gives)]
-    list(map(structures.rebuild, nests))  # refuses keys that JSON would change
+    for nest in nests:
+        structures.rebuild(nest)  # This raises for keys that JSON would change.
     return {
         "name": graph.name,
         "inputs": [[name, kind.dtype.str, kind.fixed_sizes] for name, kind in graph.inputs.items()],
@@ -117,13 +117,11 @@ def _describe(graph: Graph, constants: dict[Constant, int]) -> Any:
     }
 
 
-def _check_limits(size: int, json_size: int = 0, net: Any = None) -> None:
+def _check_limits(size: int, json_size: int = 0, net: Json = None) -> None:
     level, ops, depth = [net] if net else [], 0, 0
     while level:
-        ops, depth = (
-            ops + sum(1 + len(op["operands"]) // 4 for each in level for op in each["ops"]),
-            depth + 1,
-        )
+        ops += sum(1 + len(op["operands"]) // 4 for each in level for op in each["ops"])
+        depth += 1
         level = [op["net"] for each in level for op in each["ops"] if op["net"]]
     for found, most, what in (
         (size, MOST_BYTES, "bytes"),
@@ -137,7 +135,7 @@ def _check_limits(size: int, json_size: int = 0, net: Any = None) -> None:
 
 def load(file: File) -> tuple[Graph, tuple[str, ...] | None]:
     if hasattr(file, "read"):
-        content = b"".join(_pieces(file))  # type: ignore[arg-type]
+        content = b"".join(_pieces(cast(IO[bytes], file)))
     else:
         _check_limits(os.stat(file).st_size)
         with open(file, "rb") as opened:
@@ -146,7 +144,7 @@ def load(file: File) -> tuple[Graph, tuple[str, ...] | None]:
         return _parse(content)
     except _Refused as refusal:
         raise ValueError(*refusal.args) from None
-    except Exception as error:  # the bytes may be anything, and so may the way that they fail
+    except Exception as error:  # The bytes may be anything, so any error may come of them.
         raise ValueError(
             "this is not a saved net, or it was truncated or edited "
             f"({str(error)[:200] or repr(error)}); save it again"
@@ -164,23 +162,20 @@ def _pieces(file: IO[bytes]) -> Iterator[bytes]:
 def _parse(content: bytes) -> tuple[Graph, tuple[str, ...] | None]:
     archive = zipfile.ZipFile(io.BytesIO(content))
     entries = archive.infolist()
-    _check_limits(
-        sum(entry.file_size for entry in entries),
-        max(
-            archive.getinfo(name).file_size
-            for name in ("manifest.json", *({"graph.json"} & set(archive.namelist())))
-        ),
-    )
+    size = sum(entry.file_size for entry in entries)
+    # A later format may have no graph.json, and must still be reported as newer.
+    json_names = ("manifest.json", *({"graph.json"} & set(archive.namelist())))
+    _check_limits(size, max(archive.getinfo(name).file_size for name in json_names))
     manifest = json.loads(archive.read("manifest.json"))
     if manifest["format"] > FORMAT:
         raise _Refused(
             f"the net has format {manifest['format']}, which is newer than this release's format "
             f"{FORMAT}; upgrade dataworkers"
         )
-    if sum(entry.file_size for entry in entries) > len(content):
+    if size > len(content):
         raise ValueError("its files are compressed")
     members = {e.filename: archive.read(e) for e in entries if e.filename != "manifest.json"}
-    if manifest != {"format": FORMAT, "sha256": _digest(members)}:
+    if manifest != {"format": FORMAT, "sha256": digest(members)}:
         raise ValueError("its checksum does not match")
     described = json.loads(members["graph.json"])
     _check_limits(0, 0, described["net"])
@@ -198,16 +193,16 @@ def _expect(condition: bool, what: str) -> None:
         raise ValueError(f"its {what} cannot be right")
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: Json) -> Json:
     return tuple(map(_frozen, value)) if type(value) is list else value
 
 
-def _dtype(text: Any) -> np.dtype[Any]:
+def _dtype(text: str) -> np.dtype[Any]:
     _expect(text in functions.DTYPES, "dtypes")
-    return np.dtype(text)  # type: ignore[no-any-return]
+    return np.dtype(text)
 
 
-def _constant(content: bytes, dtype: Any, shape: Any, fortran: Any) -> Constant:
+def _constant(content: bytes, dtype: Json, shape: Json, fortran: Json) -> Constant:
     header = _header(dtype, tuple(shape), fortran)
     _expect(content.startswith(header), "constants")
     array = np.frombuffer(content, _dtype(dtype), offset=len(header))
@@ -215,49 +210,38 @@ def _constant(content: bytes, dtype: Any, shape: Any, fortran: Any) -> Constant:
     return Constant(array.reshape(shape, order="F" if fortran else "C"))
 
 
-def _graph(described: Any, constants: list[Constant]) -> Graph:
+def _graph(described: Json, constants: list[Constant]) -> Graph:
     """Every op is checked and typed again, as when it was traced."""
     types: dict[str, Type] = {}
 
-    def define(name: Any, kind: Type) -> None:
+    def define(name: Json, kind: Type) -> None:
         _expect(type(name) is str and name not in types, "names")
         types[name] = kind
 
-    def operand(value: Any) -> Any:
+    def operand(value: Json) -> Json:
         if type(value) is not dict:
             _expect(value is None or type(value) is str or functions.is_number(value), "operands")
             return value
         ((tag, content),) = value.items()
-        return (
-            constants[content]
-            if tag == "constant"
-            else {"float": float, "complex": complex}[tag](content)
-        )
+        if tag == "constant":
+            return constants[content]
+        return {"float": float, "complex": complex}[tag](content)
 
     for name, dtype, shape in described["inputs"]:
         sizes = [size for size in shape if size is not None]
-        _expect(
-            len(shape) - len(sizes) <= 1 and all(type(n) is int and n >= 0 for n in sizes), "inputs"
-        )
-        define(
-            name, Type.of(_dtype(dtype), tuple(shape), shape.index(None) if None in shape else None)
-        )
+        _expect(len(shape) - len(sizes) <= 1, "inputs")
+        _expect(all(type(size) is int and size >= 0 for size in sizes), "inputs")
+        batch_axis = shape.index(None) if None in shape else None
+        define(name, Type.of(_dtype(dtype), tuple(shape), batch_axis))
     inputs, ops = dict(types), []
     for entry in described["ops"]:
         inner = _graph(entry["net"], constants) if entry["function"] == "net" else None
         options = {key: _frozen(value) for key, value in entry["options"].items()}
         outputs = dict(entry["outputs"])
-        op = Op(
-            entry["function"],
-            tuple(map(operand, entry["operands"])),
-            options,
-            tuple(outputs),
-            (),
-            inner,
-        )
-        _expect(
-            inner is None or all(isinstance(o, (str, Constant)) for o in op.operands), "operands"
-        )
+        operands = tuple(map(operand, entry["operands"]))
+        if inner is not None:
+            _expect(all(isinstance(each, (str, Constant)) for each in operands), "operands")
+        op = Op(entry["function"], operands, options, tuple(outputs), (), inner)
         ops.append(typed(op, types))
         for (name, dtype), kind in zip(outputs.items(), ops[-1].types, strict=True):
             if dtype != str(kind.dtype):

@@ -8,7 +8,6 @@ import keyword
 import re
 import textwrap
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -62,33 +61,33 @@ _RESERVED = (*keyword.kwlist, *vars(builtins), "np", "base64", "collections", "f
 def module_source(graph: Graph) -> str:
     """Identifiers are made of letters, digits and _ alone. Any other text is a string literal."""
     graph = inlined(graph)
-    names, identifiers = UniqueNames(_RESERVED), dict[Any, str]()
+    names, identifiers = UniqueNames(_RESERVED), dict[str | Constant, str]()
 
     def identifier(value: str | Constant) -> str:
         if value not in identifiers:
-            stem = (
-                "CONSTANT" if isinstance(value, Constant) else re.sub(r"\W", "_", value, flags=re.A)
-            )
-            identifiers[value] = names.fresh(stem[:40] if stem[:1].isalpha() else f"v{stem[:40]}")
+            text = "CONSTANT" if isinstance(value, Constant) else value
+            stem = re.sub(r"\W", "_", text, flags=re.ASCII)[:40]
+            identifiers[value] = names.fresh(stem if stem[:1].isalpha() else f"v{stem}")
         return identifiers[value]
 
     inputs, parameters, body = iter(graph.inputs), [], []
     for child in graph.takes.children:
-        parameters.append(identifier(next(inputs)) if child.kind is None else names.fresh("batch"))
-        if child.kind is not None:
-            body += [
-                f"{identifier(next(inputs))} = {path}" for path in _paths(child, parameters[-1])
-            ]
+        if child.kind is None:
+            parameters.append(identifier(next(inputs)))
+        else:
+            parameters.append(batch := names.fresh("batch"))
+            body += [f"{identifier(next(inputs))} = {path}" for path in _paths(child, batch)]
     body.append("_check(")
     for name, kind in graph.inputs.items():
         body.append(f"    ({name!a}, {identifier(name)}, {kind.dtype.str!a}, {kind.fixed_sizes}),")
     body.append(")")
     for op, finished in zip(graph.ops, last_uses(graph.ops, graph.outputs), strict=True):
-        call = op.source(identifier)
-        body.append(
-            f"{identifier(op.outputs[0])} = {call}  # {op.types[0]}" if op.outputs else call
-        )
-        body += [f"del {', '.join(map(identifier, finished))}"] * bool(finished)
+        line = op.source(identifier)
+        if op.outputs:
+            line = f"{identifier(op.outputs[0])} = {line}  # {op.types[0]}"
+        body.append(line)
+        if finished:
+            body.append(f"del {', '.join(map(identifier, finished))}")
     body.append(f"return {_nest(graph.gives, map(identifier, graph.outputs))}")
     constants = [
         f"{text} = {_constant(value)}"
@@ -96,9 +95,8 @@ def module_source(graph: Graph) -> str:
         if isinstance(value, Constant)
     ]
     function = f"def forward({', '.join(parameters)}):\n" + textwrap.indent("\n".join(body), "    ")
-    return (
-        "\n".join([_PRELUDE.format(name=graph.name), function, "", "", *constants]).rstrip() + "\n"
-    )
+    parts = [_PRELUDE.format(name=graph.name), function, "", "", *constants]
+    return "\n".join(parts).rstrip() + "\n"
 
 
 def _paths(structure: Structure, text: str) -> Iterator[str]:
@@ -123,13 +121,10 @@ def _nest(structure: Structure, fields: Iterator[str]) -> str:
 
 
 def _constant(constant: Constant) -> str:
+    """Source that makes the array: as readable numbers if it is small, and else as base64."""
     array, (dtype, shape, fortran, _) = constant.array, constant.key
-    if (
-        0 < array.size <= 64
-        and array.dtype.kind != "c"
-        and np.isfinite(array).all()
-        and not fortran
-    ):
+    has_literals = array.dtype.kind != "c" and not fortran
+    if has_literals and 0 < array.size <= 64 and np.isfinite(array).all():
         return f"_numbers({array.tolist()}, {dtype!a})"
     data = base64.b64encode(array.tobytes("A")).decode()
     lines = "".join(f'\n    "{data[at : at + 92]}"' for at in range(0, len(data) or 1, 92))

@@ -32,7 +32,7 @@ WHOLE = ("slice", None, None, None)
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[bool | int | float | complex]:
     return type(value) in (bool, float, complex) or (type(value) is int and abs(value) < 2**1023)
 
 
@@ -50,40 +50,39 @@ def literal(value: object) -> str:
     return repr(value)
 
 
-def _whole(value: Any) -> bool:
+def _is_int(value: object) -> TypeGuard[int]:
     return type(value) is int and abs(value) < 2**63
 
 
-def _wholes(value: Any) -> bool:
-    return type(value) is tuple and all(map(_whole, value))
+def _is_int_tuple(value: object) -> bool:
+    return type(value) is tuple and all(map(_is_int, value))
 
 
-def _index_entry(entry: Any) -> bool:
-    """An int, None, "...", ("slice", start, stop, step) or ("list", *ints)."""
+def _is_index_entry(entry: object) -> bool:
     if type(entry) is not tuple:
-        return entry is None or entry == "..." or _whole(entry)
+        return entry is None or entry == "..." or _is_int(entry)
     if entry[:1] == ("slice",):
-        return len(entry) == 4 and all(end is None or _whole(end) for end in entry[1:])
-    return entry[:1] == ("list",) and len(entry) > 1 and _wholes(entry[1:])
+        return len(entry) == 4 and all(end is None or _is_int(end) for end in entry[1:])
+    return entry[:1] == ("list",) and len(entry) > 1 and _is_int_tuple(entry[1:])
 
 
-_VALID: dict[str, Callable[[Any], bool]] = {
-    "axis": lambda value: value is None or _whole(value) or _wholes(value),
-    "axes": _wholes,
-    "shape": _wholes,
-    "decimals": lambda value: _whole(value) and abs(value) < 400,
-    "ddof": _whole,
+_VALID: dict[str, Callable[[object], bool]] = {
+    "axis": lambda value: value is None or _is_int(value) or _is_int_tuple(value),
+    "axes": _is_int_tuple,
+    "shape": _is_int_tuple,
+    "decimals": lambda value: _is_int(value) and abs(value) < 400,
+    "ddof": _is_int,
     "keepdims": lambda value: type(value) is bool,
     "dtype": lambda value: type(value) is str and value in DTYPES,
     "order": lambda value: value in ("C", "F", "A", "K"),
     "mode": lambda value: value in PAD_MODES,
-    "pad_width": lambda value: type(value) is tuple and all(map(_wholes, value)),
-    "index": lambda value: type(value) is tuple and all(map(_index_entry, value)),
+    "pad_width": lambda value: type(value) is tuple and all(map(_is_int_tuple, value)),
+    "index": lambda value: type(value) is tuple and all(map(_is_index_entry, value)),
 }
 
 
-def _index_source(index: Sequence[Any]) -> str:
-    def entry_source(entry: Any) -> str:
+def _index_source(index: Index) -> str:
+    def entry_source(entry: IndexEntry) -> str:
         if type(entry) is not tuple:
             return str(entry)
         if entry[0] == "list":
@@ -94,7 +93,7 @@ def _index_source(index: Sequence[Any]) -> str:
     return ", ".join(map(entry_source, index)) or "()"
 
 
-def by_axis(index: Sequence[Any], ndim: int) -> list[Any]:
+def by_axis(index: Index, ndim: int) -> list[IndexEntry]:
     """An index's entry for each axis of the array."""
     entries = [entry for entry in index if entry is not None]
     at = entries.index("...") if "..." in entries else len(entries)
@@ -203,8 +202,10 @@ def _multiplied(shapes: list[Shape], options: Options) -> Shape:
 
 
 class Function(NamedTuple):
-    template: str  # {0} is an operand, {all} all of them, and {keywords} the other options
-    operands: int | None  # None for one or more
+    """In `template`, {0} is an operand, {all} is all of them, and {keywords} is the options."""
+
+    template: str
+    operands: int | None  # None means one or more.
     shape: Callable[[list[Shape], Options], Shape]
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
@@ -237,7 +238,7 @@ FUNCTIONS = {
         for name in REDUCTIONS
     },
     "alias": Function("{0}", 1, _first),
-    "pow": Function("{0} ** {1}", 2, _broadcast),  # the operator rounds otherwise than np.power
+    "pow": Function("{0} ** {1}", 2, _broadcast),  # The operator and np.power round differently.
     "clip": Function("{0}.clip({1}, {2}, {keywords})", 3, _broadcast),
     "where": Function("np.where({all})", 3, _broadcast),
     "round": Function("{0}.round({keywords})", 1, _first, ("decimals",)),

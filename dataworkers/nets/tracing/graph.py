@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,8 +21,10 @@ PROBES = (1009, 4099, 1_000_003)
 
 
 class Type(NamedTuple):
+    """A value's dtype, and its shape at each of the batch sizes in `PROBES`."""
+
     dtype: np.dtype[Any]
-    shapes: tuple[Shape, ...]  # at each of PROBES
+    shapes: tuple[Shape, ...]
 
     @classmethod
     def of(cls, dtype: np.dtype[Any], shape: Shape, batch_axis: int | None = None) -> Type:
@@ -42,6 +44,7 @@ class Type(NamedTuple):
 
     @property
     def batch_major(self) -> bool:
+        """Whether axis 0 is exactly the batch, and no other axis depends on it."""
         return self.varying == [0] and tuple(shape[0] for shape in self.shapes) == PROBES
 
     @property
@@ -58,6 +61,7 @@ class Type(NamedTuple):
 
 
 def _size_in_words(sizes: tuple[int, ...]) -> int | str:
+    """A number if the size is the same at all the probes, or else words such as "2*batch+1"."""
     factor = (sizes[1] - sizes[0]) // (PROBES[1] - PROBES[0])
     rest = sizes[0] - factor * PROBES[0]
     if sizes != tuple(factor * probe + rest for probe in PROBES):
@@ -78,7 +82,7 @@ class Value(NamedTuple):
 class Constant:
     """An array that the function held when it was traced. Equal if the bytes are."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Array) -> None:
         fortran = all(array.strides) and array.copy("K").flags.fnc
         self.array = np.array(array, order="F" if fortran else "C")
         self.array.flags.writeable = False
@@ -108,7 +112,7 @@ class Op:
     options: dict[str, Any]
     outputs: tuple[str, ...]
     types: tuple[Type, ...]
-    graph: Graph | None = None  # if the function is "net"
+    graph: Graph | None = None  # The net that it calls, if the function is "net".
 
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -127,8 +131,8 @@ class Op:
         pairs = zip(self.outputs, self.types, strict=True)
         return tuple(Value(name, kind.dtype, kind.shape) for name, kind in pairs)
 
-    def source(self, text_of: Callable[[Any], str], out: str | None = None) -> str:
-        """As Python. `text_of` gives that of a name or a constant."""
+    def source(self, text_of: Callable[[str | Constant], str], out: str | None = None) -> str:
+        """The call as Python source. `text_of` gives the source of a name or a constant."""
         texts = [
             text_of(operand) if isinstance(operand, (str, Constant)) else functions.literal(operand)
             for operand in self.operands
@@ -139,11 +143,13 @@ class Op:
             out, *texts = texts
         return functions.source(self.function, texts, self.options, out)
 
-    def run(self, *arrays: Any) -> Sequence[Any]:
+    def run(self, *arrays: Array) -> Sequence[Array]:
+        """Its results, given an array for each of its `inputs`."""
         given = iter(arrays)
         return self.apply([next(given) if isinstance(o, str) else _bare(o) for o in self.operands])
 
-    def apply(self, operands: list[Any]) -> Sequence[Any]:
+    def apply(self, operands: list[Any]) -> Sequence[Array]:
+        """Its results, given an array or a number for each of its `operands`."""
         if self.graph is not None:
             return self.graph.run(operands)
         return _compiled(self._text)(*operands)
@@ -165,7 +171,7 @@ def target_of(op: Op) -> str:
     return (op.outputs or op.inputs)[0]
 
 
-def _bare(operand: Operand) -> Any:
+def _bare(operand: Operand) -> Array | Operand:
     return operand.array if isinstance(operand, Constant) else operand
 
 
@@ -191,15 +197,15 @@ class Graph:
     inputs: dict[str, Type]
     ops: tuple[Op, ...]
     outputs: tuple[str, ...]
-    takes: Structure  # the tuple of arguments around the inputs
-    gives: Structure
+    takes: Structure  # The nest of arguments, always a tuple, whose fields are the inputs.
+    gives: Structure  # The nest of results, whose fields are the outputs.
 
     @functools.cached_property
     def types(self) -> dict[str, Type]:
-        made = {
-            name: kind for op in self.ops for name, kind in zip(op.outputs, op.types, strict=True)
-        }
-        return self.inputs | made
+        types = dict(self.inputs)
+        for op in self.ops:
+            types.update(zip(op.outputs, op.types, strict=True))
+        return types
 
     @property
     def has_writes(self) -> bool:
@@ -222,10 +228,10 @@ class Graph:
             constants[variable] = value.array if isinstance(value, Constant) else value
             return variable
 
-        def listed(values: Sequence[Any]) -> str:
+        def listed(values: Iterable[Operand]) -> str:
             return ", ".join(map(text_of, values))
 
-        lines = [f"def run({listed(list(self.inputs))}):"]
+        lines = [f"def run({listed(self.inputs)}):"]
         for op, finished in zip(self.ops, last_uses(self.ops, self.outputs), strict=True):
             if op.graph is not None:
                 call = f"{text_of(op.graph.function)}({listed(op.operands)})"
@@ -237,11 +243,26 @@ class Graph:
         text = "\n    ".join([*lines, f"return [{listed(self.outputs)}]"])
         return define(compile(text, "<dataworkers net>", "exec"), "run", constants)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
+        """Generated code cannot be pickled, and is made again on first use."""
         return {name: value for name, value in vars(self).items() if name != "function"}
 
 
-def last_uses(ops: Sequence[Any], kept: Sequence[str]) -> list[list[str]]:
+class NetStep(Protocol):
+    """Whatever a net runs: a traced op, an added op, or a whole graph."""
+
+    @property
+    def inputs(self) -> tuple[str, ...]: ...
+
+    @property
+    def outputs(self) -> tuple[str, ...]: ...
+
+    @property
+    def run(self) -> Callable[..., Sequence[Any]]:
+        """Takes a value for each input, and gives one for each output."""
+
+
+def last_uses(ops: Sequence[NetStep], kept: Sequence[str]) -> list[list[str]]:
     """For each op, the names that were made by an op, and that nothing after this one needs."""
     made = {name for op in ops for name in op.outputs}.difference(kept)
     last = {name: number for number, op in enumerate(ops) for name in (*op.inputs, *op.outputs)}

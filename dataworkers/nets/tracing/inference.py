@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dataworkers.nets.tracing import functions
-from dataworkers.nets.tracing.functions import Shape
+from dataworkers.nets.tracing.functions import Array, Shape
 from dataworkers.nets.tracing.graph import PROBES, Constant, Graph, Op, Operand, Type
 
 
@@ -21,7 +21,7 @@ def operand_shape(operand: Operand, shapes: Mapping[str, Shape]) -> Shape:
 
 
 def result_shape(op: Op, shapes: Mapping[str, Shape]) -> Shape:
-    """Raises what NumPy would, if the shapes do not fit."""
+    """The shape of an op's result. If its operands' do not fit, this raises what NumPy would."""
     given = [operand_shape(operand, shapes) for operand in op.operands]
     shape = functions.FUNCTIONS[op.function].shape(given, op.options)
     if op.writes_in_place and shape != given[0]:
@@ -30,6 +30,7 @@ def result_shape(op: Op, shapes: Mapping[str, Shape]) -> Shape:
 
 
 def shapes_through(ops: Sequence[Op], inputs: Mapping[str, Shape]) -> dict[str, Shape]:
+    """The shape of every value, given those of the inputs."""
     shapes = dict(inputs)
     for op in ops:
         if op.graph is None:
@@ -46,7 +47,9 @@ def typed(op: Op, types: Mapping[str, Type]) -> Op:
     """`op` with the types of its results."""
     at_probes = [{name: types[name].shapes[n] for name in op.inputs} for n in range(len(PROBES))]
     if op.graph is not None:
-        dtypes = _nested_dtypes(op, op.graph, types, at_probes)
+        for shapes in at_probes:
+            check_call(op, op.graph, types, shapes)
+        dtypes = [op.graph.types[name].dtype for name in op.graph.outputs]
     else:
         dtypes = [_dtype(op, types)][: len(op.outputs)]
     found = [shapes_through([op], shapes) for shapes in at_probes]
@@ -77,7 +80,7 @@ def _dtype(op: Op, types: Mapping[str, Type]) -> np.dtype[Any]:
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         result = samples[0] if function.keeps_dtype or in_place else op.apply(samples)[0]
         if in_place:
-            op.apply(samples)  # to see whether NumPy allows that cast
+            op.apply(samples)  # NumPy raises if it does not allow the cast into `out`.
     dtype: np.dtype[Any] = np.asarray(result).dtype
     if dtype.str not in functions.DTYPES:
         raise ValueError(f"{name} gives {dtype}, and a net holds only bools and numbers")
@@ -89,7 +92,7 @@ def checked_function(op: Op) -> functions.Function:
     return functions.check(op.function, len(op.operands) - op.writes_in_place, op.options)
 
 
-def _sample(operand: Operand, types: Mapping[str, Type]) -> Any:
+def _sample(operand: Operand, types: Mapping[str, Type]) -> Array | Operand:
     """One element of an operand. Before NumPy 2, a scalar's value may decide a dtype."""
     if isinstance(operand, str):
         return np.ones((1,) * types[operand].ndim, types[operand].dtype)
@@ -99,14 +102,6 @@ def _sample(operand: Operand, types: Mapping[str, Type]) -> Any:
     return operand
 
 
-def _nested_dtypes(
-    op: Op, graph: Graph, types: Mapping[str, Type], at_probes: list[dict[str, Shape]]
-) -> list[np.dtype[Any]]:
-    for shapes in at_probes:
-        check_call(op, graph, types, shapes)
-    return [graph.types[name].dtype for name in graph.outputs]
-
-
 def check_call(
     op: Op, graph: Graph, types: Mapping[str, Type], shapes: Mapping[str, Shape]
 ) -> None:
@@ -114,7 +109,7 @@ def check_call(
     check_inputs(graph, dtypes, [operand_shape(operand, shapes) for operand in op.operands])
 
 
-def check_inputs(graph: Graph, dtypes: Sequence[Any], shapes: Sequence[Shape]) -> None:
+def check_inputs(graph: Graph, dtypes: Sequence[np.dtype[Any]], shapes: Sequence[Shape]) -> None:
     rows, first = None, ""
     for (name, kind), dtype, shape in zip(graph.inputs.items(), dtypes, shapes, strict=True):
         axis = next(iter(kind.varying), None)

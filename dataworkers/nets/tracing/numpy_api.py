@@ -20,6 +20,11 @@ Handler = Callable[..., Any]
 
 
 def _handles(*names: str) -> Callable[[Handler], Handler]:
+    """Register a handler for those of `names` that this NumPy has.
+
+    A call with arguments that the handler does not take is refused as unsupported.
+    """
+
     def register(handler: Handler) -> Handler:
         signature = inspect.signature(handler)
 
@@ -36,7 +41,7 @@ def _handles(*names: str) -> Callable[[Handler], Handler]:
     return register
 
 
-def _axes(axis: Any) -> Any:
+def _axes(axis: Any) -> int | tuple[int, ...] | None:
     if isinstance(axis, (tuple, list)):
         return tuple(map(operator.index, axis))
     return None if axis is None else operator.index(axis)
@@ -46,7 +51,7 @@ def _positive(axis: Any, ndim: int) -> list[int]:
     return [range(ndim)[each] for each in np.atleast_1d(axis).tolist()]
 
 
-def _array(value: Any) -> Any:
+def _array(value: object) -> Tracer | functions.Array:
     return value if isinstance(value, Tracer) else np.asarray(value)
 
 
@@ -93,11 +98,9 @@ def _asarray(t: Tracer, a: Any, dtype: Any = None, order: Any = None) -> Any:
 
 @_handles("array")
 def _new_array(t: Tracer, a: Any, dtype: Any = None, *, copy: Any = True, order: str = "K") -> Any:
-    return (
-        a.astype(a.dtype if dtype is None else dtype, order)
-        if copy
-        else _asarray(t, a, dtype, order)
-    )
+    if copy:
+        return a.astype(a.dtype if dtype is None else dtype, order)
+    return _asarray(t, a, dtype, order)
 
 
 @_handles("reshape")
@@ -124,7 +127,7 @@ def _swapaxes(t: Tracer, a: Any, axis1: int, axis2: int) -> Any:
 
 @_handles("moveaxis")
 def _moveaxis(t: Tracer, a: Any, source: Any, destination: Any) -> Any:
-    numbered = np.broadcast_to(0, range(a.ndim))  # whose sizes are its axes' numbers
+    numbered = np.broadcast_to(0, range(a.ndim))  # The size of each axis is its number.
     return a.transpose(np.moveaxis(numbered, source, destination).shape)
 
 

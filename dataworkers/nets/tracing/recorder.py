@@ -1,4 +1,4 @@
-"""Collects the ops of one run of a function, and words its refusals."""
+"""Collects the ops of one run of a function, and reports what cannot be traced."""
 
 from __future__ import annotations
 
@@ -33,12 +33,14 @@ BATCH_AS_CONSTANT = (
 
 
 def is_users(frame: FrameType) -> bool:
+    """Whether the frame runs code other than NumPy's, ours or the standard library's."""
     path = frame.f_code.co_filename
     standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
     return not (standard or path.startswith((*_LIBRARIES, "<frozen", "<__array", "<dataworkers")))
 
 
 def users_line(frame: FrameType | None = None, number: int | None = None) -> str:
+    """The place and text of the innermost line of the user's code that is running."""
     frame = frame or sys._getframe()
     while not is_users(frame) and frame.f_back is not None:
         frame = frame.f_back
@@ -48,25 +50,25 @@ def users_line(frame: FrameType | None = None, number: int | None = None) -> str
 
 class Recorder:
     def __init__(self, rows: int | None) -> None:
-        self.rows = rows  # of the examples
+        self.rows = rows  # The batch size of the examples.
         self.names = UniqueNames()
         self.types: dict[str, Type] = {}
-        self.shapes: dict[str, Shape] = {}  # with the examples
-        self.least_shapes: dict[str, Shape] = {}  # with one row, where that works
+        self.shapes: dict[str, Shape] = {}  # The values' shapes with the examples.
+        self.least_shapes: dict[str, Shape] = {}  # Their shapes with one row, where that works.
         self.ops: list[Op] = []
-        self.lines: list[str] = []
+        self.lines: list[str] = []  # For each op, the user's line that made it.
         self.refusal: TraceError | None = None
         self.open = True
 
     def refuse(self, reason: str, line: str | None = None) -> NoReturn:
-        """It is noted too, as NumPy or the function may swallow the exception."""
+        """Raise `TraceError`, and keep it too, as NumPy or the function may swallow it."""
         error = TraceError(f"cannot trace {line or users_line()}\n  {reason}")
         self.refusal = self.refusal or error
         raise error
 
-    def constant(self, value: Any) -> Operand:
+    def constant(self, value: object) -> Operand:
         if value is None or functions.is_number(value):
-            return value  # type: ignore[no-any-return]
+            return value
         array = np.asarray(value)
         if array.dtype.str not in functions.DTYPES or isinstance(value, np.ma.MaskedArray):
             self.refuse(f"a net holds only arrays of bools and numbers, not {value!r}")
@@ -103,9 +105,8 @@ class Recorder:
                 "batch_axes to dw.trace"
             )
         with contextlib.suppress(LookupError, ValueError):
-            self.least_shapes |= inference.shapes_through(
-                [op], {n: self.least_shapes[n] for n in op.inputs}
-            )
+            least = {name: self.least_shapes[name] for name in op.inputs}
+            self.least_shapes |= inference.shapes_through([op], least)
         op = inference.typed(op, self.types)
         self.types.update(zip(names, op.types, strict=True))
         self.ops.append(op)

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 from dataworkers.nets.tracing import structures
-from dataworkers.nets.tracing.graph import Constant, Graph, Op, Operand
+from dataworkers.nets.tracing.graph import Constant, Graph, NetStep, Op, Operand
 from dataworkers.nets.tracing.inference import typed
+
+
+class OpaqueOp(NetStep, Protocol):
+    """An op that was not traced. Two of them do the same if their actions are equal."""
+
+    @property
+    def action(self) -> object: ...
 
 
 class UniqueNames:
@@ -28,6 +35,7 @@ class UniqueNames:
 
 
 def renamed(op: Op, names: Mapping[str, Any]) -> Op:
+    """`op` with other names. An input may also be replaced by a constant."""
     return replace(
         op,
         operands=tuple(names.get(o, o) if isinstance(o, str) else o for o in op.operands),
@@ -38,7 +46,7 @@ def renamed(op: Op, names: Mapping[str, Any]) -> Op:
 def spliced(
     graph: Graph, operands: Sequence[Operand], outputs: Sequence[str], names: UniqueNames
 ) -> Iterator[Op]:
-    """The ops of a call of `graph`. An output may have the name of an operand."""
+    """The ops that do what a call of `graph` does. An output may have the name of an operand."""
     graph = inlined(graph)
     own: dict[str, Any] = {}
     for name, operand in zip(graph.inputs, operands, strict=True):
@@ -73,7 +81,7 @@ def retyped(graph: Graph) -> Graph:
     return replace(graph, ops=tuple(ops))
 
 
-def is_pure(op: Any) -> bool:
+def is_pure(op: Op | OpaqueOp) -> TypeGuard[Op]:
     """Whether it only computes its outputs, so that it may be moved or left out."""
     if not isinstance(op, Op):
         return False
@@ -95,13 +103,19 @@ def depth_first(ops: Sequence[Op], outputs: Sequence[str]) -> list[Op]:
     return list(done)
 
 
-def canonical(inputs: Iterable[str], ops: Sequence[Any], outputs: Sequence[str]) -> list[Any]:
-    """Numbers in place of names. The order of the ops counts only if some have side effects."""
+def canonical(
+    inputs: Iterable[str], ops: Sequence[Op | OpaqueOp], outputs: Sequence[str]
+) -> list[object]:
+    """The ops with numbers in place of names, so that `==` can compare two nets.
+
+    The order of the ops counts only if some have side effects.
+    """
     made = [name for op in ops for name in op.outputs]
-    if all(map(is_pure, ops)) and len(set(made)) == len(made):
-        ops = depth_first(ops, outputs)
-    numbers: dict[str, Any] = {name: ("input", n) for n, name in enumerate(inputs)}
-    form: list[Any] = []
+    pure = list(filter(is_pure, ops))
+    if len(pure) == len(ops) and len(set(made)) == len(made):
+        ops = depth_first(pure, outputs)
+    numbers: dict[str, object] = {name: ("input", n) for n, name in enumerate(inputs)}
+    form: list[object] = []
     for op in ops:
         if not isinstance(op, Op):
             form.append((op.action, [numbers[name] for name in op.inputs], len(op.outputs)))
@@ -119,9 +133,9 @@ def canonical(inputs: Iterable[str], ops: Sequence[Any], outputs: Sequence[str])
     return [*form, [numbers[name] for name in outputs]]
 
 
-def signature(graph: Graph) -> list[Any]:
+def signature(graph: Graph) -> list[object]:
     return [list(graph.inputs.values()), *map(structures.describe, (graph.takes, graph.gives))]
 
 
-def canonical_graph(graph: Graph) -> list[Any]:
+def canonical_graph(graph: Graph) -> list[object]:
     return [signature(graph), canonical(graph.inputs, graph.ops, graph.outputs)]

@@ -21,19 +21,21 @@ def form(structure: Structure) -> str:
     return "dict" if issubclass(kind, Mapping) else "record"
 
 
-def describe(structure: Structure) -> Any:
+def describe(structure: Structure) -> list[object] | None:
+    """The nest in a form that JSON can hold. `rebuild` is the inverse."""
     if structure.kind is None:
         return None
     return [form(structure), list(structure.keys), [describe(c) for c in structure.children]]
 
 
 @functools.cache
-def record(keys: tuple[str, ...]) -> Any:
+def record(keys: tuple[str, ...]) -> type:
+    """A named tuple class whose instances can be pickled, though no module holds it."""
     base = collections.namedtuple("Record", keys)  # type: ignore[misc]
     return type("Record", (base,), {"__reduce__": lambda self: (_filled_record, (keys, (*self,)))})
 
 
-def _filled_record(keys: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+def _filled_record(keys: tuple[str, ...], values: tuple[object, ...]) -> object:
     return record(keys)(*values)
 
 
@@ -50,6 +52,7 @@ def rebuild(description: Any) -> Structure:
 
 
 def flatten(structure: Structure, value: Any, where: str) -> list[Any]:
+    """The fields of `value`, whose classes need not be the ones that were traced."""
     if structure.kind is None:
         return [value]
     keys, shape = structure.keys, form(structure)

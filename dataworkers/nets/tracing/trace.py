@@ -12,13 +12,14 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.errors import TraceError
 from dataworkers.nets.tracing import functions, rewriting
+from dataworkers.nets.tracing.functions import Array
 from dataworkers.nets.tracing.graph import Graph, Type
 from dataworkers.nets.tracing.recorder import Recorder
 from dataworkers.nets.tracing.tracer import Tracer
 from dataworkers.nets.tracing.watch import RANDOM, Detail, Watch
 
 
-def trace_graph(fn: Callable[..., Any], examples: tuple[Any, ...], batch_axes: Any) -> Graph:
+def trace_graph(fn: Callable[..., Any], examples: tuple[Any, ...], batch_axes: object) -> Graph:
     """The function runs twice on tracers and once on copies of the examples, and all must agree."""
     takes = nest.structure_of(examples)
     names = _input_names(fn, takes)
@@ -69,12 +70,12 @@ def _equal(one: Any, other: Any) -> bool:
     return one.dtype == other.dtype and np.array_equal(one, other, one.dtype.kind in "fc")
 
 
-def _definition(fn: Any) -> str:
+def _definition(fn: Callable[..., Any]) -> str:
     code = getattr(fn, "__code__", None)
     return f"{code.co_filename}, line {code.co_firstlineno}: {fn.__name__}" if code else repr(fn)
 
 
-def _input_names(fn: Any, takes: nest.Structure) -> list[str]:
+def _input_names(fn: Callable[..., Any], takes: nest.Structure) -> list[str]:
     try:
         parameters = list(inspect.signature(fn).parameters)
     except (TypeError, ValueError):
@@ -84,14 +85,14 @@ def _input_names(fn: Any, takes: nest.Structure) -> list[str]:
     return [names.fresh(_name(stems[path[0]], path[1:])) for path in takes.paths()]
 
 
-def _name(stem: str, path: Sequence[Any]) -> str:
+def _name(stem: str, path: Sequence[object]) -> str:
     """A field of a dict or record goes by its key, as in the queue op."""
     if path and isinstance(path[0], str) and path[0]:
-        stem, *path = path
+        return "_".join(map(str, path))
     return "_".join(map(str, (stem, *path)))
 
 
-def _example(name: str, value: Any) -> Any:
+def _example(name: str, value: Any) -> Array:
     is_array = functions.is_plain_array(value)
     if not is_array or value.dtype.str not in functions.DTYPES:
         found = getattr(value, "dtype", "") if is_array else type(value).__name__
@@ -102,10 +103,10 @@ def _example(name: str, value: Any) -> Any:
     return np.asarray(value)
 
 
-def _batch_axes(given: Any, names: list[str], arrays: list[Any]) -> list[int | None]:
+def _batch_axes(given: Any, names: list[str], arrays: list[Array]) -> list[int | None]:
     if not arrays:
         raise TraceError("dw.trace needs an example array for each of the function's arguments")
-    if type(given) is int:  # for every input that has as many rows there as the first
+    if type(given) is int:  # It applies to each input with as many rows there as the first.
         sizes = [
             array.shape[given] if -array.ndim <= given < array.ndim else None for array in arrays
         ]
@@ -132,14 +133,13 @@ def _batch_axes(given: Any, names: list[str], arrays: list[Any]) -> list[int | N
 def _record(
     fn: Callable[..., Any],
     takes: nest.Structure,
-    arrays: dict[str, Any],
+    arrays: dict[str, Array],
     axes: list[int | None],
     detail: Detail,
 ) -> tuple[Graph, Recorder, Watch]:
-    sizes = [
-        a.shape[axis] for a, axis in zip(arrays.values(), axes, strict=True) if axis is not None
-    ]
-    recorder = Recorder(sizes[0] if sizes else None)
+    """Run the function once on tracers."""
+    pairs = zip(arrays.values(), axes, strict=True)
+    recorder = Recorder(next((a.shape[axis] for a, axis in pairs if axis is not None), None))
     for (name, array), axis in zip(arrays.items(), axes, strict=True):
         recorder.names.fresh(name)
         recorder.types[name] = Type.of(array.dtype, array.shape, axis)
@@ -161,10 +161,10 @@ def _record(
     if recorder.refusal is not None:
         raise recorder.refusal
 
-    better: dict[str, str] = {}
+    new_names: dict[str, str] = {}  # The outputs are named after their places in the result.
     for name, path in zip(outputs, gives.paths(), strict=True):
-        if name not in arrays and name not in better:
-            better[name] = recorder.names.fresh(_name("output", path))
+        if name not in arrays and name not in new_names:
+            new_names[name] = recorder.names.fresh(_name("output", path))
     ops = recorder.ops
     if all(map(rewriting.is_pure, ops)):
         needed = set(rewriting.depth_first(ops, outputs))
@@ -173,17 +173,19 @@ def _record(
     graph = Graph(
         name,
         {name: recorder.types[name] for name in arrays},
-        tuple(rewriting.renamed(op, better) for op in ops),
-        tuple(better.get(name, name) for name in outputs),
+        tuple(rewriting.renamed(op, new_names) for op in ops),
+        tuple(new_names.get(name, name) for name in outputs),
         takes,
         gives,
     )
     return graph, recorder, watch
 
 
-def _output(field: Any, tracer: Tracer, fn: Any) -> str:
+def _output(field: Any, tracer: Tracer, fn: Callable[..., Any]) -> str:
     if isinstance(field, (np.ndarray, np.generic)):
-        field = tracer.record("astype", field, dtype=field.dtype, order="K")  # a fresh copy
+        field = tracer.record(
+            "astype", field, dtype=field.dtype, order="K"
+        )  # Each call gets a new copy.
     if not isinstance(field, Tracer):
         tracer.recorder.refuse(
             f"it returned a {type(field).__name__}; return arrays, or a nest of them",

@@ -14,7 +14,8 @@ from dataworkers.nets.tracing import functions
 from dataworkers.nets.tracing.graph import Graph, Operand, Type
 from dataworkers.nets.tracing.recorder import BATCH_AS_CONSTANT, Recorder
 
-HANDLERS: dict[Any, Callable[..., Any]] = {}  # by NumPy function; numpy_api fills it
+# What to do in place of each NumPy function. numpy_api.py fills it in.
+HANDLERS: dict[object, Callable[..., Any]] = {}
 
 
 class Size:
@@ -26,12 +27,12 @@ class Size:
         self._recorder = recorder
         self.sizes = tuple(sizes)
 
-    def __mul__(self, other: Any) -> Size:
+    def __mul__(self, other: object) -> Size:
         if not isinstance(other, (int, np.integer)):
             self._refuse()
         return Size(self._recorder, [size * int(other) for size in self.sizes])
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         self._recorder.refuse(BATCH_AS_CONSTANT)
 
     def __eq__(self, other: object) -> bool:
@@ -56,14 +57,17 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
 
     # Recording
 
-    def operand(self, value: Any) -> Operand:
+    def operand(self, value: object) -> Operand:
         if isinstance(value, Tracer):
             if value.recorder is not self.recorder:
                 self.recorder.refuse("this array belongs to another trace; pass it as an argument")
             return value.name
         return self.recorder.constant(value)
 
-    def record(self, function: str, *operands: Any, out: Any = None, **options: Any) -> Any:
+    def record(
+        self, function: str, *operands: object, out: object = None, **options: Any
+    ) -> Tracer:
+        """Add an op, and return the tracer of its result, which is `out` if that is given."""
         if "dtype" in options:
             dtype = options.pop("dtype")
             options |= {} if dtype is None else {"dtype": np.dtype(dtype).str}
@@ -82,7 +86,7 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
         names = self.recorder.add("net", operands, {}, len(graph.outputs), graph)
         return [Tracer(self.recorder, name) for name in names]
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Tracer:
         name = ufunc.__name__
         (out,) = options.pop("out", (None,))[:1]
         known = functions.UFUNCS.get(name) is ufunc or name == "clip"
@@ -90,7 +94,9 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
             self.unsupported(name if method == "__call__" else f"{name}.{method}")
         return self.record(name, *inputs, out=out, **options)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., Any], types: object, args: Any, kwargs: Any
+    ) -> Any:
         if function not in HANDLERS:
             self.unsupported(function.__name__)
         return HANDLERS[function](self, *args, **kwargs)
@@ -101,7 +107,7 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
             "those, or do it before or after the net"
         )
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         """Methods that are also functions of NumPy, with the same arguments."""
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
@@ -127,19 +133,19 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
         return self.type.ndim
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[int | Size, ...]:
         return tuple(map(self._size, zip(*self._shapes, strict=True)))
 
     @property
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
-        """With a batch of one too, where a slice such as [:32] shows that its size varies."""
+        """Its shapes at the probes and with one row. Only that shows that `x[:32]` varies."""
         return (*self.type.shapes, self.recorder.least_shapes.get(self.name, self.type.shapes[0]))
 
     @property
-    def size(self) -> Any:
+    def size(self) -> int | Size:
         return self._size([math.prod(shape) for shape in self._shapes])
 
-    def _size(self, sizes: Sequence[int]) -> Any:
+    def _size(self, sizes: Sequence[int]) -> int | Size:
         return sizes[0] if len(set(sizes)) == 1 else Size(self.recorder, sizes)
 
     def __len__(self) -> int:
@@ -147,13 +153,13 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
             raise TypeError("len() of an array with no dimensions")
         return operator.index(self.shape[0])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Tracer]:
         return (self[row] for row in range(len(self)))
 
     def __repr__(self) -> str:
         return f"<traced {self.type}>"
 
-    def _refuse_data(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse_data(self, *_: object, **__: object) -> NoReturn:
         self.recorder.refuse(
             "this needs an array's values, which a trace does not have. Use np.where for a branch, "
             "np.take for a lookup, and astype for a cast"
@@ -165,43 +171,40 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
     # Methods and operators that have no function of the same form
 
     @property
-    def T(self) -> Any:
+    def T(self) -> Tracer:
         return self.transpose()
 
     @property
-    def real(self) -> Any:
+    def real(self) -> Tracer:
         return self.record("real", self)
 
     @property
-    def imag(self) -> Any:
+    def imag(self) -> Tracer:
         return self.record("imag", self)
 
     def astype(
         self, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
-    ) -> Any:
-        np.zeros(0, self.dtype).astype(dtype, casting=casting)
+    ) -> Tracer:
+        np.zeros(0, self.dtype).astype(dtype, casting=casting)  # It raises if `casting` forbids it.
         if not copy and order == "K" and np.dtype(dtype) == self.dtype:
             return self
         return self.record("astype", self, dtype=np.dtype(dtype), order=order)
 
-    def copy(self, order: str = "C") -> Any:
+    def copy(self, order: str = "C") -> Tracer:
         return self.astype(self.dtype, order)
 
-    def flatten(self) -> Any:
+    def flatten(self) -> Tracer:
         return self.copy().reshape(-1)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: Any) -> Tracer:
         given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes
         given = given or range(self.ndim)[::-1]
         return self.record("transpose", self, axes=tuple(range(self.ndim)[axis] for axis in given))
 
-    def reshape(self, *shape: Any) -> Any:
+    def reshape(self, *shape: Any) -> Tracer:
         """The size that depends on the batch size is recorded as -1."""
-        sizes = (
-            shape[0]
-            if len(shape) == 1 and isinstance(shape[0], (tuple, list, np.ndarray))
-            else shape
-        )
+        in_one_argument = len(shape) == 1 and isinstance(shape[0], (tuple, list, np.ndarray))
+        sizes = shape[0] if in_one_argument else shape
         fixed = tuple(-1 if isinstance(size, Size) else operator.index(size) for size in sizes)
         symbolic = any(isinstance(size, Size) for size in sizes)
         if symbolic:
@@ -217,17 +220,17 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
         result = self.record("reshape", self, shape=fixed)
         before, after = self.type.varying, result.type.varying
         if before and after and not symbolic:
-            # Such as reshape(64, -1), which would go on working for other batches, but wrongly.
+            # A call such as reshape(64, -1) would still run on other batch sizes, but mix rows.
             outer = math.prod(self.type.shapes[0][: before[0]])
             one_row = self.recorder.rows == 1 and after[0] > before[0]
             if one_row or math.prod(fixed[: after[0]]) > outer:
                 self.recorder.refuse(BATCH_AS_CONSTANT)
         return result
 
-    def _index(self, given: Any) -> tuple[Any, ...]:
-        def entry(key: Any) -> Any:
+    def _index(self, given: Any) -> functions.Index:
+        def entry(key: Any) -> functions.IndexEntry:
             if key is None or key is ...:
-                return key and "..."
+                return None if key is None else "..."
             if isinstance(key, slice):
                 ends = (key.start, key.stop, key.step)
                 return ("slice", *(end if end is None else operator.index(end) for end in ends))
@@ -245,31 +248,29 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
         except ValueError as error:
             self.recorder.refuse(str(error))
         for axis, key in enumerate(functions.by_axis(index, self.ndim)):
-            sliced = axis in self.type.varying and type(key) is tuple and key[0] == "slice"
-            if sliced and key[2] == self.recorder.rows and not key[1]:
-                self.recorder.refuse(BATCH_AS_CONSTANT)
+            if axis in self.type.varying and type(key) is tuple and key[0] == "slice":
+                _, start, stop, _ = key
+                if not start and stop == self.recorder.rows:
+                    self.recorder.refuse(BATCH_AS_CONSTANT)
         return index
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> Tracer:
         return self.record("getitem", self, index=self._index(index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.record("setitem", value, out=self, index=self._index(index))
 
-    def __pow__(self, other: Any) -> Any:
-        # What the operator does in every NumPy, in a form that can write into a given buffer.
-        if (
-            self.ndim
-            and self.dtype.kind == "f"
-            and (type(other), other) in ((int, 2), (float, 0.5))
-        ):
+    def __pow__(self, other: Any) -> Tracer:
+        # Every NumPy uses these ufuncs here, and unlike `**` they can write into a given buffer.
+        has_ufunc = self.ndim and self.dtype.kind == "f"
+        if has_ufunc and (type(other), other) in ((int, 2), (float, 0.5)):
             return self.record("square" if other == 2 else "sqrt", self)
         return self.record("pow", self, other)
 
-    def __rpow__(self, other: Any) -> Any:
+    def __rpow__(self, other: Any) -> Tracer:
         return self.record("pow", other, self)
 
-    def __ipow__(self, other: Any) -> Any:
+    def __ipow__(self, other: Any) -> Tracer:
         result = self**other
         return self.record("positive", result, out=self) if self.ndim else result
 

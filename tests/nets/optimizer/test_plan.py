@@ -11,6 +11,7 @@ from dataworkers.nets.optimizer.plan import make_plan
 from dataworkers.nets.optimizer.tiles import Segment
 from dataworkers.nets.optimizer.verify import verify
 from dataworkers.nets.tracing.graph import Constant
+from dataworkers.nets.tracing.trace import trace_graph
 
 X = np.random.default_rng(0).random((64, 8), np.float32)
 
@@ -95,28 +96,30 @@ def overlapping(x):
 
 @pytest.mark.parametrize("fault", ["sharing", "order", "tiles", "size", "output"])
 def test_the_verifier_rejects_a_wrong_plan(fault):
-    plan = make_plan(trace(overlapping, X)._graph, [X])
+    plan = make_plan(trace_graph(overlapping, (X,), 0), [X])
     verify(plan)
-    homes = plan.homes
+    allocations = plan.allocations
     if fault == "sharing":
-        homes["multiply"].offset = homes["add"].offset
+        allocations["multiply"].offset = allocations["add"].offset
     elif fault == "order":
         plan.ops.insert(1, plan.ops.pop([bool(op.outputs) for op in plan.ops].index(False)))
     elif fault == "tiles":
-        plan = dataclasses.replace(plan, runs=[Segment(0, len(plan.ops), 8)])
+        plan = dataclasses.replace(plan, segments=[Segment(0, len(plan.ops), 8)])
     elif fault == "size":
-        homes["add"].life = homes["add"].life._replace(nbytes=10**6)
+        allocations["add"].lifetime = allocations["add"].lifetime._replace(nbytes=10**6)
     else:
-        homes["output"].offset = plan.scratch_bytes
+        allocations["output"].offset = plan.scratch_bytes
         plan = dataclasses.replace(plan, scratch_bytes=10**6)
     with pytest.raises(RuntimeError, match="memory plan"):
         verify(plan)
 
 
-def test_many_small_batch_sizes_do_not_pile_up_plans():
+def test_many_small_batch_sizes_do_not_pile_up_plans(monkeypatch):
+    plans = []
+    monkeypatch.setattr("dataworkers.nets.optimizer.program.verify", plans.append)
     net = trace(lambda x: (x - X[0]) * 2, X).optimize()
     assert all(np.array_equal(net(X[:n]), (X[:n] - X[0]) * 2) for n in range(64))
-    assert len(net._traced._program._written) == 32
+    assert len(plans) == 32
 
 
 def test_a_constant_keeps_its_order_and_a_repeated_one_runs_along_the_rows():

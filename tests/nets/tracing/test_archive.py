@@ -43,7 +43,7 @@ def members_of(content):
 def zipped(members, reseal=False, compression=zipfile.ZIP_STORED):
     if reseal:
         rest = {name: content for name, content in members.items() if name != "manifest.json"}
-        manifest = json.dumps({"format": 1, "sha256": archive._digest(rest)})
+        manifest = json.dumps({"format": 1, "sha256": archive.digest(rest)})
         members = {**members, "manifest.json": manifest}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", compression) as opened:

@@ -14,41 +14,47 @@ import numpy as np
 
 from dataworkers.assembly.strides import byte_span
 from dataworkers.nets.tracing import functions
+from dataworkers.nets.tracing.functions import Array, Shape
 from dataworkers.nets.tracing.graph import Graph, last_uses
 from dataworkers.nets.tracing.inference import shapes_through
 
 
 class Fact(NamedTuple):
-    shape: tuple[int, ...]
+    """How NumPy stores one value of a graph."""
+
+    shape: Shape
     dtype: np.dtype[Any]
-    axes: tuple[int, ...]  # from the outermost in memory
+    axes: tuple[int, ...]  # Their order in memory, from the outermost.
     contiguous: bool
-    root: str  # the value whose memory it is in
+    root: str  # The value that this one is a view of, or else its own name.
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def is_like(self, other: Fact) -> bool:
+        """Whether an array that was made for one of the two can hold the other."""
+        return (self.shape, self.dtype, self.axes) == (other.shape, other.dtype, other.axes)
+
 
 Facts = dict[str, Fact]
 
 
-def rehearse(graph: Graph, arrays: Sequence[Any]) -> Facts:
-    shapes = shapes_through(
-        graph.ops, {n: a.shape for n, a in zip(graph.inputs, arrays, strict=True)}
-    )
+def find_facts(graph: Graph, arrays: Sequence[Array]) -> Facts:
+    input_shapes = {name: array.shape for name, array in zip(graph.inputs, arrays, strict=True)}
+    shapes = shapes_through(graph.ops, input_shapes)
     kinds = graph.inputs.values()
-    few = [a[:2] if kind.varying else a for a, kind in zip(arrays, kinds, strict=True)]
+    two_rows = [a[:2] if kind.varying else a for a, kind in zip(arrays, kinds, strict=True)]
     if _keeps_rows_first(graph):
-        with contextlib.suppress(IndexError):  # it takes rows that these lack
-            facts = _observe(graph, few, shapes)
+        with contextlib.suppress(IndexError):  # The graph may ask for a later row.
+            facts = _observe(graph, two_rows, shapes)
             if all(facts[name].axes[0] == 0 for name, kind in graph.types.items() if kind.varying):
                 return facts
     return _observe(graph, arrays, shapes)
 
 
 def _keeps_rows_first(graph: Graph) -> bool:
-    """Only then, and if they are outermost in memory, do two rows show what any number would."""
+    """Whether the batch is whole and on axis 0 throughout, so that two rows can stand for all."""
     types = graph.types
     return all(kind.batch_major for kind in types.values() if kind.varying) and all(
         functions.by_axis(op.options["index"], types[name].ndim)[0] == functions.WHOLE
@@ -58,9 +64,9 @@ def _keeps_rows_first(graph: Graph) -> bool:
     )
 
 
-def _observe(graph: Graph, arrays: Sequence[Any], shapes: dict[str, tuple[int, ...]]) -> Facts:
-    if graph.has_writes:  # it may write into its inputs
-        arrays = list(map(_double, arrays))
+def _observe(graph: Graph, arrays: Sequence[Array], shapes: dict[str, Shape]) -> Facts:
+    if graph.has_writes:  # The user's inputs must not be changed by this extra run.
+        arrays = list(map(_copy_with_strides, arrays))
     values = dict(zip(graph.inputs, arrays, strict=True))
     facts = {name: _fact(array, shapes[name], name) for name, array in values.items()}
     with np.errstate(all="ignore"):
@@ -74,16 +80,15 @@ def _observe(graph: Graph, arrays: Sequence[Any], shapes: dict[str, tuple[int, .
     return facts
 
 
-def _fact(array: Any, shape: tuple[int, ...], root: str) -> Fact:
+def _fact(array: Array, shape: Shape, root: str) -> Fact:
     contiguous = array.flags.c_contiguous
-    axes = sorted(
-        range(array.ndim), key=lambda axis: 0 if contiguous else -abs(array.strides[axis])
-    )
+    axes = list(range(array.ndim))
+    if not contiguous:
+        axes.sort(key=lambda axis: -abs(array.strides[axis]))
     return Fact(shape, array.dtype, tuple(axes), contiguous, root)
 
 
-def _double(array: Any) -> Any:
-    """A copy with the same strides."""
+def _copy_with_strides(array: Array) -> Array:
     if not array.size:
         return array.copy()
     size, start = byte_span(array)
