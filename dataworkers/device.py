@@ -7,10 +7,12 @@ import importlib
 import logging
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import with_new_members
@@ -20,7 +22,11 @@ from dataworkers.errors import BatchError
 log = logging.getLogger("dataworkers")
 
 
-def extra(module: str, needed_by: str) -> Any:
+FieldPath = tuple[Hashable, ...]  # The keys that lead to a field in a batch.
+
+
+def extra(module: str, needed_by: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -31,11 +37,13 @@ def extra(module: str, needed_by: str) -> Any:
 
 
 class Mover:
+    """Moves batches to a device, in two steps: `move` on a worker, and then `hand_over`."""
+
     def move(self, batch: Any) -> Any:
-        """Runs on a worker of the loader's own process. Other fields than numbers stay behind."""
+        """Runs on a worker of the loader's own process. Only fields of numbers are moved."""
         return self._move(batch, ())
 
-    def _move(self, value: Any, path: tuple[Any, ...]) -> Any:
+    def _move(self, value: Any, path: FieldPath) -> Any:
         if self._takes(value):
             return self._move_field(value, path)
         if (inside := nest.members(value)) is None:
@@ -48,7 +56,7 @@ class Mover:
             return value.dtype.kind in "biufc"
         return nest.is_tensor(value)
 
-    def _move_field(self, field: Any, path: tuple[Any, ...]) -> Any:
+    def _move_field(self, field: Any, path: FieldPath) -> Any:
         raise NotImplementedError
 
     def hand_over(self, batch: Any) -> Any:
@@ -76,8 +84,8 @@ class OnConsumer(Mover):
         return self._mover.move(batch)
 
 
-def _adoptable(field: Any) -> Any:
-    """The same array, unless it came from user code in a form that frameworks cannot take."""
+def _plain_array(field: Any) -> NDArray[Any]:
+    """The same array if it is native, contiguous, writeable and aligned, and else such a copy."""
     dtype = field.dtype if field.dtype.isnative else field.dtype.newbyteorder("=")
     return np.require(np.asarray(field), dtype, ["C", "W", "A"])
 
@@ -92,9 +100,9 @@ class ToTorch(Mover):
         moves_itself = callable(getattr(value, "to", None)) and not isinstance(value, Mapping)
         return moves_itself or super()._takes(value)
 
-    def _move_field(self, field: Any, path: tuple[Any, ...]) -> Any:
+    def _move_field(self, field: Any, path: FieldPath) -> Any:
         is_array = isinstance(field, (np.ndarray, np.generic))
-        return self._copy(self._torch.from_numpy(_adoptable(field)) if is_array else field)
+        return self._copy(self._torch.from_numpy(_plain_array(field)) if is_array else field)
 
     def _copy(self, tensor: Any) -> Any:
         return tensor.to(self._device)
@@ -102,7 +110,7 @@ class ToTorch(Mover):
 
 @functools.cache
 def _copying_stream(device: Any) -> Any:
-    """One for all loaders: torch deals out 32 in turn, so a later one could be the model's."""
+    """All loaders share one stream. torch reuses 32 in turn, so a new one could be the model's."""
     return sys.modules["torch"].cuda.Stream(device)
 
 
@@ -124,11 +132,14 @@ class ToCuda(ToTorch):
 
     def move(self, batch: Any) -> Any:
         moved = super().move(batch)
-        self._stream.record_event().synchronize()  # so that any stream may read it
+        self._stream.record_event().synchronize()  # After this, any stream may read the batch.
         return moved
 
     def hand_over(self, batch: Any) -> Any:
-        """Or a freed batch could be overwritten while the consumer's kernels are still queued."""
+        """Tell torch that the consumer's stream uses the batch.
+
+        Otherwise a freed batch could be overwritten while the consumer's kernels are still queued.
+        """
         stream = self._torch.cuda.current_stream(self._device)
         for field in nest.structure_of(batch).fields(batch):
             if nest.is_tensor(field) and field.is_cuda and is_dense(field):
@@ -140,23 +151,23 @@ class ToJax(Mover):
     def __init__(self, device: Any) -> None:
         self._jax = sys.modules["jax"]
         self._device = device
-        # Asked here, as jax.enable_x64 holds only on the thread that entered it.
-        self._wide = bool(self._jax.config.jax_enable_x64)
+        # This is read now, because jax.enable_x64 holds only on the thread that entered it.
+        self._x64 = bool(self._jax.config.jax_enable_x64)
         self._warned = False
 
     def _takes(self, value: Any) -> bool:
         extended = isinstance(value, np.ndarray) and value.dtype.type.__module__ == "ml_dtypes"
         return extended or super()._takes(value)
 
-    def _move_field(self, field: Any, path: tuple[Any, ...]) -> Any:
+    def _move_field(self, field: Any, path: FieldPath) -> Any:
         if nest.is_tensor(field) and str(field.dtype) == "torch.bfloat16":
             field = field.view(sys.modules["torch"].int16).numpy().view(self._jax.numpy.bfloat16)
-        array = _adoptable(field.numpy(force=True) if nest.is_tensor(field) else field)
-        with self._jax.enable_x64(self._wide):
+        array = _plain_array(field.numpy(force=True) if nest.is_tensor(field) else field)
+        with self._jax.enable_x64(self._x64):
             self._check_narrowing(array, self._jax.dtypes.canonicalize_dtype(array.dtype), path)
             return self._put(array, path).block_until_ready()
 
-    def _put(self, array: Any, path: tuple[Any, ...]) -> Any:
+    def _put(self, array: NDArray[Any], path: FieldPath) -> Any:
         return self._jax.device_put(array, self._device)
 
     def check_rows(self, batch_size: int, last_rows: int | None, axis: int | None) -> None:
@@ -176,7 +187,7 @@ class ToJax(Mover):
                 f"devices; {fix}"
             )
 
-    def _check_narrowing(self, array: Any, dtype: Any, path: tuple[Any, ...]) -> None:
+    def _check_narrowing(self, array: NDArray[Any], dtype: np.dtype[Any], path: FieldPath) -> None:
         if dtype == array.dtype:
             return
         name, fix = nest.name_field(path), "cast it yourself, or turn on jax_enable_x64"
@@ -195,7 +206,7 @@ class ToJaxProcesses(ToJax):
         super().__init__(sharding)
         self._world_size = world_size
 
-    def _put(self, array: Any, path: tuple[Any, ...]) -> Any:
+    def _put(self, array: NDArray[Any], path: FieldPath) -> Any:
         whole = self._jax.make_array_from_process_local_data(self._device, array)
         if whole.size != array.size * self._world_size:
             raise BatchError(
@@ -233,9 +244,9 @@ def mover_for(device: Any, world_size: int) -> Mover | None:
             f"sharding, or None, not {device!r}"
         )
     try:
-        found = torch.empty(0, device=device).device  # with the index of this thread's current one
+        found = torch.empty(0, device=device).device  # This adds the current device's index.
     except Exception as error:
         raise ValueError(f"torch cannot use device={device!r} here: {error}") from error
-    if found.type == "mps":  # torch encodes all of its work in one buffer, without a lock
+    if found.type == "mps":  # torch encodes all of its work in one buffer, without a lock.
         return OnConsumer(ToTorch(found))
     return ToCuda(found) if found.type == "cuda" else ToTorch(found)

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from dataworkers.device import extra
-from dataworkers.loader import Loader
+from dataworkers.loader import Info, Loader
 
 __all__ = ["Dataset"]
 
@@ -21,9 +21,9 @@ keras = extra("keras", "dataworkers.keras")
 class PlaceInFit:
     """Where a `fit` stands with a dataset as it begins to train or validate on it."""
 
-    passes: int  # those before this one, counted from epoch 0 even if the fit began later
-    first: bool  # whether this call of `fit` has yet to use the dataset
-    resumed: bool  # whether it began after epoch 0
+    passes: int  # The passes before this one, counted from epoch 0 even if the fit began later.
+    first: bool  # Whether this call of `fit` has yet to use the dataset.
+    resumed: bool  # Whether the fit began after epoch 0.
     training: bool
 
 
@@ -47,7 +47,7 @@ def place_in_fit(dataset: Dataset) -> PlaceInFit | None:
 
     def passes_before(epoch: int) -> int:
         passes = 0
-        if fit["x"] is dataset:  # with steps_per_epoch, a pass lasts for several epochs
+        if fit["x"] is dataset:  # With steps_per_epoch, a pass lasts for several epochs.
             epochs_per_pass = math.ceil(len(dataset) / (fit["steps_per_epoch"] or len(dataset)))
             passes += math.ceil(epoch / epochs_per_pass)
         if fit.get("val_x") is dataset:
@@ -58,11 +58,11 @@ def place_in_fit(dataset: Dataset) -> PlaceInFit | None:
                 passes += len({number for number in frequency if 0 < number <= epoch})
         return passes
 
-    epoch, initial = fit["epoch"], fit["initial_epoch"]  # BackupAndRestore has set that by now
+    epoch, initial = fit["epoch"], fit["initial_epoch"]  # BackupAndRestore has set that by now.
     if training:
         return PlaceInFit(passes_before(epoch), epoch == initial, initial > 0, training)
     if fit["x"] is dataset:
-        return None  # its training passes already place it
+        return None  # The training passes over the same dataset have already set its epoch.
     passes = passes_before(epoch)
     return PlaceInFit(passes, passes == passes_before(initial), initial > 0, training)
 
@@ -76,13 +76,13 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
 
     def __init__(self, loader: Loader) -> None:
         super().__init__()
-        len(loader)
+        len(loader)  # A loader with no length raises here, rather than inside Keras.
         self._loader = loader
-        self._batches: Iterator[Any] = iter(())
-        self._expected = 0
-        self._epochs: dict[int, int] = {}  # the loader's epoch for each pass of the latest fit
-        self._left_at: int | None = None  # the loader's epoch after this dataset's last pass
-        self._found_at = 0  # the loader's epoch when something else last moved it
+        self._batches: Iterator[tuple[Any, Info]] = iter(())
+        self._next_step = 0
+        self._epochs: dict[int, int] = {}  # The loader's epoch for each pass of the latest fit.
+        self._left_at: int | None = None  # The loader's epoch after this dataset's last pass.
+        self._found_at = 0  # The loader's epoch when something else last moved it.
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -95,7 +95,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
             self._loader.set_epoch(self._resumed_epoch(place))
             self._epochs[place.passes] = self._loader.epoch
         elif place.first:
-            self._epochs.clear()  # a plain fit goes on to new orders
+            self._epochs.clear()  # A fit from epoch 0 goes on to new orders.
         self._epochs.setdefault(place.passes, self._loader.epoch)
 
     def _resumed_epoch(self, place: PlaceInFit) -> int:
@@ -111,7 +111,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
             estimate = max(0, self._epochs[nearest] + place.passes - nearest)
             return max(epoch, estimate) if place.passes > max(self._epochs) else estimate
         if (epoch if moved_by_user else self._found_at) >= place.passes:
-            return epoch  # the user has resumed the loader, so skipping would count twice
+            return epoch  # The user has resumed the loader, so skipping would count twice.
         # A new model's fit spends an epoch on a look at one batch, but a built model's does not.
         missed_look = place.training and self._left_at is None
         return epoch + missed_look + place.passes
@@ -122,12 +122,12 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
                 self._found_at = self._loader.epoch
             self._left_at = self._loader.epoch + 1
             self._batches = self._loader.with_info()
-        elif step != self._expected:
+        elif step != self._next_step:
             raise ValueError(
                 "Keras asked for batches out of order; pass shuffle=False to fit, and "
                 "shuffle=True to the loader"
             )
-        self._expected = step + 1
+        self._next_step = step + 1
         batch, info = next(self._batches)
         if not info.mask.all():
             raise ValueError('Keras would count filler as data; use last="keep" or "drop"')
