@@ -6,7 +6,7 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from dataworkers.errors import FetchTimeout, Stopped
-from dataworkers.nets.net import Net
+from dataworkers.nets.net import Net, schedule_of
 from dataworkers.nets.ops import Dequeue
 
 
@@ -15,7 +15,8 @@ class Workspace(MutableMapping[str, Any]):
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
-        self._interrupted: dict[Net, tuple[int, dict[str, Any]]] = {}  # the op, and values so far
+        # For each net whose run was cut short, the number of its next op and the values it made.
+        self._interrupted: dict[Net, tuple[int, dict[str, Any]]] = {}
 
     def run(self, net: Net) -> None:
         """Run each op once, in order. A missing input is reported before any batch is taken.
@@ -26,7 +27,7 @@ class Workspace(MutableMapping[str, Any]):
         if not isinstance(net, Net):
             raise TypeError(f"a workspace runs a dw.Net, not {type(net).__name__}")
         first, made = self._interrupted.pop(net, (0, {}))
-        values, (steps, releases) = self._values, net._schedule
+        values, (steps, releases) = self._values, schedule_of(net)
         ops = steps[first:]
         values.update(made)
         coming: set[str] = set()
@@ -47,7 +48,7 @@ class Workspace(MutableMapping[str, Any]):
                 raise
             for name, made[name] in zip(op.outputs, results, strict=True):
                 values[name] = made[name]
-            del results
+            del results  # It would keep the released values alive during the next op.
             for name in releases[number]:
                 del values[name], made[name]
 

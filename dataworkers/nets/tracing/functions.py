@@ -8,13 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
 Shape = tuple[int, ...]
-Options = Mapping[str, Any]
+Options = Mapping[str, Any]  # `_VALID` says what each option may hold.
+# An index is stored in a form that JSON can hold. Each entry is a number, None, "...",
+# ("slice", start, stop, step) or ("list", *numbers).
+IndexEntry = int | str | tuple[str | int | None, ...] | None
+Index = Sequence[IndexEntry]
 
 UFUNCS = {
     value.__name__: value
@@ -27,11 +32,17 @@ WHOLE = ("slice", None, None, None)
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[bool | int | float | complex]:
     return type(value) in (bool, float, complex) or (type(value) is int and abs(value) < 2**1023)
 
 
-def literal(value: Any) -> str:
+def is_plain_array(value: object) -> bool:
+    """Whether it is a NumPy array or scalar with no mask, which a net would silently drop."""
+    return isinstance(value, (np.ndarray, np.generic)) and not hasattr(value, "mask")
+
+
+def literal(value: object) -> str:
+    """A number or None as Python source."""
     if type(value) is complex:
         return f"complex({literal(value.real)}, {literal(value.imag)})"
     if type(value) is float and not math.isfinite(value):
@@ -39,40 +50,39 @@ def literal(value: Any) -> str:
     return repr(value)
 
 
-def _whole(value: Any) -> bool:
+def _is_int(value: object) -> TypeGuard[int]:
     return type(value) is int and abs(value) < 2**63
 
 
-def _wholes(value: Any) -> bool:
-    return type(value) is tuple and all(map(_whole, value))
+def _is_int_tuple(value: object) -> bool:
+    return type(value) is tuple and all(map(_is_int, value))
 
 
-def _index_entry(entry: Any) -> bool:
-    """An int, None, "...", ("slice", start, stop, step) or ("list", *ints)."""
+def _is_index_entry(entry: object) -> bool:
     if type(entry) is not tuple:
-        return entry is None or entry == "..." or _whole(entry)
+        return entry is None or entry == "..." or _is_int(entry)
     if entry[:1] == ("slice",):
-        return len(entry) == 4 and all(end is None or _whole(end) for end in entry[1:])
-    return entry[:1] == ("list",) and len(entry) > 1 and _wholes(entry[1:])
+        return len(entry) == 4 and all(end is None or _is_int(end) for end in entry[1:])
+    return entry[:1] == ("list",) and len(entry) > 1 and _is_int_tuple(entry[1:])
 
 
-_VALID: dict[str, Callable[[Any], bool]] = {
-    "axis": lambda value: value is None or _whole(value) or _wholes(value),
-    "axes": _wholes,
-    "shape": _wholes,
-    "decimals": lambda value: _whole(value) and abs(value) < 400,
-    "ddof": _whole,
+_VALID: dict[str, Callable[[object], bool]] = {
+    "axis": lambda value: value is None or _is_int(value) or _is_int_tuple(value),
+    "axes": _is_int_tuple,
+    "shape": _is_int_tuple,
+    "decimals": lambda value: _is_int(value) and abs(value) < 400,
+    "ddof": _is_int,
     "keepdims": lambda value: type(value) is bool,
     "dtype": lambda value: type(value) is str and value in DTYPES,
     "order": lambda value: value in ("C", "F", "A", "K"),
     "mode": lambda value: value in PAD_MODES,
-    "pad_width": lambda value: type(value) is tuple and all(map(_wholes, value)),
-    "index": lambda value: type(value) is tuple and all(map(_index_entry, value)),
+    "pad_width": lambda value: type(value) is tuple and all(map(_is_int_tuple, value)),
+    "index": lambda value: type(value) is tuple and all(map(_is_index_entry, value)),
 }
 
 
-def _index_source(index: Sequence[Any]) -> str:
-    def entry_source(entry: Any) -> str:
+def _index_source(index: Index) -> str:
+    def entry_source(entry: IndexEntry) -> str:
         if type(entry) is not tuple:
             return str(entry)
         if entry[0] == "list":
@@ -83,7 +93,7 @@ def _index_source(index: Sequence[Any]) -> str:
     return ", ".join(map(entry_source, index)) or "()"
 
 
-def by_axis(index: Sequence[Any], ndim: int) -> list[Any]:
+def by_axis(index: Index, ndim: int) -> list[IndexEntry]:
     """An index's entry for each axis of the array."""
     entries = [entry for entry in index if entry is not None]
     at = entries.index("...") if "..." in entries else len(entries)
@@ -91,7 +101,7 @@ def by_axis(index: Sequence[Any], ndim: int) -> list[Any]:
     return [*entries[:at], *[WHOLE] * missing, *entries[at + 1 :]]
 
 
-def _hollow(shape: Shape) -> NDArray[np.bool_]:
+def array_of_shape(shape: Shape) -> NDArray[np.bool_]:
     """An array of any size that takes no memory, for NumPy to work out a view's shape."""
     return np.broadcast_to(np.False_, shape)
 
@@ -106,37 +116,44 @@ def _broadcast(shapes: list[Shape], options: Options) -> Shape:
     return np.broadcast_shapes(*shapes)
 
 
-def _indexed(shapes: list[Shape], options: Options) -> Shape:
-    index = options["index"]
-    lists = [entry for entry in index if type(entry) is tuple and entry[0] == "list"]
-    if lists and len(lists) + sum(type(entry) is int for entry in index) > 1:
+def check_index(index: Index) -> None:
+    """Refuse a list beside another list or a number, for which NumPy may move the list's axis."""
+    lists = sum(map(_is_list, index))
+    if lists and lists + sum(type(entry) is int for entry in index) > 1:
         raise ValueError("a list index can stand only beside slices; index in two steps")
 
-    def shape_with(stand_in: slice) -> Shape:
-        plain = [
-            ...
-            if e == "..."
-            else e
-            if type(e) is not tuple
-            else stand_in
-            if e in lists
-            else slice(*e[1:])
-            for e in index
-        ]
-        return np.shape(_hollow(shapes[0])[tuple(plain)])
+
+def _is_list(entry: IndexEntry) -> TypeGuard[tuple[str | int | None, ...]]:
+    return type(entry) is tuple and entry[0] == "list"
+
+
+def _indexed(shapes: list[Shape], options: Options) -> Shape:
+    index: Index = options["index"]
+    check_index(index)
+
+    def shape_with(in_place_of_list: slice) -> Shape:
+        keys: list[Any] = []
+        for entry in index:
+            if isinstance(entry, tuple):
+                keys.append(in_place_of_list if entry[0] == "list" else slice(*entry[1:]))
+            else:
+                keys.append(... if entry == "..." else entry)
+        return tuple(np.shape(array_of_shape(shapes[0])[tuple(keys)]))
 
     whole = shape_with(slice(None))
-    if not lists:
+    listed = next(filter(_is_list, index), None)
+    if listed is None:
         return whole
+    # Indexing by the list itself would copy. Its axis is the one that an empty slice changes.
     pairs = zip(whole, shape_with(slice(0)), strict=True)
-    return tuple(size if size == emptied else len(lists[0]) - 1 for size, emptied in pairs)
+    return tuple(size if size == emptied else len(listed) - 1 for size, emptied in pairs)
 
 
 def _assigned(shapes: list[Shape], options: Options) -> Shape:
     target, value = _indexed(shapes, options), shapes[1]
     while len(value) > len(target) and value[0] == 1:
         value = value[1:]
-    np.broadcast_to(_hollow(value), target)
+    np.broadcast_to(array_of_shape(value), target)
     return shapes[0]
 
 
@@ -185,8 +202,10 @@ def _multiplied(shapes: list[Shape], options: Options) -> Shape:
 
 
 class Function(NamedTuple):
-    template: str  # {0} is an operand, {all} all of them, and {keywords} the other options
-    operands: int | None  # None for one or more
+    """In `template`, {0} is an operand, {all} is all of them, and {keywords} is the options."""
+
+    template: str
+    operands: int | None  # None means one or more.
     shape: Callable[[list[Shape], Options], Shape]
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
@@ -198,11 +217,11 @@ def _first(shapes: list[Shape], options: Options) -> Shape:
 
 
 def _reshaped(shapes: list[Shape], options: Options) -> Shape:
-    return np.shape(_hollow(shapes[0]).reshape(options["shape"]))
+    return np.shape(array_of_shape(shapes[0]).reshape(options["shape"]))
 
 
 def _transposed(shapes: list[Shape], options: Options) -> Shape:
-    return np.shape(_hollow(shapes[0]).transpose(options["axes"]))
+    return np.shape(array_of_shape(shapes[0]).transpose(options["axes"]))
 
 
 FUNCTIONS = {
@@ -219,7 +238,7 @@ FUNCTIONS = {
         for name in REDUCTIONS
     },
     "alias": Function("{0}", 1, _first),
-    "pow": Function("{0} ** {1}", 2, _broadcast),  # the operator rounds otherwise than np.power
+    "pow": Function("{0} ** {1}", 2, _broadcast),  # The operator and np.power round differently.
     "clip": Function("{0}.clip({1}, {2}, {keywords})", 3, _broadcast),
     "where": Function("np.where({all})", 3, _broadcast),
     "round": Function("{0}.round({keywords})", 1, _first, ("decimals",)),
@@ -243,8 +262,13 @@ FUNCTIONS = {
 }
 
 
+def can_write_in_place(name: str) -> bool:
+    """Whether it works element by element, so that its `out` may be one of its operands."""
+    return name in UFUNCS or name == "clip"
+
+
 def takes_out(name: str) -> bool:
-    return name in UFUNCS or name in ("clip", "concatenate", "stack", "matmul")
+    return can_write_in_place(name) or name in ("concatenate", "stack", "matmul")
 
 
 def check(name: str, operands: int, options: Options) -> Function:

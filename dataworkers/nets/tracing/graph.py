@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dataworkers.assembly.nest import Structure
 from dataworkers.nets.tracing import functions
-from dataworkers.nets.tracing.functions import Shape
+from dataworkers.nets.tracing.functions import Array, Shape
 
 # Every shape is worked out for these batch sizes. They are primes, so that a reshape which needs
 # a particular batch size fails.
@@ -20,8 +21,10 @@ PROBES = (1009, 4099, 1_000_003)
 
 
 class Type(NamedTuple):
+    """A value's dtype, and its shape at each of the batch sizes in `PROBES`."""
+
     dtype: np.dtype[Any]
-    shapes: tuple[Shape, ...]  # at each of PROBES
+    shapes: tuple[Shape, ...]
 
     @classmethod
     def of(cls, dtype: np.dtype[Any], shape: Shape, batch_axis: int | None = None) -> Type:
@@ -41,17 +44,24 @@ class Type(NamedTuple):
 
     @property
     def batch_major(self) -> bool:
+        """Whether axis 0 is exactly the batch, and no other axis depends on it."""
         return self.varying == [0] and tuple(shape[0] for shape in self.shapes) == PROBES
 
     @property
     def shape(self) -> tuple[int | str, ...]:
         return tuple(map(_size_in_words, zip(*self.shapes, strict=True)))
 
+    @property
+    def fixed_sizes(self) -> tuple[int | None, ...]:
+        """The shape, with None for each size that depends on the batch size."""
+        return tuple(None if isinstance(size, str) else size for size in self.shape)
+
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
 def _size_in_words(sizes: tuple[int, ...]) -> int | str:
+    """A number if the size is the same at all the probes, or else words such as "2*batch+1"."""
     factor = (sizes[1] - sizes[0]) // (PROBES[1] - PROBES[0])
     rest = sizes[0] - factor * PROBES[0]
     if sizes != tuple(factor * probe + rest for probe in PROBES):
@@ -72,7 +82,7 @@ class Value(NamedTuple):
 class Constant:
     """An array that the function held when it was traced. Equal if the bytes are."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Array) -> None:
         fortran = all(array.strides) and array.copy("K").flags.fnc
         self.array = np.array(array, order="F" if fortran else "C")
         self.array.flags.writeable = False
@@ -89,7 +99,8 @@ class Constant:
         return f"<{Type.of(self.array.dtype, self.array.shape)}>"
 
 
-Operand = str | Constant | bool | int | float | complex | None  # a str names a value
+Operand = str | Constant | bool | int | float | complex | None  # A string is the name of a value.
+Compiled = Callable[..., Sequence[Array]]  # Generated code, which takes arrays and gives arrays.
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,38 +112,47 @@ class Op:
     options: dict[str, Any]
     outputs: tuple[str, ...]
     types: tuple[Type, ...]
-    graph: Graph | None = None  # if the function is "net"
+    graph: Graph | None = None  # The net that it calls, if the function is "net".
 
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
         return tuple(operand for operand in self.operands if isinstance(operand, str))
 
     @property
+    def writes_in_place(self) -> bool:
+        """Whether its first operand is the function's `out`, and so not one of its arguments.
+
+        `setitem` has no outputs either, but the array that it changes is an ordinary argument.
+        """
+        return not self.outputs and self.function != "setitem"
+
+    @property
     def results(self) -> tuple[Value, ...]:
         pairs = zip(self.outputs, self.types, strict=True)
         return tuple(Value(name, kind.dtype, kind.shape) for name, kind in pairs)
 
-    def source(self, text_of: Callable[[Any], str], out: str | None = None) -> str:
-        """As Python. `text_of` gives that of a name or a constant."""
+    def source(self, text_of: Callable[[str | Constant], str], out: str | None = None) -> str:
+        """The call as Python source. `text_of` gives the source of a name or a constant."""
         texts = [
             text_of(operand) if isinstance(operand, (str, Constant)) else functions.literal(operand)
             for operand in self.operands
         ]
         if self.graph is not None:
             return f"{self.graph.name}({', '.join(texts)})"
-        if not self.outputs and self.function != "setitem":
+        if self.writes_in_place:
             out, *texts = texts
         return functions.source(self.function, texts, self.options, out)
 
-    def run(self, *arrays: Any) -> Sequence[Any]:
+    def run(self, *arrays: Array) -> Sequence[Array]:
+        """Its results, given an array for each of its `inputs`."""
         given = iter(arrays)
         return self.apply([next(given) if isinstance(o, str) else _bare(o) for o in self.operands])
 
-    def apply(self, operands: list[Any]) -> Sequence[Any]:
+    def apply(self, operands: list[Any]) -> Sequence[Array]:
+        """Its results, given an array or a number for each of its `operands`."""
         if self.graph is not None:
             return self.graph.run(operands)
-        results: Sequence[Any] = _compiled(self._text)(*operands)
-        return results
+        return _compiled(self._text)(*operands)
 
     @functools.cached_property
     def _text(self) -> str:
@@ -146,15 +166,27 @@ class Op:
         return f"{results} = {self.source(str)}" if results else self.source(str)
 
 
-def _bare(operand: Operand) -> Any:
+def target_of(op: Op) -> str:
+    """The name of the value that an op makes, or else of the one that it writes into."""
+    return (op.outputs or op.inputs)[0]
+
+
+def _bare(operand: Operand) -> Array | Operand:
     return operand.array if isinstance(operand, Constant) else operand
 
 
+def define(source: CodeType, name: str, variables: Mapping[str, object]) -> Compiled:
+    """The function `name` that `source` defines, with `np` and `variables` as its globals."""
+    namespace: dict[str, Any] = {"np": np, **variables}
+    exec(source, namespace)
+    # Taking it out of its own globals avoids a cycle, which would keep large arrays alive.
+    function: Compiled = namespace.pop(name)
+    return function
+
+
 @functools.lru_cache(maxsize=4096)
-def _compiled(text: str) -> Any:
-    names: dict[str, Any] = {"np": np}
-    exec(compile(text, "<dataworkers op>", "exec"), names)
-    return names["op"]
+def _compiled(text: str) -> Compiled:
+    return define(compile(text, "<dataworkers op>", "exec"), "op", {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,50 +197,72 @@ class Graph:
     inputs: dict[str, Type]
     ops: tuple[Op, ...]
     outputs: tuple[str, ...]
-    takes: Structure  # the tuple of arguments around the inputs
-    gives: Structure
+    takes: Structure  # The nest of arguments, always a tuple, whose fields are the inputs.
+    gives: Structure  # The nest of results, whose fields are the outputs.
 
     @functools.cached_property
     def types(self) -> dict[str, Type]:
-        made = {
-            name: kind for op in self.ops for name, kind in zip(op.outputs, op.types, strict=True)
-        }
-        return self.inputs | made
+        types = dict(self.inputs)
+        for op in self.ops:
+            types.update(zip(op.outputs, op.types, strict=True))
+        return types
 
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
+    @property
+    def has_writes(self) -> bool:
+        """Whether some op changes an existing array, so that the order of the ops matters."""
+        return not all(op.outputs for op in self.ops)
+
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
         return self.function(*arrays)
 
     @functools.cached_property
-    def function(self) -> Callable[..., list[Any]]:
-        """The ops as straight Python, with nothing planned."""
-        numbers, known = {name: n for n, name in enumerate(self.types)}, dict[str, Any](np=np)
+    def function(self) -> Compiled:
+        """The ops as one Python function, in which NumPy allocates every result."""
+        numbers = {name: number for number, name in enumerate(self.types)}
+        constants: dict[str, object] = {}
 
-        def text_of(value: Any) -> str:
+        def text_of(value: Operand | Compiled) -> str:
             if isinstance(value, str):
                 return f"v{numbers[value]}"
-            known[f"c{len(known)}"] = _bare(value)
-            return f"c{len(known) - 1}"
+            variable = f"c{len(constants)}"
+            constants[variable] = value.array if isinstance(value, Constant) else value
+            return variable
 
-        def listed(values: Sequence[Any]) -> str:
+        def listed(values: Iterable[Operand]) -> str:
             return ", ".join(map(text_of, values))
 
-        lines = [f"def run({listed(list(self.inputs))}):"]
+        lines = [f"def run({listed(self.inputs)}):"]
         for op, finished in zip(self.ops, last_uses(self.ops, self.outputs), strict=True):
             if op.graph is not None:
                 call = f"{text_of(op.graph.function)}({listed(op.operands)})"
                 lines.append(f"[{listed(op.outputs)}] = {call}")
             else:
                 lines.append(" = ".join([*map(text_of, op.outputs), op.source(text_of)]))
-            lines += [f"del {listed(finished)}"] * bool(finished)
+            if finished:
+                lines.append(f"del {listed(finished)}")
         text = "\n    ".join([*lines, f"return [{listed(self.outputs)}]"])
-        exec(compile(text, "<dataworkers net>", "exec"), known)
-        return known.pop("run")  # type: ignore[no-any-return]
+        return define(compile(text, "<dataworkers net>", "exec"), "run", constants)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
+        """Generated code cannot be pickled, and is made again on first use."""
         return {name: value for name, value in vars(self).items() if name != "function"}
 
 
-def last_uses(ops: Sequence[Any], kept: Sequence[str]) -> list[list[str]]:
+class NetStep(Protocol):
+    """Whatever a net runs: a traced op, an added op, or a whole graph."""
+
+    @property
+    def inputs(self) -> tuple[str, ...]: ...
+
+    @property
+    def outputs(self) -> tuple[str, ...]: ...
+
+    @property
+    def run(self) -> Callable[..., Sequence[Any]]:
+        """Takes a value for each input, and gives one for each output."""
+
+
+def last_uses(ops: Sequence[NetStep], kept: Sequence[str]) -> list[list[str]]:
     """For each op, the names that were made by an op, and that nothing after this one needs."""
     made = {name for op in ops for name in op.outputs}.difference(kept)
     last = {name: number for number, op in enumerate(ops) for name in (*op.inputs, *op.outputs)}
