@@ -1,0 +1,107 @@
+"""The rules of docs/architecture.md, checked on the package's source text."""
+
+import ast
+from collections import Counter
+
+from support import ROOT
+
+PACKAGE = ROOT / "dataworkers"
+MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+LAYERS = [
+    "errors", "core", "environment", "assembly", "hazards", "device", "work", "batching", "options",
+    "sources", "stats", "executors", "tuning", "engine", "loader", "testing", "nets",
+    "coordination", "caffe2", "torch", "keras", "moved", "__init__",
+]  # fmt: skip
+
+
+def layer_of(path):
+    return path.parts[0].removesuffix(".py")
+
+
+def nodes(tree, *kinds):
+    return [node for node in ast.walk(tree) if isinstance(node, kinds)]
+
+
+def imports(tree):
+    """The full names that it imports when it runs."""
+    for_types = [node for node in nodes(tree, ast.If) if ast.unparse(node.test) == "TYPE_CHECKING"]
+    skipped = {id(node) for block in for_types for node in block.body}
+    for node in nodes(tree, ast.Import, ast.ImportFrom):
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        yield from (prefix + alias.name for alias in node.names if id(node) not in skipped)
+
+
+def own_imports():
+    """The path of a module, and the parts of a name that it imports from the package."""
+    for path, tree in MODULES.items():
+        names = [name.split(".") for name in imports(tree)]
+        yield from ((path, name[1:]) for name in names if name[0] == "dataworkers")
+
+
+def test_imports_point_one_way():
+    pairs = {(layer_of(path), name[0]) for path, name in own_imports()}
+    assert ("engine", "core") in pairs
+    assert [pair for pair in pairs if LAYERS.index(pair[1]) > LAYERS.index(pair[0])] == []
+
+
+def test_pure_logic_knows_nothing_of_threads():
+    users = {
+        path.as_posix()
+        for path, tree in MODULES.items()
+        if any(name.split(".")[0] in ("threading", "queue") for name in imports(tree))
+    }
+    assert "engine/scheduler.py" in users
+    pure = ("assembly/", "batching/", "work/", "sources/", "engine/buffer", "engine/epochs")
+    assert [path for path in users if path.startswith(pure)] == []
+
+
+def test_nets_know_nothing_of_the_engine():
+    used = {name[0] for path, name in own_imports() if layer_of(path) == "nets"}
+    assert used == {"nets", "assembly", "errors", "core"}
+
+
+def test_nothing_outside_sources_asks_what_kind_a_source_is():
+    """They cannot name a kind's class, nor compare its `kind`."""
+    used = {
+        (layer_of(path), name[1])
+        for path, name in own_imports()
+        if name[0] == "sources" and layer_of(path) not in ("sources", "__init__")
+    }
+    assert {pair for pair in used if pair[1] != "source"} == {
+        ("loader", "recognise"),
+        ("coordination", "fetcher"),  # it makes one, as a user would
+        *(("torch", name) for name in ("batchers", "iteration", "plan_reader")),  # it is one
+    }
+    comparisons = [ast.unparse(n) for tree in MODULES.values() for n in nodes(tree, ast.Compare)]
+    assert [text for text in comparisons if "source.kind" in text] == []
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def defined_in(tree):
+    stored = [n for n in nodes(tree, ast.Attribute, ast.Name) if isinstance(n.ctx, ast.Store)]
+    names = {node.attr if isinstance(node, ast.Attribute) else node.id for node in stored}
+    return names | {node.name for node in nodes(tree, ast.FunctionDef, ast.ClassDef)}
+
+
+def test_no_module_uses_the_private_names_of_another():
+    """A subclass may use its base's, through `self`."""
+    assert [name for _, name in own_imports() if is_private(name[-1])] == []
+    everywhere = set().union(*map(defined_in, MODULES.values()))
+    used = [
+        (path.as_posix(), ast.unparse(node))
+        for path, tree in MODULES.items()
+        for foreign in [everywhere - defined_in(tree)]
+        for node in nodes(tree, ast.Attribute)
+        if is_private(node.attr) and node.attr in foreign
+        if ast.unparse(node.value) not in ("self", "super()")
+    ]
+    assert used == []
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(node.name for tree in MODULES.values() for node in nodes(tree, ast.ClassDef))
+    # Caffe2's programs need theirs under its own name.
+    assert [name for name, count in names.items() if count > 1] == ["Net"]
