@@ -76,6 +76,10 @@ def test_nothing_outside_sources_asks_what_kind_a_source_is():
     assert [text for text in comparisons if "source.kind" in text] == []
 
 
+# Those of tensors and named tuples, which some of our own happen to share.
+OF_OTHER_LIBRARIES = {"_base", "_values", "_fields"}
+
+
 def is_private(name):
     return name.startswith("_") and not name.startswith("__")
 
@@ -93,7 +97,7 @@ def test_no_module_uses_the_private_names_of_another():
     used = [
         (path.as_posix(), ast.unparse(node))
         for path, tree in MODULES.items()
-        for foreign in [everywhere - defined_in(tree)]
+        for foreign in [everywhere - defined_in(tree) - OF_OTHER_LIBRARIES]
         for node in nodes(tree, ast.Attribute)
         if is_private(node.attr) and node.attr in foreign
         if ast.unparse(node.value) not in ("self", "super()")

@@ -43,6 +43,7 @@ class Layout(NamedTuple):
     structure: nest.Structure
     types: tuple[FieldType, ...]
     rows_first: bool  # every batch axis is 0
+    plain: bool  # and every field is an array of numbers, which `np.concatenate` leaves as they are
 
 
 class Chunk:
@@ -160,7 +161,11 @@ def _read_any(value: Any, axes: Axes, copy: bool) -> Chunk | None:
     fields = [np.asarray(f) if isinstance(f, np.ndarray) else f for f in fields]
     if copy:
         fields = [snapshot(field) for field in fields]
-    layout = Layout(structure, tuple(types), not any(kind.axis for kind in types))
+    rows_first = not any(kind.axis for kind in types)
+    plain = all(
+        type(f) is np.ndarray and f.dtype.kind in "biufc" and f.dtype.isnative for f in fields
+    )
+    layout = Layout(structure, tuple(types), rows_first, rows_first and plain)
     chunk = Chunk(layout, fields, counts[0], size_of(fields))
     chunk.traits = traits.traits_of(value)
     return chunk

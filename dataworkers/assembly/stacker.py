@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,17 @@ from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
 from dataworkers.assembly.sizes import size_of
 from dataworkers.assembly.traits import traits_of
-from dataworkers.core.scope import Indices
+from dataworkers.core.items import Items
+from dataworkers.core.results import Abandoned
+from dataworkers.core.scope import Stage
 
 _SMALL_ARRAY = 1024  # bytes; up to here, joining bytes beats assigning rows
 _NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
 
 # How a field is collected.
 _BYTES, _ROWS, _NUMBER, _OTHER = range(4)
+_Field = tuple[int, type, tuple[int, ...], Any, int]  # that, its type, shape, dtype and batch axis
+_NO_BYTES, _COLLATE = bytearray(), Stage.COLLATE
 
 
 class Stacker:
@@ -44,56 +48,43 @@ class Stacker:
                 structure.fields(model), axis_per_field(axes, structure), self._paths, strict=True
             )
         ]
-        self._exact = all(field[0] != _OTHER for field in self._fields)
+        self.exact = all(field[0] != _OTHER for field in self._fields)
         self._has_traits = bool(traits_of(model))
         self._loop = _write_loop(structure, self._fields)
 
-    def stack(
-        self, first: Any, rest: Iterator[Any], indices: Indices, memory: Recycler
-    ) -> tuple[Any, int] | None:
+    def stack(self, first: Any, rest: Items, memory: Recycler) -> tuple[Any, int] | None:
         """The batch and its bytes. None, with `rest` untouched, if `first` is unlike the model."""
         if self._has_traits:  # each row's must be compared, which the loop does not do
-            return self._stack_generally([], first, rest, indices)
-        if not self._exact and nest.structure_of(first) != self._structure:
+            return self._stack_generally([], first, rest)
+        if not self.exact and nest.structure_of(first) != self._structure:
             return None
-        count = len(indices)
+        scope = rest.scope
+        count = len(scope.indices)
         sinks: list[Any] = []
-        for how, _, shape, dtype, axis in self._fields:
-            if how != _ROWS:
-                sinks.append([])
-                continue
-            full = (*shape[:axis], count, *shape[axis:])
-            out = memory.empty(full, dtype) if isinstance(dtype, np.dtype) else _tensor(full, dtype)
-            sinks.append(out if not axis else _moved(out, axis, 0))
-        odd = self._loop(itertools.chain((first,), rest), *sinks)
+        for field in self._fields:
+            sinks.append(_new_rows(field, count, memory) if field[0] == _ROWS else [])
+        odd = self._loop(first, scope, rest.source, rest.keys, sinks)
         if odd is not None:
             row, sample = odd
-            return (
-                self._stack_generally(self._rows_in(sinks, row), sample, rest, indices)
-                if row
-                else None
-            )
+            return self._stack_generally(self._rows_in(sinks, row), sample, rest) if row else None
+        scope.stage = _COLLATE
         nbytes = 0
         for number, (how, _, shape, dtype, axis) in enumerate(self._fields):
             values = sinks[number]
             if how == _BYTES:
-                values = np.ndarray((count, *shape), dtype, bytearray().join(values))
+                values = np.ndarray((count, *shape), dtype, _NO_BYTES.join(values))
             elif how == _ROWS:
                 values = values if not axis else _moved(values, 0, axis)
+            elif how == _NUMBER:
+                try:
+                    values = np.array(values, dtype)
+                except OverflowError:
+                    values = stack(Column(self._paths[number], values, scope.indices), axis)
             else:
-                values = self._stack_column(number, values, indices)
+                values = stack(Column(self._paths[number], values, scope.indices), axis)
             nbytes += size_of(values) if how == _OTHER else values.nbytes
             sinks[number] = values
         return self._structure.build(sinks), nbytes
-
-    def _stack_column(self, number: int, values: list[Any], indices: Indices) -> Any:
-        how, _, _, dtype, axis = self._fields[number]
-        if how == _NUMBER:
-            try:
-                return np.array(values, dtype)
-            except OverflowError:
-                pass
-        return stack(Column(self._paths[number], values, indices), axis)
 
     def _rows_in(self, sinks: list[Any], count: int) -> list[Any]:
         """The samples that the loop has collected."""
@@ -107,16 +98,22 @@ class Stacker:
             for n in range(count)
         ]
 
-    def _stack_generally(
-        self, earlier: list[Any], odd: Any, rest: Iterator[Any], indices: Indices
-    ) -> tuple[Any, int]:
+    def _stack_generally(self, earlier: list[Any], odd: Any, rest: Items) -> tuple[Any, int]:
         """The general path decides whether the odd sample can join, and words the error."""
         samples = [*earlier, snapshot(odd), *map(snapshot, rest)]
-        batch = stack_samples(samples, indices, self._axes)
+        batch = stack_samples(samples, rest.scope.indices, self._axes)
         return batch, size_of(batch)
 
 
-def _describe(value: Any, axis: int, path: tuple[Any, ...]) -> tuple[int, type, Any, Any, int]:
+def _new_rows(field: _Field, count: int, memory: Recycler) -> Any:
+    """An empty batch of this field, seen with its batch axis first."""
+    _, _, shape, dtype, axis = field
+    full = (*shape[:axis], count, *shape[axis:])
+    out = memory.empty(full, dtype) if isinstance(dtype, np.dtype) else _tensor(full, dtype)
+    return out if not axis else _moved(out, axis, 0)
+
+
+def _describe(value: Any, axis: int, path: tuple[Any, ...]) -> _Field:
     kind = type(value)
     if kind is np.ndarray and value.dtype.kind in "biufc":
         axis = stacking_axis(axis, value.ndim, path)
@@ -147,7 +144,7 @@ def _moved(array: Any, source: int, target: int) -> Any:
     return array.movedim(source, target)
 
 
-def _write_loop(structure: nest.Structure, fields: list[Any]) -> Callable[..., Any]:
+def _write_loop(structure: nest.Structure, fields: list[_Field]) -> Callable[..., Any]:
     """A function that collects samples until one is odd, and then returns its row and itself.
 
     Nothing of the user's goes into its text: types, keys and shapes are passed in as constants.
@@ -201,19 +198,29 @@ def _write_loop(structure: nest.Structure, fields: list[Any]) -> Callable[..., A
                 _OTHER: f"{sink}.append(snapshot({value}))",
             }[how]
         )
-    body = "".join(f"\n            {line}" for line in (f"{root} = sample", *checks, *stores))
+    lines = (f"{root} = sample", *checks, *stores)
     text = f"""
 def make({", ".join(f"c{n}" for n in range(len(constants)))}):
-    def loop(samples, {", ".join(f"s{n}" for n in range(len(fields)))}):
-        for row, sample in enumerate(samples):{body}
+    def loop(sample, scope, source, keys, sinks):
+        [{", ".join(f"s{n}" for n in range(len(fields)))}] = sinks
+        row = 0{_indented(lines, 2)}
+        for row, key in keys:
+            scope.row = row
+            if scope.abandoned: raise Abandoned
+            sample = source[key]{_indented(lines, 3)}
     return loop
 """
     return _compiled(text)(*constants)
 
 
+def _indented(lines: Sequence[str], levels: int) -> str:
+    return "".join("\n" + "    " * levels + line for line in lines)
+
+
 @functools.lru_cache(maxsize=64)
 def _compiled(text: str) -> Callable[..., Callable[..., Any]]:
     names: dict[str, Any] = {
+        "Abandoned": Abandoned,
         "members": nest.members,
         "snapshot": snapshot,
         "is_plain": _is_plain,

@@ -20,7 +20,7 @@ from dataworkers.batching import fields
 from dataworkers.batching.pad import Pad, named_fields, pad_samples, padded_width, pads_by_itself
 from dataworkers.core.checks import whole_number
 from dataworkers.core.permutation import random_words
-from dataworkers.core.scope import Indices
+from dataworkers.core.scope import Scope
 from dataworkers.errors import BatchError
 from dataworkers.work.collators import Collator
 
@@ -175,8 +175,8 @@ class Bucketing(Collator):
     def filler_slots(self, index: int) -> int:
         return self.slots(index, 0)
 
-    def join(self, samples: list[Any], indices: Indices, memory: Recycler) -> Any:
-        model = nest.structure_of(samples[0])
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
+        model, indices = nest.structure_of(samples[0]), scope.indices
         samples = [self._fit(*pair, model) for pair in zip(samples, indices, strict=True)]
         if self._collate is not None:
             return self._collate(samples)

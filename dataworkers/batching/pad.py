@@ -22,7 +22,7 @@ from dataworkers.batching.fields import (
     time_major,
 )
 from dataworkers.core.checks import whole_number
-from dataworkers.core.scope import Indices
+from dataworkers.core.scope import Indices, Scope
 from dataworkers.errors import BatchError
 from dataworkers.work.collators import Collator
 
@@ -140,8 +140,8 @@ class PaddingCollator(Collator):
         super().__init__(axes)
         self._pad = pad
 
-    def join(self, samples: list[Any], indices: Indices, memory: Recycler) -> Any:
-        return pad_samples(self._pad, samples, indices, self.axes)
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
+        return pad_samples(self._pad, samples, scope.indices, self.axes)
 
 
 def pads_by_itself(collate: object) -> TypeGuard[Pad]:

@@ -29,6 +29,7 @@ class Pool:
         self._repeatable = repeatable
         first, self.offset, _ = self._pieces[0]
         self.layout, self.place, self.label = first.layout, first.place, first.label
+        self.traits = first.traits
         self._edges = np.cumsum([0] + [stop - start for _, start, stop in pieces])
         self.rows = int(self._edges[-1])
         self.nbytes = sum(c.nbytes * (stop - start) // c.rows for c, start, stop in pieces)

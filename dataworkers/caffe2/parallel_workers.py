@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from dataworkers.coordination.coordinator import Coordinator, Member
+from dataworkers.coordination.coordinator import Coordinator, Member, member_named
 from dataworkers.coordination.data_input import InitFun, WorkerIds, checked_threads
 from dataworkers.coordination.reporter import Reporter, Totals, checked_loggers
 from dataworkers.core.checks import check_callable
@@ -130,8 +130,7 @@ def init_workers(
         check_callable("shutdown_fun", shutdown_fun)
     threads = checked_threads(num_worker_threads)
     loggers = checked_loggers(external_loggers)
-    with global_coordinator._lock:
-        workers = global_coordinator._members.setdefault(worker_name, _Workers(worker_name))
+    with member_named(global_coordinator, worker_name, lambda: _Workers(worker_name)) as workers:
         if not isinstance(workers, _Workers):
             raise ValueError(f"{worker_name!r} is the name of a loader; use another worker_name")
         ids = _worker_ids.take(threads)

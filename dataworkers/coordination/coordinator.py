@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from dataworkers.core.checks import seconds
@@ -143,6 +145,17 @@ class _GlobalCoordinator(Coordinator):
     def _others(self) -> list[lifetime.Tracked]:
         owned = [controller_of(member.loader) for member in self._owned() if member.loader]
         return [other for other in lifetime.running() if other not in owned]
+
+
+@contextmanager
+def member_named(
+    coordinator: Coordinator, name: str, make: Callable[[], Member]
+) -> Iterator[Member]:
+    """That member, made if there is none. Nothing is added or stopped within the block."""
+    with coordinator._lock:
+        if name not in coordinator._members:
+            coordinator._members[name] = make()
+        yield coordinator._members[name]
 
 
 def net_of(net: Any) -> Net:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dataworkers.coordination.coordinator import Coordinator, Member, global_coordinator, net_of
+from dataworkers.coordination.coordinator import (
+    Coordinator,
+    Member,
+    global_coordinator,
+    member_named,
+    net_of,
+)
 from dataworkers.coordination.reporter import Reporter, Totals, checked_loggers
 from dataworkers.core.checks import check_callable, check_flag, seconds, whole_number
 from dataworkers.errors import BatchError
@@ -205,11 +212,8 @@ def init_data_input_workers(
     if not isinstance(input_source_name, str) or not input_source_name:
         raise TypeError(f"input_source_name must be a name, not {input_source_name!r}")
 
-    with global_coordinator._lock:
-        members = global_coordinator._members
-        if input_source_name not in members:
-            members[input_source_name] = DataInput(input_source_name, fields, batch_size, buffered)
-        pool = members[input_source_name]
+    make = functools.partial(DataInput, input_source_name, fields, batch_size, buffered)
+    with member_named(global_coordinator, input_source_name, make) as pool:
         if not isinstance(pool, DataInput) or pool.fields != fields:
             has = pool.fields if isinstance(pool, DataInput) else "a Loader of its own"
             raise ValueError(

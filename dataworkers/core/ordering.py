@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from dataworkers.core.position import ENDLESS
 from dataworkers.core.results import Failure, Fetched, Skip
 
@@ -16,7 +14,7 @@ class ResultQueue:
     def __init__(self) -> None:
         self.items = self.nbytes = 0  # the room that the results take
         self.ended = False
-        self.issued = self._taken = 0
+        self.issued = self.taken = 0
         self._waiting: dict[int, Fetched] = {}
 
     def issue(self, count: int = 1) -> int:
@@ -25,26 +23,19 @@ class ResultQueue:
         return self.issued - count
 
     def put(self, number: int, fetched: Fetched) -> None:
-        self._place(number, fetched)
+        fetched.items = fetched.items or 1  # even a result with no rows has to wait somewhere
+        self._waiting[number] = fetched
         self.items += fetched.items
         self.nbytes += fetched.nbytes
 
-    def _place(self, number: int, fetched: Fetched) -> None:
-        fetched.items = fetched.items or 1  # even a result with no rows has to wait somewhere
-        self._waiting[number] = fetched
-
     @property
     def has_next(self) -> bool:
-        return self._taken in self._waiting
-
-    @property
-    def drained(self) -> bool:
-        return self._taken == self.issued
+        return self.taken in self._waiting
 
     def pop(self) -> Fetched | None:
-        fetched = self._waiting.pop(self._taken, None)
+        fetched = self._waiting.pop(self.taken, None)
         if fetched is not None:
-            self._taken += 1
+            self.taken += 1
             self.items -= fetched.items
             self.nbytes -= fetched.nbytes
             if fetched.ends and self._ends_in_turn:
@@ -57,8 +48,10 @@ class ArrivalQueue(ResultQueue):
 
     _ends_in_turn = False
 
-    def _place(self, number: int, fetched: Fetched) -> None:
-        self._waiting[self._taken + len(self._waiting)] = fetched
+    def put(self, number: int, fetched: Fetched) -> None:
+        self._waiting[self.taken + len(self._waiting)] = fetched
+        self.items += fetched.items
+        self.nbytes += fetched.nbytes
 
 
 class ProbingQueue(ArrivalQueue):
@@ -76,23 +69,25 @@ class ProbingQueue(ArrivalQueue):
         self._last_with_rows = -1
         self._held: dict[int, Fetched | None] = {}
 
-    def _place(self, number: int, fetched: Fetched) -> None:
+    def put(self, number: int, fetched: Fetched) -> None:
         if fetched.ends or any(type(entry) in (Failure, Skip) for entry in fetched.entries):
             fetched.items = 1
+            self.items += 1  # it takes room while it is held, too
             self._end = min(self._end, number) if fetched.ends else self._end
             self._held[number] = fetched
         else:
             if number > self._end:
-                super()._place(number, replace(fetched, entries=[]))  # this only frees its room
+                super().put(number, Fetched([]))
             else:
-                super()._place(number, fetched)
+                super().put(number, fetched)
                 self._last_with_rows = max(self._last_with_rows, number if fetched.rows else -1)
             self._held[number] = None
         while self._settled in self._held:
             if (due := self._held.pop(self._settled)) is not None:
                 if due.ends and self._settled < self._last_with_rows:
                     due = Fetched([_rows_after_the_end()], 1)
-                super()._place(self._settled, due)
+                self.items -= 1
+                super().put(self._settled, due)
             self._settled += 1
 
 

@@ -93,7 +93,7 @@ class EpochBuffer:
         if batches < limits.workers:
             return True
         is_counted = self._pipeline.chunk_room > 0 or batches < limits.batches
-        return is_counted and self.nbytes < limits.nbytes
+        return is_counted and self._nbytes + self._results.nbytes < limits.nbytes
 
     # The workers' side
 
@@ -150,7 +150,8 @@ class EpochBuffer:
             self._retries.append(cut)
 
     def _has_run_dry(self) -> bool:
-        return self._results.ended or (self._results.drained and self.reader.exhausted)
+        results = self._results
+        return results.ended or (results.taken == results.issued and self.reader.exhausted)
 
     def _next_batch(self) -> Assignment | None:
         """Feed the batcher until it cuts a batch."""
@@ -167,11 +168,13 @@ class EpochBuffer:
                 return None
             if entries:
                 self._feed(entries.popleft())
-            elif not results.ended and (fetched := results.pop()) is not None:
+            elif results.ended or results.taken == results.issued:
+                if not results.ended and not self.reader.exhausted:
+                    return None
+                self._end()
+            elif (fetched := results.pop()) is not None:
                 self._items_fed += fetched.items
                 entries += fetched.entries
-            elif self._has_run_dry():
-                self._end()
             else:
                 return None
 

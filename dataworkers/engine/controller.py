@@ -20,7 +20,7 @@ from dataworkers.engine.epochs import Epochs
 from dataworkers.engine.interrupts import release_leaked
 from dataworkers.engine.pool import WorkerPool
 from dataworkers.engine.records import EpochRun, Wakeup, sleep
-from dataworkers.engine.scheduler import Scheduler
+from dataworkers.engine.scheduler import Scheduler, Wait
 from dataworkers.engine.timeline import Timeline
 from dataworkers.environment.settings import Settings
 from dataworkers.errors import BatchError, FetchTimeout, Stopped
@@ -291,17 +291,20 @@ class Controller:
                 self._tune(now, 0.0)
             if watching:
                 self._watch.look_for_draws()
-            run = loop or self.epochs.current
-            outcome = self._scheduler.take(run)
+            run, waited = loop or self.epochs.current, None
+            # With no workers, the usual read makes its batch at once, and never has to sleep.
+            if self._pool.inline and self._scheduler.awaits_work(run) and self._work_inline():
+                waited = (now, perf_counter(), True)
+            outcome = self._scheduler.take(run, None, waited)
             if type(outcome) is not Batch:
-                outcome = self._wait(loop, stops, timeout, outcome, now)
+                outcome = self._wait(loop, stops, timeout, outcome, waited or (now, now, False))
             if type(outcome) is Batch:
                 if (mover := self.source.code.mover) is not None:
                     outcome.value = mover.hand_over(outcome.value)
                 return outcome
             self._free_finished_epoch()
         except BaseException:
-            self._scheduler.end_failed_read()
+            self._scheduler.release_leaked_lock()
             release_leaked(self._lock)
             raise
         if type(outcome) is Failure:
@@ -314,12 +317,12 @@ class Controller:
         stops: int,
         timeout: float | None,
         outcome: Batch | End | Failure | list[Skip] | None,
-        began: float,
+        waited: Wait,
     ) -> Batch | End | Failure:
         """Go on from a first `outcome` that was no batch."""
-        scheduler, wakeup, has_waited = self._scheduler, Wakeup(), False
+        scheduler, wakeup, (began, now, has_waited) = self._scheduler, Wakeup(), waited
         timeout = self.options.timeout if timeout is None else timeout
-        now, warn_at, nap = began, began + PATIENCE, 0.0
+        warn_at, nap, is_listed = began + PATIENCE, 0.0, False
         run = loop or self.epochs.current
         try:
             while True:
@@ -335,19 +338,16 @@ class Controller:
                 if has_waited:
                     warn_at = self._check_patience(now, now - began, timeout, warn_at)
                     nap = max(min(began + timeout, warn_at, self._monitor.due) - now, 1e-6)
-                else:
-                    has_waited = True
-                    scheduler.begin_wait()
-                self._work_or_sleep(stops, wakeup, nap)
+                self._work_or_sleep(stops, wakeup, nap if is_listed else 0.0)
                 self._watch.look_for_draws()
                 run, since, now = loop or self.epochs.current, now, perf_counter()
-                outcome = (
-                    scheduler.take(run, wakeup, (since, now)) if stops == self._stops else None
-                )
+                if stops == self._stops:
+                    outcome = scheduler.take(run, wakeup, (since, now, not has_waited))
+                has_waited = is_listed = True
                 if type(outcome) is Batch:
                     return outcome
         except BaseException:
-            scheduler.end_failed_read(wakeup)
+            scheduler.stop_waiting(wakeup)
             raise
 
     def _obstacle(self, run: EpochRun, loop: EpochRun | None, stops: int) -> End | Failure | None:
@@ -371,19 +371,24 @@ class Controller:
                     self._serve()
         inline, buffer = self._pool.inline, self.epochs.current.buffer
         if inline is not None:
-            try:
-                if inline.work(self._scheduler, self.source.code):
-                    return
-            except KeyboardInterrupt:
-                with self._paused():  # it may have struck anywhere in the buffer
-                    self.epochs.drop_refetchable()
-                raise
+            if self._work_inline():
+                return
             nap = min(nap, nap if inline.state.delay is None else inline.state.delay)
         # Batches that were cut again must not wait for workers that are blocked in a fetch.
         elif buffer is not None and buffer.was_resized and self._pool.finish_batch_inline():
             return
         if nap:
+            self._scheduler.release_leaked_lock()  # by another call, such as `stats`
             sleep(wakeup, nap)
+
+    def _work_inline(self) -> bool:
+        inline = self._pool.inline
+        try:
+            return inline is not None and inline.work(self._scheduler, self.source.code)
+        except KeyboardInterrupt:
+            with self._paused():  # it may have struck anywhere in the buffer
+                self.epochs.drop_refetchable()
+            raise
 
     def _check_patience(self, now: float, waited: float, timeout: float, warn_at: float) -> float:
         """Raise or warn of a long wait, and say when to warn next."""

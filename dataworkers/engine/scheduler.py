@@ -21,6 +21,8 @@ from dataworkers.stats import Counters, Skipped
 
 _MOST_LISTED_SKIPS = 10_000
 
+Wait = tuple[float, float, bool]  # from when, until when, and whether it is the first of its read
+
 
 class Scheduler:
     """Hands tasks to workers and batches to consumers, and wakes whoever can make progress.
@@ -66,13 +68,18 @@ class Scheduler:
     def is_serving(self) -> bool:
         return self._serving is not None
 
+    def awaits_work(self, run: EpochRun) -> bool:
+        """Whether `run` is served and has nothing ready. It takes no lock, so it is a hint."""
+        buffer = run.buffer
+        return run is self._serving and not (buffer is None or buffer.has_outcome or self.failure)
+
     def take(
-        self, run: EpochRun, wakeup: Wakeup | None = None, waited: tuple[float, float] | None = None
+        self, run: EpochRun, wakeup: Wakeup | None = None, waited: Wait | None = None
     ) -> Batch | End | Failure | list[Skip] | None:
         """The next outcome of `run`, or first the skips before it, which the caller must log.
 
-        If there is none, `wakeup` is woken when there may be. `waited` is the time from the last
-        call to this one. Nothing that Ctrl-C could strike comes after a batch is taken.
+        If there is none, `wakeup` is woken when there may be. Nothing that Ctrl-C could strike
+        comes after a batch is taken.
         """
         if self._contenders:
             self._give_way()
@@ -80,9 +87,11 @@ class Scheduler:
         try:
             with self._lock:
                 if waited is not None:
-                    self._counters.wait_seconds += waited[1] - waited[0]
+                    since, now, is_first = waited
+                    self._counters.waits += is_first
+                    self._counters.wait_seconds += now - since
                     if self._timeline is not None:
-                        self._timeline.wait(*waited)
+                        self._timeline.wait(since, now)
                 buffer = run.buffer
                 if run is not self._serving or buffer is None or self.failure is not None:
                     if wakeup is not None:
@@ -134,16 +143,12 @@ class Scheduler:
         self._wake_consumers()
         return outcome
 
-    def begin_wait(self) -> None:
-        release_leaked(self._lock)  # by another call, such as `counters`
-        with self._lock:
-            self._counters.waits += 1
-
-    def end_failed_read(self, wakeup: Wakeup | None = None) -> None:
+    def release_leaked_lock(self) -> None:
         release_leaked(self._lock)
-        if wakeup is not None:
-            with self._lock:
-                self._consumers = [other for other in self._consumers if other is not wakeup]
+
+    def stop_waiting(self, wakeup: Wakeup) -> None:
+        with self._lock:
+            self._consumers = [other for other in self._consumers if other is not wakeup]
 
     # Workers
 
@@ -282,7 +287,7 @@ class Scheduler:
 
     def wake_consumers(self) -> None:
         """It takes no lock, as thousands of workers that queue for it could delay a stop."""
-        for wakeup in list(self._consumers):
+        for wakeup in self._consumers[:]:
             wakeup.put(None)
 
     # The controller

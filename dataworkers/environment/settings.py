@@ -65,13 +65,13 @@ def _functions(module: str, getter: str, setter: str) -> Setting:
 
 
 # Inference mode comes first, as it also changes the others.
-AUTOGRAD = {
+_AUTOGRAD = {
     "inference mode": _by_context_manager(
         "torch", operator.methodcaller("is_inference_mode_enabled"), "inference_mode"
     ),
     "grad mode": _functions("torch", "is_grad_enabled", "set_grad_enabled"),
 }
-_TORCH_MODES = {**AUTOGRAD, "CPU autocast": _autocast("cpu"), "CUDA autocast": _autocast("cuda")}
+_TORCH_MODES = {**_AUTOGRAD, "CPU autocast": _autocast("cpu"), "CUDA autocast": _autocast("cuda")}
 _ERRSTATE = {"errstate": Setting("numpy", lambda _: np.geterr(), lambda _, v: np.seterr(**v))}
 # From NumPy 2 on it is a context variable, and goes to other threads with the rest of those.
 _THREAD_ERRSTATE = {} if int(np.__version__.split(".")[0]) > 1 else _ERRSTATE
@@ -143,6 +143,8 @@ class Settings:
         self.values = read(FOR_THREADS)
         self.variables = contextvars.copy_context()
         self.thread = threading.get_ident()
+        modes = (self.values.get("grad mode"), self.values.get("inference mode"))
+        self._autograd = None if None in modes else modes
         self._has_decimal_context = any(var.name in _DECIMAL for var in self.variables)
 
     def variables_for_thread(self) -> contextvars.Context:
@@ -164,7 +166,10 @@ class Settings:
 
     def autograd_has_changed(self) -> bool:
         """On the thread that made it. Cheap enough to ask for every batch."""
-        return threading.get_ident() == self.thread and bool(changed(self.values, read(AUTOGRAD)))
+        if self._autograd is None or threading.get_ident() != self.thread:
+            return False
+        torch = sys.modules["torch"]
+        return (torch.is_grad_enabled(), torch.is_inference_mode_enabled()) != self._autograd
 
 
 def changed_variables(

@@ -61,20 +61,17 @@ class LocalExecutor(Executor):
 
     def run(self, task: Task, code: UserCode) -> Outcome:
         given = code.settings
-        if given is None:
-            outcome = self._run_to_outcome(task, code)
-        else:
-            if given.values is not self._adopted:
-                self._adopt(given)
+        if given is not None and given.values is not self._adopted:
+            self._adopt(given)
+        if given is not None and (given.variables or self._own_variables):
             variables = given.variables_for_thread()
-            if self._own_variables:
-                variables.run(settings.set_variables, self._own_variables.items())
-            outcome = variables.run(self._run_to_outcome, task, code)
-        return outcome if code.mover is None else code.moved(outcome)
-
-    def _run_to_outcome(self, task: Task, code: UserCode) -> Outcome:
-        result = attempt(task, code, self.scope)
-        return self._run_to_outcome(result, code) if type(result) is FinishBatch else result
+            variables.run(settings.set_variables, self._own_variables.items())
+            result = variables.run(attempt, task, code, self.scope)
+        else:
+            result = attempt(task, code, self.scope)
+        if type(result) is FinishBatch:
+            return self.run(result, code)
+        return result if code.mover is None else code.moved(result)
 
     def close(self) -> None:
         self.scope.stage = Stage.WORKER_CONTEXT

@@ -124,12 +124,12 @@ class RemoteExecutor(LocalExecutor):
         outcome = self._call(None)
         return outcome if isinstance(outcome, Failure) else None
 
-    def _run_to_outcome(self, task: Task, code: UserCode) -> Outcome:
-        if not task.stays_local(code):
-            outcome = self._call(task, *task.describe())
-            assert outcome is not None
-            return outcome
-        return super()._run_to_outcome(task, code)
+    def run(self, task: Task, code: UserCode) -> Outcome:
+        if task.stays_local(code):
+            return super().run(task, code)
+        outcome = self._call(task, *task.describe())
+        assert outcome is not None
+        return code.moved(outcome)
 
     def _call(self, task: Task | None, noun: str = "", items: str = "") -> Outcome | None:
         """The outcome of `task`, through as many far ends as it may use up."""

@@ -93,12 +93,12 @@ class GatheringCollator(Collator):
 
     def fetch_and_join(self, code: UserCode, scope: Scope) -> tuple[Any, int]:
         scope.stage = Stage.COLLATE
-        batch = self.join([], scope.indices, code.memory)
+        batch = self.join([], scope, code.memory)
         return batch, size_of(batch)
 
-    def join(self, samples: list[Any], indices: Indices, memory: Recycler) -> Any:
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
         arrays = self._arrays
-        batch = _gather(arrays, indices, memory)
+        batch = _gather(arrays, scope.indices, memory)
         if self.axes != 0:
             for number, axis in enumerate(axis_per_field(self.axes, arrays._structure)):
                 rows = batch[number]

@@ -34,6 +34,7 @@ from dataworkers.sources.source import AfterBreak, Source
 from dataworkers.work.chunks import as_batch, checked_chunk, skipped
 from dataworkers.work.user_code import UserCode
 
+_FETCH = Stage.FETCH
 _DEFAULT_WORKERS = 2
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.001, 0.1
 _EMPTY_CHUNKS_BEFORE_BACKOFF = 1000
@@ -192,16 +193,18 @@ class CallFetcher(Task):
         return "chunk", f"a chunk on worker {self.worker_id}"
 
     def run(self, code: UserCode, scope: Scope) -> Fetched:
-        scope.begin(self.epoch, Stage.FETCH, (self.call,), (), "chunk", self.worker_id)
+        scope.begin(self.epoch, _FETCH, (self.call,), (), "chunk", self.worker_id)
         try:
-            code.begin_item(scope, refetchable=False)
+            if scope.fatal:
+                scope.check_fatal()
             try:
                 value = code.source(self.worker_id, self.batch_size)
             except EndOfData:
                 return Fetched([], ends=True)
             if value is None:
                 return Fetched([], idle=True)
-            value = code.mapped(scope, value)
+            if code.map is not None or scope.samples_to_show:
+                value = code.mapped(scope, value)
         except Exception as error:
             return skipped(error, scope, None)
         if self.batch_size is None:

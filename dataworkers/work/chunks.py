@@ -10,11 +10,14 @@ import numpy as np
 from dataworkers.assembly import chunk as chunks
 from dataworkers.assembly.chunk import Chunk, Layout
 from dataworkers.assembly.copies import snapshot
+from dataworkers.assembly.memory import LARGE
 from dataworkers.assembly.traits import Traits
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Batch, Block, Coverage, Failure, Fetched, Piece, Skip
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.work.user_code import FinishBatch, UserCode
+
+_COLLATE = Stage.COLLATE
 
 
 class Columns(Block, Protocol):
@@ -23,6 +26,10 @@ class Columns(Block, Protocol):
     layout: Layout
     place: int
     label: int | str
+
+    @property
+    def traits(self) -> Traits:
+        """Of its first chunk."""
 
     @property
     def offset(self) -> int:
@@ -69,34 +76,51 @@ class JoinChunks(Task):
         return True
 
     def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
-        pieces = cast("list[tuple[Columns, int, int]]", self.pieces)
+        pieces: list[tuple[Columns, int, int]] = self.pieces  # type: ignore[assignment]
         first, offset, _ = pieces[0]
-        coverage = None
-        if self.step is None:
-            labels = cast("list[int]", list(dict.fromkeys([piece[0].label for piece in pieces])))
-            offset += first.offset
-            scope.begin(self.epoch, Stage.COLLATE, (first.place,), labels, "chunk", offset)
-            coverage = Coverage()
-        else:
-            scope.begin(self.epoch, Stage.COLLATE, (self.step,), (), "chunk")
+        coverage = Coverage() if self.step is None else None
         parts = []
+        labels: list[int | str] = []
         rows = 0
         for block, start, stop in pieces:
             parts.append(block.select(start, stop))
             rows += stop - start
             if coverage is not None:
                 block.cover(start, stop, coverage)
+                if block.label not in labels[-1:]:
+                    labels.append(block.label)
+        if self.step is None:
+            chunk_indices = cast("list[int]", labels)
+            offset += first.offset
+            scope.begin(self.epoch, _COLLATE, (first.place,), chunk_indices, "chunk", offset)
+        else:
+            scope.begin(self.epoch, _COLLATE, (self.step,), (), "chunk")
+        slots = self.size if self.pad else rows
+        batch = Batch(None, rows, slots, None, coverage)
+        nbytes = first.nbytes * rows // first.rows
+        plain = first.layout.plain and self.copied and not first.traits
+        if (
+            plain and (len(parts) > 1 or rows < first.rows) and slots == rows and nbytes < LARGE
+        ):  # the commonest case
+            fields = list(map(np.concatenate, zip(*parts)))  # noqa: B905
+            batch.value, batch.nbytes = first.layout.structure.build(fields), nbytes
+        else:
+            batch.value = self._join(pieces, parts, rows, slots)
+        return code.finish_on_worker(scope, batch)
+
+    def _join(
+        self, pieces: list[tuple[Columns, int, int]], parts: list[list[Any]], rows: int, slots: int
+    ) -> Any:
+        first = pieces[0][0]
         # A view of our own copy would keep the whole chunk alive for as long as the batch.
         as_is = len(parts) == 1 and (rows == first.rows or not self.copied)
         if as_is and chunks.deliverable(parts[0]):
             fields = list(parts[0])
         else:
             fields = chunks.join(first.layout, parts)
-        slots = self.size if self.pad else rows
         if slots > rows:
             fields = chunks.take(first.layout, fields, np.arange(slots) % rows)
         traits: list[Traits] = []
-        if first.traits_of_chunks()[0]:
+        if first.traits:
             traits = [own for block, _, _ in pieces for own in block.traits_of_chunks()]
-        value = chunks.build(first.layout, fields, traits)
-        return code.finish_on_worker(scope, Batch(value, rows, slots, None, coverage))
+        return chunks.build(first.layout, fields, traits)

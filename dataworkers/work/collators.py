@@ -9,7 +9,8 @@ from dataworkers.assembly.axes import Axes
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
 from dataworkers.assembly.stacker import Stacker
-from dataworkers.core.scope import Indices, Scope
+from dataworkers.core.items import Items
+from dataworkers.core.scope import Scope
 
 if TYPE_CHECKING:
     from dataworkers.work.samples import Samples
@@ -22,9 +23,9 @@ class Collator:
     def __init__(self, axes: Axes) -> None:
         self.axes = axes
 
-    def join(self, samples: list[Any], indices: Indices, memory: Recycler) -> Any:
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
         """One batch of samples that nobody else holds."""
-        return stack_samples(samples, indices, self.axes)
+        return stack_samples(samples, scope.indices, self.axes)
 
     def fetch_and_join(self, code: UserCode, scope: Scope) -> tuple[Any, int] | None:
         """The batch of the items of `scope` and its bytes, if there is a shorter way to it."""
@@ -44,7 +45,7 @@ class UserCollator(Collator):
         super().__init__(0)
         self._collate = collate
 
-    def join(self, samples: list[Any], indices: Indices, memory: Recycler) -> Any:
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
         return self._collate(samples)
 
 
@@ -60,10 +61,19 @@ class StackingCollator(Collator):
     def fetch_and_join(self, code: UserCode, scope: Scope) -> tuple[Any, int] | None:
         if code.max_skips:
             return None
-        samples = code.items(scope, *code.lookup(scope))
-        first, stacker = next(samples), self._likely_stacker
-        made = stacker.stack(first, samples, scope.indices, code.memory) if stacker else None
+        source, keys = code.lookup(scope)
+        return self._stack(code.items(scope, source, keys), code.memory)
+
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
+        if self._likely_stacker is not None and not self._likely_stacker.exact:
+            return super().join(samples, scope, memory)  # a stacker would copy objects once more
+        return self._stack(Items(scope, samples, range(len(samples))), memory)[0]
+
+    def _stack(self, items: Items, memory: Recycler) -> tuple[Any, int]:
+        first, stacker = items.first(), self._likely_stacker
+        made = stacker.stack(first, items, memory) if stacker else None
         if made is None:
             stacker = self._likely_stacker = Stacker(first, self.axes)
-            made = stacker.stack(first, samples, scope.indices, code.memory)
+            made = stacker.stack(first, items, memory)
+            assert made is not None
         return made

@@ -90,17 +90,7 @@ def _attempts(
         except Exception:
             if not code.max_skips:  # with skips, they are fetched singly to find those to blame
                 raise
-    return _until_too_many_failures(code.items(scope, *lookup, keep=True, wanted=wanted), code)
-
-
-def _until_too_many_failures(items: Iterable[Any], code: UserCode) -> list[Any]:
-    results, failures = [], 0
-    for item in items:
-        results.append(item)
-        failures += type(item) is Failure
-        if failures > code.max_skips:
-            break
-    return results
+    return code.attempts(scope, *lookup, wanted)
 
 
 @dataclass(slots=True)
@@ -227,8 +217,9 @@ class MapSamples(Task):
         if code.map is None:
             rows = block.rows
             return Fetched([(code.collator.prepare(block), 0, rows)], rows, rows, block.nbytes)
-        items = code.items(scope, block.values, range(block.rows), keep=True, private=True)
-        return _without_failures(code, block._replace(values=_until_too_many_failures(items, code)))
+        return _without_failures(
+            code, block._replace(values=code.attempts_to_map(scope, block.values))
+        )
 
 
 def _without_failures(

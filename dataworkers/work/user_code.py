@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, final
@@ -12,8 +12,9 @@ from dataworkers.assembly.chunk import Layout
 from dataworkers.assembly.copies import copy_for_map, snapshot
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.sizes import size_of
+from dataworkers.core.items import Items
 from dataworkers.core.protocols import Task
-from dataworkers.core.results import Abandoned, Batch, Failure, Fetched, Outcome
+from dataworkers.core.results import Batch, Failure, Fetched, Outcome
 from dataworkers.core.scope import Scope, Stage, Subject, name_items
 from dataworkers.device import Mover
 from dataworkers.environment.settings import Settings
@@ -59,44 +60,35 @@ class UserCode:
 
     # Items
 
-    def items(
-        self,
-        scope: Scope,
-        source: Any,
-        keys: Iterable[Any],
-        *,
-        keep: bool = False,
-        private: bool = False,
-        wanted: Sequence[bool] | None = None,
-    ) -> Iterator[Any]:
-        """`source[key]` for each of the items of `scope`, after `map`.
+    def items(self, scope: Scope, source: Any, keys: Iterable[Any]) -> Items:
+        """`source[key]` after `map`. Each is valid only until the next is drawn."""
+        plain = self.map is None and scope.seeder is None and not scope.samples_to_show
+        return Items(scope, source if plain else _Mapped(self, scope, source), keys)
 
-        Args:
-            keep: Give a copy of each, or its `Failure`. Otherwise an error is raised, and an item
-                is valid only until the next is drawn.
-            private: They are already copies, which could not be fetched again.
-            wanted: Which of them to fetch. The others are None.
-        """
-        plain = self.map is None and scope.seeder is None and not (keep or scope.samples_to_show)
-        for scope.row, key in enumerate(keys):
-            if scope.abandoned and not private:
-                raise Abandoned
-            if plain:
-                yield source[key]
-            elif wanted is not None and not wanted[scope.row]:
-                yield None
-            else:
-                try:
-                    self.begin_item(scope, refetchable=not private)
-                    item = self.mapped(scope, source[key], private)
-                    item = snapshot(item) if keep else item
-                except Exception as error:
-                    if not keep:
-                        raise
-                    item = Failure.caught(error, scope.describe())
-                scope.stage = _FETCH
-                yield item
-        scope.stage = _COLLATE
+    def attempts(
+        self, scope: Scope, source: Any, keys: Iterable[Any], wanted: Sequence[bool] | None = None
+    ) -> list[Any]:
+        """A copy of each item after `map`, or its `Failure`, or None if it is not `wanted`."""
+        return self._until_too_many_failures(
+            Items(scope, _Attempted(self, scope, source, False, wanted), keys)
+        )
+
+    def attempts_to_map(self, scope: Scope, samples: list[Any]) -> list[Any]:
+        """The same for samples that are private copies, which `map` may change as they are."""
+        attempted = _Attempted(self, scope, samples, True, None)
+        # Not by `Items`: if this were abandoned halfway, `map` would later see some of them twice.
+        return self._until_too_many_failures(
+            attempted[scope.row] for scope.row in range(len(samples))
+        )
+
+    def _until_too_many_failures(self, items: Iterable[Any]) -> list[Any]:
+        results, failures = [], 0
+        for item in items:
+            results.append(item)
+            failures += type(item) is Failure
+            if failures > self.max_skips:
+                break
+        return results
 
     def begin_item(self, scope: Scope, refetchable: bool, stage: Stage = _FETCH) -> None:
         """Prepare for a call into the source."""
@@ -145,7 +137,7 @@ class UserCode:
             scope.stage = _COLLATE
             if scope.seeder is not None and self.collate is not None:
                 scope.seeder.seed(scope, False)
-            batch.value = self.collator.join(samples, scope.indices, self.memory)
+            batch.value = self.collator.join(samples, scope, self.memory)
         if self.transform is not None:
             scope.stage = Stage.TRANSFORM
             if scope.seeder is not None:
@@ -160,7 +152,7 @@ class UserCode:
     ) -> Batch | FinishBatch:
         """As `finish`, for a task that stays local, and so must leave user code to another."""
         if self.collate is None and self.transform is None:
-            return self.finish(scope, batch, samples)
+            return batch if batch.nbytes is not None else self.finish(scope, batch, samples)
         return FinishBatch(scope.subject, batch, samples)
 
     def moved(self, outcome: Outcome) -> Outcome:
@@ -173,6 +165,39 @@ class UserCode:
                 for entry in outcome.entries
             ]
         return _moved(outcome, self.mover) if type(outcome) is Batch else outcome
+
+
+@dataclass(slots=True)
+class _Mapped:
+    """A source whose items come seeded and mapped."""
+
+    code: UserCode
+    scope: Scope
+    source: Any
+    private: bool = False
+
+    def __getitem__(self, key: Any) -> Any:
+        code, scope = self.code, self.scope
+        if scope.seeder is not None or scope.fatal:
+            code.begin_item(scope, refetchable=not self.private)
+        item = code.mapped(scope, self.source[key], self.private)
+        scope.stage = _FETCH
+        return item
+
+
+@dataclass(slots=True)
+class _Attempted(_Mapped):
+    wanted: Sequence[bool] | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        scope = self.scope
+        if self.wanted is not None and not self.wanted[scope.row]:
+            return None
+        try:
+            scope.stage = _FETCH
+            return snapshot(_Mapped.__getitem__(self, key))
+        except Exception as error:
+            return Failure.caught(error, scope.describe())
 
 
 @final
