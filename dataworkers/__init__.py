@@ -23,6 +23,7 @@ from dataworkers.nets.workspace import Workspace
 from dataworkers.sources.arrays import Arrays
 from dataworkers.sources.chunks import Chunks
 from dataworkers.sources.fetcher import Fetcher
+from dataworkers.sources.shards import Shards
 from dataworkers.stats import Skipped, Stats
 
 __version__ = "0.1.0"
@@ -47,6 +48,7 @@ __all__ = [
     "Packed",
     "Pad",
     "Padded",
+    "Shards",
     "Skipped",
     "StateError",
     "Stats",
