@@ -59,6 +59,11 @@ def gate(no_thread_is_left):
 
 
 @pytest.fixture
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
 def no_gc():
     """Shows that clean-up does not have to wait for the cycle collector."""
     gc.collect()

@@ -46,6 +46,15 @@ class Failure(NamedTuple):
         return cls(wrapped, None, where, summary=repr(wrapped))
 
 
+def add_note(error: BaseException, note: str) -> bool:
+    """False if it has that note already. A frozen exception would refuse its own `add_note`."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note in notes:
+        return False
+    notes.append(note)
+    return True
+
+
 def _summary(error: BaseException) -> str:
     try:
         return repr(error)

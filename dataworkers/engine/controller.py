@@ -12,7 +12,7 @@ from time import perf_counter
 
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
-from dataworkers.core.results import Batch, Failure, Skip
+from dataworkers.core.results import Batch, Failure, Skip, add_note
 from dataworkers.core.state_format import Json
 from dataworkers.engine import lifetime, state
 from dataworkers.engine.buffer import End
@@ -444,11 +444,8 @@ class Controller:
         where = f"{failure.where}, epoch {run.position.epoch}, loader {self.name!r}"
         note = f"dataworkers: raised in {where}\n{failure.remark}".rstrip()
         with self._lock:
-            notes = vars(error).setdefault("__notes__", [])  # a frozen exception refuses add_note
-            if note not in notes:
-                if type(error) is BatchError and not str(error).startswith(f"{self.name}: "):
-                    error.args = (f"{self.name}: {error}",)
-                notes.append(note)
+            if add_note(error, note) and type(error) is BatchError:
+                error.args = (f"{self.name}: {str(error).removeprefix(f'{self.name}: ')}",)
         return failure
 
     def _log_skips(self, run: EpochRun, skips: list[Skip]) -> None:

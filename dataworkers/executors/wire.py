@@ -17,7 +17,7 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.kinds import is_kind_of
-from dataworkers.core.results import Failure
+from dataworkers.core.results import Failure, add_note
 from dataworkers.errors import WorkerError
 from dataworkers.executors import arrays, variables
 from dataworkers.executors.arrays import LARGE
@@ -148,5 +148,5 @@ def _rebuild_failure(copy: Any, summary: str, text: str, where: str) -> Failure:
         error = None
     if not isinstance(error, BaseException):
         error = WorkerError(f"{where} raised {summary}, which cannot be rebuilt in this process")
-    vars(error).setdefault("__notes__", []).append(f"In the worker's process:\n{text}")
+    add_note(error, f"In the worker's process:\n{text}")
     return Failure(error, None, where, summary=summary)

@@ -11,19 +11,13 @@ from typing import Any
 
 from dataworkers.assembly.checksums import checksum
 from dataworkers.core.checks import check_callable
-from dataworkers.core.limits import Limits
 from dataworkers.core.permutation import Permutation, Use, make_key
-from dataworkers.core.position import Position
-from dataworkers.core.protocols import Pipeline
-from dataworkers.core.scope import Scope, context
+from dataworkers.core.results import add_note
+from dataworkers.core.scope import context
 from dataworkers.core.state_format import Json
 from dataworkers.options import Options
-from dataworkers.sources.batchers import pipeline_of_samples, queue_for
-from dataworkers.sources.plan_reader import PlanReader
-from dataworkers.sources.shuffle_buffer import Item
 from dataworkers.sources.source import Source
 from dataworkers.sources.stream import StreamSource
-from dataworkers.sources.stream_plan import StreamPlan
 
 
 class Shards:
@@ -59,12 +53,13 @@ class Shards:
 class ShardSource(StreamSource):
     kind = "shards"
     advice = "Shards are read by one thread at a time, so move the slow part of read into map."
+    shuffles_itself = True
 
     def __init__(self, options: Options, shards: Shards, files_checksum: int) -> None:
         # With too few files, a rank would get no batch at all. So then they split the samples.
-        self._splits_files = len(shards.files) >= options.world_size
+        self.splits_itself = len(shards.files) >= options.world_size
         self._files = f"{len(shards.files)} with checksum {files_checksum:08x}"
-        super().__init__(options, partial(_samples, shards, options, self._splits_files))
+        super().__init__(options, partial(_samples, shards, options, self.splits_itself))
 
     def check(self, options: Options) -> None:
         if options.max_skips and options.map is None:
@@ -74,29 +69,8 @@ class ShardSource(StreamSource):
             )
         super().check(options)
 
-    def check_order(self, options: Options) -> None:
-        Source.check_order(self, options)  # unlike a stream, it can be shuffled without a buffer
-
     def identity(self) -> dict[str, Json]:
         return {**super().identity(), "files": self._files}
-
-    def open(self, position: Position, limits: Limits) -> Pipeline:
-        options = self.options
-        make_plan = OwnFilesPlan if self._splits_files else StreamPlan
-        plan = make_plan(options, self._stream, position.copy(), self.code.reuse)
-        reader = PlanReader(plan, queue_for(options), position, limits)
-        return pipeline_of_samples(reader, options, position)
-
-
-class OwnFilesPlan(StreamPlan):
-    """Keeps every sample, as its stream has only this rank's.
-
-    It still numbers them as if the ranks took turns, so that no two share an index or `dw.rng()`.
-    """
-
-    def _read_own(self, scope: Scope) -> Item | None:
-        self._index += (self._rank - self._index) % self._world
-        return super()._read_own(scope)
 
 
 def _samples(shards: Shards, options: Options, splits_files: bool) -> Iterator[Any]:
@@ -114,8 +88,7 @@ def _samples(shards: Shards, options: Options, splits_files: bool) -> Iterator[A
                 raise TypeError(f"read must yield samples, not return {type(samples).__name__}")
             yield from samples
         except Exception as error:
-            notes = vars(error).setdefault("__notes__", [])  # a frozen exception refuses add_note
-            notes.append(f"while reading the shard {_plain(file)!r:.500}")
+            add_note(error, f"while reading the shard {_plain(file)!r:.500}")
             raise
 
 

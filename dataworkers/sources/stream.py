@@ -22,6 +22,9 @@ log = logging.getLogger("dataworkers")
 class StreamSource(Source):
     kind = "stream"
     advice = "A stream is read by one thread at a time, so move the slow part into map."
+    # For subclasses, whose iterable may do these itself.
+    shuffles_itself = False  # if `options.shuffle` is set
+    splits_itself = False  # by `options.rank`
 
     def __init__(self, options: Options, origin: Any) -> None:
         super().__init__(options)  # its plan reads the stream, so tasks and workers never see it
@@ -35,7 +38,7 @@ class StreamSource(Source):
         self.read_by = ReadBy.FIRST_WORKER if needs_context else ReadBy.suiting(options)
 
     def check_order(self, options: Options) -> None:
-        if options.shuffle and not options.shuffle_buffer:
+        if options.shuffle and not (options.shuffle_buffer or self.shuffles_itself):
             raise ValueError(
                 "a stream is shuffled through a buffer: give its size, as in shuffle=1000"
             )
@@ -58,6 +61,6 @@ class StreamSource(Source):
     def open(self, position: Position, limits: Limits) -> Pipeline:
         options, stream = self.options, self._stream
         stream.used_up = stream.one_shot
-        plan = StreamPlan(options, stream, position.copy(), self.code.reuse)
+        plan = StreamPlan(options, stream, position.copy(), self.code.reuse, self.splits_itself)
         reader = PlanReader(plan, queue_for(options), position, limits, turn=self._turn)
         return pipeline_of_samples(reader, options, position)

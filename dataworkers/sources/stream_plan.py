@@ -51,8 +51,15 @@ class StreamPlan(Plan):
     runs_user_code = True
 
     def __init__(
-        self, options: Options, stream: Stream, position: Position, watch: ReuseWatch
+        self,
+        options: Options,
+        stream: Stream,
+        position: Position,
+        watch: ReuseWatch,
+        is_split: bool,
     ) -> None:
+        """If the stream `is_split`, it gives only this rank's items."""
+        self._is_split = is_split
         self._options = options
         self._stream = stream
         self._position = position
@@ -225,12 +232,14 @@ class StreamPlan(Plan):
 
     def _read_own(self, scope: Scope) -> Item | None:
         index = self._index
+        if self._is_split:  # numbered as if the ranks took turns, so that no two share `dw.rng()`
+            index += (self._rank - index) % self._world
         scope.begin(self._position.began, Stage.FETCH, (index,), (index,))
         value = self._cursor.next()
         if value is END:
             self._exhausted = True
             return None
-        self._index += 1
+        self._index = index + 1
         if index % self._world != self._rank:
             return None
         if scope.samples_to_show:
