@@ -120,6 +120,11 @@ def _kind(value: Any) -> str:
     return "an object" if nest.members(value) is None else "a nest"
 
 
+def _in_words(value: Any) -> str:
+    kind = "a number" if isinstance(value, nest.NUMBERS) else _kind(value)
+    return f"{kind} ({type(value).__name__})"
+
+
 def is_empty_list(value: Any) -> bool:
     return type(value) is list and not value
 
@@ -137,8 +142,8 @@ def as_arrays(column: Column) -> list[Any] | None:
         if _kind(values[row]) != kind:
             column.refuse(
                 (first, row),
-                f"is {kind} ({type(values[first]).__name__})",
-                f"{_kind(values[row])} ({type(values[row]).__name__})",
+                f"is {_in_words(values[first])}",
+                _in_words(values[row]),
                 "return the same kind of value in every item, or pass your own collate",
             )
     if kind == "a nest":  # the first row is an empty list, or the batch would be a nest too

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import sys
 from typing import Any
+
+log = logging.getLogger("dataworkers")
 
 IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None)})
 
@@ -32,10 +36,26 @@ def attributes(value: Any) -> dict[str, Any]:
     return dict(state or {})
 
 
+def is_cached_property(kind: type, name: str) -> bool:
+    """Whether an attribute of this name is a value that its class computes when first asked."""
+    found = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+    is_descriptor = hasattr(type(found), "__get__") and not callable(found)
+    return is_descriptor and not hasattr(type(found), "__set__")
+
+
+def is_arrow(kind: type) -> bool:
+    return is_kind_of(kind, "pyarrow", "Array", "ChunkedArray", "Table", "RecordBatch")
+
+
 def is_dense(tensor: Any) -> bool:
     return tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
 
 
 def is_unread_image(image: Any) -> bool:
     """Whether a Pillow image has yet to be decoded."""
-    return bool(getattr(image, "tile", None))
+    return bool(getattr(image, "tile", None)) or vars(image).get("_im", True) is None
+
+
+@functools.lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    log.warning("%s", message)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.column import EXACT_IN_FLOAT64, refuse_masked, refuse_rounding
-from dataworkers.assembly.kinds import is_kind_of
+from dataworkers.assembly.kinds import is_arrow, is_kind_of, warn_once
 from dataworkers.errors import BatchError
 
 Path = tuple[Any, ...]
@@ -30,6 +31,7 @@ def is_series(value: Any) -> bool:
     kind = type(value)
     return (
         is_kind_of(kind, "pandas", "Series", "Index")
+        or is_kind_of(kind, "pandas.api.extensions", "ExtensionArray")
         or is_kind_of(kind, "pyarrow", "Array", "ChunkedArray")
         or is_kind_of(kind, "polars", "Series")
     )
@@ -50,6 +52,13 @@ def has_one_dtype(frame: Any) -> bool:
 def exact_array(rows: Any, path: Path) -> NDArray[Any]:
     """`np.asarray(rows)`, unless that would round, cut, unmask or reinterpret a value."""
     refuse_masked(rows, path)
+    if is_arrow(type(rows)):
+        if is_frame(rows):
+            columns = list(columns_of_frame(rows).values())
+            return _checked_against_list(columns, np.stack(columns, 1), path)
+        rows = _checked_arrow(rows, path)
+    elif is_series(rows) and hasattr(rows.dtype, "pyarrow_dtype"):  # pandas around Arrow
+        _checked_arrow(getattr(rows, "array", rows).__arrow_array__(), path, keeps_zone=True)
     try:
         array = np.asarray(rows)
     except ValueError as error:
@@ -61,17 +70,68 @@ def exact_array(rows: Any, path: Path) -> NDArray[Any]:
         return _checked_against_list(rows, array, path)
     if is_frame(rows):
         return _checked_against_list(list(columns_of_frame(rows).values()), array, path)
-    made_floats = is_series(rows) and array.dtype.kind == "f" and _holds_integers(rows)
-    if made_floats and (np.abs(array) >= EXACT_IN_FLOAT64).any():
-        raise BatchError(
-            f"{nest.name_field(path)} holds missing values beside integers that float64 would "
-            "round; fill the missing ones in, as with fillna(-1)"
+    if is_series(rows) and array.dtype.kind == "f" and _holds_integers(rows):
+        if (np.abs(array) >= EXACT_IN_FLOAT64).any():
+            _refuse_missing(path)
+        warn_once(
+            f"{nest.name_field(path)} holds nulls, so its integers become floats with NaN, which "
+            "cannot be joined with a chunk that has no nulls; fill them in, as with fillna(-1) or "
+            "fill_null(-1), or cast the column to floats"
         )
     return array
 
 
+def _refuse_missing(path: Path) -> NoReturn:
+    raise BatchError(
+        f"{nest.name_field(path)} holds missing values beside integers that float64 would round; "
+        "fill the missing ones in, as with fillna(-1) or fill_null(-1)"
+    )
+
+
 def _holds_integers(series: Any) -> bool:
-    return "int" in str(series.type if hasattr(type(series), "type") else series.dtype).lower()
+    dtype = series.type if is_arrow(type(series)) else series.dtype
+    categories = getattr(dtype, "categories", None)
+    name = str(getattr(categories, "dtype", dtype)).lower()
+    return "int" in name and "float" not in name and "double" not in name
+
+
+def _checked_arrow(column: Any, path: Path, keeps_zone: bool = False) -> Any:
+    """The column in a form that NumPy reads rightly, at every depth of its lists and structs."""
+    types = sys.modules["pyarrow"].types
+    if types.is_dictionary(column.type) and column.null_count:
+        column = column.cast(column.type.value_type)  # or each null would become some label
+    leaves = [leaf for part in getattr(column, "chunks", [column]) for leaf in _leaves(part)]
+    # One null turns the integers of all the column's chunks into floats.
+    with_nulls = {place for place, leaf in leaves if leaf.null_count}
+    for place, leaf in leaves:
+        if place in with_nulls and types.is_integer(leaf.type):
+            if (np.abs(np.asarray(leaf.drop_null(), np.float64)) >= EXACT_IN_FLOAT64).any():
+                _refuse_missing((*path, *place))
+        elif getattr(leaf.type, "tz", None) not in (None, "UTC") and not keeps_zone:
+            warn_once(
+                f"{nest.name_field((*path, *place))} has the time zone {leaf.type.tz}, which NumPy "
+                "cannot hold, so its times are given in UTC; cast it to UTC to say that you expect "
+                "that, or use pyarrow.compute.local_timestamp for the local times"
+            )
+    return column
+
+
+def _leaves(array: Any, place: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The flat arrays within an Arrow array, each with the names of the fields that lead to it."""
+    kind = type(array)
+    if is_kind_of(kind, "pyarrow", "StructArray"):
+        for number, field in enumerate(array.type):
+            yield from _leaves(array.field(number), (*place, field.name))
+    elif hasattr(kind, "dictionary_decode"):
+        yield from _leaves(
+            array.dictionary_decode() if array.null_count else array.dictionary, place
+        )
+    elif hasattr(kind, "storage"):
+        yield from _leaves(array.storage, place)
+    elif hasattr(kind, "values"):
+        yield from _leaves(array.values, place)
+    else:
+        yield place, array
 
 
 def _checked_against_list(rows: Any, array: NDArray[Any], path: Path) -> NDArray[Any]:

@@ -140,3 +140,64 @@ def test_sparse_values_work_or_name_the_fix():
         dw.Loader(dw.Chunks(lambda _: {"x": eye.to_sparse()}, 1), 1).get()
     with pytest.raises(TypeError, match=r"sparse matrix.*toarray"):
         dw.Loader(sparse.csr_matrix(np.eye(2)))
+
+
+@pytest.mark.parametrize("way", ["table", "chunk", "column", "matrix", "pandas"])
+def test_a_null_among_categories_stays_null(way, tmp_path):
+    pandas, parquet = optional("pandas"), optional("pyarrow.parquet")
+    labels = ["cat", None, "dog", None]
+    pandas.DataFrame({"y": pandas.Categorical(labels)}).to_parquet(tmp_path / "a")
+    table = parquet.read_table(tmp_path / "a")
+    source = {
+        "table": table,
+        "chunk": dw.Chunks(lambda index: table.slice(2 * index, 2), 2),
+        "column": dw.Arrays(y=table["y"]),
+        "matrix": dw.Arrays(table),
+        "pandas": table.to_pandas(types_mapper=pandas.ArrowDtype),
+    }[way]
+    batch = dw.Loader(source, 4).get()
+    found = batch[:, 0] if way == "matrix" else batch["y"]
+    assert [None if pandas.isna(label) else label for label in found] == labels
+
+
+def test_a_null_among_nested_categories_stays_null():
+    arrow = optional("pyarrow")
+    labels = arrow.array(["cat", None, "dog", None]).dictionary_encode()
+    lists = arrow.ListArray.from_arrays([0, 2, 4], labels)
+    assert list(map(list, dw.Loader(dw.Arrays(lists), 2).get())) == lists.to_pylist()
+    structs = arrow.StructArray.from_arrays([labels], ["y"])
+    assert list(dw.Loader(dw.Arrays(structs), 4).get()) == structs.to_pylist()
+
+
+def test_large_integers_beside_nulls_are_refused_at_any_depth():
+    pandas, arrow = optional("pandas"), optional("pyarrow")
+    nested = arrow.array([{"a": [LARGE]}, {"a": [None]}])
+    for column in (
+        nested,
+        pandas.Series(nested, dtype=pandas.ArrowDtype(nested.type)),
+        arrow.array([{"a": LARGE}, {"a": None}]),
+        arrow.chunked_array([[[LARGE]], [[None]]], arrow.list_(arrow.int64())),
+        arrow.array([LARGE, None]).dictionary_encode(),
+        pandas.Categorical([LARGE, None]),
+        pandas.Series(pandas.Categorical([LARGE, None])),
+    ):
+        with pytest.raises(ValueError, match=r"field 'x'.*would round"):
+            dw.Arrays(x=column)
+    exact = [{"id": LARGE, "other": None}, {"id": 1, "other": 2}]
+    assert dw.Loader(dw.Arrays(arrow.array(exact)), 2).get().tolist() == exact
+
+
+def test_a_lost_zone_and_nulls_among_integers_are_named(caplog):
+    arrow = optional("pyarrow")
+    table = arrow.table({"at": arrow.array([0], arrow.timestamp("s", "Asia/Tokyo"))})
+    assert dw.Loader(table, 1).get()["at"][0] == np.datetime64(0, "s")
+    assert "field 'at' has the time zone Asia/Tokyo" in caplog.text
+    counts = arrow.table({"count": [1, None]})
+    with pytest.raises(dw.BatchError, match="field 'count'"):
+        dw.Loader(dw.Chunks(lambda index: counts.slice(index, 1), 2), 2).get()
+    assert "field 'count' holds nulls" in caplog.text
+
+
+def test_none_among_numbers_is_named():
+    with pytest.raises(dw.BatchError, match=r"a number \(float\) in item 0 but .*NoneType"):
+        dw.Loader([{"x": 0.5}, {"x": None}], 2).get()
