@@ -17,7 +17,7 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import snapshot
-from dataworkers.assembly.kinds import attributes, is_dense
+from dataworkers.assembly.kinds import attributes, is_cached_property, is_dense
 
 log = logging.getLogger("dataworkers")
 
@@ -54,12 +54,18 @@ def traits_of_rows(samples: Sequence[Any]) -> list[Traits]:
 
 def _trait_of_array(value: Any) -> Trait | None:
     if isinstance(value, np.ndarray):
-        state = {} if isinstance(value, (np.memmap, np.matrix)) else attributes(value)
+        state = {} if isinstance(value, (np.memmap, np.matrix)) else _given_attributes(value)
         return Trait(type(value), snapshot(state)) if state else None
     torch = sys.modules["torch"]
     if type(value) in (torch.Tensor, torch.nn.Parameter) or not is_dense(value):
         return None
-    return Trait(type(value), snapshot(attributes(value)))
+    return Trait(type(value), snapshot(_given_attributes(value)))
+
+
+def _given_attributes(value: Any) -> dict[str, Any]:
+    """What a row has computed and cached is true of that row, and not of a batch."""
+    kind = type(value)
+    return {n: held for n, held in attributes(value).items() if not is_cached_property(kind, n)}
 
 
 def _extra_attributes(value: Any, keys: Sequence[Any], members: Sequence[Any]) -> dict[str, Any]:
@@ -70,6 +76,7 @@ def _extra_attributes(value: Any, keys: Sequence[Any], members: Sequence[Any]) -
         name: held
         for name, held in attributes(value).items()
         if not (name.startswith("_") or name in keys or holds_members(held))
+        and not is_cached_property(type(value), name)
     }
     if isinstance(value, defaultdict):
         extra["default_factory"] = value.default_factory

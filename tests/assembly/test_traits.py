@@ -1,6 +1,8 @@
 """A batch keeps the classes and attributes that its rows share."""
 
 import collections
+import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -64,3 +66,17 @@ def test_attributes_that_differ_are_not_passed_off_as_the_first_rows(chunked, ca
     (field,) = dw.Loader(dw.Chunks(rows.__getitem__, 2) if chunked else rows, 2).get().values()
     assert type(field) is np.ndarray
     assert "does not keep its attribute 'unit'" in caplog.text
+
+
+def test_a_batch_computes_its_own_cached_property():
+    @dataclasses.dataclass
+    class Row:
+        x: np.ndarray
+
+        @functools.cached_property
+        def tokens(self):
+            return self.x.size
+
+    row = Row(np.zeros(5))
+    assert row.tokens == 5
+    assert dw.Loader([row] * 4, 4).get().tokens == 20
