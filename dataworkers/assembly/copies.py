@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import copy
+import enum
 import functools
+import io
+import os
 import sys
+import threading
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType, SimpleNamespace
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.kinds import IMMUTABLE, attributes, is_dense, is_kind_of, is_unread_image
+from dataworkers.assembly.kinds import (
+    IMMUTABLE,
+    attributes,
+    is_arrow,
+    is_dense,
+    is_kind_of,
+    is_unread_image,
+)
+from dataworkers.errors import BatchError
+
+_MAPPED_FORMATS = ("BMP", "PPM", "TGA", "TIFF")
+_LARGE_IMAGE_FILE = 2**27  # bytes, from which a copy opens the file again and does not hold it
 
 
 def snapshot(value: Any, depth: int = 0, for_map: bool = False) -> Any:
@@ -48,7 +65,17 @@ def copy_for_map(value: Any) -> Any:
     It is used before the source is called again. So read-only arrays and mappings that load their
     values on demand can pass as they are, and `map` may read a small part of a large one.
     """
-    return snapshot(value, 0, True)
+    try:
+        return snapshot(value, 0, True)
+    except BatchError:
+        if not nest.is_cyclic(value):
+            raise
+        return with_members(value, lambda m: m if nest.is_cyclic(m) else snapshot(m, 1, True))
+
+
+def is_known_by_identity(kind: type) -> bool:
+    """Whether it is a `dataclass(eq=False)`, whose copy a dict keyed by such records would miss."""
+    return kind.__hash__ is object.__hash__ and nest.is_record_class(kind)  # type: ignore[comparison-overlap]
 
 
 def is_copied(kind: type) -> bool:
@@ -60,7 +87,12 @@ def _is_left_for_map(value: Any) -> bool:
         return not value.flags.writeable and not value.dtype.hasobject
     if isinstance(value, (dict, MappingProxyType)):
         return False
-    return isinstance(value, Mapping) and _storage_of(value) is None
+    if isinstance(value, Mapping):
+        return _storage_of(value) is None
+    kind = type(value)
+    if is_kind_of(kind, "PIL.Image", "Image"):
+        return _cannot_share_frames(value)
+    return is_known_by_identity(kind) or is_arrow(kind)
 
 
 Inner = Callable[[Any], Any]  # gives what takes the place of a member or an attribute
@@ -68,13 +100,21 @@ Inner = Callable[[Any], Any]  # gives what takes the place of a member or an att
 
 @functools.lru_cache(maxsize=256)
 def _copier_for(kind: type) -> Callable[[Any, Inner], Any] | None:
+    if issubclass(kind, enum.Enum):
+        return lambda value, _: value
     if issubclass(kind, np.ndarray):
         return _copy_array
     if is_kind_of(kind, "torch", "Tensor"):
         return _copy_tensor
     if is_kind_of(kind, "PIL.Image", "Image"):
-        return _copy_image
-    if nest.is_nest_class(kind) or issubclass(kind, (list, tuple, deque, SimpleNamespace)):
+        return lambda value, _: copy_image(value)
+    if is_kind_of(kind, "pandas", "DataFrame", "Series"):
+        return _copy_frame
+    if is_arrow(kind):
+        return lambda value, _: _copy_arrow(value)
+    if nest.is_record_class(kind):
+        return _copy_record
+    if nest.is_nest_class(kind) or issubclass(kind, deque):
         return with_members
     if kind in (bytearray, array.array, set):
         return lambda value, _: copy.copy(value)
@@ -82,7 +122,6 @@ def _copier_for(kind: type) -> Callable[[Any, Inner], Any] | None:
         return lambda value, _: np.array(value).data
     if (
         issubclass(kind, np.void)  # a row of a structured array is a view of it
-        or is_kind_of(kind, "pandas", "DataFrame", "Series")
         or is_kind_of(kind, "scipy.sparse", "sparray", "spmatrix")
     ):
         return lambda value, _: value.copy()
@@ -116,13 +155,155 @@ def _copy_tensor(value: Any, inner: Inner) -> Any:
     return twin
 
 
-def _copy_image(value: Any, inner: Inner) -> Any:
-    if is_unread_image(value) or getattr(value, "fp", None) is not None:
-        return value  # it still reads from its file, which a copy could not share
-    # Pillow's own copy is always of the base class, without the format, file name or tags.
-    twin = object.__new__(type(value))
-    vars(twin).update(vars(value) | vars(value.copy()))
+def _copy_record(value: Any, inner: Inner) -> Any:
+    twin = with_members(value, lambda member: member if nest.is_cyclic(member) else inner(member))
+    if is_known_by_identity(type(value)) and value.__dataclass_params__.frozen:
+        held = attributes(twin)
+        if all(held[name] is old for name, old in attributes(value).items()):
+            return value  # nothing in it can change
     return twin
+
+
+def _copy_frame(value: Any, inner: Inner) -> Any:
+    """pandas' own copy shares the arrays and lists that its cells hold."""
+    twin = value.copy()
+    for number, dtype in enumerate(value.dtypes if value.ndim == 2 else [value.dtype]):
+        if isinstance(dtype, np.dtype) and dtype.kind == "O":
+            where = (slice(None), number) if value.ndim == 2 else slice(None)
+            cells = value.iloc[where].to_numpy()
+            if any(map(_copier_for, set(map(type, cells)))):
+                series = sys.modules["pandas"].Series(inner(cells), twin.index, object)
+                if value.ndim == 2:
+                    twin.isetitem(number, series)
+                else:
+                    twin.iloc[:] = series
+    return twin
+
+
+def _copy_arrow(value: Any) -> Any:
+    """Nothing can write through Arrow, but it may be a view of a buffer that its maker refills."""
+    arrow = sys.modules["pyarrow"]
+    if isinstance(value, arrow.ChunkedArray):
+        return arrow.chunked_array(list(map(_copy_arrow, value.chunks)), value.type)
+    if isinstance(value, arrow.Array):
+        with contextlib.suppress(NotImplementedError):
+            return arrow.concat_arrays([value])
+    elif value.num_columns:
+        return type(value).from_arrays(list(map(_copy_arrow, value.columns)), schema=value.schema)
+    return value
+
+
+def copy_image(image: Any) -> Any:
+    """One that has yet to be decoded, or has more frames, gets its own copy of its file.
+
+    So the decoding is left to whoever uses the copy, and the source may seek or close its own.
+    """
+    if "_decoder" in vars(image) and image.tell():
+        image.load()  # or each copy of an animation's frame would decode all those before it
+    file = file_of_image(image)
+    if file is None and is_unread_image(image):
+        return image  # its file was closed too early, as Pillow will say
+    if file is None:
+        # Pillow's own copy is always of the base class, without the format, file name or tags.
+        pixels = vars(image.copy())
+        state = vars(image) | pixels
+        if "_decoder" in state:
+            state["_decoder"] = _NoDecoder()
+    else:
+        own = _own_file(image, file)
+        state = _copy_pillow_state(vars(image), {id(file): own})
+        if image.format in _MAPPED_FORMATS:
+            state["load_seek"] = own.seek  # with this, Pillow does not map the file by its name
+    return image_with_state(type(image), state)
+
+
+def image_with_state(kind: type, state: dict[str, Any]) -> Any:
+    image: Any = object.__new__(kind)
+    vars(image).update(state)
+    if "_decoder" in state and state.get("fp") is not None:  # WebP and AVIF, which decode in C
+        state["fp"].seek(0)
+        image._decoder = kind(state["fp"])._decoder
+    return image
+
+
+def file_of_image(image: Any) -> Any:
+    """The open file from which a Pillow image may still read, or None."""
+    state = vars(image)
+    # A GIF would seek if it were asked whether it is animated.
+    for name in ("fp", "_fp") if state.get("is_animated", True) else ("fp",):
+        with contextlib.suppress(Exception):  # Pillow leaves a stand-in that raises when used
+            if state.get(name) is not None and not getattr(state[name], "closed", False):
+                return state[name]
+    return None
+
+
+def _cannot_share_frames(image: Any) -> bool:
+    """An animated WebP or AVIF drops its file once a frame is decoded."""
+    return "_decoder" in vars(image) and image.is_animated and file_of_image(image) is None
+
+
+class _NoDecoder:
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            "this copy of an animation holds only its present frame; give the image to the loader "
+            "before it is decoded or moved to another frame"
+        )
+
+
+# For each living image: a lock on its file's position, and the bytes, which all its frames share.
+_encoded: dict[int, tuple[threading.Lock, list[bytes]]] = {}
+
+
+def _own_file(image: Any, file: Any) -> Any:
+    if type(file) is io.BytesIO:
+        own: Any = io.BytesIO(file.getvalue())
+        own.seek(file.tell())
+        return own
+    entry: Any = (threading.Lock(), [])
+    lock, data = _encoded.setdefault(id(image), entry)
+    if lock is entry[0]:
+        weakref.finalize(image, _encoded.pop, id(image), None)
+    with lock:
+        position = file.tell()
+        if (own := _opened_again_if_large(file)) is None:
+            if not data:
+                file.seek(0)
+                data.append(file.read())
+                file.seek(position)
+            own = io.BytesIO(data[0])
+    own.seek(position)
+    return own
+
+
+def _opened_again_if_large(file: Any) -> Any:
+    with contextlib.suppress(OSError):
+        if type(file) is io.BufferedReader and isinstance(file.name, (str, bytes)):
+            status = os.fstat(file.fileno())
+            if status.st_size >= _LARGE_IMAGE_FILE and os.path.samestat(status, os.stat(file.name)):
+                return open(file.name, "rb")
+    return None
+
+
+def _copy_pillow_state(value: Any, made: dict[int, Any]) -> Any:
+    """A copy of Pillow's own objects and containers, in which `made` says what stands for what."""
+    kind: Any = type(value)
+    if kind in IMMUTABLE or id(value) in made:
+        return made.get(id(value), value)
+    if kind is dict:
+        twin = made[id(value)] = {}
+        twin.update({key: _copy_pillow_state(held, made) for key, held in list(value.items())})
+    elif kind is list and not IMMUTABLE.issuperset(map(type, value)):
+        made[id(value)] = [_copy_pillow_state(held, made) for held in value]
+    elif kind in (list, set, bytearray) or kind.__name__ == "ImagingCore":
+        made[id(value)] = value.copy()
+    elif (
+        kind.__module__.startswith("PIL.")
+        and kind.__new__ is object.__new__
+        and kind.__dictoffset__
+    ):
+        made[id(value)] = object.__new__(kind)
+        vars(made[id(value)]).update(_copy_pillow_state(vars(value), made))
+    return made.get(id(value), value)
 
 
 def with_new_members(value: Any, members: Sequence[Any]) -> Any:
@@ -150,9 +331,16 @@ def with_members(value: Any, inner: Inner) -> Any:
         return new
 
     kind, storage = type(value), None
+    twin: Any
+    own: set[str] = set()  # attributes that the class has made for the copy
     if isinstance(value, dict):
         base: Any = next(b for b in (OrderedDict, defaultdict, dict) if isinstance(value, b))
-        twin = base.__new__(kind)
+        if isinstance(getattr(kind, "__copy__", None), FunctionType):
+            # It may keep an index of its keys, as a SortedDict does, that only it can copy.
+            twin = copy.copy(value)
+            own = {n for n, held in attributes(twin).items() if n.startswith("_") or callable(held)}
+        if not own or twin is value or type(twin) is not kind:
+            twin, own = base.__new__(kind), set()
         for key, old in list(base.items(value)):
             base.__setitem__(twin, key, member(old))
         if base is defaultdict:
@@ -188,12 +376,19 @@ def with_members(value: Any, inner: Inner) -> Any:
     def attribute(name: str, old: Any) -> Any:
         if name in (storage or ()):
             return with_members(old, replaced)
+        is_index = (
+            isinstance(value, Mapping) and type(old) in (list, set) and len(old) == len(value)
+        )
+        if is_index and name.startswith("_") and id(old) not in made:
+            return type(old)(map(replaced, old))
         # Any other object may refer back to this one, as a parent does.
         holds_data = type(old) in (list, tuple, dict, set) or nest.is_array(old)
         copied = holds_data and id(old) not in made and not name.startswith("_")
         return inner(old) if copied else replaced(old)
 
-    _set_attributes(twin, {name: attribute(name, old) for name, old in attributes(value).items()})
+    _set_attributes(
+        twin, {n: attribute(n, old) for n, old in attributes(value).items() if n not in own}
+    )
     return twin
 
 

@@ -7,12 +7,12 @@ import dataclasses
 import sys
 from collections import OrderedDict, UserDict
 from collections.abc import Iterator, Mapping, Sequence
-from types import MemberDescriptorType
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataworkers.assembly.kinds import IMMUTABLE
+from dataworkers.assembly.kinds import IMMUTABLE, attributes
 from dataworkers.errors import BatchError
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -61,12 +61,44 @@ def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
         return kind._fields, value
     if dataclasses.is_dataclass(kind):
         names = tuple(field.name for field in dataclasses.fields(kind))
-        return names, [getattr(value, name) for name in names]
+        return names, [getattr(value, name, None) for name in names]  # init=False may be unset
     return None
 
 
 def is_nest_class(kind: type) -> bool:
     return issubclass(kind, (Mapping, tuple, list)) or dataclasses.is_dataclass(kind)
+
+
+def is_record_class(kind: type) -> bool:
+    """Whether it keeps its members as attributes."""
+    is_record = dataclasses.is_dataclass(kind) or issubclass(kind, SimpleNamespace)
+    return is_record and not issubclass(kind, (Mapping, tuple, list))
+
+
+def is_cyclic(value: Any, above: tuple[int, ...] = ()) -> bool:
+    """Whether a value leads back to itself or has no end in sight, as a record's parent does."""
+    kind = type(value)
+    if kind is np.ndarray or kind in IMMUTABLE:
+        return False
+    if isinstance(value, (list, tuple)):
+        held: Any = value
+    elif isinstance(value, dict):
+        held = list(dict.values(value))
+    elif is_record_class(kind):
+        held = attributes(value).values()
+    else:
+        return False
+    if IMMUTABLE.issuperset(map(type, held)):
+        return False
+    if id(value) in above or len(above) >= _MAX_DEPTH // 2:
+        return True
+    above = (*above, id(value))
+    return any(is_cyclic(member, above) for member in held)
+
+
+def own_members(value: Any, found: Sequence[Any]) -> Sequence[Any]:
+    """Those of a nest's members that are its own: a record only refers to its parent."""
+    return [m for m in found if not is_cyclic(m)] if is_record_class(type(value)) else found
 
 
 def _is_opaque(value: Any) -> bool:

@@ -43,7 +43,7 @@ def size_of(value: Any, depth: int = 0, counted: set[int] | None = None) -> int:
     elif isinstance(value, Internal):
         return 0
     elif (inside := nest.members(value)) is not None:
-        values = inside[1]
+        values = nest.own_members(value, inside[1])
     else:
         counted = set() if counted is None else counted
         return _size_of_object(value, 0, counted, len(counted) + _OBJECT_VISITS)
@@ -82,7 +82,10 @@ def _size_of_object(value: Any, depth: int, counted: set[int], most_counted: int
     if is_kind_of(kind, "pandas", "DataFrame", "Series"):
         return sys.getsizeof(value)
     state = attributes(value)
-    nbytes = value.nbytes if hasattr(kind, "nbytes") else state.get("nbytes")
+    try:
+        nbytes = value.nbytes if hasattr(kind, "nbytes") else state.get("nbytes")
+    except Exception:  # such as that of a lazy array whose shape is not known yet
+        nbytes = None
     if isinstance(nbytes, int):
         return nbytes
     if depth == _OBJECT_DEPTH or len(counted) > most_counted:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import io
 import os
 import sys
 from types import SimpleNamespace
@@ -13,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.kinds import attributes
+from dataworkers.assembly.copies import copy_image, file_of_image, image_with_state
+from dataworkers.assembly.kinds import attributes, warn_once
 
 LARGE = 2**16  # bytes, from which a buffer travels outside the pickle
+_SMALL_IMAGE_FILE = 2**20  # bytes, up to which the file travels with each of its frames
 
 
 def reduce_array(array: Any) -> Any:
@@ -59,6 +62,36 @@ def _tensor(array: Any) -> Any:
     import torch
 
     return torch.from_numpy(array)
+
+
+def reduce_image(image: Any) -> Any:
+    """Pillow's own pickle holds only the present frame, so an image with more takes its file."""
+    if not hasattr(type(image), "is_animated") and not vars(image).get("is_animated"):
+        return NotImplemented
+    twin = copy_image(image)
+    file = file_of_image(twin)
+    if type(file) is io.BytesIO:
+        if not copy_image(twin).is_animated:  # asking moves a GIF
+            return NotImplemented
+        if twin.tell() <= twin._min_frame or len(file.getvalue()) <= _SMALL_IMAGE_FILE:
+            state = {n: None if n in ("map", "_decoder") else a for n, a in vars(twin).items()}
+            return image_with_state, (type(twin), state)
+    if file is not None or "_decoder" in vars(twin):
+        warn_once(
+            f"a {image.format} image with several frames goes to another process with only its "
+            "present frame; if the others are needed there, pass its path and open it in map"
+        )
+    return NotImplemented
+
+
+def reduce_pixels(core: Any) -> Any:
+    """For the decoded pixels within the state of a Pillow image."""
+    return _pixels_of, (sys.modules["PIL.Image"].Image()._new(core),)
+
+
+def _pixels_of(image: Any) -> Any:
+    image.load()
+    return image.im
 
 
 class SourceArrays:

@@ -83,9 +83,12 @@ class Surroundings(NamedTuple):
                         "it is not set on the workers; set it in worker_context, or use "
                         'backend="thread"',
                     )
-        return cls(
-            values, found, [_filter(*f) for f in list(warnings.filters) if isinstance(f[2], type)]
-        )
+        filters = []
+        for entry in list(warnings.filters):
+            # No code that reaches a worker can raise a category that cannot be pickled.
+            with contextlib.suppress(Exception):
+                filters += [_filter(*entry)] if isinstance(entry[2], type) else []
+        return cls(values, found, filters)
 
 
 def _pickled(value: Any) -> Pickled:

@@ -53,6 +53,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_failure(value)
         if nest.is_tensor(value):
             return arrays.reduce_tensor(value)
+        if is_kind_of(kind, "PIL.ImageFile", "ImageFile"):
+            return arrays.reduce_image(value)
+        if kind.__name__ == "ImagingCore":
+            return arrays.reduce_pixels(value)
         if isinstance(value, type) and value in _received and not self.for_workers:
             return _own_class, (_received[value],)
         reduced = super().reducer_override(value)

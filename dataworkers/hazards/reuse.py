@@ -12,7 +12,7 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.checksums import checksum
-from dataworkers.assembly.copies import is_copied
+from dataworkers.assembly.copies import is_copied, is_known_by_identity
 from dataworkers.assembly.kinds import attributes, is_dense
 from dataworkers.core.scope import Scope
 from dataworkers.hazards.alerts import Alerts
@@ -42,8 +42,10 @@ class ReuseWatch:
         self._arrays: dict[tuple[int, int, int], _Noted] = {}
         self._objects: dict[int, _Noted] = {}
         self._objects_to_note = _MOST_NOTED
+        self._records: dict[int, list[tuple[Any, dict[str, int]]]] = {}  # by worker, before `map`
 
     def look(self, sample: Any, scope: Scope, from_source: bool = True) -> None:
+        self._look_at_records(sample, scope, from_source)
         for field in _fields(sample):
             if nest.is_array(field):
                 self._look_at_array(field, scope)
@@ -52,6 +54,23 @@ class ReuseWatch:
         # An object may not come again before the next epoch.
         if scope.samples_to_show > 1 or not self._objects:
             scope.samples_to_show = max(scope.samples_to_show - 1, 0)
+
+    def _look_at_records(self, sample: Any, scope: Scope, from_source: bool) -> None:
+        """`map` gets these as they are, so they are compared before and after it."""
+        earlier = self._records.pop(scope.worker_id, [])
+        if from_source:
+            records = [f for f in _fields(sample) if is_known_by_identity(type(f))]
+            if records and scope.samples_to_show > 1:
+                self._records[scope.worker_id] = [(r, _contents(r)) for r in records]
+            return
+        for record, contents in earlier:
+            if not contents.items() <= _contents(record).items():
+                self._alerts.warn(
+                    "record",
+                    f"map changed a {type(record).__name__} of the source, so rows may be wrong "
+                    "when it comes again. A dataclass with eq=False is not copied for map, as it "
+                    "may be a key of a dict; leave out eq=False, or return a new one",
+                )
 
     def _look_at_array(self, array: Any, scope: Scope) -> None:
         if isinstance(array, np.ndarray):
@@ -112,6 +131,8 @@ def _fields(value: Any, depth: int = 4) -> Iterator[Any]:
         for member in members[:8] if depth else ():
             yield from _fields(member, depth - 1)
     elif nest.is_nest_class(type(value)):
+        if is_known_by_identity(type(value)):
+            yield value
         yield from _fields(attributes(value), depth)
     else:
         yield value
@@ -122,5 +143,5 @@ def _contents(value: Any) -> dict[str, int]:
     return {
         name: checksum(held, within=1)
         for name, held in attributes(value).items()
-        if held is not None and not name.startswith("_")
+        if held is not None and not name.startswith("_") and not nest.is_cyclic(held)
     }
