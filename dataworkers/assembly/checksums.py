@@ -5,6 +5,8 @@ Saved states hold these, so any change here needs a new state format.
 
 from __future__ import annotations
 
+import enum
+import io
 import itertools
 import os
 import re
@@ -19,12 +21,23 @@ from zlib import crc32
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.kinds import Internal, attributes, is_dense, is_kind_of, is_unread_image
+from dataworkers.assembly.copies import file_of_image
+from dataworkers.assembly.kinds import (
+    IMMUTABLE,
+    Internal,
+    attributes,
+    is_arrow,
+    is_cached_property,
+    is_dense,
+    is_kind_of,
+    is_unread_image,
+)
 
 _WHOLE_UP_TO = 4096  # bytes; for more, a CRC would cost many times as much as the sample's copy
 _SPREAD = 256  # how many of a larger array's elements go into the CRC
+_SUMS = 251  # and how many sums of its words; a prime, so that it divides no row's length
 # Inside an object, which may refer to a whole dataset, the search is cut short.
-_OBJECT_DEPTH, _OBJECT_MEMBERS = 4, 16
+_OBJECT_DEPTH, _OBJECT_MEMBERS, _OBJECT_BYTES = 4, 16, 2**20
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
@@ -45,9 +58,10 @@ def checksum(value: Any, crc: int = 0, within: int = 0) -> int:
         return crc
     if kind is tuple or kind is list:
         return _of_members(value, crc, within)
-    if isinstance(value, Mapping):
+    if isinstance(value, dict if within else Mapping):
         # A sum, since keys that came from a set have another order in each process.
-        items = itertools.islice(value.items(), _OBJECT_MEMBERS if within else None)
+        # They are listed at one go, as a worker may be changing a dict that an object refers to.
+        items = list(itertools.islice(value.items(), _OBJECT_MEMBERS if within else None))
         deeper = within and within + 1
         total = sum([checksum(member, checksum(key, 0, deeper), deeper) for key, member in items])
         return crc32(b"%x," % total, crc)
@@ -82,13 +96,13 @@ def _of_array(value: Any, crc: int, within: int) -> int:
         return crc32(value.tobytes(), crc)
     spread = value.flat[:: value.size // _SPREAD | 1]
     crc = crc32(spread.tobytes(), crc)
-    if within:
+    if within and value.nbytes > _OBJECT_BYTES:
         return crc
-    # The sum notices a change to any element, and the spread notices another arrangement.
+    # The sums notice an element that changes or moves, as in a one-hot row.
     data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-    whole_words = len(data) // 8 * 8
-    total = int(data[:whole_words].view("<u8").sum())
-    return crc32(b"%x," % total + data[whole_words:].tobytes(), crc)
+    whole = len(data) - len(data) % (8 * _SUMS)
+    sums = np.add.reduce(data[:whole].view("<u8").reshape(-1, _SUMS))
+    return crc32(data[whole:].data, crc32(sums.data, crc))
 
 
 def _of_other(value: Any, crc: int, within: int) -> int:
@@ -97,29 +111,100 @@ def _of_other(value: Any, crc: int, within: int) -> int:
         return _of_array(np.asarray(value), crc, within)
     if nest.is_tensor(value):
         return checksum(_contents_of_tensor(value), crc, within)
-    if (inside := nest.members(value)) is not None:
-        return _of_members(inside[1], crc, within)
+    if isinstance(value, enum.Enum):
+        return checksum(value.name, crc)
+    if not within and (inside := nest.members(value)) is not None:
+        return _of_members(nest.own_members(value, inside[1]), crc, within)
     if isinstance(value, (set, frozenset)):
         few = not within or len(value) <= _OBJECT_MEMBERS
-        return checksum(sum(checksum(m, 0, within) for m in value) if few else len(value), crc)
+        return checksum(
+            sum(checksum(m, 0, within) for m in list(value)) if few else len(value), crc
+        )
     if isinstance(value, (list, tuple, deque)) or is_kind_of(kind, "sqlite3", "Row"):
         return _of_members(list(value), crc, within)
     if is_kind_of(kind, "PIL.Image", "Image"):
-        return checksum((value.size, _contents_of_image(value)), crc)
+        return checksum((value.size, value.tell(), _contents_of_image(value)), crc, 1)
     if is_kind_of(kind, "pandas", "DataFrame", "Series"):
-        return _of_array(value.to_numpy(), crc, within)
+        return _of_array((value.iloc[:_SPREAD] if within else value).to_numpy(), crc, within)
+    if is_kind_of(kind, "jax", "Array") or is_arrow(kind):
+        return checksum(_contents_of_foreign_array(value, within), crc, within)
+    if isinstance(value, io.IOBase):
+        return checksum(_contents_of_file(value), crc, within)
     if isinstance(value, (type, ModuleType, FunctionType)):
         return crc
+    return _of_object(value, crc, within)
+
+
+def _of_object(value: Any, crc: int, within: int) -> int:
+    """Its own data. Another object that it refers to may be a reader that all samples share."""
+    kind: Any = type(value)
+    if _is_told_by_repr(value):
+        try:
+            return checksum(_ADDRESS.sub("", repr(value)), crc)
+        except Exception:
+            return crc
+    state = {
+        name: held
+        for name, held in attributes(value).items()
+        if "cache" not in name and not is_cached_property(kind, name)
+    }
+    data = {name: held for name, held in state.items() if not _is_reference(held)}
+    only_wraps = all(held is None for held in data.values())
+    for name, held in sorted((state if only_wraps else data).items()):
+        crc = checksum(held, checksum(name, crc), within + 1)
+    return crc
+
+
+def _is_told_by_repr(value: Any) -> bool:
+    """Such as a path, a date or a Decimal."""
+    kind: Any = type(value)
+    if kind.__repr__ is object.__repr__:
+        return False
     state = attributes(value)
-    public = {name: held for name, held in state.items() if not name.startswith("_")}
-    if not public and kind.__repr__ is not object.__repr__:  # such as a path, a date or a Decimal
-        return checksum(_ADDRESS.sub("", repr(value)), crc)
-    return checksum(dict(sorted((public or state).items())), crc, within + 1)
+    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return not state or (is_standard and all(name.startswith("_") for name in state))
+
+
+def _is_reference(value: Any) -> bool:
+    kind = type(value)
+    if kind in IMMUTABLE or isinstance(value, (list, tuple, dict, enum.Enum, io.IOBase)):
+        return False
+    is_data = (
+        nest.is_array(value)
+        or is_kind_of(kind, "PIL.Image", "Image")
+        or is_kind_of(kind, "pandas", "DataFrame", "Series")
+        or is_kind_of(kind, "jax", "Array")
+    )
+    return not is_data and bool(attributes(value)) and not _is_told_by_repr(value)
+
+
+def _contents_of_foreign_array(value: Any, within: int) -> Any:
+    """Of JAX or Arrow, whose `repr` leaves out the middle."""
+    try:
+        if not is_arrow(type(value)):
+            return np.asarray(value)
+        value = value.slice(0, _SPREAD) if within else value
+        return list(map(np.asarray, getattr(value, "columns", [value])))
+    except Exception:  # such as a random key, or an array that is spread over several hosts
+        return None
+
+
+def _contents_of_file(file: Any) -> Any:
+    """Read without moving its position."""
+    try:
+        if isinstance(file, (io.BytesIO, io.StringIO)):
+            return file.getvalue()
+        return os.fstat(file.fileno()).st_size, os.pread(file.fileno(), _WHOLE_UP_TO, 0)
+    except Exception:  # it is closed, or is a member of an archive
+        name = getattr(file, "name", None)
+        return os.path.basename(name) if isinstance(name, str) else None
 
 
 def _contents_of_tensor(tensor: Any) -> Any:
     if not is_dense(tensor):
         return tensor.numel()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
     try:
         return tensor.numpy(force=True)
     except TypeError:  # of a dtype that NumPy lacks
@@ -131,6 +216,4 @@ def _contents_of_tensor(tensor: Any) -> Any:
 def _contents_of_image(image: Any) -> Any:
     if not is_unread_image(image):
         return image.resize((16, 16), 0).tobytes() if image.width * image.height else b""
-    # Decoding is left to the workers.
-    encoded = getattr(image.fp, "getvalue", None)
-    return encoded() if encoded else os.path.basename(os.fsdecode(image.filename or ""))
+    return _contents_of_file(file_of_image(image))  # decoding is left to the workers
