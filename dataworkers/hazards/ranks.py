@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 from collections.abc import Iterator
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from dataworkers.assembly.kinds import attributes, is_kind_of
+from dataworkers.hazards.reach import within_reach
 
 log = logging.getLogger("dataworkers")
 
@@ -17,18 +21,76 @@ _SELF_SPLITTING = (
     ("litdata", "StreamingDataset"),
     ("webdataset", "ResampledShards"),
 )
+_RANDOM_SAMPLERS = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
+# A WebDataset does not record whether its seed was given. It draws one of up to a million, and
+# few people choose one from this part of that range.
+_LIKELY_DRAWN = range(10_000, 1_000_001)
 
 
 def check_same_on_every_rank(given: Any, role: str) -> None:
-    for part in _parts(given):
-        if _splits_itself(part):
-            name = getattr(part, "__name__", type(part).__name__)
-            raise ValueError(
-                f"the {role} already gives each rank its own part ({name}), so shard would split "
-                "it again and lose rows; leave out shard, or that split"
-            )
-        if is_kind_of(type(part), "webdataset", "DataPipeline"):
-            _check_webdataset_shuffles(part)
+    """Refuse what is sure to differ by rank, and warn of what may."""
+    known = list(_parts(given))
+    for part in known:
+        if (fault := _fault(part, role)) is not None:
+            raise ValueError(fault)
+    doubts = []
+    # A wrapper of the user's may do anything with what it holds, so that is never refused.
+    for part in known + [value for _, value in within_reach({role: given})]:
+        with contextlib.suppress(AttributeError):  # it is not fully made yet
+            doubts.append(_fault(part, role) or _doubt(part))
+    for doubt in dict.fromkeys(filter(None, doubts)):
+        log.warning("%s", doubt)
+
+
+def _fault(part: Any, role: str) -> str | None:
+    if _splits_itself(part):
+        name = getattr(part, "__name__", type(part).__name__)
+        return (
+            f"the {role} already gives each rank its own part ({name}), so shard would split "
+            "it again and lose rows; leave out shard, or that split"
+        )
+    if None in _shuffle_seeds(part):
+        return (
+            "this WebDataset shuffles by the clock, so each rank would see another order, and "
+            "shard would lose rows; leave out its shuffle and pass shuffle=N here, or give it "
+            "a seed"
+        )
+    return None
+
+
+def _doubt(part: Any) -> str | None:
+    kind = type(part)
+    if is_kind_of(kind, "torch.utils.data", *_RANDOM_SAMPLERS) and part.generator is None:
+        cause = f"a {kind.__name__} draws from torch's global generator"
+        fix = "give it a generator with one seed for all ranks, or use shuffle=True"
+    elif is_kind_of(kind, "webdataset", "RandomMix"):
+        cause = "a RandomMix draws from the global generator of `random`"
+        fix = "use RoundRobin and pass shuffle=N here"
+    elif is_kind_of(kind, "datasets", "IterableDataset") and _is_unseeded(part._ex_iterable):
+        cause = "a Hugging Face stream is shuffled or interleaved without a seed"
+        fix = "pass seed= to its shuffle and to interleave_datasets"
+    elif any(
+        type(seed) is int and seed in _LIKELY_DRAWN and seed is getattr(part, "seed", None)
+        for seed in _shuffle_seeds(part)
+    ):
+        cause = "a WebDataset shuffles its shards by a seed"
+        fix = "each process draws its own unless you pass seed= to it, so ignore this if you did"
+    else:
+        return None
+    return f"{cause}, and shard loses rows if the ranks' draws differ; {fix}"
+
+
+def _is_unseeded(stage: Any) -> bool:
+    """Whether NumPy seeded a stage of a Hugging Face stream, which it does with 128 random bits."""
+    state = attributes(stage)
+    generator = state.get("generator")
+    # Before NumPy 2, a copy of a generator forgets its seed.
+    if isinstance(generator, np.random.Generator) and not np.__version__.startswith("1."):
+        entropy = getattr(generator.bit_generator.seed_seq, "entropy", None)
+        if isinstance(entropy, int) and entropy.bit_length() > 96:
+            return True
+    inner = [state.get("ex_iterable"), *state.get("ex_iterables", ())]
+    return any(_is_unseeded(part) for part in inner if part is not None)
 
 
 def _parts(value: Any, depth: int = 4) -> Iterator[Any]:
@@ -63,26 +125,21 @@ def _splits_itself(part: Any) -> bool:
 
 def _is_from_webdataset(function: Any, name: str) -> bool:
     return (
-        callable(function)
+        type(function) is FunctionType
         and getattr(function, "__name__", None) == name
         and function.__module__.startswith("webdataset.")
     )
 
 
-def _check_webdataset_shuffles(dataset: Any) -> None:
-    for stage in dataset.pipeline:
-        if not _is_from_webdataset(getattr(stage, "f", None), "_shuffle"):
-            continue
-        if (stage.args[0] if stage.args else stage.kw.get("bufsize", 2)) < 2:
-            continue
-        if stage.kw.get("seed") is None and stage.kw.get("rng") is None:
-            raise ValueError(
-                "this WebDataset shuffles by the clock, so each rank would see another order, and "
-                "shard would lose rows; leave out its shuffle and pass shuffle=N here, or give it "
-                "a seed"
-            )
-        if stage.kw.get("seed") is getattr(dataset, "seed", dataset):
-            log.warning(
-                "a WebDataset shuffles its shards by a seed that each process draws for itself, "
-                "unless you pass seed= to it; shard loses rows if the ranks' seeds differ"
-            )
+def _shuffle_seeds(dataset: Any) -> Iterator[Any]:
+    """The seed of each shuffle in a WebDataset, or None for one that goes by the clock."""
+    for stage in (
+        dataset.pipeline if is_kind_of(type(dataset), "webdataset", "DataPipeline") else ()
+    ):
+        if is_kind_of(type(stage), "webdataset", "detshuffle"):
+            if stage.bufsize >= 2:
+                yield stage.seed or 0
+        elif _is_from_webdataset(getattr(stage, "f", None), "_shuffle"):
+            size = stage.args[0] if stage.args else stage.kw.get("bufsize", 2)
+            if size >= 2 and stage.kw.get("rng") is None:
+                yield stage.kw.get("seed")

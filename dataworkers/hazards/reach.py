@@ -7,6 +7,7 @@ import functools
 import io
 import itertools
 import mmap
+import os
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ _UNSAFE = {
 # These hold an open file, but lock it or read it by position.
 _SAFE = (
     ("zipfile", "ZipFile"),
+    ("numpy.lib.npyio", "NpzFile"),
     ("h5py", "HLObject"),
     ("logging", "Logger"),
     ("PIL.Image", "Image"),
@@ -40,6 +42,26 @@ _SAFE = (
 
 def find_unsafe(roots: dict[str, Any]) -> tuple[str, str] | None:
     """The path to the nearest such object, and what it is. No code of the user's is run."""
+    found = list(within_reach(roots))
+    mapped = {_size_of_file(value) for _, value in found if type(value) in (mmap.mmap, np.memmap)}
+    for path, value in found:
+        # A file that is kept beside its memory map is read through that.
+        if (what := _what_is_unsafe(value)) and _size_of_file(value) not in mapped - {None}:
+            return path, what
+    return None
+
+
+def _size_of_file(value: Any) -> int | None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        if issubclass(type(value), io.IOBase):
+            return os.fstat(value.fileno()).st_size
+        if type(value) in (mmap.mmap, np.memmap):
+            return int(getattr(value, "_mmap", value).size())
+    return None
+
+
+def within_reach(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The objects that these refer to, nearest first, each with the path to it."""
     pending = deque((path, value, 0) for path, value in roots.items())
     seen: set[int] = set()
     while pending and len(seen) < _MOST_OBJECTS:
@@ -47,12 +69,10 @@ def find_unsafe(roots: dict[str, Any]) -> tuple[str, str] | None:
         if type(value) in IMMUTABLE or id(value) in seen:
             continue
         seen.add(id(value))
-        if (what := _what_is_unsafe(value)) is not None:
-            return path, what
+        yield path, value
         if depth < _DEPTH:
             with contextlib.suppress(RuntimeError):  # a worker has changed it meanwhile
                 pending += [(path + step, part, depth + 1) for step, part in _parts(value)]
-    return None
 
 
 def _what_is_unsafe(value: Any) -> str | None:
