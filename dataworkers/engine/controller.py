@@ -231,14 +231,20 @@ class Controller:
                 if was_working:
                     self._serve()
 
-    def set_workers(self, count: int) -> None:
+    def set_workers(self, count: int, hungry_for_rows: int = 0) -> None:
         """Start workers up to `count`, and park any beyond it."""
         with self._lock:
+            self._scheduler.set_workers(count, hungry_for_rows)
+            if count == self.options.workers:
+                return
             options = dataclasses.replace(self.options, workers=count, stated_workers=count)
             self.source.options = options
-            self._scheduler.set_workers(count)
-            if self._scheduler.is_serving and self._scheduler.failure is None:
-                self._pool.grow_to(count)
+            try:
+                if self._scheduler.is_serving and self._scheduler.failure is None:
+                    self._pool.grow_to(count)
+            except BaseException:  # all were dismissed, so the next read must start them again
+                self._scheduler.halt()
+                raise
 
     def save(self) -> dict[str, Json]:
         with self._lock:
@@ -420,9 +426,12 @@ class Controller:
             if self.source.read_by is ReadBy.FIRST_WORKER:
                 # It reads ahead, so another must stay to take the tasks if a read blocks.
                 count = max(count, min(options.workers, 2))
-            if count != options.workers:
-                self.set_workers(count)
-            self._scheduler.set_workers(count, options.block_size if counters.waits > 2 else 0)
+            # A stop or a slow change must not hold up a read, and the next check comes soon.
+            if self._lock.acquire(False):
+                try:
+                    self.set_workers(count, options.block_size if counters.waits > 2 else 0)
+                finally:
+                    self._lock.release()
         if options.workers and (warning := self._monitor.hunger_warning(counters)):
             log.warning("%s %s", warning, self.stats().advice)
 

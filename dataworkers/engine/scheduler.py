@@ -19,7 +19,7 @@ from dataworkers.engine.timeline import Timeline
 from dataworkers.environment.machine import HAS_GIL
 from dataworkers.stats import Counters, Skipped
 
-_MOST_LISTED_SKIPS = 10_000
+_MOST_SKIPS_IN_STATS = 10_000
 
 Wait = tuple[float, float, bool]  # from when, until when, and whether it is the first of its read
 
@@ -29,8 +29,8 @@ class Scheduler:
 
     `_lock` guards this object, the workers' states, and the open buffers with their positions and
     limits. Nobody blocks or runs user code while holding it, and whoever changes a buffer calls
-    `_wake` before letting go. It is reentrant only so that a signal handler which touches the
-    loader does not wait for its own thread.
+    `_wake` before letting go, or `serve` afterwards. It is reentrant only so that a signal handler
+    which touches the loader does not wait for its own thread.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -39,7 +39,7 @@ class Scheduler:
         self._contenders = 0  # see `_give_way`
         self._limits = limits
         self._counters = Counters()
-        self._skipped: deque[Skipped] = deque(maxlen=_MOST_LISTED_SKIPS)
+        self._skipped: deque[Skipped] = deque(maxlen=_MOST_SKIPS_IN_STATS)
         self._timeline: Timeline | None = None
         self._serving: EpochRun | None = None  # the run that consumers may take from
         self._buffers: Sequence[EpochBuffer] = ()  # this epoch's, and perhaps the next one's
@@ -98,6 +98,11 @@ class Scheduler:
                         wakeup.put(None)  # the caller has to find out why, so it must not sleep
                     return None
                 slot = buffer.next_slot()
+                if slot is None and wakeup is not None and buffer.reader.has_uncollected:
+                    with ctrl_c_deferred():
+                        buffer.collect()
+                        self._wake()
+                    slot = buffer.next_slot()
                 if slot is None:
                     return self._end_or_wait(run, buffer, wakeup)
                 if slot.notices and (skips := buffer.unlogged_skips(slot)):
@@ -124,13 +129,8 @@ class Scheduler:
                 return skips
             with ctrl_c_deferred():
                 return self._conclude(run, buffer.conclude(self._skipped))
-        if wakeup is not None:
-            if wakeup not in self._consumers:
-                self._consumers.append(wakeup)
-            if buffer.reader.has_uncollected:
-                with ctrl_c_deferred():
-                    buffer.collect()
-                    self._wake()
+        if wakeup is not None and wakeup not in self._consumers:
+            self._consumers.append(wakeup)
         return None
 
     def _conclude(self, run: EpochRun, outcome: Batch | End | Failure) -> Batch | End | Failure:
@@ -296,6 +296,8 @@ class Scheduler:
         """From now on, consumers take from `run`, and workers work on `buffers`."""
         with self._lock:
             self._serving = run if run is not None and run.under_way else None
+            for buffer in self._buffers:  # while the caller still holds the earlier one
+                buffer.earlier = None
             self._buffers = buffers
             for earlier, buffer in zip((None, *buffers), buffers, strict=False):
                 buffer.earlier = earlier

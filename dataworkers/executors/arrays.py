@@ -16,6 +16,7 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import copy_image, file_of_image, image_with_state
 from dataworkers.assembly.kinds import attributes, warn_once
+from dataworkers.assembly.strides import byte_span
 
 LARGE = 2**16  # bytes, from which a buffer travels outside the pickle
 _SMALL_IMAGE_FILE = 2**20  # bytes, up to which the file travels with each of its frames
@@ -167,9 +168,7 @@ def _with_narrow_gaps(array: Any) -> Any:
 
 def _span(array: Any) -> tuple[Any, int]:
     """The bytes from an array's lowest element to its highest, and where its first one lies."""
-    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-    start = -sum(reach for reach in reaches if reach < 0)
-    size = sum(map(abs, reaches)) + array.itemsize
+    size, start = byte_span(array)
     return bytes_at(array.ctypes.data - start, size, array, array.flags.writeable), start
 
 

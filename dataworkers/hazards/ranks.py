@@ -1,4 +1,4 @@
-"""Recognises streams and samplers that differ by rank, of which `shard` would lose rows."""
+"""Recognises streams and samplers whose order differs by rank, or from one run to the next."""
 
 from __future__ import annotations
 
@@ -40,6 +40,13 @@ def check_same_on_every_rank(given: Any, role: str) -> None:
             doubts.append(_fault(part, role) or _doubt(part))
     for doubt in dict.fromkeys(filter(None, doubts)):
         log.warning("%s", doubt)
+
+
+def counts_its_own_epochs(given: Any) -> bool:
+    """Whether its order depends on how often it has been read, which a new process cannot know."""
+    pipelines = [p for p in _parts(given) if is_kind_of(type(p), "webdataset", "DataPipeline")]
+    stages = [stage for pipeline in pipelines for stage in pipeline.pipeline]
+    return any(is_kind_of(type(stage), "webdataset", "detshuffle") for stage in stages)
 
 
 def _fault(part: Any, role: str) -> str | None:

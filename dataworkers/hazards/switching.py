@@ -5,29 +5,46 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import sys
+import sysconfig
 import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 from dataworkers.core.scope import Stage, current
 
-_MOST_PAUSES = 20_000  # after these, code runs at its own speed again
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# After so many pauses, code runs at its own speed again.
+_MOST_LONG_PAUSES, _MOST_SHORT_PAUSES = 1000, 20_000
+_ENGINE = (sys.modules["dataworkers"].__path__[0] + os.sep, "<dataworkers", "<frozen")
 
 
 @contextlib.contextmanager
 def switching_threads() -> Iterator[None]:
     """Workers that start in the block let go of the GIL whenever a call in user code returns."""
-    pauses = itertools.count()
+    libraries = tuple(
+        sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")
+    )
+    long_pauses, short_pauses = itertools.count(), itertools.count()
+    paused_at = threading.local()
 
-    def pause(frame: FrameType, event: str, argument: Any) -> None:
+    def pause(frame: FrameType, event: str, argument: object) -> None:
         scope = current.scope
         if scope is None or scope.stage is Stage.WORKER_CONTEXT or not event.endswith("return"):
             return
-        if not _runs_for_engine(frame) and (number := next(pauses)) < _MOST_PAUSES:
-            time.sleep(1e-5 * (number * 7 % 11))  # unevenly, so that threads do not keep in step
+        caller = frame if event == "c_return" else frame.f_back
+        if caller is None or frame.f_code.co_filename.startswith(_ENGINE):
+            return
+        # One pause for each line and item, or a library's loop would use them all up.
+        item, lines = (scope.stage, scope.index), vars(paused_at)
+        if lines.get(line := f"{caller.f_code.co_filename}:{caller.f_lineno}") == item:
+            return
+        lines[line] = item
+        # The user's own lines get longer ones, beside which a library's many short ones are brief.
+        if not line.startswith(libraries) and (number := next(long_pauses)) < _MOST_LONG_PAUSES:
+            time.sleep(2e-4 * (number * 7 % 11))  # unevenly, so that threads do not keep in step
+        elif (number := next(short_pauses)) < _MOST_SHORT_PAUSES:
+            time.sleep(1e-5 * (number * 7 % 11))
 
     outer = threading.getprofile()
     threading.setprofile(pause)
@@ -35,7 +52,3 @@ def switching_threads() -> Iterator[None]:
         yield
     finally:
         threading.setprofile(outer)
-
-
-def _runs_for_engine(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith((_OWN_FOLDER, "<dataworkers", "<frozen"))

@@ -31,7 +31,7 @@ _MOST_FILLER_INDICES = 1024
 class IndexedSource(Source):
     kind = "indexed"
     refetches = True
-    make_group: Callable[[int, list[Task]], TaskGroup] = TaskGroup
+    make_group = TaskGroup
     may_fail = True  # whether fetching a sample runs user code
 
     def __init__(self, options: Options, dataset: Any, collator: Collator | None = None) -> None:

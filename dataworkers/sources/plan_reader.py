@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -90,7 +89,7 @@ class PlanReader(Reader):
         *,
         turn: Turn | None = None,
         splits: bool = False,
-        group: Callable[[int, list[Task]], TaskGroup] | None = None,
+        group: type[TaskGroup] | None = None,
     ) -> None:
         """
         Args:
@@ -113,6 +112,7 @@ class PlanReader(Reader):
         self._urgent: deque[Assignment] = deque()
         self._shared: dict[int, _SharedFetch] = {}
         self._groups: dict[int, TaskGroup] = {}
+        self._given_back: dict[int, Task] = {}  # by groups that did not get to them
         # The room for what has been read from the user's iterator and not yet fetched, by number.
         self._unfetched: dict[int, Room] = {}
         self._unfetched_items = self._unfetched_bytes = 0
@@ -124,7 +124,7 @@ class PlanReader(Reader):
     # Handing out
 
     def has_task(self, role: Role, room: Room) -> bool:
-        if role.works and self._urgent:
+        if role.works and (self._urgent or (self._given_back and self._may_take_back(room))):
             return True
         if room[0] <= 0 or room[1] <= 0:
             return False
@@ -133,6 +133,10 @@ class PlanReader(Reader):
     def next_task(self, role: Role, room: Room, furthest: int) -> Assignment | None:
         if role.works and self._urgent and self._urgent[0].phase <= furthest:
             return self._urgent.popleft()
+        if role.works and self._given_back and self._may_take_back(room):
+            number = min(self._given_back)
+            self.results.items -= 1
+            return Assignment(FETCH, self._given_back.pop(number), number)
         if room[0] <= 0 or room[1] <= 0:
             return None
         if furthest == READ and self._should_read(role, room):
@@ -141,14 +145,19 @@ class PlanReader(Reader):
             return None
         if self._make_group is not None and (count := self._group_size(room)) > 1:
             number = self.results.issue(count)
-            group = self._make_group(number, [self._tasks.popleft() for _ in range(count)])
-            self._groups[number] = group
+            tasks = [self._tasks.popleft() for _ in range(count)]
+            group = self._groups[number] = self._make_group(number, tasks, self._group_bytes())
             self.results.items += count  # reserved, as the bound allows a worker only one batch
             return Assignment(FETCH, group, number, count=count)
         task, number = self._tasks.popleft(), self.results.issue()
         if self._splits and self._limits.workers > 1 and isinstance(task, FetchItems):
             return self._split(task, number)
         return Assignment(FETCH, task, number)
+
+    def _may_take_back(self, room: Room) -> bool:
+        """They keep their room in items. Later results must not hold up the one that they need."""
+        is_next = self.results.taken in self._given_back
+        return room[1] + (self.results.nbytes if is_next else 0) > 0
 
     def _should_read(self, role: Role, room: Room) -> bool:
         workers = self._limits.workers
@@ -178,9 +187,12 @@ class PlanReader(Reader):
         most = min(
             limits.batches // (2 * limits.workers),
             _WORTHWHILE_SECONDS / (rows * pace.seconds_per_row + 1e-7),
-            min(_LARGEST_GROUP, limits.nbytes // limits.batches) / (rows * pace.bytes_per_row + 1),
+            self._group_bytes() / (rows * pace.bytes_per_row + 1),
         )
         return min(int(most), room[0], len(self._tasks))
+
+    def _group_bytes(self) -> int:
+        return min(_LARGEST_GROUP, self._limits.nbytes // self._limits.batches)
 
     def _split(self, task: FetchItems, number: int) -> Assignment:
         """Only slow fetches near either end of an epoch are split: there, workers would idle."""
@@ -199,7 +211,7 @@ class PlanReader(Reader):
 
     def accept(self, done: Assignment, outcome: Outcome, role: Role, seconds: float) -> int:
         if self._groups and self._groups.get(done.number) is done.task:
-            return self._accept_group(done.number, seconds)
+            return self._accept_group(done.number, outcome, seconds)
         if type(outcome) is Abandoned:
             self._urgent.appendleft(done)
         elif done.phase == READ:
@@ -247,30 +259,31 @@ class PlanReader(Reader):
             self._planned_all = True
         self.results.put(number, fetched)
 
-    def _accept_group(self, number: int, seconds: float) -> int:
+    def _accept_group(self, number: int, outcome: Outcome, seconds: float) -> int:
         group = self._groups.pop(number)
-        self._collect_from(group)
+        if type(outcome) is Failure:  # its tasks' are in their results, so this is the engine's own
+            raise outcome.error
+        self._collect_from(group, take_waiting=True)
         if group.rows:
             self._limits.pace.note(group.rows, group.nbytes, seconds)
         return group.rows
 
     @property
     def has_uncollected(self) -> bool:
-        now = time.perf_counter()
-        groups = self._groups.values()
-        return any(now > group.deadline and (group.finished or group.waiting) for group in groups)
+        now, groups = time.perf_counter(), self._groups.values()
+        return any(group.finished or (group.waiting and now > group.deadline) for group in groups)
 
     def collect(self) -> None:
+        now = time.perf_counter()
         for group in self._groups.values():
-            self._collect_from(group)
+            self._collect_from(group, take_waiting=now > group.deadline)
 
-    def _collect_from(self, group: TaskGroup) -> None:
-        for number, fetched in drain(group.finished):
-            self.results.items -= 1
-            self._accept_fetched(number, fetched)
-        for number, task in drain(group.waiting):
-            self.results.items -= 1
-            self._urgent.append(Assignment(FETCH, task, number))
+    def _collect_from(self, group: TaskGroup, take_waiting: bool) -> None:
+        self.results.items -= len(finished := list(drain(group.finished)))
+        for number, fetched in finished:
+            self.results.put(number, fetched)
+        if take_waiting:
+            self._given_back.update(drain(group.waiting))
 
     def resize(self, batch_size: int) -> None:
         self._plan.resize(self._position.done.prefix, batch_size)

@@ -8,7 +8,7 @@ from typing import Any
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Pipeline
-from dataworkers.hazards.ranks import check_same_on_every_rank
+from dataworkers.hazards.ranks import check_same_on_every_rank, counts_its_own_epochs
 from dataworkers.options import Options
 from dataworkers.sources.batchers import pipeline_of_samples, queue_for
 from dataworkers.sources.iteration import Stream
@@ -50,6 +50,12 @@ class StreamSource(Source):
         return "source" if self._stream.used_up else None
 
     def check_position(self, position: Position) -> None:
+        if position.epoch and counts_its_own_epochs(self._stream.origin):
+            log.warning(
+                "%s: WebDataset's detshuffle counts its own epochs, so a new one repeats the "
+                "orders from epoch 0 on; leave it out, and pass shuffle=N here",
+                self.options.name,
+            )
         if position.step and position.digest is None:
             log.warning(
                 "%s: this state has no checksum of the stream, as an earlier release began its "

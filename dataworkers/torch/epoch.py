@@ -73,6 +73,7 @@ class Engine:
         )
         self._pass = NextPass()
         self._progress: Progress | None = None
+        self._position = Position(0, 0)
         self._info: Any = None  # of an iterable dataset's reader
         make_source = functools.partial(TorchSource, work=work, next_pass=self._pass)
         self.controller = Controller(make_source, options)
@@ -92,14 +93,21 @@ class Engine:
 
     def run(self, progress: Progress, tasks: Iterator[FetchKeys]) -> EpochLoop:
         position = Position(progress.epoch, progress.epoch, done=Ranges(progress.done.spans()))
-        self._pass.position, self._pass.tasks, self._progress = position, tasks, progress
+        self._pass.tasks, self._position, self._progress = tasks, position, progress
         self._pass.number += 1
         self.controller.resume(position)
         return EpochLoop(self.controller)
 
+    def check_current(self, progress: Progress) -> None:
+        if progress is not self._progress:
+            raise RuntimeError(
+                "this iterator was replaced by a later one, as persistent workers serve one at a "
+                "time; make a second DataLoader for a second loop"
+            )
+
     def update_progress(self) -> None:
-        if self._progress is not None and self._pass.position is not None:
-            self._progress.adopt(self.controller.copy_of(self._pass.position), self.rank)
+        if self._progress is not None:
+            self._progress.adopt(self.controller.copy_of(self._position), self.rank)
 
 
 def _can_pin() -> bool:
@@ -187,6 +195,7 @@ class Epoch:
     def _first(self) -> Any:
         """This thread only waits, so whatever is drawn meanwhile is drawn by the workers."""
         batches, loader = self._batches or self._open(), self._loader
+        self._engine.check_current(self._progress)
         self._begun, before = True, torch.get_rng_state()
         batch = next(batches, _END)
         shared = loader.num_workers and (loader.backend == "thread" or self._iterable)

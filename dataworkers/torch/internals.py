@@ -1,4 +1,4 @@
-"""All that relies on torch's private names. tests/torch/test_internals.py checks each."""
+"""All that relies on torch's private names. tests/torch_layer/test_internals.py checks each."""
 
 from __future__ import annotations
 

@@ -24,7 +24,6 @@ from dataworkers.torch.fetch import DatasetCode, FetchKeys
 class NextPass:
     """The DataLoader begins each pass on the caller's thread, as that is where samplers draw."""
 
-    position: Position | None = None
     tasks: Iterator[FetchKeys] | None = None
     number: int = -1
 
@@ -48,11 +47,9 @@ class TorchSource(Source):
 
     def open(self, position: Position, limits: Limits) -> Pipeline:
         given = self._next_pass
-        # An iterator that a later one has replaced gets nothing.
-        tasks = given.tasks if position is given.position else None
         self._in_a_pass = True
         isolation = Isolation(own_variables=self.options.workers > 0)
-        plan = _TaskPlan(tasks or iter(()), given.number, isolation, self._work.is_iterable)
+        plan = _TaskPlan(given.tasks or iter(()), given.number, isolation, self._work.is_iterable)
         reader = PlanReader(plan, queue_for(self.options), position, limits, turn=self._turn)
         return pipeline_of_batches(reader, self.options)
 

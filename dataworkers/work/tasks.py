@@ -15,7 +15,7 @@ from dataworkers.work.user_code import FinishBatch, UserCode
 
 T = TypeVar("T")
 
-LONGEST_GROUP_SECONDS = 0.01  # more than Python's switch interval, which may strike any group
+_LONGEST_GROUP_SECONDS = 0.01  # more than Python's switch interval, which may strike any group
 
 
 def attempt(task: Task, code: UserCode, scope: Scope) -> Outcome | FinishBatch:
@@ -47,11 +47,12 @@ class TaskGroup(Task):
     have not begun, at any time. Both are held in deques, whose single operations need no lock.
     """
 
-    def __init__(self, first_number: int, tasks: list[Task]) -> None:
+    def __init__(self, first_number: int, tasks: list[Task], most_bytes: int) -> None:
         self.waiting = deque(enumerate(tasks, first_number))
         self.finished: deque[tuple[int, Fetched]] = deque()
-        self.deadline = time.perf_counter() + LONGEST_GROUP_SECONDS
+        self.deadline = time.perf_counter() + _LONGEST_GROUP_SECONDS
         self.rows = self.nbytes = 0
+        self._most_bytes = most_bytes
 
     def run(self, code: UserCode, scope: Scope) -> Fetched:
         for number, task in drain(self.waiting):
@@ -63,7 +64,9 @@ class TaskGroup(Task):
                 outcome = Fetched([outcome])
             assert type(outcome) is Fetched
             self.add_result(code, number, outcome)
-            if not outcome.rows or time.perf_counter() > self.deadline:
+            if not outcome.rows or self.nbytes > self._most_bytes:
+                break
+            if time.perf_counter() > self.deadline:
                 break
         return Fetched([])
 

@@ -219,6 +219,6 @@ class FinishBatch(Task):
 def _moved(batch: Batch, mover: Mover) -> Batch | Failure:
     try:
         batch.value = mover.move(batch.value)
-    except Exception as error:
+    except BaseException as error:
         return Failure.caught(error, "moving a batch to its device")
     return batch

@@ -326,3 +326,49 @@ def test_a_stop_wakes_the_consumer_rather_than_leave_it_to_its_timer(gate, monke
     wait_until_blocked(loader)
     loader.stop(0)
     assert isinstance(read.exception(10), dw.Stopped)
+
+
+def test_a_thread_that_cannot_be_added_leaves_the_loader_able_to_go_on(monkeypatch):
+    loader = dw.Loader(range(100), 1, workers=1)
+    first = loader.get()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loader._controller.set_workers(2)
+    assert [*first, *(loader.get(5)[0] for _ in range(99))] == list(range(100))
+
+
+def test_an_abandoned_epoch_is_not_freed_under_the_lock():
+    class Noting:
+        def __del__(self):
+            locked.append(lock._is_owned())
+
+    locked = []
+    loader = dw.Loader(range(4), 1, transform=lambda _: Noting(), prefetch_next_epoch=True)
+    lock = loader._controller._scheduler._lock
+    next(iter(loader))
+    wait_until_idle(loader)
+    list(loader)
+    assert len(locked) >= 8
+    assert not any(locked)
+
+
+def test_a_busy_thread_of_the_users_does_not_hold_up_the_exit():
+    done = run_script("""
+        import atexit, sys, threading, time
+        from dataworkers.engine import lifetime
+
+        def compute():
+            while True:
+                sum(range(1000))
+
+        arrived, looks, join_by = threading.Event(), [], lifetime.join_by
+        lifetime.join_by = lambda *given: looks.append(1) or join_by(*given)
+        threading.Thread(target=compute, daemon=True).start()
+        loader = dw.Loader(range(1), map=lambda _: arrived.set() or time.sleep(100), workers=1)
+        loader.start()
+        arrived.wait()
+        lifetime._stop_at_exit()
+        print(len(looks) < 5 or sys.platform != "linux")
+    """)
+    assert done.stdout == "True\n"

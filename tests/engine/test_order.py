@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from support import (
     KINDS,
+    PATIENCE,
     Items,
     counting_fetcher,
     holding_at,
     in_thread,
+    optional,
     rows,
     source_of,
     wait_until_idle,
@@ -173,3 +175,24 @@ def test_moving_to_a_prefetched_epoch_keeps_its_running_jobs(gate):
     gate.open()
     assert rows(loader) == [10, 11, 12, 13]
     assert source.asked[:8] == [0, 1, 2, 3] * 2
+
+
+def test_a_quick_source_that_blocks_holds_back_no_finished_batch(gate):
+    for held in range(200, 204):  # one of these is not the first of its group
+        loader = dw.Loader(Items(300, holding_at(held, gate)), 1, workers=1)
+        assert [int(loader.get(PATIENCE)[0]) for _ in range(held)] == list(range(held))
+        loader.stop(0)
+
+
+def test_an_exit_while_moving_a_quick_batch_is_raised():
+    optional("torch")
+
+    class Exits:
+        def to(self, device):
+            raise SystemExit
+
+    def transform(batch):
+        return Exits() if batch[0] == 201 else batch
+
+    with pytest.raises(dw.WorkerError, match="SystemExit"):
+        list(dw.Loader(range(300), 1, transform=transform, device="cpu", workers=1))

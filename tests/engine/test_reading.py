@@ -153,3 +153,19 @@ def test_a_generators_errstate_is_its_own():
 
     loader = dw.Loader(stream, map=lambda own: (own, np.geterr()["over"]), workers=1)
     assert set(loader) == {("raise", "warn")}
+
+
+def test_a_connection_from_another_thread_is_explained():
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        with pytest.raises(sqlite3.ProgrammingError) as caught:
+            list(dw.Loader(lambda: connection.execute("select 1"), 1))
+    assert "inside the generator function" in caught.value.__notes__[0]
+
+
+def test_a_streams_own_epoch_is_not_overwritten_silently(caplog):
+    stream = optional("datasets").Dataset.from_dict({"n": [1, 2]}).to_iterable_dataset()
+    loader = dw.Loader(stream, 2)
+    assert (len(list(loader)), len(list(loader)), caplog.text) == (1, 1, "")
+    stream.set_epoch(3)
+    list(dw.Loader(stream, 2))
+    assert "was set to epoch 3" in caplog.text

@@ -259,3 +259,16 @@ def test_global_draws_in_processes_are_repeatable_for_any_workers_and_through_a_
         assert [rows(loader), rows(loader)] == epochs
         loader.load_state_dict(state)
         assert rows(loader) == epochs[0][4:]
+
+
+def test_each_thread_has_a_decimal_context_of_its_own():
+    both = threading.Barrier(2, timeout=20)
+
+    def precision(digits):
+        decimal.getcontext().prec = digits
+        both.wait()
+        return decimal.getcontext().prec
+
+    before = decimal.getcontext().prec
+    assert list(dw.Loader([3, 4], map=precision, workers=2)) == [3, 4]
+    assert decimal.getcontext().prec == before

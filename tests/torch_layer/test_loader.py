@@ -399,3 +399,17 @@ def test_the_callers_grad_mode_reaches_the_dataset():
     with torch.no_grad():
         assert not next(iter(loader)).any()
     assert next(iter(loader)).all()
+
+
+def test_stats_count_rows_and_the_time_of_fetching():
+    batches = DataLoader(list(range(10)), 4, num_workers=2)
+    assert len(list(batches)) == 3
+    stats = batches.stats()
+    assert (stats.batches, stats.rows, stats.fetched_rows) == (3, 10, 10)
+    assert stats.fetch_seconds > 0 == stats.assembly_seconds
+
+
+def test_two_iterators_over_persistent_workers_are_refused_rather_than_empty():
+    batches = DataLoader(list(range(8)), 2, num_workers=2, persistent_workers=True)
+    with pytest.raises(RuntimeError, match="replaced by a later one"):
+        list(zip(batches, batches, strict=True))

@@ -1,0 +1,44 @@
+"""What dataworkers/torch/internals.py assumes of torch. A failure means that torch has changed."""
+
+import ast
+import inspect
+
+from support import installed, optional, run_script
+
+
+def test_get_worker_info_only_returns_one_global():
+    worker = optional("torch.utils.data._utils.worker")
+    (function,) = [
+        node
+        for node in ast.parse(inspect.getsource(worker)).body
+        if getattr(node, "name", None) == "get_worker_info"
+    ]
+    assert [ast.unparse(line) for line in function.body[1:]] == ["return _worker_info"]
+    assert worker.get_worker_info is optional("torch.utils.data").get_worker_info
+
+
+def test_the_rules_of_default_collate_are_in_one_map(monkeypatch):
+    collate = optional("torch.utils.data._utils.collate")
+    internals = optional("dataworkers.torch.internals")
+    assert internals.collate_rules_are_stock()
+    monkeypatch.setitem(collate.default_collate_fn_map, int, lambda batch, **_: "changed")
+    assert collate.default_collate([1]) == "changed"
+    assert not internals.collate_rules_are_stock()
+
+
+def test_pin_memory_takes_a_whole_batch():
+    batch = {"names": ["a"], "count": 1}
+    assert optional("dataworkers.torch.internals").pin_memory(batch) == batch
+
+
+def test_torch_is_patched_only_once_a_loader_has_workers():
+    installed("torch")
+    done = run_script("""
+        from torch.utils.data import get_worker_info
+        code = get_worker_info.__code__
+        from dataworkers.torch import DataLoader
+        for count in (0, 1):
+            list(DataLoader([1], num_workers=count))
+            print(get_worker_info.__code__ is code)
+    """)
+    assert done.stdout.split() == ["True", "False"]
