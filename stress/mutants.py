@@ -13,36 +13,38 @@ ROOT = Path(__file__).parent.parent
 TESTS = ["tests/sources", "tests/batching/test_fixed.py", "tests/assembly", "tests/engine"]
 
 MUTANTS = {  # the file, the right text and the wrong
-    "drop the last rows": ("engine/window.py", "            self.grouper.end()\n", ""),
+    "drop the last rows": ("engine/buffer.py", "            self._batcher.end()\n", ""),
     "skip a worker's wake-up": (
-        "feed.py",
-        "self._list_skips()\n        self._dispatcher.wake()\n",
-        "self._list_skips()\n",
+        "engine/scheduler.py",
+        "buffer.release(slot, self._skipped)\n                if self._idle or",
+        "buffer.release(slot, self._skipped)\n                if",
     ),
     "skip the consumer's wake-up at a stop": (
-        "feed.py",
-        "in list(self._dispatcher.consumers):",
-        "in ():",
+        "engine/scheduler.py",
+        "    def _wake_consumers(self) -> None:\n",
+        "    def _wake_consumers(self) -> None:\n"
+        "        if self._serving is None: self._consumers.clear()\n"
+        "        self.wake_consumers = lambda: None\n",
     ),
     "save the producer's position": (
-        "engine/window.py",
-        "            ticket.nbytes = outcome.nbytes\n",
-        "            ticket.nbytes = outcome.nbytes\n"
+        "engine/buffer.py",
+        "            slot.nbytes = outcome.nbytes or 0\n",
+        "            slot.nbytes = outcome.nbytes or 0\n"
         "            self.position.latest = outcome.coverage; self.position.catch_up()\n",
     ),
     "deliver in order of arrival": (
-        "pipeline.py",
-        "Line() if self.options.ordered else ArrivalLine()",
-        "ArrivalLine()",
+        "sources/batchers.py",
+        "ResultQueue() if options.ordered else ArrivalQueue()",
+        "ArrivalQueue()",
     ),
-    "ignore the byte bound": ("engine/window.py", " and nbytes < self._bounds.nbytes", ""),
+    "ignore the byte bound": ("engine/buffer.py", "limits.nbytes - nbytes", "limits.nbytes"),
     "turn a failure into the end": (
-        "engine/window.py",
-        "self._ending = entry.failure._replace(remark=self._list_skips())",
-        "self._ending = End(0)",
+        "engine/buffer.py",
+        "self._ending = entry\n",
+        "self._ending = End(0)\n",
     ),
     "shuffle by seed plus epoch": (
-        "pipeline.py",
+        "sources/orders.py",
         "Use.ORDER, options.seed, position.began",
         "Use.ORDER, options.seed + position.began, 0",
     ),
@@ -52,18 +54,29 @@ MUTANTS = {  # the file, the right text and the wrong
         "return np.ndarray(shape, dtype, block)",
     ),
     "keep the user's buffer": (
-        "work/recipe.py",
-        "append(snapshot(self.mapped(",
-        "append((self.mapped(",
+        "work/user_code.py",
+        "snapshot(_Mapped.__getitem__(self, key))",
+        "_Mapped.__getitem__(self, key)",
+    ),
+    "let map change the source": (
+        "work/user_code.py",
+        "item if private else copy_for_map(item)",
+        "item",
+    ),
+    "lose the caller's settings": ("engine/controller.py", "        code.settings = new\n", ""),
+    "trust a replay": (
+        "sources/stream_plan.py",
+        "self._checksum = checksum(item[1], self._checksum)",
+        "pass",
     ),
     "forget a partly delivered chunk": (
-        "state.py",
+        "engine/state.py",
         'Ranges(done)) for place, rows, done in state["parts"]}',
         "Ranges(done)) for place, rows, done in []}",
     ),
     "let a dropped loader's workers live": (
-        "feed.py",
-        'if hasattr(self, "_crew"):',
+        "engine/controller.py",
+        'if hasattr(self, "_pool"):',
         "if False:",
     ),
 }

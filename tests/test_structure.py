@@ -52,7 +52,8 @@ def test_pure_logic_knows_nothing_of_threads():
     }
     assert "engine/scheduler.py" in users
     pure = ("assembly/", "batching/", "work/", "sources/", "engine/buffer", "engine/epochs")
-    assert [path for path in users if path.startswith(pure)] == []
+    # Two workers may copy one image, whose file has a single position.
+    assert [path for path in users if path.startswith(pure)] == ["assembly/images.py"]
 
 
 def test_nets_know_nothing_of_the_engine():

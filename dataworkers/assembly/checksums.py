@@ -21,7 +21,7 @@ from zlib import crc32
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.copies import file_of_image
+from dataworkers.assembly.images import file_of_image
 from dataworkers.assembly.kinds import (
     IMMUTABLE,
     attributes,
@@ -76,7 +76,10 @@ def _of_members(values: Sequence[Any], crc: int, within: int) -> int:
         except (TypeError, ValueError, OverflowError):
             pass
     for member in values:
-        crc = checksum(member, crc, within)
+        if type(member) is np.ndarray:  # the commonest field, spared one call
+            crc = _of_array(member, crc, within)
+        else:
+            crc = checksum(member, crc, within)
     return crc
 
 

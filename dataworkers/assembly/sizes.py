@@ -50,6 +50,8 @@ def size_of(value: Any, depth: int = 0, counted: set[int] | None = None) -> int:
     for member in values:
         if type(member) is np.ndarray and not member.dtype.hasobject:
             total += member.nbytes
+        elif type(member) in nest.PLAIN_NUMBERS:
+            total += 8
         else:
             counted = set() if counted is None else counted
             total += size_of(member, depth + 1, counted)

@@ -47,6 +47,9 @@ class Seeder(Protocol):
     def seed(self, scope: Scope, refetchable: bool) -> None:
         """Seed the global generators for the call that comes next."""
 
+    def skips_items(self) -> bool:
+        """Whether the items that come next, which can be fetched again, may go unseeded."""
+
 
 class Subject(NamedTuple):
     """The arguments of `Scope.begin`, for work that goes on in another task."""

@@ -332,10 +332,8 @@ class Controller:
         run = loop or self.epochs.current
         try:
             while True:
-                if isinstance(outcome, list):
-                    self._log_skips(
-                        run, outcome
-                    )  # before the batch is taken, as a handler may raise
+                if isinstance(outcome, list):  # before the batch is taken, as a handler may raise
+                    self._log_skips(run, outcome)
                     outcome = scheduler.take(run)
                     continue
                 outcome = outcome or self._obstacle(run, loop, stops)

@@ -57,8 +57,7 @@ class WorkerSeeder:
         self._torch_state: bytes | None = None
 
     def seed(self, scope: Scope, refetchable: bool) -> None:
-        if refetchable and not self._seeds_items:
-            self._skipped = True
+        if refetchable and self.skips_items():
             return
         self._look_for_draws()
         python_seed, numpy_seed, self._torch_seed = _seed(scope.draw_key())
@@ -66,6 +65,10 @@ class WorkerSeeder:
             self._python_twin.seed(python_seed)
             self._numpy_twin.seed(numpy_seed)
             self._torch_state = _torch_state()
+
+    def skips_items(self) -> bool:
+        self._skipped |= not self._seeds_items
+        return not self._seeds_items
 
     def seed_torch(self) -> None:
         """For when user code has only just imported it."""
@@ -103,6 +106,9 @@ class CallerSeeder:
             torch_state = None if generator is None else generator.get_state()
             self._saved = (random.getstate(), np.random.get_state(legacy=False), torch_state)
         _seed(scope.draw_key())
+
+    def skips_items(self) -> bool:
+        return False
 
     def restore(self) -> None:
         if self._saved is not None:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.copies import copy_image, file_of_image, image_with_state
+from dataworkers.assembly.images import copy_image, file_of_image, image_with_state
 from dataworkers.assembly.kinds import attributes, warn_once
 from dataworkers.assembly.strides import byte_span
 

@@ -154,7 +154,7 @@ def _undelivered_chunks(
             if place in position.parts:
                 rows, delivered = position.parts[place]
                 remainder = (rows, list(delivered.gaps(rows)))
-            (index,) = order.take(at, at + 1)
+            index = order.take(at, at + 1).item()
             yield FetchChunk(rules, place, at, index, remainder, position.chunks.get(place))
 
 

@@ -111,7 +111,7 @@ def sliced_batches(options: Options, order: Order, position: Position) -> Iterat
             start, stop = own[0]
             indices, places = order.take(start, stop), range(start, stop)
         else:
-            indices = [index for span in own for index in order.take(*span)]
+            indices = np.concatenate([np.zeros(0, np.int64), *(order.take(*span) for span in own)])
             places = [place for span in own for place in range(*span)] or [run[0][0] + low]
         if count < width and last == "drop":
             yield Known(Dropped(len(indices)))
@@ -128,7 +128,7 @@ def listed_batches(options: Options, order: Order, position: Position) -> Iterat
         own = _slice(run, options.rank, options.rank + 1)
         number = own[0][0] if own else run[0][0]
         model = order.take(number, number + 1)
-        indices = model if own else []
+        indices = model if own else model[:0]
         if count < options.world_size and options.last == "drop":
             yield Known(Dropped(len(indices)))
         elif own or options.last == "pad":
@@ -159,7 +159,7 @@ def bucket_batches(
         if options.max_skips:
             shortest = samples[bucketing.left_out :][-options.max_skips - 1 :]
             filler = np.concatenate([filler, shortest])
-        places, indices = range(start, stop) or [first], samples[start:stop].tolist()
+        places, indices = range(start, stop) or [first], samples[start:stop]
         yield FetchBatch(position.began, places, indices, None, slots, filler, Coverage(run))
 
 

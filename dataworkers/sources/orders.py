@@ -28,7 +28,7 @@ class Order(Protocol):
     def reach(self, stop: int) -> int:
         """`stop`, or the order's end if that comes first."""
 
-    def take(self, start: int, stop: int) -> list[int]:
+    def take(self, start: int, stop: int) -> NDArray[np.int64]:
         """The indices at some places that `reach` has confirmed."""
 
     def first_indices(self) -> NDArray[np.int64]:
@@ -62,17 +62,16 @@ class SeededOrder(Order):
     def reach(self, stop: int) -> int:
         return stop if stop < self._length else self._length
 
-    def take(self, start: int, stop: int) -> list[int]:
+    def take(self, start: int, stop: int) -> NDArray[np.int64]:
         if self._permutation is None:
-            return list(range(start, stop))
+            return np.arange(start, stop, dtype=np.int64)
         if start < self._start or stop > self._start + len(self._block):
             self._block = self._permutation.take(start, self.reach(max(stop, start + _BLOCK)))
             self._start = start
-        indices: list[int] = self._block[start - self._start : stop - self._start].tolist()
-        return indices
+        return self._block[start - self._start : stop - self._start]
 
     def first_indices(self) -> NDArray[np.int64]:
-        return np.array(self.take(0, self.reach(self._head)), np.int64)
+        return self.take(0, self.reach(self._head))
 
 
 def seeded_order(options: Options, position: Position, length: int, head: int = 0) -> SeededOrder:
@@ -169,8 +168,8 @@ class SamplerOrder(Order):
             raise self._error
         return reached
 
-    def take(self, start: int, stop: int) -> list[int]:
-        return list(self._items[start - self._base : stop - self._base])
+    def take(self, start: int, stop: int) -> NDArray[np.int64]:
+        return np.array(self._items[start - self._base : stop - self._base], np.int64)
 
     def first_indices(self) -> NDArray[np.int64]:
         self._read(self._head_size)
@@ -235,9 +234,8 @@ class ListOrder(SamplerOrder):
     def _bytes(self, items: Any) -> bytes:
         return b"".join(np.append(indices, -1).astype("<i8").tobytes() for indices in items)
 
-    def take(self, start: int, stop: int) -> list[int]:
-        lists = self._items[start - self._base : stop - self._base]
-        return [index for indices in lists for index in indices.tolist()]
+    def take(self, start: int, stop: int) -> NDArray[np.int64]:
+        return np.concatenate(self._items[start - self._base : stop - self._base])
 
     def first_indices(self) -> NDArray[np.int64]:
         self._read(self._head_size)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.copies import snapshot
@@ -28,6 +28,7 @@ from dataworkers.sources.shuffle_buffer import Item, ShuffleBuffer
 from dataworkers.work.samples import MapSamples, Samples
 from dataworkers.work.tasks import Known
 
+_FETCH = Stage.FETCH
 _TURN_SECONDS = 0.002  # after this long a reader hands over what it has, and can notice a stop
 # A stream's own state may leave out what it has buffered. So a bookmark is used only once this many
 # items after it are known, by which a resume can tell.
@@ -38,11 +39,8 @@ _THREAD_REMARK = (
 )
 
 
-class _ReadItem(NamedTuple):
-    place: int
-    item: int
-    value: Any
-    checksum: int | None  # of the items up to and including this one
+# A place, the item's index and value, and the checksum up to and including it.
+_ReadItem = tuple[int, int, Any, int | None]
 
 
 class StreamPlan(Plan):
@@ -122,7 +120,7 @@ class StreamPlan(Plan):
         tasks: list[Task] = []
         nbytes = 0
         if block:
-            first, stop = block[0].place, block[-1].place + 1
+            first, stop = block[0][0], block[-1][0] + 1
             places = range(first * self._world + self._rank, stop * self._world, self._world)
             _, indices, values, checksums = map(list, zip(*block, strict=True))
             nbytes = size_of(values)
@@ -141,10 +139,14 @@ class StreamPlan(Plan):
             if not ready or self._expected:
                 if self._finished:
                     break
-                self._advance_or_replay(scope)
+                try:
+                    self._advance(scope)
+                except Exception as error:
+                    if not self._replay_on_this_thread(error):
+                        raise
             if ready and not self._expected:
                 block.append(ready.popleft())
-                stop = block[-1].place + 1
+                stop = block[-1][0] + 1
                 if len(block) >= grain or (stop - origin) % size == 0:
                     break
                 if stop < self._done_end and stop in self._done:
@@ -170,16 +172,15 @@ class StreamPlan(Plan):
             bookmark = self._unconfirmed.popleft()
             self._confirmed.append(bookmark._replace(ahead=(self._place, self._checksum)))
 
-    def _advance_or_replay(self, scope: Scope) -> None:
-        try:
-            self._advance(scope)
-        except Exception as error:
-            if not self._moved or self._stream.one_shot or not is_about_threads(error):
-                raise
-            self._moved = False
-            reached = None if self._checksum is None else (self._place, self._checksum)
-            self._read_end = max(self._read_end, self._place)
-            self._begin(self._start, reached, *self._expected)
+    def _replay_on_this_thread(self, error: Exception) -> bool:
+        """Begin again, if a stop and a start have moved a stream that is tied to its thread."""
+        if not self._moved or self._stream.one_shot or not is_about_threads(error):
+            return False
+        self._moved = False
+        reached = None if self._checksum is None else (self._place, self._checksum)
+        self._read_end = max(self._read_end, self._place)
+        self._begin(self._start, reached, *self._expected)
+        return True
 
     def _advance(self, scope: Scope) -> None:
         """Read at most one item of the source."""
@@ -197,7 +198,7 @@ class StreamPlan(Plan):
         if self._checksum is not None:
             self._checksum = checksum(item[1], self._checksum)
         if place >= self._read_end and not (place < self._done_end and place in self._done):
-            self._ready.append(_ReadItem(place, *item, self._checksum))
+            self._ready.append((place, item[0], item[1], self._checksum))
         if self._unconfirmed and not self._expected:
             self._confirm(self._place - _ITEMS_AFTER_BOOKMARK)
         if self._expected and self._expected[0][0] == self._place:
@@ -234,7 +235,7 @@ class StreamPlan(Plan):
         index = self._index
         if self._is_split:  # numbered as if the ranks took turns, so that no two share `dw.rng()`
             index += (self._rank - index) % self._world
-        scope.begin(self._position.began, Stage.FETCH, (index,), (index,))
+        scope.begin(self._position.began, _FETCH, (index,), (index,))
         value = self._cursor.next()
         if value is END:
             self._exhausted = True

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from dataworkers.assembly.axes import Axes
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
@@ -61,6 +63,8 @@ class StackingCollator(Collator):
     def fetch_and_join(self, code: UserCode, scope: Scope) -> tuple[Any, int] | None:
         if code.max_skips:
             return None
+        if isinstance(scope.indices, np.ndarray):  # user code gets Python's numbers
+            scope.indices = scope.indices.tolist()
         source, keys = code.lookup(scope)
         return self._stack(code.items(scope, source, keys), code.memory)
 

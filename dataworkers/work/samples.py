@@ -58,11 +58,11 @@ class FetchItems(Task):
 
     epoch: int
     places: Sequence[int]  # never empty, so that a batch of filler alone has a place too
-    indices: list[int]
+    indices: NDArray[np.int64]
     results: list[Any] | None  # once other tasks have fetched them
 
     def run(self, code: UserCode, scope: Scope) -> Attempts | Fetched:
-        scope.begin(self.epoch, _FETCH, self.places, self.indices)
+        scope.begin(self.epoch, _FETCH, self.places, self.indices.tolist())
         results = _attempts(code, scope, together=False)
         return Attempts(results + [None] * (len(self.indices) - len(results)))
 
@@ -118,7 +118,7 @@ class FetchBatch(FetchItems):
         return Fetched([batch], 1, rows, batch.nbytes or 0)
 
     def _skip_and_fill(self, code: UserCode, scope: Scope) -> Fetched:
-        indices = list(self.indices)
+        scope.indices, indices = self.indices.tolist(), self.indices.tolist()
         samples = self.results or _attempts(code, scope, self.slots is not None and bool(indices))
         entries: list[Entry] = []
         for row, sample in enumerate(samples):
@@ -191,9 +191,9 @@ class FetchSamples(FetchItems):
         return self.results is not None
 
     def run(self, code: UserCode, scope: Scope) -> Fetched:
-        scope.begin(self.epoch, _FETCH, self.places, self.indices)
+        scope.begin(self.epoch, _FETCH, self.places, self.indices.tolist())
         results = self.results or _attempts(code, scope, self.wanted is not None, self.wanted)
-        block = Samples(self.place, results, self.indices, 0, self.digest)
+        block = Samples(self.place, results, self.indices.tolist(), 0, self.digest)
         return _without_failures(code, block, self.wanted)
 
 

@@ -62,7 +62,8 @@ class UserCode:
 
     def items(self, scope: Scope, source: Any, keys: Iterable[Any]) -> Items:
         """`source[key]` after `map`. Each is valid only until the next is drawn."""
-        plain = self.map is None and scope.seeder is None and not scope.samples_to_show
+        unseeded = scope.seeder is None or scope.seeder.skips_items()
+        plain = unseeded and self.map is None and not scope.samples_to_show
         return Items(scope, source if plain else _Mapped(self, scope, source), keys)
 
     def attempts(

@@ -156,9 +156,9 @@ def test_a_generators_errstate_is_its_own():
 
 
 def test_a_connection_from_another_thread_is_explained():
-    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
-        with pytest.raises(sqlite3.ProgrammingError) as caught:
-            list(dw.Loader(lambda: connection.execute("select 1"), 1))
+    connection = sqlite3.connect(":memory:")
+    with contextlib.closing(connection), pytest.raises(sqlite3.ProgrammingError) as caught:
+        list(dw.Loader(lambda: connection.execute("select 1"), 1))
     assert "inside the generator function" in caught.value.__notes__[0]
 
 
