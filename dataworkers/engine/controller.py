@@ -103,8 +103,7 @@ class Controller:
         with self._lock:
             self.set_epoch(self.epochs.upcoming)
             self._watch.begin_loop()
-            self._take_settings()
-            self.start()
+            self._start_within_settings()
             current, self._settings_due = self.epochs.current, False
             current.claimed, current.loop = True, weakref.ref(loop)
             return current
@@ -113,8 +112,12 @@ class Controller:
         """Go on from where the loader stands, even after a `break`."""
         with self._lock:
             self.epochs.current.claimed = False
+            self._start_within_settings()
+
+    def _start_within_settings(self) -> None:
+        if self._scheduler.is_serving:  # or else `start` takes them
             self._take_settings()
-            self.start()
+        self.start()
 
     def _serve(self) -> None:
         """Put the workers to work on the current epoch."""

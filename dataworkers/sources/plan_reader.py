@@ -19,7 +19,7 @@ from dataworkers.work.user_code import UserCode
 
 _WORTHWHILE_SECONDS = 0.001  # of work, beside which handing it to a thread costs little
 _ROWS_BEFORE_TRUST = 32
-_MOST_PARALLEL_GROUPS = 8  # more threads than this gain nothing on such quick work
+_MOST_PARALLEL_GROUPS = 16  # more threads than this gain nothing on such quick work
 _LARGEST_GROUP = 2**23  # bytes; one batch that is kept may hold on to its whole group
 
 
@@ -185,8 +185,10 @@ class PlanReader(Reader):
         limits, pace, rows = self._limits, self._limits.pace, self._rows_per_fetch
         if not rows:
             return 1
+        # At least two share the buffer, so that one is fetched while another is consumed.
+        groups = min(max(limits.workers, 2), _MOST_PARALLEL_GROUPS)
         most = min(
-            limits.batches // (2 * min(limits.workers, _MOST_PARALLEL_GROUPS)),
+            limits.batches // groups,
             _WORTHWHILE_SECONDS / (rows * pace.seconds_per_row + 1e-7),
             self._group_bytes() / (rows * pace.bytes_per_row + 1),
         )
