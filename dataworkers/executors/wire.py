@@ -17,15 +17,21 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.kinds import is_kind_of
-from dataworkers.core.results import Failure, add_note
+from dataworkers.core.results import Batch, Coverage, Failure, Fetched, add_note
 from dataworkers.errors import WorkerError
 from dataworkers.executors import arrays, variables
 from dataworkers.executors.arrays import LARGE
+from dataworkers.work.samples import FetchBatch
 
 # Classes of a script or notebook go to a worker by value. They come back by the number they had
 # here, as another copy would overwrite the methods of the original.
 _sent: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _received: dict[type, int] = {}
+_REBUILD_ARRAY = np.zeros(1).__reduce_ex__(5)[0]
+# For a small batch, asking how to pickle these would cost as much as pickling them.
+_IN_EVERY_MESSAGE = frozenset(
+    map(id, [FetchBatch, Fetched, Batch, Coverage, range, np.dtype, _REBUILD_ARRAY])
+)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -47,6 +53,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if id(value) in _IN_EVERY_MESSAGE or id(kind) in _IN_EVERY_MESSAGE:
+            return NotImplemented
         if isinstance(value, np.ndarray):
             return self._reduce_array(value)
         if kind is Failure:
