@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TESTS = ["tests/sources", "tests/batching/test_fixed.py", "tests/assembly", "tests/engine"]
+TESTS += ["tests/executors/test_settings.py", "tests/executors/test_fidelity.py"]
 
 MUTANTS = {  # the file, the right text and the wrong
     "drop the last rows": ("engine/buffer.py", "            self._batcher.end()\n", ""),

@@ -234,7 +234,7 @@ class Lifecycle:
         elif self.options["ordered"]:
             assert (np.diff(places) > 0).all(), "rows came out of order"
             assert places.max(initial=-1) < len(found) + self.spare, "a row was passed"
-            if failed and not data.kills:  # a killed worker takes its whole job with it
+            if failed and not data.kills:  # a killed worker takes its whole task with it
                 before = data.good_rows(items[: np.isin(items, list(data.bad)).argmax()])
                 missing = len(before) - len(found)
                 assert 0 <= missing < self.size + self.spare, "a failure came out of turn"

@@ -20,7 +20,7 @@ from dataworkers.work.user_code import UserCode
 _WORTHWHILE_SECONDS = 0.001  # of work, beside which handing it to a thread costs little
 _ROWS_BEFORE_TRUST = 32
 _MOST_PARALLEL_GROUPS = 16  # more threads than this gain nothing on such quick work
-_LARGEST_GROUP = 2**23  # bytes; one batch that is kept may hold on to its whole group
+_LARGEST_GROUP = 2**22  # bytes; one batch that is kept may hold on to its whole group
 
 
 class Hints(NamedTuple):

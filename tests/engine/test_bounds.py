@@ -56,7 +56,7 @@ def test_objects_count_for_what_they_hold(name, kind):
     source = source_of(kind, 200, lambda _: (next(made), make())[1])
     with dw.Loader(source, workers=2, buffer_batches=100, buffer_bytes=16 * MIB) as loader:
         wait_until_idle(loader)
-        assert 4 <= next(made) <= 4 + 2  # one job for each worker
+        assert 4 <= next(made) <= 4 + 2  # one task for each worker
 
 
 def test_what_the_objects_of_a_batch_share_counts_once():

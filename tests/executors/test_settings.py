@@ -240,7 +240,7 @@ def test_global_draws_in_processes_are_repeatable_for_any_workers_and_through_a_
         return value + random.random() + np.random.random()
 
     def make(workers):
-        if kind == "rarely":  # the first jobs draw nothing
+        if kind == "rarely":  # the first tasks draw nothing
             source, options = Items(24, lambda n: draw(n) if n in (17, 18) else float(n)), {}
         else:
             source, options = source_of(kind, 24), {"map": draw, "transform": draw}
