@@ -20,6 +20,7 @@ from dataworkers.engine import lifetime
 from dataworkers.engine.controller import Controller
 from dataworkers.engine.loops import EpochLoop, StepLoop
 from dataworkers.errors import EndOfData
+from dataworkers.hazards.ranks import warn_if_unsplit_under_accelerate
 from dataworkers.options import (
     Backend,
     Batching,
@@ -84,7 +85,7 @@ class Loader(Generic[B]):
         shard: `(rank, world_size)`, or "auto" to read them from the launcher.
         workers: A count, or "auto" to tune it as the loader runs (the default, but 2 for a
             `Fetcher`). 0 runs in the caller.
-        backend: Where user code runs: "thread", "process" or "ray". It changes no batch.
+        backend: Where user code runs: "thread", "process", "fork" or "ray". It changes no batch.
         worker_context: Gives a context manager that each worker enters; see `context()`.
         buffer_batches: The most batches (or chunks) fetched and not delivered.
         buffer_bytes: The most bytes fetched and not delivered.
@@ -157,6 +158,7 @@ class Loader(Generic[B]):
             prefetch_next_epoch=prefetch_next_epoch,
             mover=mover_for(device, world_size),
         )
+        self._dataset = source
         self._controller = Controller(make_source, options)
 
     def __iter__(self) -> Iterator[B]:
@@ -165,11 +167,11 @@ class Loader(Generic[B]):
         A `Fetcher` or a one-shot iterator just goes on. So does any source after a timeout, a
         stop or a Ctrl-C that interrupted the loop's wait.
         """
-        return EpochLoop(self._controller)
+        return EpochLoop(self._for_a_loop())
 
     def with_info(self) -> Iterator[tuple[B, Info]]:
         """One epoch, as `(batch, info)`."""
-        return EpochLoop(self._controller, _info)
+        return EpochLoop(self._for_a_loop(), _info)
 
     @overload
     def steps(self, n: int | None = None, *, info: Literal[False] = False) -> Iterator[B]: ...
@@ -188,7 +190,14 @@ class Loader(Generic[B]):
         """
         check_flag("info", info)
         count = None if n is None else whole_number("n", n, 0, ", or None")
-        return StepLoop(self._controller, count, _info if info else None)
+        return StepLoop(self._for_a_loop(), count, _info if info else None)
+
+    def _for_a_loop(self) -> Controller:
+        controller, options = self._controller, self._controller.options
+        if not options.sharded:
+            given = (self._dataset, options.sampler, options.batching)
+            warn_if_unsplit_under_accelerate(controller.source.code.alerts, given)
+        return controller
 
     def get(self, timeout: float | None = None) -> B:
         """The next batch. Safe from several threads; starts the workers if they never ran.
@@ -215,6 +224,11 @@ class Loader(Generic[B]):
     @property
     def name(self) -> str:
         return self._controller.name
+
+    @property
+    def dataset(self) -> Any:
+        """The source, as it was given."""
+        return self._dataset
 
     @property
     def batch_size(self) -> int | None:
@@ -305,7 +319,7 @@ def controller_of(loader: Loader) -> Controller:
 
 def loader_of(controller: Controller) -> Loader:
     loader: Loader = Loader.__new__(Loader)
-    loader._controller = controller
+    loader._controller, loader._dataset = controller, controller.source.code.source
     return loader
 
 

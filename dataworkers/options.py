@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import Axes
@@ -21,8 +21,11 @@ from dataworkers.device import Mover
 from dataworkers.environment.launcher import launcher_shard
 from dataworkers.environment.machine import usable_cores
 
+if TYPE_CHECKING:
+    from multiprocessing.context import BaseContext
+
 Last = Literal["keep", "drop", "pad"]
-Backend = Literal["thread", "process", "ray"]
+Backend = Literal["thread", "process", "fork", "ray"]
 Batching = Buckets | Lanes | Pack | Iterable[Iterable[int]]
 MAX_WORKERS = 4096
 _numbers = itertools.count()
@@ -39,7 +42,7 @@ _TORCH_NAMES = {
     "prefetch_factor": "use buffer_batches",
     "persistent_workers": "workers always persist",
     "in_order": "use ordered",
-    "multiprocessing_context": 'use backend="process"',
+    "multiprocessing_context": 'use backend="fork" or "process"',
 }
 
 
@@ -67,6 +70,7 @@ class Options:
     rank: int = 0
     world_size: int = 1
     backend: Backend = "thread"
+    process_context: BaseContext | None = None  # with "fork": starts the workers in place of one
     worker_context: Callable[[int], AbstractContextManager[Any]] | None = None
     buffer_batches: int | None = None
     buffer_bytes: int = 2**30
@@ -135,7 +139,7 @@ def refuse_keywords(unknown: Iterable[str], known: list[str]) -> None:
         if name in _TORCH_NAMES:
             raise TypeError(
                 f"{name} is an argument of torch's DataLoader; here, {_TORCH_NAMES[name]}. "
-                "dataworkers.torch.DataLoader takes torch's arguments"
+                "dataworkers.torch.data.DataLoader takes torch's arguments"
             )
         close = difflib.get_close_matches(name, known, 1)
         hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
@@ -147,8 +151,8 @@ def parse_count(name: str, count: int | None) -> int | None:
 
 
 def parse_backend(backend: Backend) -> Backend:
-    if not isinstance(backend, str) or backend not in ("thread", "process", "ray"):
-        raise ValueError(f'backend must be "thread", "process" or "ray", not {backend!r}')
+    if not isinstance(backend, str) or backend not in get_args(Backend):
+        raise ValueError(f'backend must be "thread", "process", "fork" or "ray", not {backend!r}')
     return backend
 
 

@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        backends = ["ray"] if metafunc.config.getoption("ray") else ["thread", "process"]
+        backends = ["ray"] if metafunc.config.getoption("ray") else ["thread", "process", "fork"]
         metafunc.parametrize("backend", backends, indirect=True)
 
 

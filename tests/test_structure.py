@@ -71,7 +71,7 @@ def test_nothing_outside_sources_asks_what_kind_a_source_is():
     assert {pair for pair in used if pair[1] != "source"} == {
         ("loader", "recognise"),
         ("coordination", "fetcher"),  # it makes one, as a user would
-        *(("torch", name) for name in ("batchers", "iteration", "plan_reader")),  # it is one
+        *(("torch", name) for name in ("batchers", "iteration", "plan_reader")),  # it has two
     }
     comparisons = [ast.unparse(n) for tree in MODULES.values() for n in nodes(tree, ast.Compare)]
     assert [text for text in comparisons if "source.kind" in text] == []
@@ -108,5 +108,5 @@ def test_no_module_uses_the_private_names_of_another():
 
 def test_no_two_classes_share_a_name():
     names = Counter(node.name for tree in MODULES.values() for node in nodes(tree, ast.ClassDef))
-    # Caffe2's programs need theirs under its own name.
-    assert [name for name, count in names.items() if count > 1] == ["Net"]
+    # Programs for Caffe2 and for torch need theirs under their own names.
+    assert {name for name, count in names.items() if count > 1} == {"Net", "DataLoader"}

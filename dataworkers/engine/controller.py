@@ -12,6 +12,7 @@ from time import perf_counter
 
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
+from dataworkers.core.protocols import FINISH, READ
 from dataworkers.core.results import Batch, Failure, Skip, add_note
 from dataworkers.core.state_format import Json
 from dataworkers.engine import lifetime, state
@@ -60,7 +61,7 @@ class Controller:
         self._lock = threading.RLock()
         self._scheduler = Scheduler(limits)
         self.epochs = Epochs(source, self._scheduler, limits)
-        self._executors = Executors(source)
+        self._executors = Executors(source, lifetime.quiet)
         self._monitor = Monitor(options)
         self._watch = _watch_for(source)
         self._holds_stopped_work = False
@@ -193,6 +194,16 @@ class Controller:
                 self._scheduler.clear_failure()
             self._pool.dismiss()
 
+    # Forking
+
+    def hold(self, held: bool) -> None:
+        self._scheduler.hold(held)
+
+    def is_in_user_code(self, since: float) -> bool:
+        """Whether another thread of this process is in a task that it began after `since`."""
+        on_threads = self.options.backend == "thread" or not self.options.workers
+        return self._scheduler.has_running(since, FINISH if on_threads else READ)
+
     # Changing
 
     @contextmanager
@@ -248,6 +259,10 @@ class Controller:
             except BaseException:  # all were dismissed, so the next read must start them again
                 self._scheduler.halt()
                 raise
+
+    def wake_workers(self) -> None:
+        """For a source that has been given tasks from outside."""
+        self._scheduler.wake()
 
     def save(self) -> dict[str, Json]:
         with self._lock:

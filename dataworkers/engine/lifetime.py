@@ -10,13 +10,15 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from dataworkers.core.results import Abandoned
+from dataworkers.engine.interrupts import ctrl_c_deferred
 from dataworkers.stats import Stats
 
 _EXIT_SECONDS, _MOST_SECONDS_FOR_NATIVE_CODE = 1.0, 5.0
+_QUIET_SECONDS = 2.0  # a task that takes longer may be blocked for good
 
 live_threads: set[threading.Thread] = set()  # of every loader, also of those that were dropped
 
@@ -48,6 +50,10 @@ class Tracked(Stoppable, Protocol):
 
     def after_fork(self) -> object: ...
 
+    def hold(self, held: bool) -> None: ...
+
+    def is_in_user_code(self, since: float) -> bool: ...
+
 
 _lock = threading.RLock()
 _tracked: weakref.WeakKeyDictionary[Tracked, None] = weakref.WeakKeyDictionary()  # an ordered set
@@ -73,6 +79,21 @@ def stop_all(things: Iterable[Stoppable], timeout: float) -> bool:
         thing.halt()
     ended = [thing.wait(deadline) for thing in things]
     return all(ended)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """For a fork: a lock that a worker thread holds then would stay locked in the child."""
+    with _lock:
+        loaders = list(_tracked)
+    with contextlib.ExitStack() as holds:
+        with ctrl_c_deferred():
+            for loader in loaders:
+                loader.hold(True)
+                holds.callback(loader.hold, False)
+        while any(each.is_in_user_code(time.perf_counter() - _QUIET_SECONDS) for each in loaders):
+            time.sleep(0.001)
+        yield
 
 
 def _stop_at_exit() -> None:

@@ -12,6 +12,7 @@ from dataworkers.core.limits import Limits
 from dataworkers.core.position import ENDLESS, Position
 from dataworkers.core.protocols import FINISH, READ, Assignment
 from dataworkers.core.results import Batch, Failure, Fetched, Outcome, Skip
+from dataworkers.core.scope import current
 from dataworkers.engine.buffer import End, EpochBuffer
 from dataworkers.engine.interrupts import ctrl_c_deferred, release_leaked
 from dataworkers.engine.records import EpochRun, Wakeup, WorkerState
@@ -48,6 +49,7 @@ class Scheduler:
         self._idle: dict[WorkerState, None] = {}
         self._starting: set[WorkerState] = set()  # still entering their worker_context
         self._active = ENDLESS  # workers with lower ids get tasks, and the rest are parked
+        self._holds = 0  # while there are any, all are parked
         self._reading_worker: WorkerState | None = None  # of the user's stream or sampler
         self._read_by: dict[EpochBuffer, WorkerState] = {}
 
@@ -187,7 +189,7 @@ class Scheduler:
     def _assign(self, worker: WorkerState, furthest: int, now: float) -> Assignment | None:
         role, assignment = worker.role, None
         worker.buffer = worker.delay = None
-        is_active = role.worker_id < self._active and not worker.dismissed
+        is_active = role.worker_id < self._active and not worker.dismissed and not self._holds
         if furthest >= FINISH and is_active and not worker.to_close:
             if worker.scope.abandoned:
                 worker.scope.abandoned = False
@@ -348,6 +350,28 @@ class Scheduler:
                 self._active = count
                 for worker in self._workers:
                     self._wake_worker(worker)
+            self._wake()
+
+    def hold(self, held: bool) -> None:
+        """Begin or end a time in which no worker is given a task."""
+        with self._lock:
+            self._holds += 1 if held else -1
+            if not self._holds:
+                for worker in self._workers:
+                    self._wake_worker(worker)
+                self._wake_consumers()
+
+    def has_running(self, since: float, nearest: int) -> bool:
+        """Whether another thread has a task of phase `nearest` or beyond, begun after `since`."""
+        with self._lock:
+            return any(
+                worker.assignment.phase >= nearest and worker.began > since
+                for worker in self._workers
+                if worker.assignment is not None and worker.scope is not current.scope
+            )
+
+    def wake(self) -> None:
+        with self._lock:
             self._wake()
 
     def resize(self, buffer: EpochBuffer, batch_size: int | None) -> None:

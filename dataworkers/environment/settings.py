@@ -154,6 +154,10 @@ class Settings:
             variables.run(lambda: decimal.setcontext(decimal.getcontext().copy()))
         return variables
 
+    def forget_devices(self) -> None:
+        """In a forked child, which cannot use the accelerator of its parent."""
+        self.values = {name: value for name, value in self.values.items() if name in FOR_PROCESSES}
+
     def differs_from(self, other: Settings) -> bool:
         # A library that was imported since then has had its defaults on the workers.
         newly_off = "grad mode" not in other.values and self.values.get("grad mode") is False

@@ -65,8 +65,6 @@ def _failed_to_start(error: Exception) -> bool:
 
 
 class ActorLink:
-    replaceable = True
-
     def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None:
         if not ray.is_initialized():
             raise RuntimeError(

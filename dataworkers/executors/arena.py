@@ -7,6 +7,7 @@ of /dev/shm does not limit it. It is sparse: a block gets pages only while it is
 from __future__ import annotations
 
 import bisect
+import contextlib
 import ctypes
 import itertools
 import mmap
@@ -14,6 +15,7 @@ import os
 import threading
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,9 +178,20 @@ _in_use: dict[tuple[int, int], tuple[_Block, weakref.ref[Any]]] = {}
 _forking = threading.local()
 
 
+@contextlib.contextmanager
+def sharing_with_child() -> Iterator[list[object]]:
+    """A fork within it copies no batch. Keep what it gives for as long as that child lives."""
+    _forking.shares = True
+    try:
+        yield [lease() for _, lease in _in_use.copy().values()]
+    finally:
+        _forking.shares = False
+
+
 def _before_fork() -> None:
     """A child gets copies of the batches. They are taken now, before any block can be reused."""
-    blocks = {block for block, _ in _in_use.copy().values() if block.shared}
+    shares = vars(_forking).pop("shares", False)
+    blocks = () if shares else {block for block, _ in _in_use.copy().values() if block.shared}
     _forking.copies = [(block, block.content()) for block in blocks]
 
 

@@ -53,16 +53,21 @@ def reduce_tensor(tensor: Any) -> Any:
     """As an array where possible: torch's own pickle is slow, and copies a view's whole storage."""
     if type(tensor) is sys.modules["torch"].Tensor and not vars(tensor):
         try:
-            return _tensor, (tensor.numpy(),)
+            array = tensor.numpy()
         except (TypeError, RuntimeError):  # on a device, in a graph, or of a dtype NumPy lacks
-            pass
+            return NotImplemented
+        if array.flags.c_contiguous or not all(array.strides):
+            return _tensor, (array,)
+        # Its axes keep their order in memory, by which a model chooses its kernels.
+        order = np.argsort(np.negative(array.strides), kind="stable")
+        return _tensor, (array.transpose(order), np.argsort(order).tolist())
     return NotImplemented
 
 
-def _tensor(array: Any) -> Any:
+def _tensor(array: Any, axes: list[int] | None = None) -> Any:
     import torch
 
-    return torch.from_numpy(array)
+    return torch.from_numpy(array if axes is None else array.transpose(axes))
 
 
 def reduce_image(image: Any) -> Any:

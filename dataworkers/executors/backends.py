@@ -4,39 +4,48 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Executor
 from dataworkers.core.scope import Scope
+from dataworkers.environment.settings import Settings
 from dataworkers.executors.local import LocalExecutor, SeededExecutor
+from dataworkers.options import Options
 from dataworkers.sources.source import Source
 from dataworkers.work.user_code import UserCode
 
 if TYPE_CHECKING:
     from dataworkers.executors.payload import PayloadStore
+    from dataworkers.executors.related import RelatedLauncher
 
 
 class Executors:
     """What remote workers need is imported only once a loader has some."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, quiet: Callable[[], AbstractContextManager[None]]) -> None:
+        """Within `quiet`, no worker thread of this process is in user code."""
         self._source = source
         self._store: PayloadStore | None = None
+        self._related: RelatedLauncher | None = None
         self._sent_for: Position | None = None
+        self._sent_settings: Settings | None = None
         options = source.options
-        if options.backend == "ray" and importlib.util.find_spec("ray") is None:
-            raise ModuleNotFoundError('backend="ray" needs Ray: pip install ray', name="ray")
-        if options.backend == "process" and os.name != "posix":
-            raise ValueError('backend="process" needs Linux or macOS; use backend="thread"')
+        _check_available(options)
         if options.backend != "thread" and options.workers:
             from dataworkers.executors.payload import PayloadStore
 
             self._store = PayloadStore(options.name, shared=options.backend == "process")
+            if options.backend == "fork":
+                from dataworkers.executors.related import RelatedLauncher
+
+                self._related = RelatedLauncher(options, self._store, quiet)
 
     def check(self, code: UserCode) -> None:
         """Refuse now what could not be sent later."""
-        if self._store is not None:
+        if self._store is not None and self._related is None:
             self._store.pack(code)
 
     def send_code(self, code: UserCode, position: Position) -> None:
@@ -47,13 +56,21 @@ class Executors:
         """
         if self._store is not None and position is not self._sent_for:
             if self._sent_for is None or not code.stateful:
-                self._store.put(*self._store.pack(code))
+                if self._related is None:
+                    self._store.put(*self._store.pack(code))
+                else:
+                    self._related.start_all(code)
+                    self._sent_settings = code.settings
             self._sent_for = position
 
     def send_settings(self, code: UserCode) -> None:
         """On the consumer's thread, whose settings `code` has just taken."""
-        if self._store is not None and code.settings is not None:
+        if self._store is None or code.settings is None:
+            return
+        if self._related is None:
             self._store.put_settings(code.settings, code.alerts)
+        elif (sent := self._sent_settings) and code.settings.differs_from(sent):
+            self._sent_for = None if self._source.refetches else self._sent_for
 
     def make(self, worker_id: int) -> Executor:
         source, options = self._source, self._source.options
@@ -61,12 +78,28 @@ class Executors:
             seeded = options.backend != "thread" and source.code.seeded
             scope = Scope(worker_id, options.seed, options.rank)
             return SeededExecutor(scope) if seeded else LocalExecutor(scope)
-        from dataworkers.executors.remote import RemoteExecutor
+        from dataworkers.executors.remote import Launcher, OnDemand, RemoteExecutor
 
-        if options.backend == "ray":
+        launcher: Launcher
+        if self._related is not None:
+            if not worker_id:  # after a stop, and before any of the loader's threads has begun
+                self._related.start_missing(source.code)
+            launcher = self._related
+        elif options.backend == "ray":
             from dataworkers.executors.actor import ActorLink
 
-            return RemoteExecutor(worker_id, source, self._store, ActorLink)
-        from dataworkers.executors.process import ProcessLink
+            launcher = OnDemand(ActorLink, self._store, replaceable=True)
+        else:
+            from dataworkers.executors.process import ProcessLink
 
-        return RemoteExecutor(worker_id, source, self._store, ProcessLink)
+            launcher = OnDemand(ProcessLink, self._store, replaceable=False)
+        return RemoteExecutor(worker_id, source, self._store, launcher)
+
+
+def _check_available(options: Options) -> None:
+    if options.backend == "ray" and importlib.util.find_spec("ray") is None:
+        raise ModuleNotFoundError('backend="ray" needs Ray: pip install ray', name="ray")
+    if options.backend == "process" and os.name != "posix":
+        raise ValueError('backend="process" needs Linux or macOS; use backend="thread"')
+    if options.backend == "fork" and options.process_context is None and not hasattr(os, "fork"):
+        raise ValueError('backend="fork" needs a system that can fork; use backend="thread"')

@@ -7,7 +7,7 @@ import pickle
 import socket
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,15 @@ BOARD_BYTES = 24
 NO_STAGE, NO_INDEX = -100, -1
 
 _LENGTH = struct.Struct("<Q")
+
+
+class Ends(NamedTuple):
+    """What a worker process is given. A descriptor is -1 where the system cannot share one."""
+
+    connection: socket.socket
+    stacks: socket.socket
+    board: int
+    arena: int
 
 
 def open_board(descriptor: int) -> memoryview:

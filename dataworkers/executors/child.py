@@ -10,14 +10,16 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.executors import channel as board
 from dataworkers.executors.arena import Lender
-from dataworkers.executors.channel import Channel
+from dataworkers.executors.channel import Channel, Ends
 from dataworkers.executors.host import Host
 from dataworkers.executors.payload import mapped
+from dataworkers.work.user_code import UserCode
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -58,22 +60,30 @@ class PublicScope(Scope):
         """Only the loader decides."""
 
 
-def main(connection: int, numbers: int, stacks: int, arena: int, *setup: int) -> None:
+def main(connection: int, stacks: int, numbers: int, arena: int, *setup: int) -> None:
+    """Of a new interpreter."""
     if sys.platform == "linux":  # elsewhere it ends when it next uses the socket
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
-    for descriptor in (connection, numbers, stacks, arena):
-        if descriptor >= 0:  # or a program that user code starts would hide this one's death
-            os.set_inheritable(descriptor, False)
-    faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
-    lender = Lender(arena if arena >= 0 else None)
-    host = Host(PublicScope(board.open_board(numbers), *setup), lender)
-    channel = Channel(socket.socket(fileno=connection), lambda: None)
+    ends = Ends(socket.socket(fileno=connection), socket.socket(fileno=stacks), numbers, arena)
+    work(ends, setup)
+    os._exit(0)  # without waiting for threads that user code left running
+
+
+def work(ends: Ends, setup: Sequence[int], code: UserCode | None = None) -> None:
+    """Serve the loader until it has no more to ask. Without `code`, it sends that first."""
+    if os.name == "posix":
+        for descriptor in (ends.connection.fileno(), ends.stacks.fileno(), ends.board, ends.arena):
+            if descriptor >= 0:  # or a program that user code starts would hide this one's death
+                os.set_inheritable(descriptor, False)
+        faulthandler.register(signal.SIGUSR1, ends.stacks.fileno(), all_threads=False)
+    lender = Lender(ends.arena if ends.arena >= 0 else None)
+    host = Host(PublicScope(board.open_board(ends.board), *setup), lender, code)
+    channel = Channel(ends.connection, lambda: None)
     channel.socket.setblocking(True)
     with contextlib.suppress(ConnectionError):
         channel.send("started")
         while _serve(channel, host, lender):
             pass
-    os._exit(0)  # without waiting for threads that user code left running
 
 
 def _serve(channel: Channel, host: Host, lender: Lender) -> bool:

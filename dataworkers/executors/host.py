@@ -37,12 +37,27 @@ class HandOver:
 
 
 class Host:
-    def __init__(self, scope: Scope, memory: Recycler) -> None:
+    def __init__(self, scope: Scope, memory: Recycler, code: UserCode | None = None) -> None:
+        """A worker that is given its `code` is related to the loader's process; see `wire`."""
         self._executor = LocalExecutor(scope)
         self._memory = memory
-        self._code: UserCode  # the first request is always a `load`
+        self._code: UserCode  # unless it is given, the first request is a `load`
         self._adopter = Adopter()
         self._seeder: WorkerSeeder | None = None
+        self._pickler = wire.Pickler if code is None else wire.RelatedPickler
+        self._code_pickler = wire.CodePickler if code is None else wire.RelatedPickler
+        if code is not None:
+            self._take_on(code)
+
+    def _reply(self, value: object) -> tuple[bytes, list[memoryview]]:
+        return wire.dumps(value, self._pickler)
+
+    def _take_on(self, code: UserCode) -> None:
+        self._code, code.memory = code, self._memory
+        _seed_apart()
+        self._seeder = self._executor.scope.seeder = WorkerSeeder() if code.seeded else None
+        if self._seeder is not None:
+            when_imported("torch", "seed", self._seeder.seed_torch)
 
     def load(self, pickled: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
         """Take on the user's objects. A `Prepare` comes next."""
@@ -51,19 +66,15 @@ class Host:
         try:
             self._executor.close()
             loading = True
-            self._code = wire.loads(pickled, buffers, on_worker=True)
+            code = wire.loads(pickled, buffers, on_worker=True)
         except BaseException as error:
-            return wire.dumps(
+            return self._reply(
                 Failure.caught(error, f"loading your objects on worker {scope.worker_id}")
             )
         finally:
             loading = False
-        self._code.memory = self._memory
-        _seed_apart()
-        self._seeder = scope.seeder = WorkerSeeder() if self._code.seeded else None
-        if self._seeder is not None:
-            when_imported("torch", "seed", self._seeder.seed_torch)
-        return wire.dumps(None)
+        self._take_on(code)
+        return self._reply(None)
 
     def _prepare(self, task: Prepare) -> Failure | None:
         try:
@@ -74,7 +85,7 @@ class Host:
 
     def _hand_over(self) -> tuple[bytes, list[bytes]] | None:
         try:
-            pickled, buffers = wire.dumps(self._code, wire.CodePickler)
+            pickled, buffers = wire.dumps(self._code, self._code_pickler)
         except Exception:  # the successor then starts over, with a warning
             return None
         if len(pickled) + sum(map(len, buffers)) > _LARGEST_HANDOVER:
@@ -86,29 +97,29 @@ class Host:
         try:
             task, scope.fatal = wire.loads(pickled, buffers, on_worker=True)
         except Exception as error:
-            return wire.dumps(Failure.caught(error, "unpickling items for a worker"))
+            return self._reply(Failure.caught(error, "unpickling items for a worker"))
         if type(task) is Prepare:
-            return wire.dumps(self._prepare(task))
+            return self._reply(self._prepare(task))
         if type(task) is HandOver:
-            return wire.dumps(self._hand_over())
+            return self._reply(self._hand_over())
         outcome = self._executor.run(task, self._code)
         if self._seeder is not None and self._seeder.must_repeat_task():
             outcome = self._executor.run(task, self._code)
         try:
-            return wire.dumps(outcome)
+            return self._reply(outcome)
         except Exception as cause:
             message = (
                 f"the result of {scope.describe()} cannot be pickled to leave its worker "
                 f'({cause}); return arrays and plain values, or use backend="thread"'
             )
-            return wire.dumps(Failure(WorkerError(message), None, scope.describe()))
+            return self._reply(Failure(WorkerError(message), None, scope.describe()))
 
     def exit(self) -> tuple[bytes, list[memoryview]]:
         try:
             self._executor.close()
         except BaseException as error:
-            return wire.dumps(Failure.caught(error, self._executor.scope.describe()))
-        return wire.dumps(None)
+            return self._reply(Failure.caught(error, self._executor.scope.describe()))
+        return self._reply(None)
 
 
 def _seed_apart() -> None:

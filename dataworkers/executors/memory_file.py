@@ -32,7 +32,7 @@ def _checked(result: int) -> int:
 
 def create(label: str) -> int:
     """Its descriptor. Straight from the C library, as conda's Pythons lack `os.memfd_create`."""
-    function = getattr(_libc(), "memfd_create", None)
+    function = getattr(_libc(), "memfd_create", None) if os.name == "posix" else None
     if function is None:
         raise OSError("this system has no memfd_create")
     return _checked(function(label.encode(), _CLOSE_ON_EXEC))

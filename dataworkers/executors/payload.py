@@ -125,7 +125,7 @@ class PayloadStore:
         self._name = name
         self._shared = shared
         self._warned = False
-        self.latest = Payload(b"", [], False)
+        self.latest = Payload(b"", [], False)  # it stays empty if workers start with their code
         self.surroundings = Surroundings({}, {}, [])
         # For each worker of a Fetcher that has run: its objects as it left them, if they came back.
         self.left_by: dict[int, Payload | None] = {}

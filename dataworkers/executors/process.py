@@ -1,7 +1,7 @@
 """A worker process on this machine.
 
-It is a new interpreter, so it is safe to start from a process that has threads. It does not
-import the main script, so that needs no guard.
+By default it is a new interpreter, so it is safe to start from a process that has threads. It does
+not import the main script, so that needs no guard.
 """
 
 from __future__ import annotations
@@ -14,14 +14,15 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from dataworkers.core.scope import Stage
 from dataworkers.executors import channel as board
 from dataworkers.executors import memory_file, wire
 from dataworkers.executors.arena import Borrower
-from dataworkers.executors.channel import Channel
+from dataworkers.executors.channel import Channel, Ends
 from dataworkers.executors.payload import Payload, PayloadStore
 from dataworkers.executors.remote import Lost, Setup
 from dataworkers.executors.surroundings import environment
@@ -34,14 +35,43 @@ from dataworkers.executors.child import main
 main(*numbers)"""
 
 
-class ProcessLink:
-    replaceable = False
+class Process(Protocol):
+    """As much of `subprocess.Popen` as a link needs."""
 
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def returncode(self) -> int | None: ...
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+    def kill(self) -> None: ...
+
+    def send_signal(self, sig: int) -> None: ...
+
+
+# A forked child closes these, or a worker would not notice that its loader has gone.
+near_ends: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _close_near_ends() -> None:
+    for end in list(near_ends):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_near_ends)
+
+
+class ProcessLink:
     def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None:
         self._cpu_reported = self._cpu_of_loading = 0.0
         self._in_a_task = False
         self._store = store
-        self._overdue = overdue
+        self.overdue = overdue
         self._started = False
         self._arena: Borrower | None = None
         with contextlib.ExitStack() as passed, contextlib.ExitStack() as kept:
@@ -57,26 +87,31 @@ class ProcessLink:
             kept.enter_context(near).settimeout(0.5)
             numbers = passed.enter_context(_small_file())
             self._board = board.open_board(numbers.fileno())
-            descriptors = [
-                passed.enter_context(far).fileno(),
+            near_ends.update((near, stacks))
+            ends = Ends(
+                passed.enter_context(far),
+                passed.enter_context(far_stacks),
                 numbers.fileno(),
-                passed.enter_context(far_stacks).fileno(),
                 -1 if self._arena is None else self._arena.descriptor,
-            ]
-            given = (*descriptors, setup.worker_id, setup.seed, setup.rank, len(sys.path))
-            arguments = map(str, (" ".join(map(str, given)), *sys.path, *sys.argv))
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
-                env=os.environ | environment(setup.threads),
-                start_new_session=True,  # Ctrl-C is for the consumer alone
             )
+            self._process = self._start(ends, setup)
             kept.pop_all()
         self._channel = Channel(near, self._check)
 
+    def _start(self, ends: Ends, setup: Setup) -> Process:
+        descriptors = [ends.connection.fileno(), ends.stacks.fileno(), ends.board, ends.arena]
+        given = (*descriptors, setup.worker_id, setup.seed, setup.rank, len(sys.path))
+        arguments = map(str, (" ".join(map(str, given)), *sys.path, *sys.argv))
+        return subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, *arguments],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
+            env=os.environ | environment(setup.threads),
+            start_new_session=True,  # Ctrl-C is for the consumer alone
+        )
+
     def _check(self) -> None:
-        if self._overdue():
+        if self.overdue():
             self.kill()
         if self._process.poll() is not None:  # a fork of it may be holding the socket open
             raise ConnectionResetError
@@ -99,7 +134,7 @@ class ProcessLink:
         if code >= 0:
             return f"{name} exited with code {code}"
         names = {number.value: number.name for number in signal.Signals}
-        hint = ", which often means too little memory," if -code == signal.SIGKILL else ""
+        hint = ", which often means too little memory," if names.get(-code) == "SIGKILL" else ""
         return f"{name} was killed by {names.get(-code, f'signal {-code}')}{hint}"
 
     def load(self, payload: Payload) -> Any:
@@ -167,6 +202,8 @@ class ProcessLink:
     def stack(self) -> str:
         if not self._started:
             return "  (its process is still starting)"
+        if os.name != "posix":
+            return "  (this system cannot show the stack of another process)"
         text = b""
         with contextlib.suppress(OSError):
             self._process.send_signal(signal.SIGUSR1)
@@ -180,8 +217,10 @@ class ProcessLink:
     def kill(self) -> None:
         """With the programs that it started. Once it is reaped, its id may be another's."""
         if self._process.returncode is None:
-            with contextlib.suppress(OSError):
+            try:
                 os.killpg(self._process.pid, signal.SIGKILL)
+            except (OSError, AttributeError):  # it has no group yet, or the system has none
+                self._process.kill()
 
 
 def _small_file() -> Any:

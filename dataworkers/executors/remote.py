@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from dataworkers.core.protocols import Task
@@ -15,6 +16,7 @@ from dataworkers.executors import host, wire
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.executors.payload import Payload, PayloadStore
 from dataworkers.executors.surroundings import Surroundings
+from dataworkers.options import Options
 from dataworkers.sources.source import Source
 from dataworkers.work.user_code import UserCode
 
@@ -28,6 +30,10 @@ class Setup(NamedTuple):
     rank: int
     threads: int  # for each of its BLAS and OpenMP pools
 
+    @classmethod
+    def of(cls, worker_id: int, options: Options) -> Setup:
+        return cls(worker_id, options.seed, options.rank, max(1, usable_cores() // options.workers))
+
 
 class Lost(Exception):
     """The far end is gone. The message says how."""
@@ -35,10 +41,6 @@ class Lost(Exception):
 
 class Link(Protocol):
     """A process or an actor. Calls block, asking `overdue` now and then, and may raise `Lost`."""
-
-    replaceable: bool  # whether a loss is more likely the machine's fault than the item's
-
-    def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None: ...
 
     def load(self, payload: Payload) -> Failure | None: ...
 
@@ -63,6 +65,35 @@ class Link(Protocol):
     def stack(self) -> str: ...
 
     def kill(self) -> None: ...
+
+
+class Launcher(Protocol):
+    """Makes the links of one loader. Any thread may call it."""
+
+    replaceable: bool  # whether a loss is more likely the machine's fault than the item's
+    pickler: type[wire.Pickler] = wire.Pickler  # for tasks
+
+    def launch(self, setup: Setup, code: UserCode, overdue: Callable[[], bool]) -> Link: ...
+
+    def has_newer(self, worker_id: int) -> bool:
+        """Whether `launch` would give a link with later code than this worker's own."""
+        return False
+
+    def discard(self, worker_id: int) -> None:
+        """This worker has ended, and will not take what was started for it."""
+        return
+
+
+@dataclass(frozen=True)
+class OnDemand(Launcher):
+    """Starts an empty far end when a worker needs one, which is then sent the user's objects."""
+
+    kind: Callable[[Setup, PayloadStore, Callable[[], bool]], Link]
+    store: PayloadStore
+    replaceable: bool
+
+    def launch(self, setup: Setup, code: UserCode, overdue: Callable[[], bool]) -> Link:
+        return self.kind(setup, self.store, overdue)
 
 
 class RelayScope(Scope):
@@ -99,7 +130,7 @@ class RemoteExecutor(LocalExecutor):
     scope: RelayScope
 
     def __init__(
-        self, worker_id: int, source: Source, store: PayloadStore, kind: type[Link]
+        self, worker_id: int, source: Source, store: PayloadStore, launcher: Launcher
     ) -> None:
         if host.loading:
             raise RuntimeError(
@@ -108,10 +139,9 @@ class RemoteExecutor(LocalExecutor):
             )
         options = source.options
         super().__init__(RelayScope(worker_id, options.seed, options.rank))
-        threads = max(1, usable_cores() // options.workers)
-        self._setup = Setup(worker_id, options.seed, options.rank, threads)
+        self._setup = Setup.of(worker_id, options)
         self._store = store
-        self._kind = kind
+        self._launcher = launcher
         self._max_skips = options.max_skips
         self._refetches = source.refetches
         self._keeps_a_place = source.code.stateful
@@ -121,29 +151,31 @@ class RemoteExecutor(LocalExecutor):
         self._earlier_cpu_seconds = 0.0
 
     def enter(self, code: UserCode) -> Failure | None:
-        outcome = self._call(None)
+        outcome = self._call(None, code)
         return outcome if isinstance(outcome, Failure) else None
 
     def run(self, task: Task, code: UserCode) -> Outcome:
         if task.stays_local(code):
             return super().run(task, code)
-        outcome = self._call(task, *task.describe())
+        outcome = self._call(task, code, *task.describe())
         assert outcome is not None
         return code.moved(outcome)
 
-    def _call(self, task: Task | None, noun: str = "", items: str = "") -> Outcome | None:
+    def _call(
+        self, task: Task | None, code: UserCode, noun: str = "", items: str = ""
+    ) -> Outcome | None:
         """The outcome of `task`, through as many far ends as it may use up."""
         scope = self.scope
         fatal: dict[int | None, str] = {}
         losses = 0
         while True:
             try:
-                request = wire.dumps((task, fatal))
+                request = wire.dumps((task, fatal), self._launcher.pickler)
             except Exception as error:
                 message = f'{items} cannot be pickled for a worker ({error}); use backend="thread"'
                 return Failure(WorkerError(message), None, items)
             try:
-                link, failure = self._ready_link()
+                link, failure = self._ready_link(code)
                 if failure is not None or task is None:
                     return failure
                 scope.far_task = (noun, items)
@@ -151,7 +183,9 @@ class RemoteExecutor(LocalExecutor):
                 return outcome
             except Lost as lost:
                 progress = scope.link.progress() if scope.link and scope.far_task else None
-                between = not scope.far_task or (progress is None and not self._kind.replaceable)
+                between = not scope.far_task or (
+                    progress is None and not self._launcher.replaceable
+                )
                 where = f"worker {scope.worker_id}" if between else scope.describe()
                 when = "while it had no task" if between else f"in {where}"
                 message = f"worker {scope.worker_id} {lost} {when}"
@@ -159,7 +193,7 @@ class RemoteExecutor(LocalExecutor):
                 losses += 1
                 if self._overdue():
                     return Abandoned()
-                if self._kind.replaceable:
+                if self._launcher.replaceable:
                     if self._refetches and losses <= _REFETCHES:
                         continue
                     message += (
@@ -178,18 +212,28 @@ class RemoteExecutor(LocalExecutor):
             finally:
                 scope.far_task = None
 
-    def _ready_link(self) -> tuple[Link, Failure | None]:
+    def _ready_link(self, code: UserCode) -> tuple[Link, Failure | None]:
         scope, payload = self.scope, self._store.latest
         link = scope.link
+        if (
+            link is not None
+            and self._deadline is None
+            and self._launcher.has_newer(scope.worker_id)
+        ):
+            failure = link.exit()
+            self._drop_link()
+            if failure is not None:
+                return link, failure
+            link = None
         if link is None:
-            link = scope.link = self._kind(self._setup, self._store, self._overdue)
+            link = scope.link = self._launcher.launch(self._setup, code, self._overdue)
             link.abandon(scope.abandoned)
         if self._keeps_a_place:
             payload = self._loaded or self._store.fetcher_for(scope.worker_id)
         surroundings, is_new = self._store.surroundings, self._loaded is not payload
         if is_new or self._sent is not surroundings:
             stage, scope.stage = scope.stage, Stage.WORKER_CONTEXT
-            failure = link.load(payload) if is_new else None
+            failure = link.load(payload) if is_new and payload.pickled else None
             failure = failure or link.run(*wire.dumps((host.Prepare(surroundings, is_new), {})))
             if failure is not None:
                 return link, failure
@@ -218,6 +262,7 @@ class RemoteExecutor(LocalExecutor):
             failure = None
         finally:
             self._drop_link()
+            self._launcher.discard(self.scope.worker_id)
         if failure is not None:
             raise failure.error
 

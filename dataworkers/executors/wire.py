@@ -10,6 +10,7 @@ import traceback
 import weakref
 from collections.abc import Iterable
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -34,7 +35,7 @@ _IN_EVERY_MESSAGE = frozenset(
 )
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     for_workers = False
 
     def __init__(self) -> None:
@@ -58,13 +59,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, np.ndarray):
             return self._reduce_array(value)
         if kind is Failure:
-            return _reduce_failure(value)
+            return _reduce_failure(value, type(self))
         if nest.is_tensor(value):
             return arrays.reduce_tensor(value)
         if is_kind_of(kind, "PIL.ImageFile", "ImageFile"):
             return arrays.reduce_image(value)
         if kind.__name__ == "ImagingCore":
             return arrays.reduce_pixels(value)
+        return self._reduce_code(value)
+
+    def _reduce_code(self, value: Any) -> Any:
         if isinstance(value, type) and value in _received and not self.for_workers:
             return _own_class, (_received[value],)
         reduced = super().reducer_override(value)
@@ -76,7 +80,41 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return arrays.reduce_array(array)
 
 
-class CodePickler(_Pickler):
+class RelatedPickler(Pickler):
+    """Between processes that share their classes, by a fork or by importing the same script."""
+
+    def _reduce_code(self, value: Any) -> Any:
+        if isinstance(value, (type, FunctionType)) and _look_up(value) is value:
+            return NotImplemented
+        if isinstance(value, type) and value.__module__ != "builtins":
+            return _inherited_class, (id(value), value.__qualname__, _by_value(value))
+        return super()._reduce_code(value)
+
+
+@functools.cache
+def _by_value(kind: type) -> bytes | None:
+    try:
+        return bytes(cloudpickle.dumps(kind))
+    except Exception:  # which matters only if the other process does not have it
+        return None
+
+
+@functools.cache
+def _inherited_class(address: int, name: str, by_value: bytes | None) -> type:
+    """A class that has no name to import it by is at the same address, if it preceded the fork."""
+    pending: list[type] = [object]
+    for kind in pending:
+        if id(kind) == address and kind.__qualname__ == name:
+            return kind
+        children: list[type] = type.__subclasses__(kind)
+        pending += [child for child in children if child.__base__ is kind]
+    if by_value is None:
+        raise pickle.UnpicklingError(f"the class {name} was made after the fork, and is unknown")
+    found: type = pickle.loads(by_value)
+    return found
+
+
+class CodePickler(Pickler):
     """For the user's objects: files stay files, and a loader among them stays behind."""
 
     for_workers = True
@@ -107,10 +145,15 @@ _CACHED_FUNCTION = type(functools.cache(len))
 def _can_be_imported(function: Any) -> bool:
     """cloudpickle asks this of plain functions, and sends those of a script by value."""
     by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    found: Any = None if function.__module__ in by_value else sys.modules.get(function.__module__)
-    for name in getattr(function, "__qualname__", "").split("."):
+    return function.__module__ not in by_value and _look_up(function) is function
+
+
+def _look_up(named: Any) -> Any:
+    """What the module and name of a function or class lead to."""
+    found: Any = sys.modules.get(named.__module__)
+    for name in getattr(named, "__qualname__", "").split("."):
         found = getattr(found, name, None)
-    return found is function
+    return found
 
 
 def _cached_function(function: Any, parameters: dict[str, Any]) -> Any:
@@ -122,7 +165,7 @@ class _AbsentLoader:
         raise AttributeError(f"a worker cannot use {name} of a Loader in another process")
 
 
-def dumps(value: Any, kind: type[_Pickler] = _Pickler) -> tuple[bytes, list[memoryview]]:
+def dumps(value: Any, kind: type[Pickler] = Pickler) -> tuple[bytes, list[memoryview]]:
     pickler = kind()
     pickler.dump(value)
     _sent.update(pickler.classes)
@@ -142,11 +185,11 @@ def _own_class(number: int) -> type:
     return _sent[number]
 
 
-def _reduce_failure(failure: Failure) -> Any:
+def _reduce_failure(failure: Failure, kind: type[Pickler]) -> Any:
     error = failure.error
     text = "".join(traceback.format_exception(type(error), error, failure.traceback)).rstrip()
     try:
-        pickled = dumps(error)
+        pickled = dumps(error, kind)
         copy = (pickled[0], [bytearray(buffer) for buffer in pickled[1]])
     except Exception:
         copy = None

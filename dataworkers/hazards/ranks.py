@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from dataworkers.assembly.kinds import attributes, is_kind_of
+from dataworkers.hazards.alerts import Alerts
 from dataworkers.hazards.reach import within_reach
 
 log = logging.getLogger("dataworkers")
@@ -40,6 +42,19 @@ def check_same_on_every_rank(given: Any, role: str) -> None:
             doubts.append(_fault(part, role) or _doubt(part))
     for doubt in dict.fromkeys(filter(None, doubts)):
         log.warning("%s", doubt)
+
+
+def warn_if_unsplit_under_accelerate(alerts: Alerts, given: Iterable[Any]) -> None:
+    """`accelerator.prepare` shards torch's loaders, and gives any other back as it is."""
+    state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
+    count = getattr(state, "_shared_state", {}).get("num_processes", 1)
+    if count > 1 and not any(_splits_itself(part) for each in given for part in _parts(each)):
+        alerts.warn(
+            "accelerate",
+            f"each of Accelerate's {count} processes gets all of this loader's rows, as "
+            'accelerator.prepare does not shard a dw.Loader. Pass shard="auto"; or if that is '
+            "meant, shard=(0, 1)",
+        )
 
 
 def counts_its_own_epochs(given: Any) -> bool:

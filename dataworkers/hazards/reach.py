@@ -60,8 +60,11 @@ def _size_of_file(value: Any) -> int | None:
     return None
 
 
-def within_reach(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The objects that these refer to, nearest first, each with the path to it."""
+def within_reach(roots: dict[str, Any], members: int = _MOST_MEMBERS) -> Iterator[tuple[str, Any]]:
+    """The objects that these refer to, nearest first, each with the path to it.
+
+    Only the first `members` of a list or dict are followed.
+    """
     pending = deque((path, value, 0) for path, value in roots.items())
     seen: set[int] = set()
     while pending and len(seen) < _MOST_OBJECTS:
@@ -72,7 +75,7 @@ def within_reach(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         yield path, value
         if depth < _DEPTH:
             with contextlib.suppress(RuntimeError):  # a worker has changed it meanwhile
-                pending += [(path + step, part, depth + 1) for step, part in _parts(value)]
+                pending += [(path + step, part, depth + 1) for step, part in _parts(value, members)]
 
 
 def _what_is_unsafe(value: Any) -> str | None:
@@ -84,7 +87,7 @@ def _what_is_unsafe(value: Any) -> str | None:
     return next((what for names, what in _UNSAFE.items() if is_kind_of(kind, *names)), None)
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def _parts(value: Any, members: int) -> Iterator[tuple[str, Any]]:
     kind = type(value)
     if kind is FunctionType:
         yield from _parts_of_function(value)
@@ -93,9 +96,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif kind is functools.partial:
         yield from (("", value.func), (".args", value.args), (".keywords", value.keywords))
     elif kind is list or kind is tuple:
-        yield from ((f"[{n}]", part) for n, part in enumerate(value[:_MOST_MEMBERS]))
+        yield from ((f"[{n}]", part) for n, part in enumerate(value[:members]))
     elif issubclass(kind, dict):
-        items = itertools.islice(dict.items(value), _MOST_MEMBERS)
+        items = itertools.islice(dict.items(value), members)
         yield from ((f"[{key!r}]" if type(key) in IMMUTABLE else "[]", part) for key, part in items)
     elif issubclass(kind, (type, ModuleType, np.ndarray, mmap.mmap)):
         return

@@ -1,4 +1,4 @@
-"""A drop-in for torch's DataLoader: `from dataworkers.torch import DataLoader`."""
+"""Drop-ins for torch's DataLoader: `from dataworkers.torch.data import DataLoader`."""
 
 from dataworkers.device import extra
 

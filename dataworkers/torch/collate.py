@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from dataworkers.assembly.memory import Recycler
-from dataworkers.torch.internals import collate_rules_are_stock
+from dataworkers.torch.internals import collate_rules_are_stock, collate_with
 
 _DTYPES = {
     getattr(torch, name): np.dtype(name)
@@ -34,35 +34,55 @@ def can_replace(collate_fn: Any) -> bool:
     return collate_fn is default_collate and collate_rules_are_stock()
 
 
-def quick_collate(values: Sequence[Any], memory: Recycler) -> Any:
+class QuickCollate:
     """Anything irregular is left to torch, so that its results and errors are torch's."""
-    first = values[0]
-    kind = type(first)
-    if len(set(map(type, values))) > 1:
-        return default_collate(values)
-    if kind is tuple and len(set(map(len, values))) == 1:
-        return [quick_collate(column, memory) for column in zip(*values, strict=True)]
-    if kind is dict:
-        return {key: quick_collate([value[key] for value in values], memory) for key in first}
-    if kind is int and min(values) >= -(2**63) and max(values) < 2**63:
-        return torch.from_numpy(np.array(values, np.int64))
-    if kind is np.ndarray and first.dtype in _ARRAY_DTYPES and first.ndim and _alike(values):
-        out = memory.empty((len(values), *first.shape), first.dtype)
-        np.concatenate(values, out=out.reshape(len(values) * len(first), *first.shape[1:]))
-        return torch.from_numpy(out)
-    if kind is torch.Tensor and _is_large(values, memory) and _alike(values):
-        out = memory.empty((len(values), *first.shape), _DTYPES[first.dtype])
-        return torch.stack(list(values), out=torch.from_numpy(out))
-    return default_collate(values)
+
+    def __init__(self, memory: Recycler, keeps_layout: bool) -> None:
+        """Outside its workers, torch `keeps_layout`: a batch of such images is channels-last."""
+        self._memory = memory
+        self._keeps_layout = keeps_layout
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        first = values[0]
+        kind = type(first)
+        if len(set(map(type, values))) == 1:
+            if kind is tuple and len(set(map(len, values))) == 1:
+                return [self(column) for column in zip(*values, strict=True)]
+            if kind is dict:
+                return {key: self([value[key] for value in values]) for key in first}
+            if kind is int and min(values) >= -(2**63) and max(values) < 2**63:
+                return torch.from_numpy(np.array(values, np.int64))
+            if kind is np.ndarray and self._can_join(values):
+                out = self._memory.empty((len(values), *first.shape), first.dtype)
+                np.concatenate(values, out=out.reshape(len(values) * len(first), *first.shape[1:]))
+                return torch.from_numpy(out)
+        return collate_with(values, self._stack)
+
+    def _can_join(self, arrays: Sequence[Any]) -> bool:
+        first = arrays[0]
+        if self._keeps_layout and not first.flags.c_contiguous:
+            return False
+        return first.dtype in _ARRAY_DTYPES and first.ndim > 0 and _alike(arrays)
+
+    def _stack(self, tensors: Sequence[Any]) -> Any:
+        first = tensors[0]
+        if not _is_plain(first) or (self._keeps_layout and not first.is_contiguous()):
+            return None
+        # In a worker, torch would make a file of shared memory for the smallest of batches.
+        is_small = first.nbytes * len(tensors) < self._memory.smallest
+        if is_small and get_worker_info() is None:
+            return None
+        if not all(map(_is_plain, tensors)) or not _alike(tensors):
+            return None
+        out = self._memory.empty((len(tensors), *first.shape), _DTYPES[first.dtype])
+        return torch.stack(list(tensors), out=torch.from_numpy(out))
 
 
 def _alike(arrays: Sequence[Any]) -> bool:
     return len({(array.shape, array.dtype) for array in arrays}) == 1
 
 
-def _is_large(tensors: Sequence[Any], memory: Recycler) -> bool:
-    first = tensors[0]
-    if first.dtype not in _DTYPES or first.is_nested or first.layout is not torch.strided:
+def _is_plain(value: Any) -> bool:
+    if type(value) is not torch.Tensor or value.is_nested or value.layout is not torch.strided:
         return False
-    large = first.numel() * first.element_size() * len(tensors) >= memory.smallest
-    return large and all(tensor.is_cpu and not tensor.requires_grad for tensor in tensors)
+    return value.dtype in _DTYPES and value.is_cpu and not value.requires_grad

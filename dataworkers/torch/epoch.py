@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,27 +18,21 @@ from dataworkers.core.position import Position, Ranges
 from dataworkers.engine.controller import Controller
 from dataworkers.engine.lifetime import stop_all
 from dataworkers.engine.loops import EpochLoop
-from dataworkers.environment.launcher import torch_shard
 from dataworkers.hazards.threads import draws_message
 from dataworkers.options import Options, new_name, parse_workers
 from dataworkers.torch import internals, keys, workers
 from dataworkers.torch import progress as draws
-from dataworkers.torch.fetch import DatasetCode, FetchKeys, Pinner, WorkerPinner
+from dataworkers.torch.base import own_rank, samplers_of
+from dataworkers.torch.fetch import DatasetCode, FetchKeys, pinner_for
 from dataworkers.torch.progress import Progress
 from dataworkers.torch.source import NextPass, TorchSource
 
-_REMEDIES = 'Pass backend="process", or have each worker open its own in worker_init_fn'
+_REMEDIES = (
+    "Use dataworkers.torch.data.DataLoader, or have each worker open its own in worker_init_fn"
+)
 _STOCK = ("builtins", "torch.utils.data.sampler")
 _STOP_SECONDS = 5.0
 _END = object()
-
-
-def _rank() -> int:
-    return (torch_shard() or (0, 1))[0]
-
-
-def samplers_of(loader: Any) -> list[Any]:
-    return [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
 
 
 def generators_of(loader: Any) -> list[Any]:
@@ -56,10 +49,10 @@ class Engine:
 
     def __init__(self, loader: Any, seed: int, base_seed: int, warned: dict[str, object]) -> None:
         """Each epoch may have an engine of its own, and they share what was `warned` of."""
-        self.rank = _rank()
+        self.rank = own_rank()
         seed = make_key(Use.GLOBALS, seed, self.rank)  # ranks often share their manual_seed
         count, _ = parse_workers(loader.num_workers, loader.backend)
-        work, pinner = DatasetCode(loader, seed, base_seed), WorkerPinner if count else Pinner
+        work = DatasetCode(loader, seed, base_seed)
         options = Options(
             name=new_name(),
             workers=count,
@@ -69,7 +62,7 @@ class Engine:
             backend=loader.backend,
             buffer_batches=count * (loader.prefetch_factor or 2) or None,
             timeout=seconds("timeout", loader.timeout or None),
-            mover=pinner() if loader.pin_memory and _can_pin() else None,
+            mover=pinner_for(loader),
         )
         self._pass = NextPass()
         self._progress: Progress | None = None
@@ -108,14 +101,6 @@ class Engine:
     def update_progress(self) -> None:
         if self._progress is not None:
             self._progress.adopt(self.controller.copy_of(self._position), self.rank)
-
-
-def _can_pin() -> bool:
-    accelerator = torch.accelerator
-    if accelerator.is_available() and accelerator.current_accelerator().type != "mps":
-        return True
-    warnings.warn("pin_memory has no effect: there is no accelerator that uses it", stacklevel=4)
-    return False
 
 
 @dataclass

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
+from dataworkers.assembly.memory import Recycler
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Batch, Coverage, Fetched
@@ -52,23 +53,52 @@ def as_indices(keys: Any) -> list[int] | None:
     )
 
 
+class BatchMaker:
+    """Fetches and collates as torch does."""
+
+    def __init__(self, loader: Any, keeps_layout: bool) -> None:
+        self.batched = loader.batch_sampler is not None
+        self.collate_fn = loader.collate_fn
+        self._quick = self.batched and collate.can_replace(loader.collate_fn)
+        self._keeps_layout = keeps_layout
+
+    def begin(self, scope: Scope, task: FetchKeys, count: int) -> None:
+        start = task.number << 32
+        places = range(start, start + max(count, 1))
+        if task.indices is None:
+            scope.begin(task.epoch, Stage.FETCH, places, range(count), "sample")
+        else:
+            scope.begin(task.epoch, Stage.FETCH, places, task.indices)
+
+    def samples(self, scope: Scope, dataset: Any, keys: Any, items: Iterable[Any]) -> Any:
+        """`items` fetches them one at a time."""
+        if self.batched and (getitems := getattr(dataset, "__getitems__", None)):
+            scope.stage = Stage.GETITEMS
+            return getitems(keys)
+        return list(items)
+
+    def collate(self, scope: Scope, samples: Any, memory: Recycler) -> Any:
+        scope.stage = Stage.COLLATE
+        if self._quick and type(samples) is list and samples:
+            return collate.QuickCollate(memory, self._keeps_layout)(samples)
+        return self.collate_fn(samples if self.batched else samples[0])
+
+
 class DatasetCode:
-    """The DataLoader's dataset and functions. Worker processes get a copy of it."""
+    """The dataset and functions of a DataLoader whose tasks any worker may get."""
 
     def __init__(self, loader: Any, seed: int, base_seed: int) -> None:
         self.is_iterable = isinstance(loader.dataset, IterableDataset)
         self._dataset = None if self.is_iterable else loader.dataset
         self._init_fn = None if self.is_iterable else loader.worker_init_fn
-        self._batched = loader.batch_sampler is not None
-        self._collate_fn = loader.collate_fn
-        self._quick = self._batched and collate.can_replace(loader.collate_fn)
+        self._maker = BatchMaker(loader, keeps_layout=False)
         self._count = loader.num_workers
         self._remote = loader.backend != "thread" and self._count > 0
         self._seed, self._base_seed = seed, base_seed
-        self._initialised = None if self._remote else threading.Barrier(max(self._count, 1))
+        self._threads = None if self._remote else workers.ThreadStart(self._count, self._init_fn)
 
     def parts(self) -> dict[str, object]:
-        return {"dataset": self._dataset, "collate_fn": self._collate_fn}
+        return {"dataset": self._dataset, "collate_fn": self._maker.collate_fn}
 
     @contextlib.contextmanager
     def enter(self, worker_id: int) -> Iterator[tuple[Any, Any]]:
@@ -78,46 +108,37 @@ class DatasetCode:
             return
         dataset = self._dataset if self._remote else workers.own_copy(self._dataset)
         info = internals.make_worker_info(worker_id, self._count, self._base_seed, dataset)
-        if self._remote:
+        if self._threads is not None:
+            self._threads.initialise(info)
+        else:
             workers.seed_globals(info.seed)
             if self._init_fn is not None:
                 with workers.showing(info):
                     self._init_fn(worker_id)
-        elif self._init_fn is not None and self._initialised is not None:
-            try:
-                workers.initialise_thread(self._init_fn, info)
-            finally:  # nobody draws until all have put the generators back
-                self._initialised.wait()
         yield dataset, info
 
     def make_batch(self, task: FetchKeys, code: UserCode, scope: Scope) -> tuple[Any, int]:
         """The batch, and its rows."""
-        dataset, info = scope.resource
-        keys = task.content if self._batched else (task.content,)
-        start, count = task.number << 32, len(keys)
-        places = range(start, start + max(count, 1))
-        if task.indices is None:
-            scope.begin(task.epoch, Stage.FETCH, places, range(count), "sample")
-        else:
-            scope.begin(task.epoch, Stage.FETCH, places, task.indices)
+        (dataset, info), maker = scope.resource, self._maker
+        samples = keys = task.content if maker.batched else (task.content,)
+        maker.begin(scope, task, len(keys))
         if self._remote:  # by batch, as any worker may get it
             workers.seed_globals(make_key(Use.GLOBALS, self._seed, task.epoch, task.number))
-        # Hidden from collate_fn, which would take it as a reason to use /dev/shm.
-        outer, internals.visible.info = internals.visible.info, info
-        try:
-            if self.is_iterable:
-                samples = keys
-            elif self._batched and (getitems := getattr(dataset, "__getitems__", None)):
-                scope.stage = Stage.GETITEMS
-                samples = getitems(keys)
-            else:
-                samples = list(code.items(scope, dataset, keys))
-        finally:
-            internals.visible.info = outer
-        scope.stage = Stage.COLLATE
-        if self._quick and type(samples) is list and samples:
-            return collate.quick_collate(samples, code.memory), count
-        return self._collate_fn(samples if self._batched else samples[0]), count
+        if not self.is_iterable:
+            # Hidden from collate_fn, which would take it as a reason to use /dev/shm.
+            with workers.showing(info):
+                samples = maker.samples(scope, dataset, keys, code.items(scope, dataset, keys))
+        return maker.collate(scope, samples, code.memory), len(keys)
+
+
+def pinner_for(loader: Any) -> Pinner | None:
+    if not loader.pin_memory:
+        return None
+    accelerator = torch.accelerator
+    if accelerator.is_available() and accelerator.current_accelerator().type != "mps":
+        return WorkerPinner() if loader.num_workers else Pinner()
+    warnings.warn("pin_memory has no effect: there is no accelerator that uses it", stacklevel=4)
+    return None
 
 
 class Pinner(Mover):

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 import os
+import random
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils import worker as torch_worker
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
-__all__ = ["collate_rules_are_stock", "make_worker_info", "pin_memory", "visible"]
+__all__ = ["pin_memory"]
 
 
 class _Visible(threading.local):
@@ -45,6 +49,30 @@ def make_worker_info(worker_id: int, count: int, base_seed: int, dataset: Any) -
     return torch_worker.WorkerInfo(
         id=worker_id, num_workers=count, seed=base_seed + worker_id, dataset=dataset
     )
+
+
+def become_worker(worker_id: int, count: int, base_seed: int, dataset: Any) -> None:
+    """Give this process what one of torch's workers begins with: its seeds and its WorkerInfo."""
+    seed = base_seed + worker_id
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(torch_worker._generate_state(base_seed, worker_id))
+    visible.info = None  # if it was forked by a worker thread of another loader
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=worker_id, num_workers=count, seed=seed, dataset=dataset
+    )
+
+
+def collate_with(samples: Sequence[Any], stack: Callable[[Sequence[Any]], Any]) -> Any:
+    """`default_collate`, which tries `stack` on tensors first. That gives None to decline."""
+
+    def rule(tensors: Sequence[Any], **rules: Any) -> Any:
+        stacked = stack(tensors)
+        return (
+            default_collate_fn_map[torch.Tensor](tensors, **rules) if stacked is None else stacked
+        )
+
+    return collate(samples, collate_fn_map={**default_collate_fn_map, torch.Tensor: rule})
 
 
 def collate_rules_are_stock() -> bool:

@@ -24,13 +24,20 @@ log = logging.getLogger("dataworkers")
 def from_sampler(sampler: Iterable[Any], batched: bool, epoch: int) -> Iterator[FetchKeys]:
     digest = 0
     for number, keys in enumerate(sampler):
-        # A list is copied, as some samplers refill theirs.
-        listed = batched and (type(keys) is list or not hasattr(keys, "__len__"))
-        task = FetchKeys(epoch, number, list(keys) if listed else keys)
-        task.indices = as_indices(task.content if batched else (keys,))
-        sign = array("q", task.indices) if task.indices else _sign(task.content)
-        task.digest = digest = zlib.crc32(sign, digest)
-        yield task
+        content, indices = own_keys(keys, batched)
+        digest = digest_of(content, indices, digest)
+        yield FetchKeys(epoch, number, content, indices, digest)
+
+
+def own_keys(keys: Any, batched: bool) -> tuple[Any, list[int] | None]:
+    """What a sampler gave, copied as some refill their list, and that as numbers if it can be."""
+    if batched and (type(keys) is list or not hasattr(keys, "__len__")):
+        keys = list(keys)
+    return keys, as_indices(keys if batched else (keys,))
+
+
+def digest_of(content: Any, indices: list[int] | None, earlier: int) -> int:
+    return zlib.crc32(array("q", indices) if indices else _sign(content), earlier)
 
 
 def _sign(value: Any, depth: int = 3) -> Any:

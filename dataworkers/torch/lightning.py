@@ -8,7 +8,11 @@ from types import FrameType
 
 def _wrapper_frame() -> FrameType | None:
     """Whoever called the DataLoader's method that is asking, if that is Lightning's wrapper."""
-    frame = sys._getframe(3)
+    frame = sys._getframe(2)
+    loader = frame.f_locals["self"]
+    # A subclass's method may have called this one.
+    while frame.f_back is not None and frame.f_locals.get("self") is loader:
+        frame = frame.f_back
     return frame if str(frame.f_globals.get("__name__")).endswith(".combined_loader") else None
 
 

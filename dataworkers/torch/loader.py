@@ -1,7 +1,9 @@
-"""`DataLoader`, the public handle."""
+"""`dataworkers.torch.DataLoader`, whose workers are threads by default."""
 
 from __future__ import annotations
 
+import functools
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
@@ -14,19 +16,31 @@ from dataworkers.core.state_format import Json
 from dataworkers.options import Backend, parse_backend
 from dataworkers.stats import Stats
 from dataworkers.torch import lightning, progress
-from dataworkers.torch.epoch import Engine, Epoch, History, generators_of, samplers_of
+from dataworkers.torch.base import BaseDataLoader, samplers_of
+from dataworkers.torch.epoch import Engine, Epoch, History, generators_of
 from dataworkers.torch.progress import Progress
 
 Sample = TypeVar("Sample", covariant=True)
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
+@functools.cache
+def _note_threads() -> None:
+    logging.getLogger("dataworkers").warning(
+        "the workers of dataworkers.torch.DataLoader are threads, which share the global random "
+        "generators, and your dataset's open files and tokenizers. For the very batches of torch, "
+        'import DataLoader from dataworkers.torch.data; to keep threads, pass backend="thread"'
+    )
+
+
+class DataLoader(BaseDataLoader, Generic[Sample]):
     """torch's DataLoader, with its arguments and its batches, on the dataworkers engine.
 
-    It adds `state_dict`, `load_state_dict`, `stats`, and `backend`: workers are threads unless
-    that is "process" or "ray". docs/torch.md lists every difference.
+    Its workers are threads unless `backend` says otherwise, so it differs from torch's in more ways
+    than `dataworkers.torch.data.DataLoader` does. docs/torch-threads.md lists them.
     """
+
+    under_accelerate = "import DataLoader from dataworkers.torch.data, and call its integrate"
 
     def __init__(
         self,
@@ -48,12 +62,12 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        backend: Backend = "thread",
+        backend: Backend | None = None,
     ) -> None:
         given = {k: v for k, v in locals().items() if k not in ("self", "backend", "__class__")}
-        parse_backend(backend)
-        if isinstance(dataset, (data.IterDataPipe, data.MapDataPipe)):
-            raise TypeError("DataPipes shard and seed through torch's own DataLoader; use that")
+        if num_workers and backend is None:
+            _note_threads()
+        backend = "thread" if backend is None else parse_backend(backend)
         super().__init__(**given)
         if not num_workers and (timeout or backend != "thread"):
             name = "timeout" if timeout else "backend"
@@ -61,9 +75,6 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         if multiprocessing_context is not None:
             remedy = 'backend="process" gives new interpreters, as "spawn" does'
             warnings.warn(f"multiprocessing_context has no effect; {remedy}", stacklevel=2)
-        if pin_memory_device:
-            remedy = "memory is pinned for the current accelerator"
-            warnings.warn(f"pin_memory_device has no effect; {remedy}", stacklevel=2)
         self.backend = backend
         self._engine: Engine | None = None
         # A guess until the first epoch shows it.
@@ -143,9 +154,3 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         self._progress()
         return {**vars(self), "_engine": None, "_history": replace(self._history)}
-
-    def __repr__(self) -> str:
-        return (
-            f"<dataworkers DataLoader of {type(self.dataset).__name__}: batch_size="
-            f"{self.batch_size}, num_workers={self.num_workers}, backend={self.backend!r}>"
-        )

@@ -74,6 +74,21 @@ _GLOBAL_GENERATORS: list[tuple[Any, Any, Callable[[Any, Any], bool]]] = [
 ]
 
 
+class ThreadStart:
+    """Runs `worker_init_fn` on each of a loader's threads."""
+
+    def __init__(self, count: int, worker_init_fn: Callable[[int], object] | None) -> None:
+        self._init_fn = worker_init_fn
+        self._initialised = threading.Barrier(max(count, 1))
+
+    def initialise(self, info: Any) -> None:
+        if self._init_fn is not None:
+            try:
+                initialise_thread(self._init_fn, info)
+            finally:  # nobody draws until all have put the generators back
+                self._initialised.wait()
+
+
 def initialise_thread(worker_init_fn: Callable[[int], object], info: Any) -> None:
     """Undoes any seeding: threads share the generators, and every epoch would draw alike."""
     with _initialising, showing(info):

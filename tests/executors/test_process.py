@@ -217,8 +217,8 @@ def test_what_cannot_be_pickled_is_named():
         loader(range(2), map=lambda _: threading.Lock()).get()
     with pytest.raises(dw.WorkerError, match="item 0 cannot be pickled"):
         loader(iter([lock]), map=str).get()
-    with pytest.raises(ValueError, match='"thread", "process" or "ray"'):
-        dw.Loader([], backend="fork")
+    with pytest.raises(ValueError, match='"process", "fork" or "ray"'):
+        dw.Loader([], backend="spawn")
 
 
 def test_an_exception_that_cannot_be_rebuilt_arrives_with_its_text():

@@ -8,7 +8,18 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from dataworkers.torch import DataLoader
+import dataworkers.torch.data
+
+
+class Subclass(dataworkers.torch.data.DataLoader):
+    def __iter__(self):
+        return super().__iter__()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+DataLoader = {"threads": dataworkers.torch.DataLoader, "drop-in": Subclass}[sys.argv[-1]]
 
 
 class Model(lightning.LightningModule):
@@ -59,7 +70,7 @@ if __name__ == "__main__":
     folder, devices = Path(sys.argv[1]), int(sys.argv[2])
     rank, whole = run(folder, devices, 0)
     # Lightning's DistributedSampler takes its seed from seed_everything.
-    runs = {name: run(folder, devices, 2 - devices, name)[1] for name in sys.argv[3:]}
+    runs = {name: run(folder, devices, 2 - devices, name)[1] for name in sys.argv[3:-1]}
     if devices == 1:
         runs["limited"] = run(folder / "limited", 1, 0, limit=3)[1]
         runs["limited, resumed"] = run(folder / "limited", 1, 1, "step-3", limit=3)[1]

@@ -11,10 +11,13 @@ STEPS_DONE = {"step-6": 6, "step-8": 8}  # in the middle of an epoch, and on its
 
 @pytest.mark.timeout(180)
 @pytest.mark.parametrize("devices", [1, 2])
-def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices):
+@pytest.mark.parametrize("kind", ["threads", "drop-in"])
+def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices, kind):
     installed("lightning")
     job = Path(__file__).with_name("lightning_job.py")
-    command = loopback_only([sys.executable, job, tmp_path, str(devices), *STEPS_DONE, "epoch-0"])
+    command = loopback_only(
+        [sys.executable, job, tmp_path, str(devices), *STEPS_DONE, "epoch-0", kind]
+    )
     network = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     subprocess.run(command, env=ENVIRONMENT | network, cwd=tmp_path, check=True)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(devices)]

@@ -1,0 +1,8 @@
+"""torch's DataLoader, with the same bytes: `from dataworkers.torch.data import DataLoader`."""
+
+from dataworkers.torch.data.huggingface import integrate
+from dataworkers.torch.data.loader import DataLoader
+
+StatefulDataLoader = DataLoader  # torchdata's name
+
+__all__ = ["DataLoader", "StatefulDataLoader", "integrate"]

@@ -1,0 +1,223 @@
+"""One pass of a DataLoader.
+
+It does all that could draw a random number when torch's iterator would, on the same thread or
+worker. Each worker has `prefetch_factor` requests, and gets another when a reply of its is taken.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from dataworkers.core.results import add_note
+from dataworkers.torch import keys as sampler_keys
+from dataworkers.torch.data import generators
+from dataworkers.torch.data.marks import END
+from dataworkers.torch.data.position import Standing
+from dataworkers.torch.data.sampling import Sampling, index_sampler, own_generators
+from dataworkers.torch.data.team import WorkerTeam
+from dataworkers.torch.data.worker import Handover, Reply, Request
+
+
+class Pass:
+    """It holds no reference to its loader, so that dropping that ends persistent workers."""
+
+    def __init__(
+        self,
+        loader: Any,
+        standing: Standing,
+        team: WorkerTeam | None,
+        is_loaded: bool,
+        warned: dict[str, object],
+    ) -> None:
+        """Begin the epoch of `standing`, or go on with it, on the workers of `team` or new ones."""
+        self.standing = standing
+        self.ended = False
+        self.drew_from: set[str] = set()  # the global generators that decide the order
+        self._count: int = loader.num_workers
+        self._window: int = self._count * (loader.prefetch_factor or 0)
+        self._persistent: bool = loader.persistent_workers
+        self._batched = loader.batch_sampler is not None
+        self._sampling = None if isinstance(loader.dataset, IterableDataset) else Sampling(loader)
+        self._reply: Reply | None = None  # received, and not yet delivered
+        self._next_number: dict[int, int] = {}  # for each worker of an iterable dataset
+        self._to_skip = 0
+        self._is_resumed = standing.in_pass
+        if self._is_resumed:
+            self._replay_sampler(loader)
+        else:
+            self._begin_sampler(loader, is_loaded)
+        assert standing.seed is not None and standing.base_seed is not None
+        self.team = team or WorkerTeam(loader, standing.seed, standing.base_seed, warned)
+        if team is None:
+            self.team.handovers = {
+                worker_id: Handover(mark, is_loaded or self._count > 0, standing.checked)
+                for worker_id, mark in standing.workers.items()
+            }
+            self.team.start()
+        standing.draws = {}
+
+    # Beginning
+
+    def _begin_sampler(self, loader: Any, is_loaded: bool) -> None:
+        standing, sampling = self.standing, self._sampling
+        if sampling is not None and standing.sampler is not None:
+            if is_loaded:
+                self._replay(loader, sampling)
+            sampling.mark = standing.sampler
+        seeds_workers = standing.base_seed is None or not self._persistent
+        before = generators.read(generators.GLOBALS)
+        if sampling is not None and not self._count:
+            sampling.begin()
+        elif seeds_workers:
+            iter(index_sampler(loader))  # torch drops its first iterator, which may have drawn
+        if seeds_workers:
+            seed = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+            standing.base_seed = int(seed)
+        self._note_draws_since(before)
+        standing.seed = standing.base_seed if standing.seed is None else standing.seed
+
+    def _note_draws_since(self, before: generators.Draws) -> None:
+        self.drew_from.update(generators.changed(before, generators.read(generators.GLOBALS)))
+
+    def _replay(self, loader: Any, sampling: Sampling) -> dict[int, Any]:
+        """Bring the sampler to its mark, and give the keys of the requests that it passes."""
+        standing = self.standing
+        assert standing.sampler is not None
+        with generators.preserved(generators.GLOBALS | own_generators(loader)):
+            if self._count and standing.in_pass:
+                iter(index_sampler(loader))
+            batches = enumerate(sampling.replay(standing.sampler, standing.checked))
+            return {number: batch[0] for number, batch in batches if number in standing.pending}
+
+    def _replay_sampler(self, loader: Any) -> None:
+        standing, sampling = self.standing, self._sampling
+        if sampling is None or standing.sampler is None:
+            return
+        replayed = self._replay(loader, sampling)
+        standing.sampler = sampling.mark
+        if not sampling.holds_place:
+            pending = standing.pending
+            standing.pending = {n: (pending[n][0], keys) for n, keys in replayed.items()}
+
+    def prefetch(self, skip: int = 0) -> None:
+        """Make the first requests, leaving out `skip` batches."""
+        standing, sampling = self.standing, self._sampling
+        standing.in_pass = True
+        for number, (worker_id, keys) in list(standing.pending.items()):
+            indices = sampler_keys.own_keys(keys, self._batched)[1] if sampling else None
+            self._send(number, worker_id, keys, indices)
+        if sampling is None:
+            self._to_skip = skip
+            for turn in range(0 if self._is_resumed else self._window or 1):
+                self._request(turn % max(self._count, 1))
+            return
+        before = generators.read(generators.GLOBALS)
+        if self._count and not self._is_resumed:
+            sampling.begin()
+        while standing.delivered < skip and sampling.read() is not END:
+            standing.drawn = standing.delivered = standing.drawn + 1
+        standing.sampler = sampling.mark
+        last = next(reversed(standing.pending.values()), (-1,))[0]
+        for turn in range(self._window - len(standing.pending)):
+            self._request((last + 1 + turn) % self._count)
+        self._note_draws_since(before)
+
+    def open_dataset(self) -> None:
+        """With no workers, torch calls an iterable dataset's `__iter__` within its own."""
+        begins = self._sampling is None and not self._is_resumed
+        if not self._count and (begins or (self._sampling and self.team.handovers)):
+            self.team.send(Request(self.standing.epoch, 0, None, begins=begins, fetches=False))
+            self._note_mark(0, self.team.receive())
+
+    # Requests
+
+    def _request(self, worker_id: int) -> None:
+        standing, sampling = self.standing, self._sampling
+        if sampling is None:
+            self._send(self._next_number.get(worker_id, worker_id), worker_id, None, None)
+            return
+        try:
+            batch = sampling.read()
+        finally:
+            standing.sampler = sampling.mark
+        if batch is not END:
+            standing.drawn += 1
+            self._send(standing.drawn - 1, worker_id, *batch)
+
+    def _send(self, number: int, worker_id: int, keys: Any, indices: list[int] | None) -> None:
+        self._next_number[worker_id] = number + max(self._count, 1)
+        request = Request(self.standing.epoch, number, keys, indices, 0, worker_id)
+        request.begins = number < self._count
+        self.team.send(request)
+        self.standing.pending[number] = (worker_id, keys)
+
+    # Replies
+
+    def _receive(self) -> Reply:
+        """It is kept until it is settled, so that an error in between does not lose it."""
+        if self._reply is None:
+            self._reply = self.team.receive()
+        return self._reply
+
+    def _note_mark(self, worker_id: int, reply: Reply) -> None:
+        if reply.mark is not None:
+            self.standing.workers[worker_id] = reply.mark
+
+    def _settle(self, reply: Reply) -> None:
+        self._note_mark(self.standing.pending[reply.number][0], reply)
+        del self.standing.pending[reply.number]
+        self._reply = None
+
+    def next(self) -> Any:
+        """The next batch, or `END`."""
+        standing, draws_late = self.standing, self._sampling is not None and not self._count
+        while not self.ended:
+            if draws_late and not standing.pending:
+                self._request(0)
+            if not standing.pending:
+                break
+            reply = self._receive()
+            worker_id = standing.pending[reply.number][0]
+            if not reply.ended and not draws_late:
+                self._request(worker_id)
+            self._settle(reply)
+            if reply.ended:
+                continue
+            standing.delivered += 1
+            if standing.delivered <= self._to_skip:
+                continue
+            if reply.failure is None:
+                return reply.batch
+            try:
+                raise self._error_in(reply, worker_id)
+            finally:
+                del reply  # the traceback would refer to itself, and keep the workers alive
+        self._end()
+        return END
+
+    def _error_in(self, reply: Reply, worker_id: int) -> BaseException:
+        failure = reply.failure
+        assert failure is not None
+        who = f"worker {worker_id} of {self.team.name!r}" if self._count else repr(self.team.name)
+        where = f"{failure.where}, epoch {self.standing.epoch}, in {who}"
+        add_note(failure.error, f"dataworkers: raised in {where}")
+        return failure.error.with_traceback(failure.traceback)
+
+    def _end(self) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        if self._sampling is not None:
+            self._sampling.finish()
+            self.standing.sampler = self._sampling.mark
+        if not self._persistent:
+            self.team.stop()
+
+    def abandon(self) -> None:
+        """Persistent workers finish what they were asked for, as their next draws depend on it."""
+        while self.standing.pending:
+            self._settle(self._receive())
+        self.ended = True

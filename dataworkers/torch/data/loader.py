@@ -1,0 +1,285 @@
+"""`DataLoader`, the public handle, and its iterator."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, Self, TypeVar
+
+import torch
+from torch.utils import data
+
+from dataworkers.core.checks import whole_number
+from dataworkers.stats import Stats
+from dataworkers.torch import lightning
+from dataworkers.torch.base import BaseDataLoader, samplers_of
+from dataworkers.torch.data import generators, position
+from dataworkers.torch.data.epoch import Pass
+from dataworkers.torch.data.generators import Generators
+from dataworkers.torch.data.marks import END
+from dataworkers.torch.data.position import Standing, keeps_workers
+from dataworkers.torch.data.sampling import own_generators
+from dataworkers.torch.data.team import Tally, WorkerTeam
+
+Sample = TypeVar("Sample", covariant=True)
+
+
+class DataLoader(BaseDataLoader, Generic[Sample]):
+    """torch's DataLoader, with its arguments and the same bytes, on the dataworkers engine.
+
+    It adds `state_dict`, `load_state_dict` and `stats`. docs/torch.md lists every difference.
+
+    Args:
+        snapshot_every_n_steps: How often a worker takes an iterable dataset's own `state_dict`.
+            A resume replays the batches since then, or with None the whole epoch so far.
+        backend: "thread" runs workers as threads, for code that is known to be thread-safe.
+    """
+
+    under_accelerate = "call dataworkers.torch.data.integrate"
+    _iterator: Pass | None  # torch's name, which Lightning clears to end persistent workers
+
+    def __init__(
+        self,
+        dataset: data.Dataset[Sample],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        snapshot_every_n_steps: int | None = 1,
+        backend: Literal["process", "thread"] = "process",
+    ) -> None:
+        own = ("self", "snapshot_every_n_steps", "backend", "__class__", "own")
+        given = {name: value for name, value in locals().items() if name not in own}
+        if backend not in ("process", "thread"):
+            raise ValueError(
+                f'backend must be "process" or "thread", not {backend!r}; multiprocessing_context '
+                "says how processes start"
+            )
+        if snapshot_every_n_steps is not None:
+            whole_number("snapshot_every_n_steps", snapshot_every_n_steps, 0, ", or None")
+        if num_workers and prefetch_factor == 0:
+            raise ValueError("prefetch_factor must be at least 1")
+        self.backend = backend
+        self.snapshot_every_n_steps = snapshot_every_n_steps
+        super().__init__(**given)
+        if timeout and not num_workers:
+            warnings.warn("timeout has no effect with num_workers=0", stacklevel=2)
+        if multiprocessing_context is not None and backend == "thread":
+            warnings.warn("multiprocessing_context has no effect on threads", stacklevel=2)
+        self._passes = PassLog()
+
+    def check_worker_number_rationality(self) -> None:
+        if self.backend == "process":  # more threads than cores is right for slow storage
+            super().check_worker_number_rationality()
+
+    def __iter__(self) -> Iterator[Any]:
+        log, under_lightning = self._passes, lightning.is_caller()
+        if not under_lightning:  # whose limits on batches leave passes unfinished
+            log.warn_if_resume_was_left()
+        iterator = BatchIterator(self)
+        # Lightning calls set_epoch only after it has made the first iterator, and drops some.
+        waits = under_lightning and any(hasattr(each, "set_epoch") for each in samplers_of(self))
+        if not (log.loaded and log.standing.in_pass):
+            iterator.open(prefetches=not waits)
+        log.iterators.add(iterator)
+        return iterator
+
+    def _begin_pass(self) -> Pass:
+        log, earlier = self._passes, self._iterator
+        standing, team = log.standing, None
+        if not log.loaded:
+            if earlier is not None and earlier.team.is_usable:
+                earlier.abandon()
+                team = earlier.team
+            was_used = standing.delivered > 0 or log.has_ended
+            standing = standing.following(team is not None or not self.num_workers)
+            standing.epoch = log.standing.epoch + was_used
+        log.tally = None  # which frees the batches that an abandoned pass had fetched
+        begun = Pass(self, standing.copy(), team, log.loaded, log.warned)
+        log.begin(begun)
+        self._iterator = begun if self.persistent_workers else None
+        return begun
+
+    def stats(self) -> Stats:
+        """Of the latest epoch, or with `persistent_workers` of all."""
+        return (self._passes.tally or WorkerTeam(self, 0, 0, {}).tally).stats()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has been delivered. It is plain JSON, if the dataset's and sampler's own are."""
+        return position.save(standing_of(self), self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next loop finishes the saved epoch.
+
+        The generators that later epochs draw from, global ones included, are put back at once.
+        A state that is damaged or does not fit raises `StateError`, and changes nothing.
+        """
+        standing = position.load(state, self)
+        if standing.in_pass and lightning.counts_epoch_as_over(self, standing.delivered):
+            standing = standing.following(keeps_workers(self))
+        resume(self, standing)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no workers, and begins the next epoch, or the loaded one."""
+        log = self._passes
+        standing = log.standing.copy() if log.loaded else log.standing.following(False)
+        return {**vars(self), "_iterator": None, "_passes": (standing, log.loaded)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _passes=PassLog(*state["_passes"]))
+
+
+def standing_of(loader: DataLoader[Any]) -> Standing:
+    """A copy of where a resumed run would start."""
+    log = loader._passes
+    standing, has_ended = (log.standing, False) if log.loaded else log.most_likely_loop()
+    standing = standing.following(keeps_workers(loader)) if has_ended else standing.copy()
+    # With no workers, the dataset may draw from any of them.
+    names = {*(log.drew_from if loader.num_workers else generators.GLOBALS)}
+    names |= {"torch"} if loader.generator is None else set()
+    if log.generators is None:
+        log.generators = own_generators(loader)
+    standing.draws = generators.read({n: generators.GLOBALS[n] for n in names} | log.generators)
+    return standing
+
+
+def resume(loader: DataLoader[Any], standing: Standing) -> None:
+    generators.write(generators.GLOBALS | own_generators(loader), standing.draws)
+    drew_from = standing.draws.keys() & generators.GLOBALS
+    loader._passes, loader._iterator = PassLog(standing, True, drew_from=drew_from), None
+
+
+def skip_batches(loader: DataLoader[Any], count: int) -> None:
+    """Of the next pass. A map-style dataset is not asked for them."""
+    loader._passes.skip = count
+
+
+def converted(stock: Any, like: Any) -> DataLoader[Any]:
+    """A loader with the arguments of one of torch's, and with the extra ones that `like` has."""
+    loader: DataLoader[Any] = DataLoader.__new__(DataLoader)
+    is_ours = isinstance(like, DataLoader)
+    loader.__dict__.update(
+        vars(stock),
+        backend=like.backend if is_ours else "process",
+        snapshot_every_n_steps=getattr(like, "snapshot_every_n_steps", 1),
+        _passes=PassLog(),
+    )
+    return loader
+
+
+@dataclass
+class PassLog:
+    """What a DataLoader keeps from one iterator to the next."""
+
+    standing: Standing = field(default_factory=Standing)  # of the pass that was last advanced
+    loaded: bool = False  # whether that is from a state, which no pass has taken up yet
+    has_ended: bool = False
+    resumed: Standing | None = None  # of the pass that did, until it ends
+    skip: int = 0  # the batches that the next pass leaves out
+    drew_from: set[str] = field(default_factory=set)
+    generators: Generators | None = None  # the loader's and its sampler's own
+    tally: Tally | None = None
+    iterators: weakref.WeakSet[BatchIterator] = field(default_factory=weakref.WeakSet)
+    warned: dict[str, object] = field(default_factory=dict)
+
+    def begin(self, begun: Pass) -> None:
+        self.resumed = begun.standing if self.loaded else None
+        self.loaded, self.tally, self.generators = False, begun.team.tally, None
+        self.note(begun)
+
+    def note(self, advanced: Pass) -> None:
+        self.standing, self.has_ended = advanced.standing, advanced.ended
+        self.drew_from |= advanced.drew_from
+        if advanced.ended and advanced.standing is self.resumed:
+            self.resumed = None
+
+    def warn_if_resume_was_left(self) -> None:
+        if self.resumed is not None and self.resumed.delivered:
+            self.resumed = None
+            warnings.warn(
+                "an earlier iterator took up the loaded state and did not finish its epoch, so "
+                "this one begins the next. If that was only a peek, load the state again after it",
+                stacklevel=3,
+            )
+
+    def most_likely_loop(self) -> tuple[Standing, bool]:
+        """The pass that a state should describe, and whether it has ended."""
+        unfinished = [own for each in self.iterators if (own := each.unfinished) is not None]
+        others = [own for own in unfinished if own.standing is not self.standing]
+        if not others:
+            return self.standing, self.has_ended
+        # An iterator that has given only one batch is more likely a peek than a loop.
+        is_in_loop = len(others) < len(unfinished) and self.standing.delivered > 1
+        outer = max(others, key=lambda own: own.standing.delivered)
+        is_outer = not is_in_loop and not outer.ended and outer.standing.delivered > 1
+        chosen = (outer.standing, False) if is_outer else (self.standing, self.has_ended)
+        warnings.warn(
+            "several iterators of this loader have been in use, and the state describes the one "
+            f"that has given {chosen[0].delivered} batches; use a second loader for a second loop",
+            stacklevel=4,
+        )
+        return chosen
+
+
+class BatchIterator:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        self._log = loader._passes  # a state that is loaded later has another
+        self._pass: Pass | None = None  # for a loaded epoch, only from the first `next`
+        self._has_prefetched = self._has_ended = False
+
+    @property
+    def unfinished(self) -> Pass | None:
+        begun = self._pass
+        return begun if begun and begun.standing.delivered and not self._has_ended else None
+
+    def open(self, prefetches: bool) -> Pass:
+        if self._pass is None:
+            self._pass, self._log = self._loader._begin_pass(), self._loader._passes
+            self._pass.open_dataset()
+        if prefetches and not self._has_prefetched:
+            skip, self._log.skip, self._has_prefetched = self._log.skip, 0, True
+            self._pass.prefetch(skip)
+            self._log.note(self._pass)
+        return self._pass
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._has_ended:
+            raise StopIteration
+        current = self.open(prefetches=True)
+        if current.ended and (later := self._loader._iterator) is not None:
+            current = self._pass = later
+            warnings.warn(
+                "persistent workers serve one pass at a time, so as in torch, this iterator now "
+                "shares that of a later one; use a second loader for a second loop",
+                stacklevel=2,
+            )
+        try:
+            batch = current.next()
+        finally:
+            self._log.note(current)
+        if batch is END:
+            self._has_ended = True
+            raise StopIteration
+        return batch

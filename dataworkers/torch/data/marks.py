@@ -1,0 +1,221 @@
+"""How a sampler or a worker's dataset is brought back to where it was.
+
+A `Mark` is a snapshot, and the reads since. If the object's own state holds its place in the data,
+there is a snapshot at each read. If not, there is one at the start of each pass, which is replayed.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import logging
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from dataworkers.errors import StateError, WorkerError
+from dataworkers.sources.iteration import has_state
+from dataworkers.torch.data import generators, streams
+from dataworkers.torch.data.generators import Draws, Generators
+
+log = logging.getLogger("dataworkers")
+
+END = object()
+
+
+class Snapshot(NamedTuple):
+    draws: Draws
+    own: bytes | None = None  # the states of the objects and of their iterator, as a pickled list
+    in_pass: bool = False  # or else it is from between two passes
+    at_first_read: Draws | None = None  # what others drew between `iter` and the first `next`
+    trouble: str | None = None  # why an own state could not be had
+
+
+class Mark(NamedTuple):
+    snapshot: Snapshot
+    reads: tuple[int, ...] = ()  # since the snapshot, in each pass
+    digest: int = 0  # of what the last of those passes gave since then
+
+    def after_read(self, digest: int) -> Mark:
+        return Mark(self.snapshot, (*self.reads[:-1], self.reads[-1] + 1), digest)
+
+
+class Snapshotter:
+    """Takes snapshots of some user objects and of the generators that they use."""
+
+    def __init__(self, roots: dict[str, Any], stateful: Iterable[Any], shared: Generators) -> None:
+        """`shared` are the generators that they use and do not hold."""
+        self.stateful = [each for each in stateful if has_state(each)]
+        self.known: Draws = {}  # states that a resumed run will have anyway
+        self._roots = roots
+        self._shared = self._generators = shared
+
+    def look_for_generators(self) -> None:
+        self._generators = self._shared | generators.held_by(self._roots)
+
+    def draws(self) -> Draws:
+        return generators.changed(self.known, generators.read(self._generators))
+
+    def take(self, iterator: Any = None) -> Snapshot:
+        snapshot = Snapshot(self.draws(), in_pass=iterator is not None)
+        if not self.stateful and not has_state(iterator):
+            return snapshot
+        try:
+            states = [each.state_dict() for each in self.stateful]
+            is_apart = has_state(iterator) and not any(iterator is each for each in self.stateful)
+            states += [iterator.state_dict()] if is_apart else []
+            return snapshot._replace(own=pickle.dumps(states))
+        except Exception as error:  # it matters only to a run that saves
+            return snapshot._replace(trouble=repr(error))
+
+    def load_own(self, snapshot: Snapshot) -> list[Any]:
+        """Load the objects' states, and give back the iterator's, if there is one."""
+        if snapshot.own is None:
+            return []
+        states = pickle.loads(snapshot.own)
+        if not 0 <= len(states) - len(self.stateful) <= snapshot.in_pass:
+            raise StateError(
+                f"the state is from a {next(iter(self._roots))} of another kind, as only one of "
+                "them has state_dict(); build the loader as it was when the state was saved"
+            )
+        for each, state in zip(self.stateful, states, strict=False):
+            each.load_state_dict(state)
+        return list(states[len(self.stateful) :])
+
+    def load_draws(self, draws: Draws) -> None:
+        self.look_for_generators()
+        generators.write(self._generators, draws)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """For objects that are not replayed, so that nothing would show a difference."""
+        self.load_own(snapshot)
+        self.load_draws(snapshot.draws)
+        for path in snapshot.draws.keys() - self._generators.keys():
+            log.warning(
+                "the generator %s does not exist yet, so its draws do not go on from the saved "
+                "ones; make it in __init__ or in worker_init_fn",
+                path,
+            )
+
+
+class Passes(abc.ABC):
+    """Reads an iterable a batch at a time, pass after pass, and keeps its `mark`."""
+
+    differs: str  # what to say if a replay does
+
+    def __init__(
+        self, iterable: Iterable[Any], snapshotter: Snapshotter, every: int | None
+    ) -> None:
+        """`every` is the most reads between snapshots of an own state. None takes none."""
+        self.mark: Mark | None = None
+        self.snapshotter = snapshotter
+        self._iterable = iterable
+        self._every = every
+        self._iterator: Iterator[Any] | None = None  # None once it has ended
+        self._latest_own: bytes | None = None
+        self._after_iter: Draws | None = None  # until the first read of a pass
+        self._reading = self._loaded = False
+
+    @abc.abstractmethod
+    def take(self, iterator: Iterator[Any]) -> tuple[Any, bool]:
+        """A batch or `END`, and whether the iterator ended."""
+
+    @abc.abstractmethod
+    def digest(self, batch: Any, earlier: int) -> int: ...
+
+    @property
+    def holds_place(self) -> bool:
+        return self.mark is not None and self.mark.snapshot.in_pass
+
+    def begin(self) -> None:
+        snapshotter = self.snapshotter
+        snapshotter.look_for_generators()
+        self._leave_loaded_state()
+        if self.mark is not None and self.holds_place:
+            # A state from a pass's end may mean that end or the next start, so none is taken there.
+            self.mark, self._latest_own = Mark(self.mark.snapshot, (*self.mark.reads, 0)), None
+        else:
+            self.mark = Mark(snapshotter.take(), (0,))
+            self._latest_own = self.mark.snapshot.own
+        self._iterator, self._reading = iter(self._iterable), False
+        self._after_iter = snapshotter.draws()
+
+    def read(self) -> Any:
+        """The next batch, or `END`."""
+        iterator, mark, snapshotter = self._iterator, self.mark, self.snapshotter
+        if iterator is None or mark is None:
+            return END
+        if self._reading:
+            raise WorkerError("Ctrl-C interrupted the dataset's iterator; begin another loop")
+        if (is_first := self._after_iter is not None) and not mark.snapshot.in_pass:
+            moved = generators.changed(self._after_iter or {}, snapshotter.draws())
+            mark = mark._replace(snapshot=mark.snapshot._replace(at_first_read=moved))
+        self._after_iter, self._reading = None, True
+        try:
+            batch, ended = self._take(iterator)
+        except Exception:
+            self.mark, self._reading = mark.after_read(mark.digest), False
+            raise
+        mark = mark.after_read(mark.digest if batch is END else self.digest(batch, mark.digest))
+        self.mark, self._reading = mark, False
+        if ended:
+            self._iterator = None
+        elif self._is_due(mark, iterator, is_first):
+            snapshot = snapshotter.take(iterator)
+            if snapshot.own is not None and snapshot.own != self._latest_own:  # or it has no place
+                self.mark, self._latest_own = Mark(snapshot, (0,)), snapshot.own
+        return batch
+
+    def _is_due(self, mark: Mark, iterator: Iterator[Any], is_first: bool) -> bool:
+        if not self._every or not (self.snapshotter.stateful or has_state(iterator)):
+            return False
+        return is_first or mark.reads[-1] % self._every == 0
+
+    def finish(self) -> None:
+        """The pass is over, so a resume need not replay it."""
+        self._iterator = None
+        if not self.holds_place:
+            self.mark = Mark(self.snapshotter.take())
+
+    def replay(self, mark: Mark, checked: bool = True) -> Iterator[Any]:
+        """Go to `mark`, and on the way give the batches since its snapshot."""
+        snapshotter, snapshot, digest = self.snapshotter, mark.snapshot, 0
+        iterator_states = snapshotter.load_own(snapshot)
+        snapshotter.load_draws(snapshot.draws)
+        self._loaded = snapshot.own is not None
+        for number, reads in enumerate(mark.reads):
+            if number:
+                self._leave_loaded_state()
+            self._iterator = iterator = iter(self._iterable)
+            digest = 0
+            if not number and snapshot.in_pass:
+                for state in iterator_states:
+                    iterator.load_state_dict(state)  # type: ignore[attr-defined]
+                snapshotter.load_draws(snapshot.draws)
+            elif not number:
+                snapshotter.load_draws(snapshot.at_first_read or {})
+            for _ in range(reads):
+                batch = END
+                with contextlib.suppress(Exception):  # it was raised to the run that was saved
+                    batch, ended = (END, True) if self._iterator is None else self._take(iterator)
+                    self._iterator = None if ended else iterator
+                if batch is not END:
+                    digest = self.digest(batch, digest)
+                    yield batch
+        if checked and digest != mark.digest:
+            raise StateError(self.differs)
+        self.mark, self._latest_own = mark._replace(digest=digest), snapshot.own
+        self._after_iter = (
+            snapshotter.draws() if mark.reads == (0,) and not snapshot.in_pass else None
+        )
+
+    def _take(self, iterator: Iterator[Any]) -> tuple[Any, bool]:
+        try:
+            return self.take(iterator)
+        finally:
+            self._leave_loaded_state()
+
+    def _leave_loaded_state(self) -> None:
+        if self._loaded:
+            self._loaded = False
+            streams.forget_loaded_state(self._iterable)

@@ -1,0 +1,30 @@
+"""What a resume must know of Hugging Face's streams, whose own states have two flaws."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dataworkers.assembly.kinds import is_kind_of
+from dataworkers.hazards.reach import within_reach
+
+
+def _streams_in(dataset: Any) -> list[Any]:
+    parts = within_reach({"": dataset})
+    return [part for _, part in parts if is_kind_of(type(part), "datasets", "IterableDataset")]
+
+
+def state_loses_rows(dataset: Any) -> bool:
+    """It leaves out the rows that are in a shuffle buffer."""
+    steps: list[Any] = [getattr(stream, "_ex_iterable", None) for stream in _streams_in(dataset)]
+    for step in steps:
+        if type(step).__name__ == "BufferShuffledExamplesIterable":
+            return True
+        steps += getattr(step, "ex_iterables", ())
+        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
+    return False
+
+
+def forget_loaded_state(dataset: Any) -> None:
+    """Or each later pass would begin there too, unless `set_epoch` were called."""
+    for stream in _streams_in(dataset):
+        stream.load_state_dict(None)

@@ -1,0 +1,126 @@
+"""A DataLoader's workers, as its iterator sees them: requests go in, and replies come out."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch.multiprocessing
+
+from dataworkers.core.checks import seconds
+from dataworkers.core.permutation import Use, make_key
+from dataworkers.core.protocols import FETCH, Assignment
+from dataworkers.device import Mover
+from dataworkers.engine.controller import Controller
+from dataworkers.engine.lifetime import stop_all
+from dataworkers.errors import FetchTimeout
+from dataworkers.options import Options, new_name, parse_workers
+from dataworkers.stats import Stats
+from dataworkers.torch.base import own_rank
+from dataworkers.torch.data.source import RequestSource
+from dataworkers.torch.data.worker import Handover, Recipe, Reply, Request
+from dataworkers.torch.fetch import pinner_for
+
+_STOP_SECONDS = 5.0
+_REMEDIES = 'Leave out backend="thread", or have each worker open its own in worker_init_fn'
+
+
+class DataLoaderTimeout(FetchTimeout, RuntimeError):
+    """Code that was written for torch catches the latter."""
+
+
+@dataclass
+class Tally:
+    """The stats of some workers, which it does not keep alive."""
+
+    controller: Controller
+    empty_replies: int = 0
+
+    def stats(self) -> Stats:
+        stats = self.controller.stats()
+        return replace(stats, batches=stats.batches - self.empty_replies)
+
+
+class WorkerTeam:
+    """It serves one iterator, or with `persistent_workers` one after another."""
+
+    def __init__(self, loader: Any, seed: int, base_seed: int, warned: dict[str, object]) -> None:
+        count, _ = parse_workers(loader.num_workers, "thread")
+        recipe, pinner = Recipe(loader, base_seed), pinner_for(loader)
+        in_processes = count and loader.backend == "process"
+        options = Options(
+            name=new_name(),
+            workers=count,
+            worker_context=recipe.enter,
+            seed=make_key(Use.GLOBALS, seed, own_rank()),  # ranks often share their manual_seed
+            ordered=bool(loader.in_order),
+            backend="fork" if in_processes else "thread",
+            process_context=_context_of(loader) if in_processes else None,
+            buffer_batches=count * (loader.prefetch_factor or 0) or 1,
+            timeout=seconds("timeout", loader.timeout or None),
+            mover=pinner and _ReplyPinner(pinner),
+        )
+        self.handovers: dict[int, Handover] = {}  # each goes with its worker's first request
+        self._has_failed, self._process_id = False, os.getpid()
+        self._inboxes: list[deque[Assignment]] = [deque() for _ in range(max(count, 1))]
+        self._sent = 0
+        make_source = functools.partial(RequestSource, recipe=recipe, inboxes=self._inboxes)
+        self._controller = controller = Controller(make_source, options)
+        self._run = controller.epochs.current
+        self.tally = Tally(controller)
+        alerts = controller.source.code.alerts
+        alerts.given, alerts.remedies = warned, _REMEDIES
+        weakref.finalize(self, controller.dismiss).atexit = False
+
+    @property
+    def name(self) -> str:
+        return self._controller.name
+
+    @property
+    def is_usable(self) -> bool:
+        return not self._has_failed and self._process_id == os.getpid()
+
+    def start(self) -> None:
+        self._run = self._controller.begin_loop(self)
+
+    def send(self, request: Request) -> None:
+        request.handover = self.handovers.pop(request.worker_id, None)
+        assignment, inbox = Assignment(FETCH, request, self._sent), self._inboxes[request.worker_id]
+        self._sent += 1
+        inbox.append(assignment)
+        if self._controller.options.workers:
+            self._controller.wake_workers()
+
+    def receive(self) -> Reply:
+        try:
+            batch = self._controller.read(self._run)
+        except FetchTimeout as error:
+            raise DataLoaderTimeout(f"DataLoader timed out. {error}") from None
+        except Exception:
+            self._has_failed = True
+            if self._run.failure is not None:  # after any other, the workers have ended already
+                self._controller.halt()
+            raise
+        assert batch is not None
+        self.tally.empty_replies += not batch.rows
+        reply: Reply = batch.value
+        return reply
+
+    def stop(self) -> None:
+        stop_all([self._controller], _STOP_SECONDS)
+
+
+def _context_of(loader: Any) -> Any:
+    return loader.multiprocessing_context or torch.multiprocessing.get_context()
+
+
+class _ReplyPinner(Mover):
+    def __init__(self, pinner: Mover) -> None:
+        self._pinner = pinner
+
+    def move(self, batch: Reply) -> Reply:
+        return batch._replace(batch=self._pinner.move(batch.batch))

@@ -1,0 +1,194 @@
+"""What one of the DataLoader's workers does: what one of torch's would, while keeping a mark."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+
+from dataworkers.assembly.checksums import checksum
+from dataworkers.assembly.memory import Recycler
+from dataworkers.assembly.sizes import size_of
+from dataworkers.core.items import Items
+from dataworkers.core.results import Abandoned, Batch, Failure, Fetched
+from dataworkers.core.scope import Scope
+from dataworkers.torch import internals, workers
+from dataworkers.torch.data import generators, streams
+from dataworkers.torch.data.marks import END, Mark, Passes, Snapshotter
+from dataworkers.torch.fetch import BatchMaker, FetchKeys
+from dataworkers.work.user_code import UserCode
+
+
+class Handover(NamedTuple):
+    """The mark that a new worker goes on from."""
+
+    mark: Mark
+    restores: bool  # or else the dataset is there already, as it is in the caller's process
+    checked: bool = True
+
+
+class Reply(NamedTuple):
+    number: int
+    mark: Mark | None
+    batch: Any = None
+    failure: Failure | None = None
+    ended: bool = False  # this worker's iterable dataset has no more
+
+
+@dataclass(slots=True)
+class Request(FetchKeys):
+    """A task for one worker. Whatever the dataset raises is its reply, as the loop may go on."""
+
+    worker_id: int = 0
+    begins: bool = False  # whether it is that worker's first of the pass
+    fetches: bool = True
+    handover: Handover | None = None
+
+    def run(self, code: UserCode, scope: Scope) -> Fetched:
+        reply, rows = scope.resource.answer(self, scope, code.memory)
+        nbytes = size_of(reply.batch)
+        return Fetched([Batch(reply, rows, rows, None, None, nbytes)], 1, rows, nbytes)
+
+
+class Recipe:
+    """A DataLoader's dataset and functions, from which each worker sets itself up."""
+
+    def __init__(self, loader: Any, base_seed: int) -> None:
+        self.dataset = loader.dataset
+        self.count: int = loader.num_workers
+        self.maker = BatchMaker(loader, keeps_layout=not self.count)
+        self.batch_size: int = loader.batch_size or 1
+        self.drop_last: bool = loader.drop_last
+        self.snapshot_every: int | None = loader.snapshot_every_n_steps
+        self._init_fn = loader.worker_init_fn
+        self._base_seed = base_seed
+        on_threads = self.count and loader.backend == "thread"
+        self._threads = workers.ThreadStart(self.count, self._init_fn) if on_threads else None
+
+    def parts(self) -> dict[str, object]:
+        return {"dataset": self.dataset, "collate_fn": self.maker.collate_fn}
+
+    @contextlib.contextmanager
+    def enter(self, worker_id: int) -> Iterator[DatasetWorker]:
+        """The engine's `worker_context`."""
+        dataset, info = self.dataset, None
+        is_iterable = isinstance(dataset, IterableDataset)
+        roots, shared = self.parts(), generators.GLOBALS
+        if self._threads is not None:  # they share every generator, so none has a state of its own
+            dataset, roots, shared = workers.own_copy(dataset), {"dataset": None}, {}
+            info = internals.make_worker_info(worker_id, self.count, self._base_seed, dataset)
+            self._threads.initialise(info)
+        elif self.count:
+            torch.set_num_threads(1)
+            internals.become_worker(worker_id, self.count, self._base_seed, dataset)
+            if self._init_fn is not None:
+                self._init_fn(worker_id)
+        elif not is_iterable:  # the loader saves the caller's generators itself
+            shared = {}
+        snapshotter = Snapshotter(roots, [dataset], shared)
+        snapshotter.known = generators.read(shared if self.count else {})
+        with workers.showing(info) if info else contextlib.nullcontext():
+            yield (_IterableWorker if is_iterable else _MapWorker)(self, dataset, snapshotter)
+
+
+class _MapWorker:
+    def __init__(self, recipe: Recipe, dataset: Any, snapshotter: Snapshotter) -> None:
+        self._maker = recipe.maker
+        self._dataset = dataset
+        self._snapshotter = snapshotter
+        self._has_looked = False
+
+    def answer(self, task: Request, scope: Scope, memory: Recycler) -> tuple[Reply, int]:
+        maker, dataset, snapshotter = self._maker, self._dataset, self._snapshotter
+        if task.handover is not None and task.handover.restores:
+            snapshotter.restore(task.handover.mark.snapshot)
+        if not task.fetches:
+            return Reply(task.number, None), 0
+        keys = task.content if maker.batched else (task.content,)
+        maker.begin(scope, task, len(keys))
+        batch = failure = None
+        try:
+            samples = maker.samples(scope, dataset, keys, Items(scope, dataset, keys))
+            batch = maker.collate(scope, samples, memory)
+        except Exception as error:
+            failure = Failure.caught(error, scope.describe())
+        if not self._has_looked:  # only now, as some are made on first use
+            self._has_looked = True
+            snapshotter.look_for_generators()
+        snapshot = snapshotter.take()
+        mark = Mark(snapshot) if snapshot.draws or snapshotter.stateful else None
+        return Reply(task.number, mark, batch, failure), 0 if failure else len(keys)
+
+
+class _IterableWorker(Passes):
+    differs = (
+        "the iterable dataset gave other samples than when the state was saved, so it cannot be "
+        "resumed exactly. Call its set_epoch as you did then and seed its shuffles, or give it "
+        "state_dict() and load_state_dict(). With num_workers=0 it needs a generator of its own"
+    )
+    _scope: Scope  # these are of the task in hand
+    _memory: Recycler
+    _task: Request
+
+    def __init__(self, recipe: Recipe, dataset: Any, snapshotter: Snapshotter) -> None:
+        if snapshotter.stateful and streams.state_loses_rows(dataset):
+            snapshotter.stateful = []
+        super().__init__(dataset, snapshotter, recipe.snapshot_every)
+        self._recipe = recipe
+        self._turn = self._rows = 0  # its reads in this pass, and the rows of the last
+
+    def answer(self, task: Request, scope: Scope, memory: Recycler) -> tuple[Reply, int]:
+        self._task, self._scope, self._memory = task, scope, memory
+        self._recipe.maker.begin(scope, task, 1)
+        if task.handover is not None:
+            self._take_over(task.handover)
+        if task.begins:
+            self.begin()
+        if not task.fetches:
+            return Reply(task.number, self.mark), 0
+        self._turn = task.number // max(self._recipe.count, 1)
+        try:
+            batch = self.read()
+        except Exception as error:
+            return Reply(task.number, self.mark, None, Failure.caught(error, scope.describe())), 0
+        if batch is END:
+            self.finish()
+            return Reply(task.number, self.mark, ended=True), 0
+        return Reply(task.number, self.mark, batch), self._rows
+
+    def _take_over(self, handover: Handover) -> None:
+        mark, task, count = handover.mark, self._task, self._recipe.count
+        if not handover.restores:
+            self.mark = mark
+            return
+        self._turn = max(task.number // max(count, 1) - sum(mark.reads[-1:]), 0)
+        with generators.preserved({} if count else generators.GLOBALS):
+            for _ in self.replay(mark, handover.checked):
+                pass
+
+    def take(self, iterator: Iterator[Any]) -> tuple[Any, bool]:
+        recipe, scope, task = self._recipe, self._scope, self._task
+        number = self._turn * max(recipe.count, 1) + task.worker_id
+        recipe.maker.begin(scope, FetchKeys(task.epoch, number, None), recipe.batch_size)
+        self._turn += 1
+        samples = []
+        for scope.row in range(recipe.batch_size):
+            if scope.abandoned:
+                raise Abandoned
+            if (sample := next(iterator, END)) is END:
+                break
+            samples.append(sample)
+        self._rows, ended = len(samples), len(samples) < recipe.batch_size
+        if not samples or (ended and recipe.drop_last):
+            return END, True
+        return recipe.maker.collate(scope, samples, self._memory), ended
+
+    def digest(self, batch: Any, earlier: int) -> int:
+        return checksum(batch, earlier)
+
+
+DatasetWorker = _MapWorker | _IterableWorker
