@@ -19,6 +19,7 @@ from workloads import WORKLOADS
 
 from dataworkers.environment.machine import usable_cores
 
+OURS = ("dataworkers", "the drop-in")
 Results = dict[tuple[str, str], list[Run]]  # by library and way
 
 
@@ -75,7 +76,7 @@ def draw(everything: dict[str, Results], path: str) -> None:
         for (library, _), runs in results.items():
             best[library] = max(best.get(library, 0), medians(runs).rate)
         axes: Any = figure.add_subplot(rows, columns, number)
-        colours = ["#1769aa" if "dataworkers" in library else "#b0b7bf" for library in best]
+        colours = ["#1769aa" if library in OURS else "#b0b7bf" for library in best]
         bars = axes.barh(list(best), list(best.values()), color=colours)
         axes.bar_label(bars, [f"{rate:,.0f}" for rate in best.values()], padding=3, fontsize=9)
         axes.set(xticks=[], xlim=(0, 1.25 * max(best.values())), ylim=(len(LIBRARIES) - 0.4, -0.6))
@@ -90,7 +91,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart")
     arguments = parser.parse_args()
-    preload(["dataworkers.torch", "torchdata.nodes", "grain", "spdl.pipeline", "PIL.Image"])
+    preload(["dataworkers.torch.data", "torchdata.nodes", "grain", "spdl.pipeline", "PIL.Image"])
     everything = {}
     for name in arguments.workloads or WORKLOADS:
         everything[name] = compare(name, arguments.rounds)

@@ -99,11 +99,10 @@ def torch(workload: Workload) -> Ways:
 
 def drop_in(workload: Workload) -> Ways:
     """Our DataLoader, used as torch's usually is."""
-    from dataworkers.torch import DataLoader
+    from dataworkers.torch.data import DataLoader
 
     def make(workers: int) -> Epochs:
         options: Any = {"num_workers": workers, "persistent_workers": workers > 0}
-        options["backend"] = "process" if workload.processes else "thread"
         return DataLoader(workload, workload.batch_size, workload.shuffle, **options).__iter__
 
     return {f"{workers} workers": functools.partial(make, workers) for workers in workload.workers}
@@ -178,7 +177,7 @@ def _each(make: Callable[[int, bool], Epochs], workload: Workload, counts: Itera
 
 LIBRARIES: dict[str, Callable[[Workload], Ways]] = {
     "dataworkers": dataworkers,
-    "dataworkers.torch": drop_in,
+    "the drop-in": drop_in,
     "torch": torch,
     "torchdata": torchdata,
     "Grain": grain,

@@ -29,9 +29,9 @@ def preload(modules: list[str]) -> None:
     _CONTEXT.set_forkserver_preload(modules)
 
 
-def run_apart(name: str, ways: Callable[[Workload], Ways], way: str, warm_up: float = 0) -> Run:
+def call_apart(function: Callable[..., Any], *arguments: Any) -> Any:
     receiver, sender = _CONTEXT.Pipe(False)
-    process = _CONTEXT.Process(target=_report, args=(sender, name, ways, way, warm_up))
+    process = _CONTEXT.Process(target=_report, args=(sender, function, arguments))
     process.start()
     sender.close()
     try:
@@ -40,10 +40,19 @@ def run_apart(name: str, ways: Callable[[Workload], Ways], way: str, warm_up: fl
         process.join()
 
 
-def _report(sender: Any, name: str, ways: Any, way: str, warm_up: float) -> None:
+def _report(sender: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     warnings.simplefilter("ignore")  # torch warns of more workers than cores
+    multiprocessing.set_start_method("fork", force=True)  # and not the one that started this
+    sender.send(function(*arguments))
+
+
+def run_apart(name: str, ways: Callable[[Workload], Ways], way: str, warm_up: float = 0) -> Run:
+    return call_apart(_run, name, ways, way, warm_up)
+
+
+def _run(name: str, ways: Any, way: str, warm_up: float) -> Run:
     workload = WORKLOADS[name]()
-    sender.send(_measure(workload, ways(workload)[way], warm_up))
+    return _measure(workload, ways(workload)[way], warm_up)
 
 
 def _measure(workload: Workload, make: Any, warm_up: float) -> Run:
@@ -60,7 +69,7 @@ def _measure(workload: Workload, make: Any, warm_up: float) -> Run:
         _consume(workload, epoch())
         rows += workload.rows
     # Of a worker, only what it does not share with this process.
-    workers = sum(_private_bytes(pid) for pid in _children())
+    workers = sum(_mapped_bytes(pid, "Private_Dirty") for pid in children())
     memory = _status(os.getpid(), "VmHWM") - before + workers
     return Run(rows / seconds, (_cpu_seconds() - cpu) / rows, memory, first)
 
@@ -79,13 +88,13 @@ def _consume(workload: Workload, batches: Iterable[Any], check_data: bool = Fals
     return first
 
 
-def _children() -> list[int]:
+def children() -> list[int]:
     lists = [path.read_text() for path in Path("/proc/self/task").glob("*/children")]
     return list(map(int, " ".join(lists).split()))
 
 
 def _cpu_seconds() -> float:
-    fields = [Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split() for pid in _children()]
+    fields = [Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split() for pid in children()]
     ticks = sum(int(own[11]) + int(own[12]) for own in fields)
     times = os.times()
     ended = times.children_user + times.children_system
@@ -97,8 +106,13 @@ def _status(pid: int, key: str, file: str = "status") -> int:
     return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))
 
 
-def _private_bytes(pid: int) -> int:
+def _mapped_bytes(pid: int, *keys: str) -> int:
     try:
-        return _status(pid, "Private_Dirty", "smaps_rollup")
+        return sum(_status(pid, key, "smaps_rollup") for key in keys)
     except (ProcessLookupError, FileNotFoundError):  # a helper that has just ended
         return 0
+
+
+def proportional_bytes(pid: int) -> int:
+    """Its PSS, without shared memory, which holds the batches in flight."""
+    return _mapped_bytes(pid, "Pss_Anon", "Pss_File")

@@ -153,7 +153,7 @@ class _Descriptor(int):
     def __reduce__(self) -> tuple[Any, ...]:
         if self < 0 or os.name != "posix":
             return int, (-1,)
-        return _detach, (reduction.DupFd(self),)
+        return _detach, (reduction.DupFd(int(self)),)
 
 
 def _detach(duplicate: Any) -> int:

@@ -9,9 +9,10 @@ from types import FrameType
 def _wrapper_frame() -> FrameType | None:
     """Whoever called the DataLoader's method that is asking, if that is Lightning's wrapper."""
     frame = sys._getframe(2)
-    loader = frame.f_locals["self"]
-    # A subclass's method may have called this one.
-    while frame.f_back is not None and frame.f_locals.get("self") is loader:
+    loader, method = frame.f_locals["self"], frame.f_code.co_name
+    # A subclass's method may have called this one. Other frames' locals are not read, as that
+    # would keep them alive after a `del`.
+    while frame.f_back and frame.f_code.co_name == method and frame.f_locals.get("self") is loader:
         frame = frame.f_back
     return frame if str(frame.f_globals.get("__name__")).endswith(".combined_loader") else None
 

@@ -158,8 +158,8 @@ def test_a_worker_context_gives_each_worker_its_resource_or_its_error(backend, t
     source = Items(8, lambda _: dw.context().resource == dw.context().worker_id)
     with dw.Loader(source, 2, workers=2, worker_context=context, backend=backend) as loader:
         assert all(rows(loader))
-    if backend != "fork":  # whose workers are new in each epoch
-        assert all(rows(loader))
+        if backend != "fork":  # whose workers are new in each epoch
+            assert all(rows(loader))
     assert [(tmp_path / name).read_text() for name in "01"] == ["left"] * 2
     with pytest.raises(FileExistsError):
         list(loader)

@@ -121,7 +121,8 @@ def test_busy_workers_end_with_a_killed_parent():
         def stuck(n):
             os.write(1, b"%10d" % os.getpid())
             sum(range(10**12))  # with the GIL held
-        threading.Thread(target=dw.Loader(range(2), 1, map=stuck, backend="fork", workers=2).get).start()
+        loader = dw.Loader(range(2), 1, map=stuck, backend="fork", workers=2)
+        threading.Thread(target=loader.get).start()
     """
     with subprocess.Popen(script_command(code), env=ENVIRONMENT, stdout=subprocess.PIPE) as parent:
         workers = [int(parent.stdout.read(10)) for _ in range(2)]

@@ -1,4 +1,4 @@
-"""Trains with Accelerate or the Trainer, and resumes from checkpoints. Each rank writes what it saw."""
+"""Trains with Accelerate or the Trainer, and resumes checkpoints. Each rank writes what it saw."""
 
 import json
 import os

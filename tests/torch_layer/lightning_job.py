@@ -19,7 +19,7 @@ class Subclass(dataworkers.torch.data.DataLoader):
         super().load_state_dict(state)
 
 
-DataLoader = {"threads": dataworkers.torch.DataLoader, "drop-in": Subclass}[sys.argv[-1]]
+DataLoader = dataworkers.torch.DataLoader if sys.argv[-1] == "threads" else Subclass
 
 
 class Model(lightning.LightningModule):
@@ -58,7 +58,8 @@ def run(folder, devices, seed, resume=None, limit=None):
         logger=False,
     )
     model, validation = Model(), DataLoader(range(10), 2, num_workers=1)
-    train = DataLoader(range(16), 4 // devices, shuffle=True, num_workers=2)
+    generator = torch.Generator().manual_seed(seed) if sys.argv[-1] == "generator" else None
+    train = DataLoader(range(16), 4 // devices, shuffle=True, num_workers=2, generator=generator)
     trainer.fit(model, train, validation, ckpt_path=resume and folder / f"{resume}.ckpt")
     assert type(trainer.train_dataloader) is DataLoader
     model.validated.clear()

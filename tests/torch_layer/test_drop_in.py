@@ -120,11 +120,12 @@ def test_a_stock_loader_within_the_dataset_splits_its_own(workers):
 
 def test_nothing_in_torch_is_patched():
     done = run_script("""
-        from torch.utils.data import _utils
-        code, rules = _utils.worker.get_worker_info.__code__, dict(_utils.collate.default_collate_fn_map)
+        from torch.utils.data import get_worker_info
+        from torch.utils.data._utils.collate import default_collate_fn_map
+        code, rules = get_worker_info.__code__, dict(default_collate_fn_map)
         from dataworkers.torch.data import DataLoader
         list(DataLoader([1], num_workers=1))
-        print(_utils.worker.get_worker_info.__code__ is code, _utils.collate.default_collate_fn_map == rules)
+        print(get_worker_info.__code__ is code, default_collate_fn_map == rules)
     """)
     assert done.stdout.split() == ["True", "True"], done.stderr
 

@@ -42,3 +42,20 @@ def test_torch_is_patched_only_once_a_loader_has_workers():
             print(get_worker_info.__code__ is code)
     """)
     assert done.stdout.split() == ["True", "False"]
+
+
+def test_a_worker_is_seeded_by_three_calls():
+    source = inspect.getsource(optional("torch.utils.data._utils.worker")._worker_loop)
+    calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+    texts = {ast.unparse(call) for call in calls}
+    seeding = {text for text in texts if text.split("(")[0].endswith((".seed", "manual_seed"))}
+    for_data_pipes = {text for text in seeding if text.startswith("shared_rng")}
+    expected = {"random.seed(seed)", "torch.manual_seed(seed)", "np.random.seed(np_seed)"}
+    assert seeding - for_data_pipes == expected
+    assert "_generate_state(base_seed, worker_id)" in texts
+
+
+def test_collate_hands_every_nested_tensor_to_our_rule():
+    torch, internals = optional("torch"), optional("dataworkers.torch.internals")
+    samples = [{"pair": [torch.ones(1), "a"]}] * 3
+    assert internals.collate_with(samples, len) == {"pair": [3, ("a",) * 3]}

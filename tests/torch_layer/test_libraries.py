@@ -38,8 +38,10 @@ def test_a_fast_tokenizer_with_a_masking_collator():
 def test_a_sharded_hugging_face_stream(shuffled, persistent):
     def make():
         table = optional("datasets").Dataset.from_dict({"n": list(range(60))})
-        stream = table.to_iterable_dataset(5).map(lambda row: {"noise": np.random.rand()})
-        return stream.shuffle(seed=1, buffer_size=8) if shuffled else stream
+        stream = table.to_iterable_dataset(5)
+        # A map before the shuffle would draw on several threads, unrepeatably under torch too.
+        stream = stream.shuffle(seed=1, buffer_size=8) if shuffled else stream
+        return stream.map(lambda row: {"noise": np.random.rand()})
 
     assert_as_torch_and_resumable(make, 4, persistent_workers=persistent)
 

@@ -10,8 +10,10 @@ STEPS_DONE = {"step-6": 6, "step-8": 8}  # in the middle of an epoch, and on its
 
 
 @pytest.mark.timeout(180)
-@pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("kind", ["threads", "drop-in"])
+@pytest.mark.parametrize(
+    ("kind", "devices"),
+    [("threads", 1), ("threads", 2), ("drop-in", 1), ("drop-in", 2), ("generator", 1)],
+)
 def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices, kind):
     installed("lightning")
     job = Path(__file__).with_name("lightning_job.py")
@@ -19,7 +21,10 @@ def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices, 
         [sys.executable, job, tmp_path, str(devices), *STEPS_DONE, "epoch-0", kind]
     )
     network = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-    subprocess.run(command, env=ENVIRONMENT | network, cwd=tmp_path, check=True)
+    done = subprocess.run(command, env=ENVIRONMENT | network, cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert (b"Give the loader a generator" in done.stderr) == (kind == "drop-in")
+    has_other_orders = (kind, devices) == ("drop-in", 1)  # after a checkpoint on a last batch
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(devices)]
 
     orders = [
@@ -37,8 +42,12 @@ def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices, 
     assert sorted(row for runs in ranks for row in runs["whole"]["validated"]) == list(range(10))
     for runs in ranks:
         for name, steps in STEPS_DONE.items():
-            assert runs[name]["trained"] == runs["whole"]["trained"][steps:], name
+            resumed, whole = runs[name]["trained"], runs["whole"]["trained"][steps:]
+            if has_other_orders and name == "step-8":
+                assert sorted(row for _, rows in resumed for row in rows) == list(range(16))
+            else:
+                assert resumed == whole, name
         # From the end of an epoch Lightning loads no loader's state, so only the steps must agree.
         assert [epoch for epoch, _ in runs["epoch-0"]["trained"]] == [1] * 4 + [2] * 4
-    if devices == 1:
+    if devices == 1 and not has_other_orders:
         assert ranks[0]["limited, resumed"]["trained"] == ranks[0]["limited"]["trained"][3:]

@@ -132,6 +132,13 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
         standing = position.load(state, self)
         if standing.in_pass and lightning.counts_epoch_as_over(self, standing.delivered):
             standing = standing.following(keeps_workers(self))
+            if self.generator is None:
+                warnings.warn(
+                    "Lightning does not repeat the validation that followed this checkpoint, which "
+                    "draws from the global generator, so later epochs may have other orders and "
+                    "draws. Give the loader a generator= to keep them",
+                    stacklevel=2,
+                )
         resume(self, standing)
 
     def __getstate__(self) -> dict[str, Any]:
