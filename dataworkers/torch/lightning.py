@@ -21,6 +21,15 @@ def is_caller() -> bool:
     return _wrapper_frame() is not None
 
 
+def holds_a_batch() -> bool:
+    """Where it knows no length, Lightning's loop is a batch behind what it has taken."""
+    frame = _wrapper_frame()
+    while frame is not None and frame.f_code.co_name != "on_save_checkpoint":
+        frame = frame.f_back
+    fetcher = frame and getattr(frame.f_locals["self"], "_data_fetcher", None)
+    return bool(getattr(fetcher, "batches", None))
+
+
 def counts_epoch_as_over(loader: object, batches: int) -> bool:
     """Lightning ends an epoch at its last batch, and never runs the empty rest."""
     if (frame := _wrapper_frame()) is None:

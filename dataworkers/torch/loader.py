@@ -118,6 +118,12 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """What the latest iterator has delivered, as plain JSON."""
+        if lightning.holds_a_batch():
+            warnings.warn(
+                "Lightning has read a batch ahead, which a resume from this checkpoint will skip; "
+                "import DataLoader from dataworkers.torch.data, or give the dataset a __len__",
+                stacklevel=2,
+            )
         generators = generators_of(self)
         if not self._history.draws_globally:
             generators[0] = None

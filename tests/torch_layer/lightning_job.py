@@ -39,7 +39,12 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-4)
 
 
-def run(folder, devices, seed, resume=None, limit=None):
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(getattr(torch.utils.data.get_worker_info(), "id", 0), 16, 2))
+
+
+def run(folder, devices, seed, resume=None, limit=None, stream=False):
     lightning.seed_everything(seed)
     every = {"save_top_k": -1, "dirpath": folder, "auto_insert_metric_name": False}
     savers = [
@@ -60,11 +65,19 @@ def run(folder, devices, seed, resume=None, limit=None):
     model, validation = Model(), DataLoader(range(10), 2, num_workers=1)
     generator = torch.Generator().manual_seed(seed) if sys.argv[-1] == "generator" else None
     train = DataLoader(range(16), 4 // devices, shuffle=True, num_workers=2, generator=generator)
+    train = DataLoader(Stream(), 2, num_workers=2) if stream else train
     trainer.fit(model, train, validation, ckpt_path=resume and folder / f"{resume}.ckpt")
     assert type(trainer.train_dataloader) is DataLoader
     model.validated.clear()
     trainer.validate(model, validation, verbose=False)
     return trainer.global_rank, {"trained": model.trained, "validated": model.validated}
+
+
+def with_fabric():
+    fabric = lightning.Fabric(accelerator="cpu", devices=1)
+    loader = DataLoader(range(16), 4, num_workers=2)
+    rows = [row for batch in fabric.setup_dataloaders(loader) for row in batch.tolist()]
+    return [rows, loader.stats().rows]
 
 
 if __name__ == "__main__":
@@ -75,4 +88,7 @@ if __name__ == "__main__":
     if devices == 1:
         runs["limited"] = run(folder / "limited", 1, 0, limit=3)[1]
         runs["limited, resumed"] = run(folder / "limited", 1, 1, "step-3", limit=3)[1]
+        runs["stream"] = run(folder / "stream", 1, 0, stream=True)[1]
+        runs["stream, resumed"] = run(folder / "stream", 1, 1, "step-3", stream=True)[1]
+        runs["fabric"] = with_fabric()
     (folder / f"{rank}.json").write_text(json.dumps({"whole": whole, **runs}))

@@ -10,7 +10,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import FileGate, is_running, optional, run_script, until
+from support import ROOT, FileGate, is_running, optional, run_script, until
 
 torch = optional("torch")
 
@@ -247,6 +247,25 @@ def test_another_number_of_workers_gives_the_right_samples_after_a_warning(worke
     with pytest.warns(UserWarning, match="num_workers=2, not"):
         resumed.load_state_dict(state)
     assert flat(resumed) == flat(rest)
+
+
+STORED = {
+    "map-style": lambda: DataLoader(subjects.Noisy(8, own=True), 2, True, num_workers=1),
+    "no workers": lambda: DataLoader(subjects.Noisy(8), 2, sampler=subjects.StatefulSampler(8)),
+    "replayed": lambda: DataLoader(subjects.NoisyStream(8, drawing=False), 2, num_workers=2),
+}
+
+
+def rest_of_two_epochs(loader):
+    return [repr(plain(batch)) for _ in range(2) for batch in loader]
+
+
+@pytest.mark.parametrize("kind", STORED)
+def test_a_state_of_format_1_still_resumes(kind):
+    stored = json.loads((ROOT / "tests/fixtures/drop-in-states-1.json").read_text())[kind]
+    loader = STORED[kind]()
+    loader.load_state_dict(stored["state"])
+    assert rest_of_two_epochs(loader) == stored["next"]
 
 
 def test_a_state_that_does_not_fit_is_refused_with_its_reason():

@@ -49,5 +49,10 @@ def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices, 
                 assert resumed == whole, name
         # From the end of an epoch Lightning loads no loader's state, so only the steps must agree.
         assert [epoch for epoch, _ in runs["epoch-0"]["trained"]] == [1] * 4 + [2] * 4
+    if devices == 1:
+        assert ranks[0]["fabric"] == [list(range(16)), 16]
+        assert (b"has read a batch ahead" in done.stderr) == (kind == "threads")
+        if kind != "threads":
+            assert ranks[0]["stream, resumed"]["trained"] == ranks[0]["stream"]["trained"][3:]
     if devices == 1 and not has_other_orders:
         assert ranks[0]["limited, resumed"]["trained"] == ranks[0]["limited"]["trained"][3:]

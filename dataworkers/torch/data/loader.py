@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, Self, TypeVar
 
 import torch
@@ -91,7 +91,7 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
         log, under_lightning = self._passes, lightning.is_caller()
         if not under_lightning:  # whose limits on batches leave passes unfinished
             log.warn_if_resume_was_left()
-        iterator = BatchIterator(self)
+        iterator = BatchIterator(self, keeps_previous=under_lightning)
         # Lightning calls set_epoch only after it has made the first iterator, and drops some.
         waits = under_lightning and any(hasattr(each, "set_epoch") for each in samplers_of(self))
         if not (log.loaded and log.standing.in_pass):
@@ -121,7 +121,10 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """What has been delivered. It is plain JSON, if the dataset's and sampler's own are."""
-        return position.save(standing_of(self), self)
+        standing, previous = standing_of(self), self._passes.previous
+        if previous is not None and lightning.holds_a_batch():
+            standing = replace(previous, draws=standing.draws)
+        return position.save(standing, self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next loop finishes the saved epoch.
@@ -197,6 +200,7 @@ class PassLog:
     loaded: bool = False  # whether that is from a state, which no pass has taken up yet
     has_ended: bool = False
     resumed: Standing | None = None  # of the pass that did, until it ends
+    previous: Standing | None = None  # from before the latest batch, if that was kept
     skip: int = 0  # the batches that the next pass leaves out
     drew_from: set[str] = field(default_factory=set)
     generators: Generators | None = None  # the loader's and its sampler's own
@@ -244,8 +248,9 @@ class PassLog:
 
 
 class BatchIterator:
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], keeps_previous: bool) -> None:
         self._loader = loader
+        self._keeps_previous = keeps_previous
         self._log = loader._passes  # a state that is loaded later has another
         self._pass: Pass | None = None  # for a loaded epoch, only from the first `next`
         self._has_prefetched = self._has_ended = False
@@ -282,6 +287,8 @@ class BatchIterator:
                 "shares that of a later one; use a second loader for a second loop",
                 stacklevel=2,
             )
+        if self._keeps_previous:
+            self._log.previous = current.standing.copy()
         try:
             batch = current.next()
         finally:
