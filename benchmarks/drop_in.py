@@ -82,6 +82,20 @@ def own_collate(samples: Any) -> Any:
     return default_collate(samples)
 
 
+class Scenes(workloads.Large):
+    def __getitem__(self, index: int) -> Any:
+        from torchvision import tv_tensors
+
+        image, _ = super().__getitem__(index)
+        boxes = tv_tensors.BoundingBoxes([[1, 2, 9, 9]], format="XYXY", canvas_size=(224, 224))
+        return tv_tensors.Image(image), boxes, index
+
+
+def keep_apart(samples: Any) -> Any:
+    images, boxes, indices = zip(*samples, strict=True)
+    return images, boxes, own_collate(indices)
+
+
 def tiny(_: Path) -> Any:
     workload = workloads.Tiny()
     workload.rows = 30_000
@@ -93,6 +107,7 @@ CASES = {
     "tiny": Case("tiny samples", 2, tiny),
     "large": Case("large samples", 2, lambda _: workloads.Large()),
     "collate": Case("the same, own `collate_fn`", 2, lambda _: workloads.Large(), own_collate),
+    "detection": Case("the same with boxes, not stacked", 2, lambda _: Scenes(), keep_apart),
     "storage": Case("slow storage", 32, lambda _: workloads.SlowStorage()),
     "python": Case("pure Python", 2, lambda _: workloads.PurePython()),
     "torchvision": Case("torchvision's usual pipeline", 2, image_folder),

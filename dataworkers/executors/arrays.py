@@ -51,17 +51,39 @@ def _as_subclass(array: Any, kind: type, state: dict[str, Any]) -> Any:
 
 def reduce_tensor(tensor: Any) -> Any:
     """As an array where possible: torch's own pickle is slow, and copies a view's whole storage."""
-    if type(tensor) is sys.modules["torch"].Tensor and not vars(tensor):
-        try:
-            array = tensor.numpy()
-        except (TypeError, RuntimeError):  # on a device, in a graph, or of a dtype NumPy lacks
-            return NotImplemented
-        if array.flags.c_contiguous or not all(array.strides):
-            return _tensor, (array,)
-        # Its axes keep their order in memory, by which a model chooses its kernels.
-        order = np.argsort(np.negative(array.strides), kind="stable")
-        return _tensor, (array.transpose(order), np.argsort(order).tolist())
-    return NotImplemented
+    torch = sys.modules["torch"]
+    if type(tensor) is not torch.Tensor or vars(tensor):
+        return _reduce_decorated_tensor(tensor)
+    try:
+        if tensor.dtype is torch.bfloat16 and not tensor.requires_grad:  # which NumPy lacks
+            return _bfloat16, (tensor.view(torch.int16),)
+        array = tensor.numpy()
+    except (TypeError, RuntimeError):  # on a device, in a graph, sparse, or of a rare dtype
+        return NotImplemented
+    if array.flags.c_contiguous or not all(array.strides):
+        return _tensor, (array,)
+    # Its axes keep their order in memory, by which a model chooses its kernels.
+    order = np.argsort(np.negative(array.strides), kind="stable")
+    return _tensor, (array.transpose(order), np.argsort(order).tolist())
+
+
+def _reduce_decorated_tensor(tensor: Any) -> Any:
+    """torch pickles a class and attributes around a plain tensor, so only that part is replaced."""
+    torch = sys.modules["torch"]
+    if type(tensor).__reduce_ex__ is not torch.Tensor.__reduce_ex__ or tensor.requires_grad:
+        return NotImplemented
+    match reduced := tensor.__reduce_ex__(5):
+        case decorate, (rebuild, kind, _, state) if rebuild.__name__ == "_rebuild_tensor_v2":
+            return decorate, (_same, kind, (tensor.as_subclass(torch.Tensor),), state)
+    return reduced
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _bfloat16(bits: Any) -> Any:
+    return bits.view(sys.modules["torch"].bfloat16)
 
 
 def _tensor(array: Any, axes: list[int] | None = None) -> Any:

@@ -27,6 +27,7 @@ _DTYPES = {
     )
 }
 _ARRAY_DTYPES = frozenset(_DTYPES.values())
+_DTYPES[torch.bfloat16] = np.dtype(np.int16)  # NumPy has none, but can hold its bits
 
 
 def can_replace(collate_fn: Any) -> bool:
@@ -56,7 +57,7 @@ class QuickCollate:
                 out = self._memory.empty((len(values), *first.shape), first.dtype)
                 np.concatenate(values, out=out.reshape(len(values) * len(first), *first.shape[1:]))
                 return torch.from_numpy(out)
-        return collate_with(values, self._stack)
+        return collate_with(values, self.stack)
 
     def _can_join(self, arrays: Sequence[Any]) -> bool:
         first = arrays[0]
@@ -64,25 +65,30 @@ class QuickCollate:
             return False
         return first.dtype in _ARRAY_DTYPES and first.ndim > 0 and _alike(arrays)
 
-    def _stack(self, tensors: Sequence[Any]) -> Any:
+    def stack(self, tensors: Sequence[Any]) -> Any:
+        """None if it is left to torch."""
         first = tensors[0]
-        if not _is_plain(first) or (self._keeps_layout and not first.is_contiguous()):
+        if not _is_dense(first) or (self._keeps_layout and not first.is_contiguous()):
             return None
-        # In a worker, torch would make a file of shared memory for the smallest of batches.
-        is_small = first.nbytes * len(tensors) < self._memory.smallest
-        if is_small and get_worker_info() is None:
-            return None
-        if not all(map(_is_plain, tensors)) or not _alike(tensors):
+        # In a worker, torch stacks any batch into a given tensor, in a new file of shared memory.
+        if get_worker_info() is None:
+            is_small = first.nbytes * len(tensors) < self._memory.smallest
+            if is_small or set(map(type, tensors)) != {torch.Tensor}:
+                return None
+        if not all(map(_is_dense, tensors)) or not _alike(tensors):
             return None
         out = self._memory.empty((len(tensors), *first.shape), _DTYPES[first.dtype])
-        return torch.stack(list(tensors), out=torch.from_numpy(out))
+        return torch.stack(list(tensors), out=torch.from_numpy(out).view(first.dtype))
 
 
 def _alike(arrays: Sequence[Any]) -> bool:
     return len({(array.shape, array.dtype) for array in arrays}) == 1
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) is not torch.Tensor or value.is_nested or value.layout is not torch.strided:
+def _is_dense(value: Any) -> bool:
+    """Whether its values lie in memory of its own, as they do not in a subclass that wraps some."""
+    if getattr(type(value), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
+        return False
+    if value.is_nested or value.layout is not torch.strided:
         return False
     return value.dtype in _DTYPES and value.is_cpu and not value.requires_grad

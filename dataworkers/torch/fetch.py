@@ -21,6 +21,8 @@ from dataworkers.device import Mover
 from dataworkers.torch import collate, internals, workers
 from dataworkers.work.user_code import UserCode
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 @dataclass(slots=True)
 class FetchKeys(Task):
@@ -56,11 +58,12 @@ def as_indices(keys: Any) -> list[int] | None:
 class BatchMaker:
     """Fetches and collates as torch does."""
 
-    def __init__(self, loader: Any, keeps_layout: bool) -> None:
+    def __init__(self, loader: Any, keeps_layout: bool, owns_process: bool = False) -> None:
         self.batched = loader.batch_sampler is not None
         self.collate_fn = loader.collate_fn
         self._quick = self.batched and collate.can_replace(loader.collate_fn)
         self._keeps_layout = keeps_layout
+        self._owns_process = owns_process
 
     def begin(self, scope: Scope, task: FetchKeys, count: int) -> None:
         start = task.number << 32
@@ -79,9 +82,13 @@ class BatchMaker:
 
     def collate(self, scope: Scope, samples: Any, memory: Recycler) -> Any:
         scope.stage = Stage.COLLATE
+        quick = collate.QuickCollate(memory, self._keeps_layout)
         if self._quick and type(samples) is list and samples:
-            return collate.QuickCollate(memory, self._keeps_layout)(samples)
-        return self.collate_fn(samples if self.batched else samples[0])
+            return quick(samples)
+        if not self.batched:
+            return self.collate_fn(samples[0])
+        with internals.stacking_with(quick.stack) if self._owns_process else _AS_IT_IS:
+            return self.collate_fn(samples)
 
 
 class DatasetCode:

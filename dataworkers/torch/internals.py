@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import random
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,16 +64,39 @@ def become_worker(worker_id: int, count: int, base_seed: int, dataset: Any) -> N
     )
 
 
-def collate_with(samples: Sequence[Any], stack: Callable[[Sequence[Any]], Any]) -> Any:
-    """`default_collate`, which tries `stack` on tensors first. That gives None to decline."""
+Stack = Callable[[Sequence[Any]], Any]  # it gives None to decline
+
+
+def _rule_that_tries(stack: Stack) -> Callable[..., Any]:
+    stock = default_collate_fn_map[torch.Tensor]
 
     def rule(tensors: Sequence[Any], **rules: Any) -> Any:
         stacked = stack(tensors)
-        return (
-            default_collate_fn_map[torch.Tensor](tensors, **rules) if stacked is None else stacked
-        )
+        return stock(tensors, **rules) if stacked is None else stacked
 
-    return collate(samples, collate_fn_map={**default_collate_fn_map, torch.Tensor: rule})
+    return rule
+
+
+def collate_with(samples: Sequence[Any], stack: Stack) -> Any:
+    """`default_collate`, which tries `stack` on tensors first."""
+    rules = {**default_collate_fn_map, torch.Tensor: _rule_that_tries(stack)}
+    return collate(samples, collate_fn_map=rules)
+
+
+@contextlib.contextmanager
+def stacking_with(stack: Stack) -> Iterator[None]:
+    """For a worker process, whose `collate_fn` may call `default_collate` itself."""
+    stock, owner = default_collate_fn_map[torch.Tensor], (os.getpid(), threading.get_ident())
+
+    def if_owner(tensors: Sequence[Any]) -> Any:
+        return stack(tensors) if (os.getpid(), threading.get_ident()) == owner else None
+
+    if stock.__module__ == collate.__module__:  # a rule of the user's is kept
+        default_collate_fn_map[torch.Tensor] = _rule_that_tries(if_owner)
+    try:
+        yield
+    finally:
+        default_collate_fn_map[torch.Tensor] = stock
 
 
 def collate_rules_are_stock() -> bool:

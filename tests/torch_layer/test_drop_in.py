@@ -26,6 +26,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will")
 Point = collections.namedtuple("Point", "x y")
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 class Calls:
     def __init__(self, function, length=12):
         self.function, self.length = function, length
@@ -64,6 +68,7 @@ def after(loader, count):
         lambda n: torch.rand(64, 64, 3).permute(2, 0, 1),
         lambda n: np.random.rand(64, 64, 3).transpose(2, 0, 1),
         lambda n: torch.rand(3).bfloat16(),
+        lambda n: torch.rand(99, 99).as_subclass(Tagged),
         lambda n: torch.ones(2, dtype=torch.float64 if n % 2 else torch.float32),
         lambda n: Point([torch.rand(2), np.float32(n)], {"name": str(n), "flag": n > 3}),
         lambda n: (np.array(n), 0.5, torch.zeros(0)),
@@ -71,6 +76,8 @@ def after(loader, count):
 )
 def test_types_and_layouts_are_torchs(sample, workers):
     assert_as_torch(Calls(sample), 4, num_workers=workers, epochs=1)
+    own = {"collate_fn": subjects.noisy_collate}
+    assert_as_torch(Calls(sample), 4, num_workers=workers, epochs=1, **own)
     assert_as_torch(Calls(sample), None, num_workers=workers, epochs=1)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import pickle
 
 from support import installed, optional, run_script
 
@@ -53,6 +54,16 @@ def test_a_worker_is_seeded_by_three_calls():
     expected = {"random.seed(seed)", "torch.manual_seed(seed)", "np.random.seed(np_seed)"}
     assert seeding - for_data_pipes == expected
     assert "_generate_state(base_seed, worker_id)" in texts
+
+
+def test_a_tensor_with_attributes_is_pickled_around_a_plain_one():
+    torch, wire = optional("torch"), optional("dataworkers.executors.wire")
+    tensor = torch.rand(2**16).bfloat16()
+    tensor.unit = "m"
+    pickled, buffers = wire.dumps(tensor)
+    assert [len(buffer) for buffer in buffers] == [2**17]
+    copy = pickle.loads(pickled, buffers=buffers)
+    assert (copy.unit, copy.dtype, copy.tolist()) == ("m", tensor.dtype, tensor.tolist())
 
 
 def test_collate_hands_every_nested_tensor_to_our_rule():

@@ -60,13 +60,14 @@ class Recipe:
     def __init__(self, loader: Any, base_seed: int) -> None:
         self.dataset = loader.dataset
         self.count: int = loader.num_workers
-        self.maker = BatchMaker(loader, keeps_layout=not self.count)
+        on_threads = self.count > 0 and loader.backend == "thread"
+        in_processes = self.count > 0 and not on_threads
+        self.maker = BatchMaker(loader, keeps_layout=not self.count, owns_process=in_processes)
         self.batch_size: int = loader.batch_size or 1
         self.drop_last: bool = loader.drop_last
         self.snapshot_every: int | None = loader.snapshot_every_n_steps
         self._init_fn = loader.worker_init_fn
         self._base_seed = base_seed
-        on_threads = self.count and loader.backend == "thread"
         self._threads = workers.ThreadStart(self.count, self._init_fn) if on_threads else None
 
     def parts(self) -> dict[str, object]:
