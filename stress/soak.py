@@ -51,7 +51,7 @@ class Data:
         self.edges = np.cumsum([0, *sizes]) if chunked else np.arange(items * self.scale + 1)
         troubled = kind != "arrays" and rng.random() < 0.3
         self.bad = set(rng.sample(range(items), min(items, 3))) if troubled else set()
-        self.kills = backend == "process" and kind != "fetcher" and rng.random() < 0.5
+        self.kills = backend in ("process", "fork") and kind != "fetcher" and rng.random() < 0.5
         self.slow = rng.random() < 0.3
         self.calls: collections.Counter[int] = collections.Counter()
         self.workers = 1
@@ -110,7 +110,7 @@ class Interrupter:
         finalising = any(
             name.endswith(("__del__", "returned", "remove", "__call__")) for name in names
         )
-        if self.armed and "Feed.read" in names and not finalising:
+        if self.armed and "Controller.read" in names and not finalising:
             self.armed, self.while_asleep = False, names[0] == "sleep"
             raise KeyboardInterrupt
 
@@ -119,9 +119,8 @@ class Lifecycle:
     def __init__(self, rng: random.Random, interrupter: Interrupter, ray: bool) -> None:
         self.rng, self.interrupter = rng, interrupter
         kind = rng.choice(["arrays", "indexed", "chunks", "stream", "fetcher"])
-        self.backend = (
-            "thread" if rng.random() > 0.003 else rng.choice(["process", "ray"][: 1 + ray])
-        )
+        others = ["process", "fork", *["ray"] * ray]
+        self.backend = "thread" if rng.random() > 0.005 else rng.choice(others)
         self.data = data = Data(rng, kind, self.backend)
         self.size = rng.randint(1, 9) * data.scale
         self.fatal = bool(data.bad) and rng.random() < 0.3
@@ -286,6 +285,7 @@ def main() -> None:
             if len(readings) == 5:
                 break
     print(", ".join(f"{count:,} {name}" for name, count in totals.items()))
+    assert arguments.only is not None or totals["interrupts"], "Ctrl-C never struck a read"
     first, last = readings[0], readings[-1]
     assert last["threads"] == last["shared mappings"] == 0
     assert last["descriptors"] <= first["descriptors"] + 20 * arguments.ray  # Ray keeps connections

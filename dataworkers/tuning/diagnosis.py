@@ -32,5 +32,5 @@ def diagnose(span: Span, options: Options, cores: int, advice: str) -> tuple[Bot
     if workers < cores and not options.tuned:
         remedy = f"Raise workers from {workers}, as there are {cores} cores"
     else:
-        remedy = "Do less for each row: vectorise it over the batch, cache it, or use larger batches"
+        remedy = "Do less for each row: vectorise it, cache it, or use larger batches"
     return "cpu", f"The workers are computing, on {cores_used:.1f} cores. {remedy}.{advice}"
