@@ -202,6 +202,8 @@ class Controller:
     def is_in_user_code(self, since: float) -> bool:
         """Whether another thread of this process is in a task that it began after `since`."""
         on_threads = self.options.backend == "thread" or not self.options.workers
+        if on_threads and self.options.workers and self._scheduler.has_starting(since):
+            return True
         return self._scheduler.has_running(since, FINISH if on_threads else READ)
 
     # Changing

@@ -93,7 +93,8 @@ def quiet() -> Iterator[None]:
                 holds.callback(loader.hold, False)
         while any(each.is_in_user_code(time.perf_counter() - _QUIET_SECONDS) for each in loaders):
             time.sleep(0.001)
-        yield
+        with ctrl_c_deferred():  # a fork's hooks would swallow it, and could keep their locks
+            yield
 
 
 def _stop_at_exit() -> None:

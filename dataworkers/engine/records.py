@@ -38,7 +38,7 @@ class WorkerState:
     idle: bool = False
     buffer: EpochBuffer | None = None
     assignment: Assignment | None = None
-    began: float = 0.0  # when it got its assignment
+    began: float = 0.0  # when it started, or got its latest assignment
     delay: float | None = None  # the longest to sleep, when there was none
     to_close: deque[Callable[[], None]] = field(default_factory=deque)  # readers, on its thread
 

@@ -216,6 +216,7 @@ class Scheduler:
         with self._lock:
             self._workers[worker] = None
             self._starting.add(worker)
+            worker.began = time.perf_counter()
             if is_reading_thread:
                 self._reading_worker = worker
 
@@ -369,6 +370,12 @@ class Scheduler:
                 for worker in self._workers
                 if worker.assignment is not None and worker.scope is not current.scope
             )
+
+    def has_starting(self, since: float) -> bool:
+        """Whether another thread is entering its worker_context, and began after `since`."""
+        with self._lock:
+            others = [worker for worker in self._starting if worker.scope is not current.scope]
+            return any(worker.began > since for worker in others)
 
     def wake(self) -> None:
         with self._lock:

@@ -61,7 +61,7 @@ class PublicScope(Scope):
 
 
 def main(connection: int, stacks: int, numbers: int, arena: int, *setup: int) -> None:
-    """Of a new interpreter."""
+    """Where a worker that is a new interpreter begins."""
     if sys.platform == "linux":  # elsewhere it ends when it next uses the socket
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
     ends = Ends(socket.socket(fileno=connection), socket.socket(fileno=stacks), numbers, arena)

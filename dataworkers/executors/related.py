@@ -12,6 +12,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -124,7 +125,7 @@ class RelatedLink(ProcessLink):
     def _start(self, ends: Ends, setup: Setup) -> Process:
         code, self._code = self._code, None  # an idle worker must hold no user object
         forks = self._context.get_start_method() == "fork"
-        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        lifeline, self._lifeline = socket.socketpair()
         near_ends.add(self._lifeline)
         ends = ends._replace(board=_Descriptor(ends.board), arena=_Descriptor(ends.arena))
         arguments = (ends, lifeline, setup, code, forks)
@@ -139,6 +140,9 @@ class RelatedLink(ProcessLink):
         failure: Failure | None = super().exit()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
+            # `kill` spares the group of a worker that was reaped earlier, whose id may be reused.
+            with contextlib.suppress(OSError, AttributeError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         return failure
 
     def close(self) -> None:
@@ -216,8 +220,8 @@ def _detach_from_parent(lifeline: Any) -> None:
     if sys.platform == "linux":  # elsewhere it ends when it next uses the socket
         import fcntl
 
-        # The system kills this group when the pipe's other end closes. Its signal for a parent's
-        # death would not do, as that comes when the thread that forked ends.
+        # The system kills this group when the lifeline's other end closes. Its signal for a
+        # parent's death would not do, as that comes when the thread that forked ends.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, _SET_SIGNAL, int(signal.SIGKILL))
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

@@ -21,6 +21,29 @@ from dataworkers.torch.data.team import WorkerTeam
 from dataworkers.torch.data.worker import Handover, Reply, Request
 
 
+def _replay(loader: Any, standing: Standing, sampling: Sampling) -> dict[int, Any]:
+    """Bring the sampler to its mark, and give the keys of the requests that it passes."""
+    assert standing.sampler is not None
+    with generators.preserved(generators.GLOBALS | own_generators(loader)):
+        if loader.num_workers and standing.in_pass:
+            iter(index_sampler(loader))
+        batches = enumerate(sampling.replay(standing.sampler, standing.checked))
+        return {number: batch[0] for number, batch in batches if number in standing.pending}
+
+
+def restore_between_passes(loader: Any, standing: Standing) -> None:
+    """The objects in this process are put back at once, so that a later `set_epoch` holds."""
+    if standing.sampler is not None:
+        _replay(loader, standing, Sampling(loader))
+    if not loader.num_workers and standing.workers:
+        team = WorkerTeam(loader, standing.seed or 0, 0, {})
+        team.handovers = {0: Handover(standing.workers[0], True, standing.checked)}
+        team.start()
+        team.send(Request(standing.epoch, 0, None, fetches=False))
+        team.receive()
+        team.stop()
+
+
 class Pass:
     """It holds no reference to its loader, so that dropping that ends persistent workers."""
 
@@ -29,12 +52,12 @@ class Pass:
         loader: Any,
         standing: Standing,
         team: WorkerTeam | None,
-        is_loaded: bool,
         warned: dict[str, object],
     ) -> None:
         """Begin the epoch of `standing`, or go on with it, on the workers of `team` or new ones."""
         self.standing = standing
         self.ended = False
+        self.is_broken = False  # by Ctrl-C, so that only another pass can go on from `standing`
         self.drew_from: set[str] = set()  # the global generators that decide the order
         self._count: int = loader.num_workers
         self._window: int = self._count * (loader.prefetch_factor or 0)
@@ -44,28 +67,36 @@ class Pass:
         self._reply: Reply | None = None  # received, and not yet delivered
         self._next_number: dict[int, int] = {}  # for each worker of an iterable dataset
         self._to_skip = 0
+        self._waits_after: int | None = None  # so many replies, while it waits for a worker
         self._is_resumed = standing.in_pass
         if self._is_resumed:
             self._replay_sampler(loader)
         else:
-            self._begin_sampler(loader, is_loaded)
+            self._begin_sampler(loader)
         assert standing.seed is not None and standing.base_seed is not None
         self.team = team or WorkerTeam(loader, standing.seed, standing.base_seed, warned)
         if team is None:
-            self.team.handovers = {
-                worker_id: Handover(mark, is_loaded or self._count > 0, standing.checked)
-                for worker_id, mark in standing.workers.items()
-            }
-            self.team.start()
+            self._start_team(loader)
         standing.draws = {}
 
     # Beginning
 
-    def _begin_sampler(self, loader: Any, is_loaded: bool) -> None:
+    def _start_team(self, loader: Any) -> None:
+        standing = self.standing
+        self.team.handovers = {
+            worker_id: Handover(mark, self._is_resumed or self._count > 0, standing.checked)
+            for worker_id, mark in standing.workers.items()
+        }
+        # The dataset may hold these too, so a resumed worker must begin with the same states.
+        own = own_generators(loader) if self._count else {}
+        standing.inherited = standing.inherited or generators.read(own)
+        with generators.preserved(own):
+            generators.write(own, standing.inherited)
+            self.team.start()
+
+    def _begin_sampler(self, loader: Any) -> None:
         standing, sampling = self.standing, self._sampling
-        if sampling is not None and standing.sampler is not None:
-            if is_loaded:
-                self._replay(loader, sampling)
+        if sampling is not None:
             sampling.mark = standing.sampler
         seeds_workers = standing.base_seed is None or not self._persistent
         before = generators.read(generators.GLOBALS)
@@ -82,23 +113,14 @@ class Pass:
     def _note_draws_since(self, before: generators.Draws) -> None:
         self.drew_from.update(generators.changed(before, generators.read(generators.GLOBALS)))
 
-    def _replay(self, loader: Any, sampling: Sampling) -> dict[int, Any]:
-        """Bring the sampler to its mark, and give the keys of the requests that it passes."""
-        standing = self.standing
-        assert standing.sampler is not None
-        with generators.preserved(generators.GLOBALS | own_generators(loader)):
-            if self._count and standing.in_pass:
-                iter(index_sampler(loader))
-            batches = enumerate(sampling.replay(standing.sampler, standing.checked))
-            return {number: batch[0] for number, batch in batches if number in standing.pending}
-
     def _replay_sampler(self, loader: Any) -> None:
         standing, sampling = self.standing, self._sampling
         if sampling is None or standing.sampler is None:
             return
-        replayed = self._replay(loader, sampling)
+        replayed = _replay(loader, standing, sampling)
+        has_keys = standing.sampler.snapshot.in_pass
         standing.sampler = sampling.mark
-        if not sampling.holds_place:
+        if not has_keys:
             pending = standing.pending
             standing.pending = {n: (pending[n][0], keys) for n, keys in replayed.items()}
 
@@ -127,9 +149,8 @@ class Pass:
 
     def open_dataset(self) -> None:
         """With no workers, torch calls an iterable dataset's `__iter__` within its own."""
-        begins = self._sampling is None and not self._is_resumed
-        if not self._count and (begins or (self._sampling and self.team.handovers)):
-            self.team.send(Request(self.standing.epoch, 0, None, begins=begins, fetches=False))
+        if not self._count and self._sampling is None and not self._is_resumed:
+            self.team.send(Request(self.standing.epoch, 0, None, begins=True, fetches=False))
             self._note_mark(0, self.team.receive())
 
     # Requests
@@ -149,7 +170,7 @@ class Pass:
 
     def _send(self, number: int, worker_id: int, keys: Any, indices: list[int] | None) -> None:
         self._next_number[worker_id] = number + max(self._count, 1)
-        request = Request(self.standing.epoch, number, keys, indices, 0, worker_id)
+        request = Request(self.standing.epoch, number, keys, indices, worker_id=worker_id)
         request.begins = number < self._count
         self.team.send(request)
         self.standing.pending[number] = (worker_id, keys)
@@ -159,8 +180,15 @@ class Pass:
     def _receive(self) -> Reply:
         """It is kept until it is settled, so that an error in between does not lose it."""
         if self._reply is None:
+            self._waits_after = self.team.replies_taken if self._count else None
             self._reply = self.team.receive()
+            self._waits_after = None
         return self._reply
+
+    def note_interruption(self, before: Standing) -> None:
+        """Ctrl-C has ended a `next`. Unless that was only waiting, its step may be half done."""
+        if self._waits_after != self.team.replies_taken:
+            self.standing, self.is_broken, self.ended = before, True, False
 
     def _note_mark(self, worker_id: int, reply: Reply) -> None:
         if reply.mark is not None:

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
+from dataworkers.assembly.kinds import attributes
 from dataworkers.core.state_format import Json, decode, encode
 from dataworkers.hazards.reach import within_reach
 
@@ -25,13 +27,32 @@ _LONGEST_PIPELINE = 32  # of transforms, any of which may have a generator
 
 def held_by(roots: dict[str, Any]) -> Generators:
     """Those within reach of these objects, by the path to each."""
-    shared = {id(generator) for generator in (*_BEHIND_GLOBALS, torch.default_generator)}
-    return {
-        path: value
-        for path, value in within_reach(roots, _LONGEST_PIPELINE)
-        if issubclass(type(value), _KINDS) and type(value) is not random.SystemRandom
-        if id(value) not in shared
-    }
+    known = {id(generator) for generator in (*_BEHIND_GLOBALS, torch.default_generator)}
+    found: Generators = {}
+    without: set[type] = set()  # a class is searched only until one of it has nothing new
+    for part in (roots, *({path: own} for path, own in _wrapped_datasets(roots))):
+        kinds, count = set(map(type, part.values())), len(found)
+        for path, value in () if kinds <= without else within_reach(part, _LONGEST_PIPELINE):
+            is_kind = issubclass(type(value), _KINDS) and type(value) is not random.SystemRandom
+            if is_kind and id(value) not in known:
+                known.add(id(value))
+                found[path] = value
+        if len(found) == count and part is not roots:
+            without |= kinds
+    return found
+
+
+def _wrapped_datasets(roots: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Those within a Subset, a ConcatDataset and the like, however many and however deep."""
+    parts, seen = list(roots.items()), set()
+    for path, value in parts:
+        if isinstance(value, Dataset) and id(value) not in seen:
+            seen.add(id(value))
+            own = attributes(value)
+            parts += [(f"{path}.dataset", own["dataset"])] if "dataset" in own else []
+            if type(members := own.get("datasets", ())) in (list, tuple):
+                parts += [(f"{path}.datasets[{n}]", part) for n, part in enumerate(members)]
+    return parts[len(roots) :][::-1]  # the last first, as the search from the roots misses those
 
 
 def read(generators: Generators) -> Draws:

@@ -16,7 +16,7 @@ from dataworkers.stats import Stats
 from dataworkers.torch import lightning
 from dataworkers.torch.base import BaseDataLoader, samplers_of
 from dataworkers.torch.data import generators, position
-from dataworkers.torch.data.epoch import Pass
+from dataworkers.torch.data.epoch import Pass, restore_between_passes
 from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END
 from dataworkers.torch.data.position import Standing, keeps_workers
@@ -91,7 +91,7 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
         log, under_lightning = self._passes, lightning.is_caller()
         if not under_lightning:  # whose limits on batches leave passes unfinished
             log.warn_if_resume_was_left()
-        iterator = BatchIterator(self, keeps_previous=under_lightning)
+        iterator = BatchIterator(self)
         # Lightning calls set_epoch only after it has made the first iterator, and drops some.
         waits = under_lightning and any(hasattr(each, "set_epoch") for each in samplers_of(self))
         if not (log.loaded and log.standing.in_pass):
@@ -103,20 +103,24 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
         log, earlier = self._passes, self._iterator
         standing, team = log.standing, None
         if not log.loaded:
-            if earlier is not None and earlier.team.is_usable:
+            if earlier is not None and earlier.team.is_usable and not earlier.is_broken:
                 earlier.abandon()
                 team = earlier.team
             was_used = standing.delivered > 0 or log.has_ended
             standing = standing.following(team is not None or not self.num_workers)
             standing.epoch = log.standing.epoch + was_used
+        return self._pass_from(standing, team)
+
+    def _pass_from(self, standing: Standing, team: WorkerTeam | None) -> Pass:
+        log = self._passes
         log.tally = None  # which frees the batches that an abandoned pass had fetched
-        begun = Pass(self, standing.copy(), team, log.loaded, log.warned)
+        begun = Pass(self, standing.copy(), team, log.warned)
         log.begin(begun)
         self._iterator = begun if self.persistent_workers else None
         return begun
 
     def stats(self) -> Stats:
-        """Of the latest epoch, or with `persistent_workers` of all."""
+        """The figures of the latest epoch, or with `persistent_workers` of all epochs."""
         return (self._passes.tally or WorkerTeam(self, 0, 0, {}).tally).stats()
 
     def state_dict(self) -> dict[str, Any]:
@@ -158,6 +162,8 @@ def standing_of(loader: DataLoader[Any]) -> Standing:
     """A copy of where a resumed run would start."""
     log = loader._passes
     standing, has_ended = (log.standing, False) if log.loaded else log.most_likely_loop()
+    if log.is_in_step and log.previous is not None:  # a signal's handler is saving
+        standing, has_ended = log.previous, False
     standing = standing.following(keeps_workers(loader)) if has_ended else standing.copy()
     # With no workers, the dataset may draw from any of them.
     names = {*(log.drew_from if loader.num_workers else generators.GLOBALS)}
@@ -169,13 +175,15 @@ def standing_of(loader: DataLoader[Any]) -> Standing:
 
 
 def resume(loader: DataLoader[Any], standing: Standing) -> None:
+    if not standing.in_pass:
+        restore_between_passes(loader, standing)
     generators.write(generators.GLOBALS | own_generators(loader), standing.draws)
     drew_from = standing.draws.keys() & generators.GLOBALS
     loader._passes, loader._iterator = PassLog(standing, True, drew_from=drew_from), None
 
 
 def skip_batches(loader: DataLoader[Any], count: int) -> None:
-    """Of the next pass. A map-style dataset is not asked for them."""
+    """Have the next pass leave out its first batches. A map-style dataset fetches none."""
     loader._passes.skip = count
 
 
@@ -199,8 +207,9 @@ class PassLog:
     standing: Standing = field(default_factory=Standing)  # of the pass that was last advanced
     loaded: bool = False  # whether that is from a state, which no pass has taken up yet
     has_ended: bool = False
-    resumed: Standing | None = None  # of the pass that did, until it ends
-    previous: Standing | None = None  # from before the latest batch, if that was kept
+    resumed: Standing | None = None  # of the pass that took up a state, until it ends
+    previous: Standing | None = None  # from before the latest `next`
+    is_in_step: bool = False  # whether that `next` is still running
     skip: int = 0  # the batches that the next pass leaves out
     drew_from: set[str] = field(default_factory=set)
     generators: Generators | None = None  # the loader's and its sampler's own
@@ -216,6 +225,7 @@ class PassLog:
     def note(self, advanced: Pass) -> None:
         self.standing, self.has_ended = advanced.standing, advanced.ended
         self.drew_from |= advanced.drew_from
+        self.is_in_step = False
         if advanced.ended and advanced.standing is self.resumed:
             self.resumed = None
 
@@ -248,9 +258,8 @@ class PassLog:
 
 
 class BatchIterator:
-    def __init__(self, loader: DataLoader[Any], keeps_previous: bool) -> None:
+    def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
-        self._keeps_previous = keeps_previous
         self._log = loader._passes  # a state that is loaded later has another
         self._pass: Pass | None = None  # for a loaded epoch, only from the first `next`
         self._has_prefetched = self._has_ended = False
@@ -287,12 +296,19 @@ class BatchIterator:
                 "shares that of a later one; use a second loader for a second loop",
                 stacklevel=2,
             )
-        if self._keeps_previous:
-            self._log.previous = current.standing.copy()
+        if current.is_broken or current.team.is_inherited:
+            current = self._pass = self._loader._pass_from(current.standing, None)
+            current.prefetch()
+        log, before = self._log, current.standing.copy()
         try:
+            log.previous, log.is_in_step = before, True
             batch = current.next()
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                current.note_interruption(before)
+            raise
         finally:
-            self._log.note(current)
+            log.note(current)
         if batch is END:
             self._has_ended = True
             raise StopIteration

@@ -7,13 +7,12 @@ there is a snapshot at each read. If not, there is one at the start of each pass
 from __future__ import annotations
 
 import abc
-import contextlib
 import logging
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from dataworkers.errors import StateError, WorkerError
+from dataworkers.errors import StateError
 from dataworkers.sources.iteration import has_state
 from dataworkers.torch.data import generators, streams
 from dataworkers.torch.data.generators import Draws, Generators
@@ -35,9 +34,15 @@ class Mark(NamedTuple):
     snapshot: Snapshot
     reads: tuple[int, ...] = ()  # since the snapshot, in each pass
     digest: int = 0  # of what the last of those passes gave since then
+    # The same point as a replay of the whole pass. It is kept until a second snapshot has shown
+    # that the own state holds a place, as one change may only have been a count of passes.
+    fallback: Mark | None = None
 
-    def after_read(self, digest: int) -> Mark:
-        return Mark(self.snapshot, (*self.reads[:-1], self.reads[-1] + 1), digest)
+    def after_read(self, digest: Callable[[int], int]) -> Mark:
+        """`digest` extends the one that it is given by what was read."""
+        reads = (*self.reads[:-1], self.reads[-1] + 1)
+        fallback = self.fallback and self.fallback.after_read(digest)
+        return Mark(self.snapshot, reads, digest(self.digest), fallback)
 
 
 class Snapshotter:
@@ -101,7 +106,7 @@ class Snapshotter:
 class Passes(abc.ABC):
     """Reads an iterable a batch at a time, pass after pass, and keeps its `mark`."""
 
-    differs: str  # what to say if a replay does
+    differs: str  # the error for a replay that gives other batches
 
     def __init__(
         self, iterable: Iterable[Any], snapshotter: Snapshotter, every: int | None
@@ -114,7 +119,7 @@ class Passes(abc.ABC):
         self._iterator: Iterator[Any] | None = None  # None once it has ended
         self._latest_own: bytes | None = None
         self._after_iter: Draws | None = None  # until the first read of a pass
-        self._reading = self._loaded = False
+        self._loaded = False
 
     @abc.abstractmethod
     def take(self, iterator: Iterator[Any]) -> tuple[Any, bool]:
@@ -137,7 +142,7 @@ class Passes(abc.ABC):
         else:
             self.mark = Mark(snapshotter.take(), (0,))
             self._latest_own = self.mark.snapshot.own
-        self._iterator, self._reading = iter(self._iterable), False
+        self._iterator = iter(self._iterable)
         self._after_iter = snapshotter.draws()
 
     def read(self) -> Any:
@@ -145,31 +150,32 @@ class Passes(abc.ABC):
         iterator, mark, snapshotter = self._iterator, self.mark, self.snapshotter
         if iterator is None or mark is None:
             return END
-        if self._reading:
-            raise WorkerError("Ctrl-C interrupted the dataset's iterator; begin another loop")
         if (is_first := self._after_iter is not None) and not mark.snapshot.in_pass:
             moved = generators.changed(self._after_iter or {}, snapshotter.draws())
             mark = mark._replace(snapshot=mark.snapshot._replace(at_first_read=moved))
-        self._after_iter, self._reading = None, True
+        self._after_iter = None
         try:
             batch, ended = self._take(iterator)
         except Exception:
-            self.mark, self._reading = mark.after_read(mark.digest), False
+            self.mark = mark.after_read(lambda same: same)
             raise
-        mark = mark.after_read(mark.digest if batch is END else self.digest(batch, mark.digest))
-        self.mark, self._reading = mark, False
+        mark = mark.after_read(lambda old: old if batch is END else self.digest(batch, old))
         if ended:
-            self._iterator = None
-        elif self._is_due(mark, iterator, is_first):
-            snapshot = snapshotter.take(iterator)
-            if snapshot.own is not None and snapshot.own != self._latest_own:  # or it has no place
-                self.mark, self._latest_own = Mark(snapshot, (0,)), snapshot.own
+            self._iterator, mark = None, mark._replace(fallback=None)
+        elif self._every and (is_first or (mark.fallback or mark).reads[-1] % self._every == 0):
+            mark = self._with_new_snapshot(mark, iterator)
+        self.mark = mark
         return batch
 
-    def _is_due(self, mark: Mark, iterator: Iterator[Any], is_first: bool) -> bool:
-        if not self._every or not (self.snapshotter.stateful or has_state(iterator)):
-            return False
-        return is_first or mark.reads[-1] % self._every == 0
+    def _with_new_snapshot(self, mark: Mark, iterator: Iterator[Any]) -> Mark:
+        """An own state that has not changed since the last read holds no place, and is not used."""
+        if not self.snapshotter.stateful and not has_state(iterator):
+            return mark
+        snapshot = self.snapshotter.take(iterator)
+        if snapshot.own is None or snapshot.own == self._latest_own:
+            return mark.fallback or mark
+        self._latest_own = snapshot.own
+        return Mark(snapshot, (0,), fallback=None if mark.snapshot.in_pass else mark)
 
     def finish(self) -> None:
         """The pass is over, so a resume need not replay it."""
@@ -180,7 +186,7 @@ class Passes(abc.ABC):
     def replay(self, mark: Mark, checked: bool = True) -> Iterator[Any]:
         """Go to `mark`, and on the way give the batches since its snapshot."""
         snapshotter, snapshot, digest = self.snapshotter, mark.snapshot, 0
-        iterator_states = snapshotter.load_own(snapshot)
+        iterator_states, error = snapshotter.load_own(snapshot), None
         snapshotter.load_draws(snapshot.draws)
         self._loaded = snapshot.own is not None
         for number, reads in enumerate(mark.reads):
@@ -188,26 +194,45 @@ class Passes(abc.ABC):
                 self._leave_loaded_state()
             self._iterator = iterator = iter(self._iterable)
             digest = 0
-            if not number and snapshot.in_pass:
-                for state in iterator_states:
-                    iterator.load_state_dict(state)  # type: ignore[attr-defined]
-                snapshotter.load_draws(snapshot.draws)
-            elif not number:
-                snapshotter.load_draws(snapshot.at_first_read or {})
+            if not number:
+                self._prepare_first_read(snapshot, iterator, iterator_states)
             for _ in range(reads):
-                batch = END
-                with contextlib.suppress(Exception):  # it was raised to the run that was saved
+                try:
                     batch, ended = (END, True) if self._iterator is None else self._take(iterator)
-                    self._iterator = None if ended else iterator
+                except Exception as caught:
+                    if not checked:
+                        raise
+                    error = error or caught  # if the digests agree, the saved run had it too
+                    continue
+                self._iterator = None if ended else iterator
                 if batch is not END:
                     digest = self.digest(batch, digest)
                     yield batch
         if checked and digest != mark.digest:
-            raise StateError(self.differs)
-        self.mark, self._latest_own = mark._replace(digest=digest), snapshot.own
-        self._after_iter = (
-            snapshotter.draws() if mark.reads == (0,) and not snapshot.in_pass else None
-        )
+            raise StateError(f"the replay raised {error!r}" if error else self.differs) from error
+        self._arrive_at(mark._replace(digest=digest))
+
+    def _prepare_first_read(self, snapshot: Snapshot, iterator: Any, states: list[Any]) -> None:
+        if snapshot.in_pass:
+            for state in states:
+                iterator.load_state_dict(state)
+            self.snapshotter.load_draws(snapshot.draws)  # again, as `iter` may have drawn
+        else:
+            self.snapshotter.load_draws(snapshot.at_first_read or {})
+
+    def _arrive_at(self, mark: Mark) -> None:
+        """Know what the saved run knew there."""
+        self.mark, self._latest_own, self._after_iter = mark, mark.snapshot.own, None
+        if mark.snapshot.in_pass:
+            return
+        if self._iterator is None:
+            self._leave_loaded_state()
+        elif mark.reads == (0,):
+            self._after_iter = self.snapshotter.draws()
+        elif self._every and mark.reads == (1,):
+            self.mark = self._with_new_snapshot(mark, self._iterator)
+        else:
+            self._latest_own = self.snapshotter.take(self._iterator).own
 
     def _take(self, iterator: Iterator[Any]) -> tuple[Any, bool]:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import warnings
 from collections.abc import Mapping, Sized
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -19,11 +19,11 @@ from dataworkers.torch.data.generators import Draws
 from dataworkers.torch.data.marks import Mark, Snapshot
 from dataworkers.torch.data.source import RequestSource
 
-_FIELDS = ("epoch", "seed", "base_seed", "in_pass", "delivered", "drawn", "draws")
+_FIELDS = ("epoch", "seed", "base_seed", "in_pass", "delivered", "drawn", "inherited", "draws")
 _OTHER_DRAWS = "so the rest of the epoch has the right samples, but other random draws in workers"
 
 
-@dataclass(slots=True)
+@dataclass
 class Standing:
     epoch: int = 0
     seed: int | None = None  # the first base seed that was drawn; it keys dw.rng()
@@ -35,12 +35,15 @@ class Standing:
     pending: dict[int, tuple[int, Any]] = field(default_factory=dict)
     sampler: Mark | None = None
     workers: dict[int, Mark] = field(default_factory=dict)  # as of their last delivered batches
+    inherited: Draws = field(default_factory=dict)  # the loader's own generators, at the fork
     # The rest is set only in a state.
     draws: Draws = field(default_factory=dict)  # of the consumer's process
-    checked: bool = True  # whether replays can be
+    checked: bool = True  # false if its digests are another rank's
 
     def copy(self) -> Standing:
-        return replace(self, pending=dict(self.pending), workers=dict(self.workers))
+        twin = Standing.__new__(Standing)  # `replace` would take a tenth of a small batch's time
+        twin.__dict__.update(self.__dict__, pending=dict(self.pending), workers=dict(self.workers))
+        return twin
 
     def following(self, keeps_workers: bool) -> Standing:
         """The start of the next epoch."""
@@ -50,6 +53,7 @@ class Standing:
             following.sampler = mark
         if keeps_workers:
             following.base_seed, following.workers = self.base_seed, dict(self.workers)
+            following.inherited = self.inherited
         return following
 
 
@@ -80,7 +84,11 @@ def save(standing: Standing, loader: Any) -> dict[str, Any]:
             objects.append(value)
             return {"object": len(objects) - 1}
 
+    def surest(mark: Mark) -> Mark:
+        return mark.fallback if mark.fallback and standing.in_pass else mark
+
     def stored_mark(mark: Mark) -> Json:
+        mark = surest(mark)
         snapshot = mark.snapshot
         if snapshot.trouble is not None and not mark.reads:
             raise StateError(
@@ -96,7 +104,7 @@ def save(standing: Standing, loader: Any) -> dict[str, Any]:
             "digest": mark.digest,
         }
 
-    sampler = standing.sampler
+    sampler = standing.sampler and surest(standing.sampler)
     has_keys = sampler is not None and sampler.snapshot.in_pass  # or else a replay gives them
     state = state_format.sealed(
         {
@@ -197,6 +205,7 @@ def _fit_to_rank(standing: Standing, state: Mapping[str, Any], loader: Any) -> N
         has_place = snapshot.in_pass  # the keys that go with it are the other rank's
         sampler = Mark(Snapshot({}) if has_place else snapshot, (standing.drawn,))
     standing.sampler, standing.checked, standing.draws = sampler, False, {}
+    standing.inherited = {}
     if state["iterable"]:
         replayed = {n: mark for n, mark in standing.workers.items() if mark.reads}
         standing.workers = {n: Mark(Snapshot({}), mark.reads) for n, mark in replayed.items()}

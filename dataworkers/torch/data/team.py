@@ -82,7 +82,15 @@ class WorkerTeam:
 
     @property
     def is_usable(self) -> bool:
-        return not self._has_failed and self._process_id == os.getpid()
+        return not self._has_failed and not self.is_inherited
+
+    @property
+    def is_inherited(self) -> bool:
+        return self._process_id != os.getpid()
+
+    @property
+    def replies_taken(self) -> int:
+        return self._run.position.step
 
     def start(self) -> None:
         self._run = self._controller.begin_loop(self)

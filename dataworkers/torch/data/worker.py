@@ -27,7 +27,7 @@ class Handover(NamedTuple):
     """The mark that a new worker goes on from."""
 
     mark: Mark
-    restores: bool  # or else the dataset is there already, as it is in the caller's process
+    restores: bool  # false if the dataset already stands at the mark
     checked: bool = True
 
 
