@@ -99,6 +99,9 @@ def first_failure(file: str, right: str, wrong: str) -> str | None:
 
 def main() -> None:
     missed = 0
+    file, right, _ = next(iter(MUTANTS.values()))
+    if test := first_failure(file, right, right):
+        sys.exit(f"{test} fails without a mutant, so it would seem to catch them all")
     for name, mutant in MUTANTS.items():
         test = first_failure(*mutant)
         missed += test is None

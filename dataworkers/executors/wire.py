@@ -90,6 +90,11 @@ class RelatedPickler(Pickler):
             return _inherited_class, (id(value), value.__qualname__, _by_value(value))
         return super()._reduce_code(value)
 
+    def _reduce_array(self, array: Any) -> Any:
+        if type(array) is np.ndarray and not array.flags.writeable and array.dtype.isnative:
+            return array.copy("K").__reduce_ex__(5)  # it arrives writable, as from torch's workers
+        return super()._reduce_array(array)
+
 
 @functools.cache
 def _by_value(kind: type) -> bytes | None:

@@ -81,7 +81,7 @@ def test_frames_that_cannot_travel_are_named(pillow, tmp_path, caplog):
 @pytest.mark.parametrize("form", [*ANIMATED, "JPEG", "BMP", "PPM", "ICO", "JPEG2000", "TGA", "QOI"])
 @pytest.mark.parametrize("large", [False, True])
 def test_map_cannot_change_an_opened_image(pillow, tmp_path, monkeypatch, form, large):
-    monkeypatch.setattr(copies, "_LARGE_IMAGE_FILE", 1 if large else 2**27)
+    monkeypatch.setattr("dataworkers.assembly.images._LARGE_IMAGE_FILE", 1 if large else 2**27)
     path = save(pillow, tmp_path / "a", form, shade=80)
 
     def shrink(image):

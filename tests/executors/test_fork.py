@@ -67,7 +67,8 @@ def test_it_is_refused_where_there_is_no_fork(monkeypatch):
         forking(range(4))
 
 
-def test_a_fork_waits_for_another_loaders_threads_to_leave_their_locks():
+@pytest.mark.parametrize("where", ["map", "worker_context"])
+def test_a_fork_waits_for_another_loaders_threads_to_leave_their_locks(where):
     lock, inside = threading.Lock(), threading.Event()
 
     def locked(number):
@@ -81,7 +82,11 @@ def test_a_fork_waits_for_another_loaders_threads_to_leave_their_locks():
             return number
 
     has_forked = False
-    with dw.Loader(range(4), 2, map=locked_until_held, workers=1) as busy:
+    code = {
+        "map": locked_until_held,
+        "worker_context": lambda n: contextlib.nullcontext(locked_until_held(n)),
+    }
+    with dw.Loader(range(4), 2, workers=1, **{where: code[where]}) as busy:
         assert inside.wait(10)
         with forking(range(8), map=locked, timeout=5) as loader:
             has_forked = True

@@ -121,7 +121,7 @@ def test_the_released_dataloader_warns_once_too(tmp_path, caplog):
         (with_a_file(tmp_path)(), "open file"),
         (Items(4, lambda _: random.random()), "global generator"),
     ):
-        loader = DataLoader(source, 2, num_workers=2)
+        loader = DataLoader(source, 2, num_workers=2, backend="thread")
         list(loader), list(loader)
         assert caplog.text.count(words) == 1
 

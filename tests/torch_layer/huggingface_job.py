@@ -94,7 +94,7 @@ def with_trainer(dataset, workers, ours=True, resume=None):
         use_cpu=True,
         per_device_train_batch_size=SIZE,
         gradient_accumulation_steps=2,
-        max_steps=9 if dataset is Rows else 3,
+        max_steps=9,
         save_strategy="steps" if ours and not resume else "no",
         save_steps=1,
         dataloader_num_workers=workers,
@@ -117,7 +117,7 @@ def main():
         runs = results[f"{dataset.__name__}-{workers}"] = {}
         runs["torch"] = recorded(run, dataset, workers, ours=False)
         runs["whole"] = recorded(run, dataset, workers)
-        for step in (4,) if (run, dataset) == (with_trainer, Stream) else (6, 10):
+        for step in (6, 10):
             runs[str(step)] = recorded(run, dataset, workers, resume=step)
         if run is with_accelerate:
             runs["9"] = recorded(run, dataset, workers, resume=9, skips=True)

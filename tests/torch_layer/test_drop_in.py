@@ -6,6 +6,8 @@ import json
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -123,6 +125,23 @@ def test_a_stock_loader_within_the_dataset_splits_its_own(workers):
             )
 
     assert sorted(DataLoader(Outer(), None, num_workers=workers)) == list(range(9))
+
+
+def test_a_read_only_array_arrives_writable_as_from_torch():
+    (batch,) = DataLoader([0], num_workers=1, collate_fn=lambda _: np.frombuffer(bytes(8)))
+    assert batch.flags.writeable
+
+
+def test_an_iterator_that_a_worker_inherits_goes_on_there():
+    inner = iter(DataLoader(range(9), None))
+    next(inner)
+    assert list(DataLoader(Calls(lambda _: next(inner), 3), None, num_workers=1)) == [1, 2, 3]
+
+
+def test_a_program_that_a_worker_started_ends_with_it():
+    command = [sys.executable, "-c", "import signal; signal.pause()"]
+    (program,) = DataLoader(Calls(lambda _: subprocess.Popen(command).pid, 1), None, num_workers=1)
+    until(lambda: not is_running(program))
 
 
 def test_nothing_in_torch_is_patched():
@@ -314,15 +333,15 @@ def test_a_dataset_with_a_state_is_not_replayed(tmp_path):
                 (tmp_path / str(sample["index"])).touch()
                 yield sample["index"]
 
-    first, second = (DataLoader(Logged(20), 2, num_workers=2) for _ in range(2))
+    first, second = (DataLoader(Logged(40), 2, num_workers=2) for _ in range(2))
     batches = iter(first)
-    head, state = flat([next(batches)]), first.state_dict()
+    head, state = flat(next(batches) for _ in range(4)), first.state_dict()
     rest = flat(batches)
     for file in tmp_path.iterdir():
         file.unlink()
     second.load_state_dict(state)
     assert flat(second) == rest
-    assert {int(file.name) for file in tmp_path.iterdir()} == set(range(20)) - set(head)
+    assert {int(file.name) for file in tmp_path.iterdir()} == set(range(40)) - set(head)
 
 
 def test_an_unused_iterator_keeps_a_loaded_position_and_a_peek_is_reported():
@@ -348,6 +367,14 @@ def test_a_nested_pass_leaves_the_outer_loops_position(inner):
     assert flat(resumed) == flat(outer)
     with warnings.catch_warnings(action="error"):
         loader.state_dict()
+
+
+def test_an_iterator_from_before_a_load_warns():
+    loader = shuffled()
+    state, batches = after(loader, 1)
+    loader.load_state_dict(state)
+    with pytest.warns(UserWarning, match="before the state was loaded"):
+        next(batches)
 
 
 def test_two_loops_on_persistent_workers_share_a_pass_after_a_warning():

@@ -46,6 +46,14 @@ def test_a_sharded_hugging_face_stream(shuffled, persistent):
     assert_as_torch_and_resumable(make, 4, persistent_workers=persistent)
 
 
+def test_a_hugging_face_stream_whose_batched_map_draws():
+    def make():
+        stream = optional("datasets").Dataset.from_dict({"n": range(60)}).to_iterable_dataset(2)
+        return stream.map(lambda rows: {"n": np.random.permutation(rows["n"])}, batched=True)
+
+    assert_as_torch_and_resumable(make, 4)
+
+
 def test_webdataset(tmp_path):
     wds = optional("webdataset")
     numbers = itertools.count()

@@ -148,9 +148,13 @@ class Pass:
         self._note_draws_since(before)
 
     def open_dataset(self) -> None:
-        """With no workers, torch calls an iterable dataset's `__iter__` within its own."""
-        if not self._count and self._sampling is None and not self._is_resumed:
-            self.team.send(Request(self.standing.epoch, 0, None, begins=True, fetches=False))
+        """With no workers, torch calls an iterable dataset's `__iter__` within its own.
+
+        A map-style one is put back here, as a resumed pass may have nothing left to fetch.
+        """
+        is_iterable = self._sampling is None
+        if not self._count and is_iterable != self._is_resumed:
+            self.team.send(Request(self.standing.epoch, 0, None, begins=is_iterable, fetches=False))
             self._note_mark(0, self.team.receive())
 
     # Requests

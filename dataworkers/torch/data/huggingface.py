@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,7 @@ class _Sharded:
     iteration: int
     end_of_dataloader: bool
     before_resuming: Callable[[], None] | None = None
+    counts_for_itself = False  # its epochs and steps, as its caller's counts are wrong
     _noted: Standing | None = None
     _steps = 0  # that the loop has had in this epoch, or that the next loop begins after
     _is_loaded = False
@@ -92,11 +93,11 @@ class _Sharded:
     _loop_draws: Draws | None = None  # set aside for the first fetch of a resumed epoch
 
     def __iter__(self) -> Iterator[Any]:
+        if self.before_resuming is not None:
+            self.before_resuming()
         if not self._is_loaded:
             self._steps = 0
         elif self._noted is not None and self._noted.in_pass:
-            if self.before_resuming is not None:
-                self.before_resuming()
             # That fetch came before the step that was saved, and so saw other global generators.
             self._loop_draws = generators.read(generators.GLOBALS)
             generators.write(generators.GLOBALS, self._noted.draws)
@@ -107,6 +108,9 @@ class _Sharded:
                 yield batch
         finally:
             self._restore_loop_draws()
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(self.iteration if self.counts_for_itself else epoch)  # type: ignore[misc]
 
     def _restore_loop_draws(self) -> None:
         draws, self._loop_draws = self._loop_draws, None
@@ -150,6 +154,8 @@ class _Sharded:
     def skip_to(self, steps: int) -> None:
         """Have the next loop begin after this many steps."""
         base, noted = self.base_dataloader, self._noted
+        if self.counts_for_itself:
+            return
         if self._is_loaded and noted is not None and noted.in_pass:
             if steps == self._steps:
                 return
@@ -280,6 +286,8 @@ class _TrainerCheckpoints:
             and _load(self._loader, folder, 0, args.process_index)
         ):
             self._loader.before_resuming = functools.partial(self._load_draws_once, folder)
+            # With no length, the Trainer takes all its steps so far to be of one first epoch.
+            self._loader.counts_for_itself = not isinstance(self._loader.dataset, Sized)
 
     def _load_draws_once(self, folder: str | None) -> None:
         """The Trainer would load them only after it has fetched, which may draw from them too."""

@@ -141,9 +141,9 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
             standing = standing.following(keeps_workers(self))
             if self.generator is None:
                 warnings.warn(
-                    "Lightning does not repeat the validation that followed this checkpoint, which "
-                    "draws from the global generator, so later epochs may have other orders and "
-                    "draws. Give the loader a generator= to keep them",
+                    "this checkpoint is from an epoch's last batch. Lightning does not repeat what "
+                    "followed that, such as a validation, so later epochs may have other orders "
+                    "and draws. Give the loader a generator= to keep them",
                     stacklevel=2,
                 )
         resume(self, standing)
@@ -289,6 +289,12 @@ class BatchIterator:
         if self._has_ended:
             raise StopIteration
         current = self.open(prefetches=True)
+        if self._log is not self._loader._passes and self._loader._passes.loaded:
+            warnings.warn(
+                "this iterator was made before the state was loaded, and does not follow it; "
+                "make a new one",
+                stacklevel=2,
+            )
         if current.ended and (later := self._loader._iterator) is not None:
             current = self._pass = later
             warnings.warn(
@@ -303,12 +309,12 @@ class BatchIterator:
         try:
             log.previous, log.is_in_step = before, True
             batch = current.next()
+            log.note(current)
         except BaseException as error:
             if not isinstance(error, Exception):
                 current.note_interruption(before)
-            raise
-        finally:
             log.note(current)
+            raise
         if batch is END:
             self._has_ended = True
             raise StopIteration

@@ -1,4 +1,4 @@
-"""What a resume must know of Hugging Face's streams, whose own states have two flaws."""
+"""What a resume must know of Hugging Face's streams, whose own states have flaws."""
 
 from __future__ import annotations
 
@@ -13,15 +13,23 @@ def _streams_in(dataset: Any) -> list[Any]:
     return [part for _, part in parts if is_kind_of(type(part), "datasets", "IterableDataset")]
 
 
-def state_loses_rows(dataset: Any) -> bool:
-    """It leaves out the rows that are in a shuffle buffer."""
+def _steps_of(dataset: Any) -> list[Any]:
     steps: list[Any] = [getattr(stream, "_ex_iterable", None) for stream in _streams_in(dataset)]
     for step in steps:
-        if type(step).__name__ == "BufferShuffledExamplesIterable":
-            return True
         steps += getattr(step, "ex_iterables", ())
         steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
-    return False
+    return steps
+
+
+def state_loses_rows(dataset: Any) -> bool:
+    """It leaves out the rows that are in a shuffle buffer."""
+    names = {type(step).__name__ for step in _steps_of(dataset)}
+    return "BufferShuffledExamplesIterable" in names
+
+
+def state_repeats_work(dataset: Any) -> bool:
+    """A loaded state runs a batched `map` again, which gives other rows if anything in it draws."""
+    return any(getattr(step, "batched", False) for step in _steps_of(dataset))
 
 
 def forget_loaded_state(dataset: Any) -> None:

@@ -139,6 +139,7 @@ class _IterableWorker(Passes):
         if snapshotter.stateful and streams.state_loses_rows(dataset):
             snapshotter.stateful = []
         super().__init__(dataset, snapshotter, recipe.snapshot_every)
+        self._must_not_draw = bool(snapshotter.stateful) and streams.state_repeats_work(dataset)
         self._recipe = recipe
         self._turn = self._rows = 0  # its reads in this pass, and the rows of the last
 
@@ -176,13 +177,15 @@ class _IterableWorker(Passes):
         number = self._turn * max(recipe.count, 1) + task.worker_id
         recipe.maker.begin(scope, FetchKeys(task.epoch, number, None), recipe.batch_size)
         self._turn += 1
-        samples = []
+        samples, before = [], self._must_not_draw and self.snapshotter.draws()
         for scope.row in range(recipe.batch_size):
             if scope.abandoned:
                 raise Abandoned
             if (sample := next(iterator, END)) is END:
                 break
             samples.append(sample)
+        if self._must_not_draw and self.snapshotter.draws() != before:
+            self._must_not_draw, self.snapshotter.stateful = False, []
         self._rows, ended = len(samples), len(samples) < recipe.batch_size
         if not samples or (ended and recipe.drop_last):
             return END, True
