@@ -1,6 +1,7 @@
 """The drop-in's resumes, for objects that keep more than a place, and at awkward moments."""
 
 import itertools
+import random
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ from support import optional
 torch = optional("torch")
 
 from torch.utils import data  # noqa: E402
+from torch_layer.subjects import StatefulSampler  # noqa: E402
 
 import dataworkers as dw  # noqa: E402
 from dataworkers.torch.data import DataLoader  # noqa: E402
@@ -82,13 +84,14 @@ LOADERS = {
 }
 
 
-def events(loader, first_epoch):
+def events(loader, first_epoch, step=list):
     """Each batch or end, with the epoch that a state from after it resumes, and that state."""
     for epoch in range(first_epoch, 2):
         for part in (loader.dataset, loader.sampler):
             if getattr(part, "set_epoch", None):
                 part.set_epoch(epoch)
         for batch in loader:
+            step()
             yield batch.tolist(), epoch, loader.state_dict()
         yield "end", epoch + 1, loader.state_dict()
 
@@ -101,6 +104,19 @@ def test_it_is_exact_from_every_step(kind, workers):
         resumed = LOADERS[kind](num_workers=workers)
         resumed.load_state_dict(state)
         assert [e[0] for e in events(resumed, epoch)] == [e[0] for e in whole[done:]], done
+
+
+@pytest.mark.parametrize("length", [1, 3, 5])
+def test_a_sampler_with_a_state_may_end_on_a_short_batch(length):
+    def run(first_epoch, state=None):
+        loader = DataLoader(range(9), 2, sampler=StatefulSampler(length))
+        if state is not None:
+            loader.load_state_dict(state)
+        return list(events(loader, first_epoch, random.random))
+
+    whole = run(0)
+    for done, (_, epoch, state) in enumerate(whole, 1):
+        assert [event[0] for event in run(epoch, state)] == [event[0] for event in whole[done:]]
 
 
 def next_with_signal(batches, calls, handler):

@@ -25,8 +25,8 @@ END = object()
 class Snapshot(NamedTuple):
     draws: Draws
     own: bytes | None = None  # the states of the objects and of their iterator, as a pickled list
-    in_pass: bool = False  # or else it is from between two passes
-    at_first_read: Draws | None = None  # what others drew between `iter` and the first `next`
+    in_pass: bool = False  # whether it marks a place in a pass, and not the time between two
+    at_first_read: Draws | None = None  # the generators at the next read, if others drew until then
     trouble: str | None = None  # why an own state could not be had
 
 
@@ -153,6 +153,8 @@ class Passes(abc.ABC):
         if (is_first := self._after_iter is not None) and not mark.snapshot.in_pass:
             moved = generators.changed(self._after_iter or {}, snapshotter.draws())
             mark = mark._replace(snapshot=mark.snapshot._replace(at_first_read=moved))
+        elif mark.reads == (0,) and (draws := snapshotter.draws()) != mark.snapshot.draws:
+            mark = mark._replace(snapshot=mark.snapshot._replace(at_first_read=draws))
         self._after_iter = None
         try:
             batch, ended = self._take(iterator)
@@ -162,10 +164,15 @@ class Passes(abc.ABC):
         mark = mark.after_read(lambda old: old if batch is END else self.digest(batch, old))
         if ended:
             self._iterator, mark = None, mark._replace(fallback=None)
+            if is_first and self._has_moved(mark.snapshot):  # too soon for a snapshot within it
+                mark = mark._replace(snapshot=mark.snapshot._replace(in_pass=True))
         elif self._every and (is_first or (mark.fallback or mark).reads[-1] % self._every == 0):
             mark = self._with_new_snapshot(mark, iterator)
         self.mark = mark
         return batch
+
+    def _has_moved(self, snapshot: Snapshot) -> bool:
+        return bool(self._every and snapshot.own and self.snapshotter.take().own != snapshot.own)
 
     def _with_new_snapshot(self, mark: Mark, iterator: Iterator[Any]) -> Mark:
         """An own state that has not changed since the last read holds no place, and is not used."""
@@ -213,12 +220,12 @@ class Passes(abc.ABC):
         self._arrive_at(mark._replace(digest=digest))
 
     def _prepare_first_read(self, snapshot: Snapshot, iterator: Any, states: list[Any]) -> None:
-        if snapshot.in_pass:
-            for state in states:
-                iterator.load_state_dict(state)
+        for state in states:
+            iterator.load_state_dict(state)
+        if snapshot.at_first_read is not None:
+            self.snapshotter.load_draws(snapshot.at_first_read)
+        elif snapshot.in_pass:
             self.snapshotter.load_draws(snapshot.draws)  # again, as `iter` may have drawn
-        else:
-            self.snapshotter.load_draws(snapshot.at_first_read or {})
 
     def _arrive_at(self, mark: Mark) -> None:
         """Know what the saved run knew there."""
