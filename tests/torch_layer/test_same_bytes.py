@@ -109,8 +109,7 @@ def test_a_resumed_run_is_the_uninterrupted_one(setup, every, data):
     options = setup["options"]
     # In the trainer's process, a replay cannot repeat the draws of the steps in between.
     is_replayed = setup["dataset"] == "stream" or (
-        setup["dataset"] == "stateful stream"
-        and (every != 1 or setup["length"] < (options["batch_size"] or 1))
+        setup["dataset"] == "stateful stream" and every != 1
     )
     step = list if is_replayed and not options["num_workers"] else draws
     options["snapshot_every_n_steps"] = every

@@ -26,7 +26,7 @@ class Snapshot(NamedTuple):
     draws: Draws
     own: bytes | None = None  # the states of the objects and of their iterator, as a pickled list
     in_pass: bool = False  # whether it marks a place in a pass, and not the time between two
-    at_first_read: Draws | None = None  # the generators at the next read, if others drew until then
+    at_first_read: Draws | None = None  # the generators as the latest replayed pass's reads began
     trouble: str | None = None  # why an own state could not be had
 
 
@@ -147,14 +147,12 @@ class Passes(abc.ABC):
 
     def read(self) -> Any:
         """The next batch, or `END`."""
-        iterator, mark, snapshotter = self._iterator, self.mark, self.snapshotter
+        iterator, mark = self._iterator, self.mark
         if iterator is None or mark is None:
             return END
-        if (is_first := self._after_iter is not None) and not mark.snapshot.in_pass:
-            moved = generators.changed(self._after_iter or {}, snapshotter.draws())
-            mark = mark._replace(snapshot=mark.snapshot._replace(at_first_read=moved))
-        elif mark.reads == (0,) and (draws := snapshotter.draws()) != mark.snapshot.draws:
-            mark = mark._replace(snapshot=mark.snapshot._replace(at_first_read=draws))
+        is_first = self._after_iter is not None
+        if not mark.reads[-1]:
+            mark = mark._replace(snapshot=self._before_first_read(mark))
         self._after_iter = None
         try:
             batch, ended = self._take(iterator)
@@ -170,6 +168,15 @@ class Passes(abc.ABC):
             mark = self._with_new_snapshot(mark, iterator)
         self.mark = mark
         return batch
+
+    def _before_first_read(self, mark: Mark) -> Snapshot:
+        """The trainer may have drawn since the snapshot, which a replay would not."""
+        snapshot, draws = mark.snapshot, self.snapshotter.draws()
+        if not snapshot.in_pass:
+            draws = generators.changed(self._after_iter or {}, draws)
+        elif mark.reads == (0,) and draws == snapshot.draws:
+            return snapshot
+        return snapshot._replace(at_first_read=draws)
 
     def _has_moved(self, snapshot: Snapshot) -> bool:
         return bool(self._every and snapshot.own and self.snapshotter.take().own != snapshot.own)
@@ -201,8 +208,12 @@ class Passes(abc.ABC):
                 self._leave_loaded_state()
             self._iterator = iterator = iter(self._iterable)
             digest = 0
-            if not number:
-                self._prepare_first_read(snapshot, iterator, iterator_states)
+            for state in () if number else iterator_states:
+                iterator.load_state_dict(state)  # type: ignore[attr-defined]
+            if snapshot.at_first_read is not None and reads and not any(mark.reads[number + 1 :]):
+                snapshotter.load_draws(snapshot.at_first_read)
+            elif snapshot.in_pass and not number:
+                snapshotter.load_draws(snapshot.draws)  # again, as `iter` may have drawn
             for _ in range(reads):
                 try:
                     batch, ended = (END, True) if self._iterator is None else self._take(iterator)
@@ -218,14 +229,6 @@ class Passes(abc.ABC):
         if checked and digest != mark.digest:
             raise StateError(f"the replay raised {error!r}" if error else self.differs) from error
         self._arrive_at(mark._replace(digest=digest))
-
-    def _prepare_first_read(self, snapshot: Snapshot, iterator: Any, states: list[Any]) -> None:
-        for state in states:
-            iterator.load_state_dict(state)
-        if snapshot.at_first_read is not None:
-            self.snapshotter.load_draws(snapshot.at_first_read)
-        elif snapshot.in_pass:
-            self.snapshotter.load_draws(snapshot.draws)  # again, as `iter` may have drawn
 
     def _arrive_at(self, mark: Mark) -> None:
         """Know what the saved run knew there."""
