@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import logging
 import threading
 import time
@@ -52,7 +53,7 @@ class Reporter:
             self._thread = threading.Thread(
                 target=self._run, name=f"dataworkers-{self._name}-reporter", daemon=True
             )
-            self._thread.start()
+            contextvars.Context().run(self._thread.start)  # so it inherits no variables
 
     def halt(self) -> None:
         self._halted.set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import math
 import time
 from collections import deque
@@ -70,7 +71,8 @@ class WorkerPool:
     def _start(self, worker: ThreadWorker) -> None:
         self._scheduler.add_worker(worker.state, worker.state.role.reads)
         with ctrl_c_deferred():
-            worker.thread.start()
+            # Where threads inherit context variables, their values could keep the loader alive.
+            contextvars.Context().run(worker.thread.start)
 
     def replace_reading_thread_if_stuck(self, kept: Container[EpochBuffer]) -> None:
         """An abandoned epoch's read may block for good, which must not hold up the next epoch."""

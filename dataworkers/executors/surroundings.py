@@ -73,6 +73,8 @@ class Surroundings(NamedTuple):
             address = variables.address_of(variable)
             if address.module is None and variable not in variables.pickled:
                 continue
+            if address.name == "_warnings_context":  # it holds the filters, which are sent below
+                continue
             try:
                 found[address] = _pickled(value)
             except Exception as error:
@@ -84,11 +86,16 @@ class Surroundings(NamedTuple):
                         'backend="thread"',
                     )
         filters = []
-        for entry in list(warnings.filters):
+        for entry in _warning_filters():
             # No code that reaches a worker can raise a category that cannot be pickled.
             with contextlib.suppress(Exception):
                 filters += [_filter(*entry)] if isinstance(entry[2], type) else []
         return cls(values, found, filters)
+
+
+def _warning_filters() -> list[Any]:
+    """From Python 3.14 on, `catch_warnings` may leave `warnings.filters` as it is."""
+    return list(getattr(warnings, "_get_filters", lambda: warnings.filters)())
 
 
 def _pickled(value: Any) -> Pickled:

@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import subprocess
+import sysconfig
 import threading
 import weakref
 
@@ -338,6 +339,10 @@ def test_a_thread_that_cannot_be_added_leaves_the_loader_able_to_go_on(monkeypat
     assert [*first, *(loader.get(5)[0] for _ in range(99))] == list(range(100))
 
 
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="without the GIL, the thread that made an object frees it when Python chooses",
+)
 def test_an_abandoned_epoch_is_not_freed_under_the_lock():
     class Noting:
         def __del__(self):
