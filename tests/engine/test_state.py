@@ -157,6 +157,12 @@ def test_nothing_that_was_delivered_is_fetched_again():
     assert sorted(chunks.asked) == [2, 3, 4]
 
 
+@pytest.fixture
+def _a_state_every_batch(monkeypatch):
+    monkeypatch.setattr("dataworkers.sources.cursor._FREE_SECONDS", float("inf"))
+
+
+@pytest.mark.usefixtures("_a_state_every_batch")
 def test_a_stream_resumes_through_its_own_state_which_comes_back_unchanged():
     extra = [
         random.Random(0).getstate()[1][:3],
@@ -167,11 +173,25 @@ def test_a_stream_resumes_through_its_own_state_which_comes_back_unchanged():
     ]
     loader = dw.Loader(Counter(extra), 4)
     loader.get(), loader.get()
+    wait_until_idle(loader)  # a state is used once the samples that check it have been read
     stream = Counter()
     after = dw.Loader(stream, 4)
     after.load_state_dict(through_json(loader.state_dict()))
     assert rows(after) == stream.read == list(range(8, 20))
     assert_same(stream.extra, extra)
+
+
+@pytest.mark.usefixtures("_a_state_every_batch")
+@pytest.mark.parametrize("steps", range(1, 5))
+def test_a_stream_that_was_not_read_ahead_reads_eight_samples_again(steps):
+    loader = dw.Loader(Counter(), 4, workers=0)
+    for _ in range(steps):
+        loader.get()
+    stream = Counter()
+    after = dw.Loader(stream, 4)
+    after.load_state_dict(through_json(loader.state_dict()))
+    assert rows(after) == list(range(4 * steps, 20))
+    assert stream.read == list(range(max(4 * steps - 8, 0), 20))
 
 
 def test_the_state_stays_small_for_a_huge_source():
