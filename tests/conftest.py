@@ -1,6 +1,8 @@
 import gc
+import multiprocessing
 import threading
 import time
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# From Python 3.14 on, a DataLoader's workers get their dataset pickled, and these tests' datasets
+# hold lambdas. The other start methods have tests that name them.
+if find_spec("torch"):
+    multiprocessing.set_start_method("fork", force=True)
 
 
 def pytest_addoption(parser):
