@@ -173,7 +173,8 @@ def test_a_handler_of_ctrl_c_in_c_is_left_alone():
     done = run_script("""
         import faulthandler
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-        faulthandler.register(signal.SIGINT, chain=True)
+        # It reads other threads' stacks without a lock, and crashes if one of them is ending.
+        faulthandler.register(signal.SIGINT, all_threads=False, chain=True)
         list(dw.Loader(range(9), 2))
         try:
             signal.raise_signal(signal.SIGINT)
