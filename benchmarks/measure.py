@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 from contestants import Ways
 from workloads import WORKLOADS, Workload
 
@@ -89,8 +90,7 @@ def _consume(workload: Workload, batches: Iterable[Any], check_data: bool = Fals
 
 
 def children() -> list[int]:
-    lists = [path.read_text() for path in Path("/proc/self/task").glob("*/children")]
-    return list(map(int, " ".join(lists).split()))
+    return [child.pid for child in psutil.Process().children()]
 
 
 def _cpu_seconds() -> float:
