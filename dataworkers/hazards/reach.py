@@ -102,6 +102,10 @@ def _parts(value: Any, members: int) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{key!r}]" if type(key) in IMMUTABLE else "[]", part) for key, part in items)
     elif issubclass(kind, (type, ModuleType, np.ndarray, mmap.mmap)):
         return
+    elif is_kind_of(kind, "dataworkers.engine.controller", "Controller"):
+        # Python reads an object's attributes more slowly once they have been listed, and the rest
+        # of an engine holds nothing more of the user's.
+        yield ".options", value.options
     elif not any(is_kind_of(kind, *names) for names in _SAFE) and not _is_per_thread(kind):
         yield from ((f".{name}", part) for name, part in attributes(value).items())
         for name in ("__getitem__", "__getitems__", "__call__"):
