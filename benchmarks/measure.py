@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import time
@@ -52,6 +53,8 @@ def run_apart(name: str, ways: Callable[[Workload], Ways], way: str, warm_up: fl
 
 
 def _run(name: str, ways: Any, way: str, warm_up: float) -> Run:
+    # One full collection of the preloaded libraries takes a third of a run, whoever sets it off.
+    gc.freeze()
     workload = WORKLOADS[name]()
     return _measure(workload, ways(workload)[way], warm_up)
 
