@@ -6,7 +6,7 @@ worker. Each worker has `prefetch_factor` requests, and gets another when a repl
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import IterableDataset
@@ -20,8 +20,11 @@ from dataworkers.torch.data.sampling import Sampling, index_sampler, own_generat
 from dataworkers.torch.data.team import WorkerTeam
 from dataworkers.torch.data.worker import Handover, Reply, Request
 
+if TYPE_CHECKING:
+    from dataworkers.torch.data.loader import DataLoader
 
-def _replay(loader: Any, standing: Standing, sampling: Sampling) -> dict[int, Any]:
+
+def _replay(loader: DataLoader[Any], standing: Standing, sampling: Sampling) -> dict[int, Any]:
     """Bring the sampler to its mark, and give the keys of the requests that it passes."""
     assert standing.sampler is not None
     with generators.preserved(generators.GLOBALS | own_generators(loader)):
@@ -31,7 +34,7 @@ def _replay(loader: Any, standing: Standing, sampling: Sampling) -> dict[int, An
         return {number: batch[0] for number, batch in batches if number in standing.pending}
 
 
-def restore_between_passes(loader: Any, standing: Standing) -> None:
+def restore_between_passes(loader: DataLoader[Any], standing: Standing) -> None:
     """The objects in this process are put back at once, so that a later `set_epoch` holds."""
     if standing.sampler is not None:
         _replay(loader, standing, Sampling(loader))
@@ -49,7 +52,7 @@ class Pass:
 
     def __init__(
         self,
-        loader: Any,
+        loader: DataLoader[Any],
         standing: Standing,
         team: WorkerTeam | None,
         warned: dict[str, object],
@@ -81,7 +84,7 @@ class Pass:
 
     # Beginning
 
-    def _start_team(self, loader: Any) -> None:
+    def _start_team(self, loader: DataLoader[Any]) -> None:
         standing = self.standing
         self.team.handovers = {
             worker_id: Handover(mark, self._is_resumed or self._count > 0, standing.checked)
@@ -94,7 +97,7 @@ class Pass:
             generators.write(own, standing.inherited)
             self.team.start()
 
-    def _begin_sampler(self, loader: Any) -> None:
+    def _begin_sampler(self, loader: DataLoader[Any]) -> None:
         standing, sampling = self.standing, self._sampling
         if sampling is not None:
             sampling.mark = standing.sampler
@@ -113,7 +116,7 @@ class Pass:
     def _note_draws_since(self, before: generators.Draws) -> None:
         self.drew_from.update(generators.changed(before, generators.read(generators.GLOBALS)))
 
-    def _replay_sampler(self, loader: Any) -> None:
+    def _replay_sampler(self, loader: DataLoader[Any]) -> None:
         standing, sampling = self.standing, self._sampling
         if sampling is None or standing.sampler is None:
             return

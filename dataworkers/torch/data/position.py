@@ -6,7 +6,7 @@ import pickle
 import warnings
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 
@@ -18,6 +18,9 @@ from dataworkers.torch.base import own_rank
 from dataworkers.torch.data.generators import Draws
 from dataworkers.torch.data.marks import Mark, Snapshot
 from dataworkers.torch.data.source import RequestSource
+
+if TYPE_CHECKING:
+    from dataworkers.torch.data.loader import DataLoader
 
 _FIELDS = ("epoch", "seed", "base_seed", "in_pass", "delivered", "drawn", "inherited", "draws")
 _OTHER_DRAWS = "so the rest of the epoch has the right samples, but other random draws in workers"
@@ -57,12 +60,12 @@ class Standing:
         return following
 
 
-def keeps_workers(loader: Any) -> bool:
+def keeps_workers(loader: DataLoader[Any]) -> bool:
     """Whether the datasets that are read, and their generators, last from epoch to epoch."""
     return bool(loader.persistent_workers or not loader.num_workers)
 
 
-def _identity(loader: Any) -> dict[str, Json]:
+def _identity(loader: DataLoader[Any]) -> dict[str, Json]:
     dataset = loader.dataset
     is_iterable = isinstance(dataset, IterableDataset)
     return {
@@ -74,7 +77,7 @@ def _identity(loader: Any) -> dict[str, Json]:
     }
 
 
-def save(standing: Standing, loader: Any) -> dict[str, Any]:
+def save(standing: Standing, loader: DataLoader[Any]) -> dict[str, Any]:
     objects: list[Any] = []
 
     def stored(value: Any) -> Json:
@@ -124,7 +127,7 @@ def save(standing: Standing, loader: Any) -> dict[str, Any]:
     return {**state, "objects": objects} if objects else state
 
 
-def load(given: object, loader: Any) -> Standing:
+def load(given: object, loader: DataLoader[Any]) -> Standing:
     objects = []
     if isinstance(given, Mapping):
         objects, given = given.get("objects", []), {k: given[k] for k in given if k != "objects"}
@@ -176,7 +179,7 @@ def _seed_anew(standing: Standing) -> None:
         standing.base_seed = make_key(Use.GLOBALS, *step) >> 1
 
 
-def _fit_to_workers(standing: Standing, state: Mapping[str, Any], loader: Any) -> None:
+def _fit_to_workers(standing: Standing, state: Mapping[str, Any], loader: DataLoader[Any]) -> None:
     change = (
         f"the state was saved with num_workers={state['num_workers']}, not {loader.num_workers}"
     )
@@ -193,7 +196,7 @@ def _fit_to_workers(standing: Standing, state: Mapping[str, Any], loader: Any) -
     _seed_anew(standing)
 
 
-def _fit_to_rank(standing: Standing, state: Mapping[str, Any], loader: Any) -> None:
+def _fit_to_rank(standing: Standing, state: Mapping[str, Any], loader: DataLoader[Any]) -> None:
     """Lightning gives rank 0's state to all, of which they can use how far it had got."""
     change, sampler = f"the state was saved on rank {state['rank']}, not {own_rank()}", None
     if state["iterable"] and _has_own_states(standing):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import BatchSampler
 
@@ -12,12 +12,15 @@ from dataworkers.torch.data import generators
 from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END, Passes, Snapshotter
 
+if TYPE_CHECKING:
+    from dataworkers.torch.data.loader import DataLoader
 
-def index_sampler(loader: Any) -> Any:
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def own_generators(loader: Any) -> Generators:
+def own_generators(loader: DataLoader[Any]) -> Generators:
     return generators.held_by({"generator": loader.generator, "sampler": index_sampler(loader)})
 
 
@@ -30,7 +33,7 @@ class Sampling(Passes):
         "its first batch; or give it state_dict() and load_state_dict()"
     )
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: DataLoader[Any]) -> None:
         sampler = index_sampler(loader)
         self._batched = loader.batch_sampler is not None
         # Another batch sampler may read ahead of the sampler within it, whose state would be late.

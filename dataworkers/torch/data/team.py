@@ -7,7 +7,7 @@ import os
 import weakref
 from collections import deque
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.multiprocessing
 
@@ -24,6 +24,9 @@ from dataworkers.torch.base import own_rank
 from dataworkers.torch.data.source import RequestSource
 from dataworkers.torch.data.worker import Handover, Recipe, Reply, Request
 from dataworkers.torch.fetch import pinner_for
+
+if TYPE_CHECKING:
+    from dataworkers.torch.data.loader import DataLoader
 
 _STOP_SECONDS = 5.0
 _REMEDIES = 'Leave out backend="thread", or have each worker open its own in worker_init_fn'
@@ -48,7 +51,9 @@ class Tally:
 class WorkerTeam:
     """It serves one iterator, or with `persistent_workers` one after another."""
 
-    def __init__(self, loader: Any, seed: int, base_seed: int, warned: dict[str, object]) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], seed: int, base_seed: int, warned: dict[str, object]
+    ) -> None:
         count, _ = parse_workers(loader.num_workers, "thread")
         recipe, pinner = Recipe(loader, base_seed), pinner_for(loader)
         in_processes = count and loader.backend == "process"
@@ -122,7 +127,7 @@ class WorkerTeam:
         stop_all([self._controller], _STOP_SECONDS)
 
 
-def _context_of(loader: Any) -> Any:
+def _context_of(loader: DataLoader[Any]) -> Any:
     return loader.multiprocessing_context or torch.multiprocessing.get_context()
 
 

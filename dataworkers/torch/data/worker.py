@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
@@ -21,6 +21,9 @@ from dataworkers.torch.data import generators, streams
 from dataworkers.torch.data.marks import END, Mark, Passes, Snapshotter
 from dataworkers.torch.fetch import BatchMaker, FetchKeys
 from dataworkers.work.user_code import UserCode
+
+if TYPE_CHECKING:
+    from dataworkers.torch.data.loader import DataLoader
 
 
 class Handover(NamedTuple):
@@ -57,7 +60,7 @@ class Request(FetchKeys):
 class Recipe:
     """A DataLoader's dataset and functions, from which each worker sets itself up."""
 
-    def __init__(self, loader: Any, base_seed: int) -> None:
+    def __init__(self, loader: DataLoader[Any], base_seed: int) -> None:
         self.dataset = loader.dataset
         self.count: int = loader.num_workers
         on_threads = self.count > 0 and loader.backend == "thread"
