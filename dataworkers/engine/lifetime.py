@@ -113,14 +113,22 @@ def _end_computing_threads(patient_until: float) -> None:
     while (threads := list(live_threads)) and (now := time.monotonic()) < deadline:
         if now >= patient_until and not interrupted:
             interrupted = True
-            for thread in threads:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Abandoned)
-                )
+            _interrupt(threads)
         clocks = [_cpu_clock(thread) for thread in threads]
         cpu_before = _cpu_seconds(clocks)
         if not join_by(threads[0], now + 0.1) and abs(_cpu_seconds(clocks) - cpu_before) < 0.002:
             return
+
+
+def _interrupt(threads: list[threading.Thread]) -> None:
+    """It may strike in a finaliser or as a thread ends, where Python would print a traceback."""
+    unraisable, uncaught = sys.unraisablehook, threading.excepthook
+    sys.unraisablehook = lambda error: error.exc_type is Abandoned or unraisable(error)
+    threading.excepthook = lambda error: error.exc_type is Abandoned or uncaught(error)
+    for thread in threads:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Abandoned)
+        )
 
 
 def _cpu_clock(thread: threading.Thread) -> int | None:

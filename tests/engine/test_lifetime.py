@@ -358,6 +358,28 @@ def test_an_abandoned_epoch_is_not_freed_under_the_lock():
     assert not any(locked)
 
 
+def test_the_exit_is_silent_when_it_interrupts_a_finaliser():
+    done = run_script("""
+        freeing = threading.Event()
+
+        class Slow:
+            def __del__(self):
+                freeing.set()
+                while True:
+                    sum(range(1000))
+
+        def chunk(index):
+            Slow()
+            return np.zeros(1)
+
+        loader = dw.Loader(dw.Chunks(chunk, 1), 1, workers=1)
+        loader.start()
+        freeing.wait()
+    """)
+    assert done.returncode == 0
+    assert "Traceback" not in done.stderr
+
+
 def test_a_busy_thread_of_the_users_does_not_hold_up_the_exit():
     done = run_script("""
         import atexit, sys, threading, time
