@@ -315,13 +315,12 @@ class Controller:
                 self._watch.begin_read()
             if (now := perf_counter()) >= self._monitor.due:
                 self._tune(now, 0.0)
-            if watching:
-                self._watch.look_for_draws()
             run, waited = loop or self.epochs.current, None
+            too_early = watching and self._look_for_draws(run)
             # With no workers, the usual read makes its batch at once, and never has to sleep.
             if self._pool.inline and self._scheduler.awaits_work(run) and self._work_inline():
                 waited = (now, perf_counter(), True)
-            outcome = self._scheduler.take(run, None, waited)
+            outcome = self._scheduler.take(run, None, waited, too_early)
             if type(outcome) is not Batch:
                 outcome = self._wait(loop, stops, timeout, outcome, waited or (now, now, False))
             if type(outcome) is Batch:
@@ -363,16 +362,23 @@ class Controller:
                     warn_at = self._check_patience(now, now - began, timeout, warn_at)
                     nap = max(min(began + timeout, warn_at, self._monitor.due) - now, 1e-6)
                 self._work_or_sleep(stops, wakeup, nap if is_listed else 0.0)
-                self._watch.look_for_draws()
-                run, since, now = loop or self.epochs.current, now, perf_counter()
+                run = loop or self.epochs.current
+                too_early = self._watch.is_looking and self._look_for_draws(run)
+                since, now = now, perf_counter()
                 if stops == self._stops:
-                    outcome = scheduler.take(run, wakeup, (since, now, not has_waited))
+                    outcome = scheduler.take(run, wakeup, (since, now, not has_waited), too_early)
                 has_waited = is_listed = True
                 if type(outcome) is Batch:
                     return outcome
         except BaseException:
             scheduler.stop_waiting(wakeup)
             raise
+
+    def _look_for_draws(self, run: EpochRun) -> bool:
+        """Whether that came too early to see every draw that goes into the next batch."""
+        too_early = self._watch.is_looking and self._scheduler.awaits_work(run)
+        self._watch.look_for_draws()
+        return too_early
 
     def _obstacle(self, run: EpochRun, loop: EpochRun | None, stops: int) -> End | Failure | None:
         if run.failure is not None:

@@ -76,12 +76,16 @@ class Scheduler:
         return run is self._serving and not (buffer is None or buffer.has_outcome or self.failure)
 
     def take(
-        self, run: EpochRun, wakeup: Wakeup | None = None, waited: Wait | None = None
+        self,
+        run: EpochRun,
+        wakeup: Wakeup | None = None,
+        waited: Wait | None = None,
+        too_early: bool = False,
     ) -> Batch | End | Failure | list[Skip] | None:
         """The next outcome of `run`, or first the skips before it, which the caller must log.
 
-        If there is none, `wakeup` is woken when there may be. Nothing that Ctrl-C could strike
-        comes after a batch is taken.
+        If there is none, `wakeup` is woken when there may be. If it is `too_early`, a batch is
+        left for the next call. Nothing that Ctrl-C could strike comes after a batch is taken.
         """
         if self._contenders:
             self._give_way()
@@ -107,6 +111,10 @@ class Scheduler:
                     slot = buffer.next_slot()
                 if slot is None:
                     return self._end_or_wait(run, buffer, wakeup)
+                if too_early:
+                    if wakeup is not None:
+                        wakeup.put(None)
+                    return None
                 if slot.notices and (skips := buffer.unlogged_skips(slot)):
                     return skips
                 buffer.release(slot, self._skipped)

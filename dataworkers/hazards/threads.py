@@ -53,6 +53,11 @@ class ThreadWatch:
         self.active = self._reads <= max(_WATCHED_READS)
         self._reads, self._in_first_read = self._reads + 1, False
 
+    @property
+    def is_looking(self) -> bool:
+        """Whether this read is watched. Its batch must then be ready before the last look."""
+        return self._before is not None
+
     def look_for_draws(self) -> None:
         if (before := self._before) is None:
             return

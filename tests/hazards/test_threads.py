@@ -1,5 +1,6 @@
 """Code that is wrong on several threads is warned of once, and `check_loader` catches it."""
 
+import itertools
 import random
 import threading
 import types
@@ -8,9 +9,10 @@ import zipfile
 import numpy as np
 import pytest
 from libraries import fast_tokenizer
-from support import Items, optional
+from support import Items, optional, wait_until_idle
 
 import dataworkers as dw
+from dataworkers.hazards.threads import ThreadWatch
 
 
 class Records:
@@ -182,3 +184,22 @@ def test_an_object_that_is_new_or_only_fills_its_cache_is_not(caplog):
     ):
         list(loader), list(loader)
     assert not caplog.text
+
+
+@pytest.mark.parametrize("look", [1, 2, 3])
+def test_draws_are_warned_of_though_all_fall_just_after_a_look(look, gate, caplog, monkeypatch):
+    def draw(index):
+        gate.hold()
+        return random.random()
+
+    def let_the_workers_finish(watch):
+        look_for_draws(watch)
+        if next(looks) == look:
+            gate.open()
+            wait_until_idle(loader)
+
+    looks, look_for_draws = itertools.count(1), ThreadWatch.look_for_draws
+    monkeypatch.setattr(ThreadWatch, "look_for_draws", let_the_workers_finish)
+    loader = dw.Loader(Items(4, draw), 2, workers=2)
+    assert len(list(loader)) == 2
+    assert caplog.text.count("random's global generator") == 1
