@@ -20,6 +20,7 @@ from support import (
 )
 
 import dataworkers as dw
+from dataworkers.environment.machine import HAS_GIL
 
 MIB = 2**20
 
@@ -78,9 +79,12 @@ def test_a_sharded_samplers_indices_do_not_pile_up(batching):
         assert len(next(loader._controller.source._recorded.values())._items) < 3000
 
 
+@pytest.mark.parametrize("workers", [1, "auto"])
 @pytest.mark.parametrize("way", ["Pack", "Lanes", "chunks", "skips"])
-def test_no_user_code_runs_under_the_lock(way):
+def test_no_user_code_runs_under_the_lock(way, workers):
     calls, loaders = collections.Counter(), []
+    # Without the GIL, what one thread drops is freed by the thread that made it, at any moment.
+    decides_when_to_free = HAS_GIL or workers == 1
 
     def note():
         calls[loaders[0]._controller._scheduler._lock._is_owned()] += 1
@@ -91,7 +95,8 @@ def test_no_user_code_runs_under_the_lock(way):
             return super().__iter__()
 
         def __del__(self):
-            note()
+            if decides_when_to_free:
+                note()
 
     class Slow(Exception):
         def __repr__(self):
@@ -109,7 +114,8 @@ def test_no_user_code_runs_under_the_lock(way):
         "Lanes": {"batching": dw.Lanes(2, 4)},
         "skips": {"batch_size": 2, "max_skips": 3},
     }.get(way, {"batch_size": 3})
-    loaders.append(dw.Loader(dw.Chunks(make, 8) if way == "chunks" else Items(8, make), **options))
+    source = dw.Chunks(make, 8) if way == "chunks" else Items(8, make)
+    loaders.append(dw.Loader(source, workers=workers, **options))
     if way == "skips":
         with pytest.raises(Slow, match="item 2: Slow"):
             list(loaders[0])
