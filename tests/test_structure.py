@@ -8,8 +8,9 @@ from support import ROOT
 PACKAGE = ROOT / "dataworkers"
 MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 LAYERS = [
-    "errors", "core", "environment", "assembly", "hazards", "device", "work", "batching", "options",
-    "sources", "stats", "executors", "tuning", "engine", "loader", "testing", "nets",
+    "errors", "core", "formats", "environment", "assembly", "hazards", "device", "work", "batching",
+    "options", "splits", "sources", "stats", "executors", "tuning", "engine", "loader", "testing",
+    "nets",
     "coordination", "caffe2", "torch", "keras", "moved", "__init__",
 ]  # fmt: skip
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 import struct
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -35,12 +36,27 @@ class Stage(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """Where user code is running. `index` is None in a `Fetcher` and in code that gets a batch."""
+    """Where user code is running. `index` is None in a `Fetcher` and in code that gets a batch.
+
+    In `Shards` it is the record's number in its shard. `source` is a name in a `Mix`, or None.
+    """
 
     epoch: int
     index: int | None
     worker_id: int
     resource: Any
+    source: str | None = None
+
+
+class Reading(NamedTuple):
+    """The loader's terms for the shard that is being read."""
+
+    retries: int
+    skip: Callable[[Exception], None]  # counts a bad record, or raises its error
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
 
 
 class Seeder(Protocol):
@@ -70,9 +86,9 @@ class Scope:
     """
 
     __slots__ = (
-        "_drawing_for", "_generator", "_rank", "_seed", "abandoned", "epoch", "fatal", "indices",
-        "noun", "offset", "places", "resource", "row", "samples_to_show", "seeder", "stage",
-        "worker_id",
+        "_drawing_for", "_generator", "_rank", "_seed", "abandoned", "epoch", "fatal",
+        "first_index", "indices", "noun", "offset", "open_shards", "places", "reading", "resource",
+        "row", "samples_to_show", "seeder", "source", "stage", "worker_id",
     )  # fmt: skip
 
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
@@ -82,6 +98,11 @@ class Scope:
         self.fatal: dict[int | None, str] = {}  # items that killed the worker before, and how
         self.seeder: Seeder | None = None
         self.samples_to_show = 16  # to the loader's ReuseWatch
+        self.reading: Reading | None = None
+        # Held weakly, as an idle worker must keep no user object alive.
+        self.open_shards: weakref.ref[Closable] | None = None
+        self.source: str | None = None  # of the item in hand, in a Mix
+        self.first_index = 0  # of that source, if the Mix numbers all its sources' items as one
         self._seed = seed
         self._rank = rank
         self._generator: np.random.Generator | None = None
@@ -108,6 +129,10 @@ class Scope:
         self.offset = offset
         self.row = 0
         self._drawing_for: tuple[Stage, int] | None = None
+
+    def restart_draws(self) -> None:
+        """The call in hand is being made again, and must draw the same numbers."""
+        self._drawing_for = None
 
     @property
     def subject(self) -> Subject:
@@ -186,7 +211,10 @@ def _scope(caller: str) -> Scope:
 def context() -> Context:
     """The epoch, item, worker and worker's resource of the call in progress."""
     scope = _scope("context")
-    return Context(scope.epoch, scope.index, scope.worker_id, scope.resource)
+    if (index := scope.index) is None:
+        return Context(scope.epoch, None, scope.worker_id, scope.resource)
+    index -= scope.first_index
+    return Context(scope.epoch, index, scope.worker_id, scope.resource, scope.source)
 
 
 def rng() -> np.random.Generator:

@@ -1,0 +1,31 @@
+"""What a file format can ask of the loader that is reading it as a shard.
+
+A generator that raises is finished, and so is any of the user's around it. So a format deals with
+a bad record or a broken connection through these, and goes on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from dataworkers.core.retries import retrying
+from dataworkers.core.scope import current
+
+T = TypeVar("T")
+
+
+def skip_or_raise(error: Exception) -> None:
+    """Count a bad record under the loader's `max_skips`, or raise if that is not allowed."""
+    reading = current.scope and current.scope.reading
+    if reading is None:
+        raise error
+    reading.skip(error)
+
+
+def with_retries(call: Callable[[], T]) -> T:
+    """Make a call that can safely be repeated, under the loader's `retries`."""
+    scope = current.scope
+    if scope is None or scope.reading is None:
+        return call()
+    return retrying(scope, scope.reading.retries, call)
