@@ -1,0 +1,11 @@
+"""Readers of common kinds of shard, for `dw.Shards(files, read)`.
+
+Each takes a path or a URL, compressed or not, and is a generator that closes its file when it is
+closed or dropped. A damaged shard is a `ValueError` that names it, and never a short read.
+"""
+
+from dataworkers.formats.json_lines import jsonl
+from dataworkers.formats.parquet_rows import parquet
+from dataworkers.formats.tar_samples import tar
+
+__all__ = ["jsonl", "parquet", "tar"]

@@ -1,0 +1,143 @@
+"""JSON Lines: one JSON value on each line."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+from collections.abc import Generator, Iterator
+from itertools import chain
+from typing import Any
+
+from dataworkers.core.reading import skip_or_raise
+from dataworkers.formats.files import Content, open_content
+from dataworkers.formats.problems import File
+
+MAX_LINE_BYTES = 256 * 2**20
+
+_BLANK = " \t\r\n\ufeff"  # a byte-order mark can begin any of several files that were joined
+_BLANK_RUN = re.compile(f"[{_BLANK}]*")
+_CONVERT = (
+    "Write one record on each line, as `jq -c '.[]'` does for an array and `jq -c .` for objects"
+)
+
+
+def jsonl(file: File) -> Generator[Any, None, None]:
+    """The value of each line of a UTF-8 file, as `json.loads` gives it. Blank lines are ignored.
+
+    A bad line is a `ValueError` that names it, and a loader can skip it under `max_skips`.
+    """
+    with open_content(file) as content:
+        values = _values(content)
+        for first in values:
+            # On a single line, a whole array of records would pass for one record.
+            if isinstance(first, list) and first and isinstance(first[0], dict):
+                for second in values:
+                    yield from (first, second)
+                    break
+                else:
+                    raise ValueError(
+                        f"{content.name} is one JSON array, not JSON Lines. {_CONVERT}"
+                    )
+            else:
+                yield first
+            break
+        yield from values
+
+
+def _values(content: Content) -> Iterator[Any]:
+    parse = json.JSONDecoder().raw_decode
+    number = blank_lines = 0
+    try:
+        for line in chain.from_iterable(map(io.BytesIO, _whole_lines(content.chunks))):
+            number += 1
+            try:
+                text = line.decode()
+                value, end = parse(text)
+                is_plain = text[end:] in ("\n", "\r\n")
+            except (ValueError, RecursionError):
+                is_plain = False
+            if is_plain:
+                yield value
+                continue
+            try:
+                values = _parse_with_care(line)
+            except (ValueError, RecursionError) as error:
+                cause = _describe(error)
+            else:
+                blank_lines += not values
+                yield from values
+                continue
+            _report(content, line, number, cause, is_first=number == blank_lines + 1)
+    except _LineTooLong:
+        raise ValueError(
+            f"{content.name}, line {number + 1}, is longer than the limit of {MAX_LINE_BYTES:,} "
+            f"bytes; the file may be one JSON array. {_CONVERT}"
+        ) from None
+
+
+class _LineTooLong(Exception):
+    pass
+
+
+def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """The same bytes, in blocks that end where a line does."""
+    begun: list[bytes] = []
+    length = 0
+    for chunk in chunks:
+        end = chunk.rfind(b"\n") + 1
+        if length + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
+            raise _LineTooLong
+        if end:
+            block = b"".join([*begun, memoryview(chunk)[:end]])
+            begun, length = [], 0
+            yield block
+        begun.append(chunk[end:])
+        length += len(chunk) - end
+    yield b"".join(begun)
+
+
+def _parse_with_care(line: bytes) -> list[Any]:
+    """The values of a line that is blank, padded, or the seam of two files that were joined."""
+    text, parse = line.decode().rstrip(_BLANK), json.JSONDecoder().raw_decode
+    values: list[Any] = []
+    end = 0
+    while end < len(text):
+        blank = _BLANK_RUN.match(text, end)
+        start = blank.end() if blank else end
+        # A file with no last newline runs into the next one. Only objects show that beyond doubt.
+        if values and text[end - 1] + text[start] != "}{":
+            raise json.JSONDecodeError("Extra data", text, start)
+        value, end = parse(text, start)
+        values.append(value)
+    return values
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return f"is not UTF-8 (at byte {error.start + 1}). Save the file as UTF-8"
+    if isinstance(error, json.JSONDecodeError):
+        near = error.doc[max(error.pos - 30, 0) : error.pos + 30]
+        detail = f"{error.msg}: column {error.pos + 1}, near {near!r}"
+    else:
+        detail = str(error)
+    return f"is not valid JSON ({detail}). Make it one whole JSON value"
+
+
+def _report(content: Content, line: bytes, number: int, cause: str, *, is_first: bool) -> None:
+    """Skip a bad line, unless it shows that the whole file is at fault."""
+    name = content.name
+    if is_first:
+        text = line.decode(errors="replace").strip(_BLANK)
+        if text == "{" or (text.startswith("[") and text.endswith(("[", "{", "}", ","))):
+            kind = "pretty-printed JSON" if text == "{" else "a JSON array over several lines"
+            raise ValueError(f"{name} is {kind}, not JSON Lines. {_CONVERT}")
+    # Compressed data has an end marker of its own, which has been seen by now.
+    if not line.endswith(b"\n") and not content.is_compressed:
+        raise ValueError(
+            f"{name} is truncated or damaged: its last line, line {number}, has no newline and "
+            f"{cause}, or copy the file again"
+        )
+    skip_or_raise(
+        ValueError(f"{name}, line {number}, {cause}, or let the loader skip it with max_skips")
+    )

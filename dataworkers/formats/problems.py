@@ -1,0 +1,32 @@
+"""The errors that all formats share."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from types import ModuleType
+
+File = str | os.PathLike[str]
+
+
+def name_of(file: File) -> str:
+    """How a message names a file. A URL's password and query are left out, as they may be keys."""
+    name = os.fspath(file)
+    if not name.startswith(("http://", "https://")):
+        return re.sub(r"://[^/@]*:[^/@]*@", "://", name)
+    return re.sub(r"://[^/]*@", "://", name.partition("?")[0])
+
+
+def damaged(name: str, evidence: str) -> ValueError:
+    """It is no `OSError`, because to try again would not help."""
+    return ValueError(f"{name} is truncated or damaged: {evidence}. Copy or write it again")
+
+
+def require(module: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module}: pip install 'dataworkers[formats]'"
+        ) from error

@@ -1,0 +1,63 @@
+import random
+
+import pytest
+from support import optional
+
+from dataworkers import formats
+
+pa, pq = optional("pyarrow"), optional("pyarrow.parquet")
+
+ROWS = [
+    {"n": n, "text": None if n % 7 else f"é{n}", "ids": [n] * (n % 3), "meta": {"a": n, "b": b"x"}}
+    for n in range(2500)
+]
+
+
+@pytest.fixture
+def path(tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet", row_group_size=1100)
+    return tmp_path / "a.parquet"
+
+
+def test_rows(path):
+    assert list(formats.parquet(path)) == ROWS
+    assert list(formats.parquet(path.rename(path.with_suffix(".parquet.gz")))) == ROWS
+
+
+def test_columns(path):
+    expected = [{"ids": row["ids"], "n": row["n"]} for row in ROWS]
+    assert list(formats.parquet(path, ("ids", "n"))) == expected
+    assert next(formats.parquet(path, ["meta.b"])) == {"meta": {"b": b"x"}}
+    with pytest.raises(ValueError, match=r"a\.parquet has no column 'txt'; its columns are \['n'"):
+        next(formats.parquet(path, ["n", "txt"]))
+    for columns in ("text", []):
+        with pytest.raises(ValueError, match="columns must be a list"):
+            next(formats.parquet(path, columns))
+
+
+def test_no_rows(path):
+    pq.write_table(pa.table({"n": pa.array([], pa.int64())}), path)
+    assert list(formats.parquet(path)) == []
+
+
+def test_columns_that_share_a_name(path):
+    pq.write_table(pa.table([[1], [2]], names=["n", "n"]), path)
+    with pytest.raises(ValueError, match="several columns called 'n'"):
+        next(formats.parquet(path))
+
+
+def test_damage_is_no_error_to_try_again(path, save):
+    data = path.read_bytes()
+    spoilt = [data[:cut] for cut in (0, 3, 4, len(data) // 2, -8, -1)]
+    for damaged in (*spoilt, data[:4] + b"\xff" * 50 + data[54:], data[:99] + data[999:]):
+        with pytest.raises(ValueError, match=r"b\.parquet is truncated or damaged"):
+            list(formats.parquet(save("b.parquet", damaged)))
+
+
+def test_a_large_row_group_is_not_held_whole(path):
+    noise = random.Random(0)
+    table = pa.table({"data": [noise.randbytes(4000) for _ in range(8000)]})
+    pq.write_table(table, path, write_batch_size=64, use_dictionary=False)
+    del table
+    before = pa.total_allocated_bytes()
+    assert max(pa.total_allocated_bytes() for _ in formats.parquet(path)) - before < 10 * 2**20

@@ -1,0 +1,135 @@
+import gzip
+import io
+import tarfile
+
+import pytest
+from support import optional
+
+from dataworkers import formats
+from dataworkers.formats import files
+
+
+def archive(*members, format=tarfile.PAX_FORMAT):
+    """A member is a path, whose file holds that path, or a path and a type."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=format, pax_headers={"a": "b"}) as tar:
+        for member in members:
+            path, kind = (member, tarfile.REGTYPE) if isinstance(member, str) else member
+            info, data = tarfile.TarInfo(path), path.encode() * (kind == tarfile.REGTYPE)
+            info.type, info.size = kind, len(data)
+            info.linkname = "x" * 120 * (kind in (tarfile.SYMTYPE, tarfile.LNKTYPE))
+            tar.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def sample(key, *extensions):
+    return {"__key__": key} | {end.lower(): f"{key}.{end}".encode() for end in extensions}
+
+
+LONG = "folder" * 15 + "/" + "\u00e9" * 30
+MEMBERS = [
+    "__meta__/a.json", ("./v1.2", tarfile.DIRTYPE), "./v1.2/a.jpg", "./v1.2/a.seg.PNG", "b.cls",
+    "._b.txt", "b.txt", f"{LONG}.txt", f"{LONG}.cls", "c/b.txt",
+]  # fmt: skip
+SAMPLES = [
+    sample("./v1.2/a", "jpg", "seg.PNG"),
+    sample("b", "cls", "txt"),
+    sample(LONG, "txt", "cls"),
+    sample("c/b", "txt"),
+]
+
+
+@pytest.mark.parametrize("read_bytes", [100, 512, 2**18])
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_names(format, read_bytes, save, caplog, monkeypatch):
+    monkeypatch.setattr(files, "_READ_BYTES", read_bytes)
+    assert list(formats.tar(save("a.tar", archive(*MEMBERS, format=format)))) == SAMPLES
+    assert caplog.messages == []
+
+
+def test_the_same_samples_as_webdataset(save):
+    iterators = optional("webdataset.tariterators")
+    data = archive(*MEMBERS, "README", "d.", "e.tar.gz")
+    members = iterators.tar_file_expander([{"url": "", "stream": io.BytesIO(data)}])
+    theirs = list(iterators.group_by_keys(members))
+    ours = formats.tar(save("a.tgz", gzip.compress(data)))
+    assert [{**one, "__url__": ""} for one in ours] == theirs
+
+
+def test_what_macos_adds_splits_no_sample(save, caplog):
+    data = archive("d/._a.x", "d/a.x", "d/._a.y", "d/.DS_Store", "d/a.y", "__MACOSX/d/a.x")
+    assert list(formats.tar(save("a.tar", data))) == [sample("d/a", "x", "y")]
+    assert caplog.messages == []
+
+
+def test_files_with_no_extension_are_left_out_with_one_warning(save, caplog):
+    path = save("a.tar", archive("v1.2/README", "a.x", "LICENSE", "a.y"))
+    assert list(formats.tar(path)) == [sample("a", "x", "y")]
+    assert [text.split(" is left out")[0] for text in caplog.messages] == [f"v1.2/README in {path}"]
+
+
+def test_an_unsorted_archive_is_warned_of(save, caplog):
+    samples = list(formats.tar(save("a.tar", archive("a.x", "b.y", "a.y", "b.x"))))
+    assert samples == [sample("a", "x"), sample("b", "y"), sample("a", "y"), sample("b", "x")]
+    assert ["--sort=name" in text for text in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize(
+    ("member", "cause"),
+    [
+        ("b.X", "repeats an extension"),
+        (("b.y", tarfile.SYMTYPE), "is a link"),
+        (("b.y", tarfile.LNKTYPE), "is a link"),
+    ],
+)
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_bad_sample_is_named_and_skipped_whole(member, cause, format, save, as_loader):
+    path = save("a.tar", archive("a.x", "b.x", member, "b.z", "c.x", format=format))
+    with pytest.raises(ValueError, match=rf"b\.\w in .*a\.tar {cause}"):
+        list(formats.tar(path))
+    skipped = as_loader()
+    assert list(formats.tar(path)) == [sample("a", "x"), sample("c", "x")]
+    assert len(skipped) == 1
+
+
+def test_joined_archives(save):
+    data = archive("a.x", "b.x") + archive() + archive("b.x")
+    assert list(formats.tar(save("a.tar", data))) == [sample(key, "x") for key in "abb"]
+
+
+def test_a_cut_anywhere_is_an_error_and_gives_no_partial_sample(save, as_loader):
+    data, skipped = archive(*MEMBERS), as_loader(retries=3)
+    end = -(-len(data.rstrip(b"\0")) // 512) * 512 + 1024
+    cuts = [edge + step for edge in range(0, end, 512) for step in (0, 1, 511)]
+    for cut in cuts:
+        samples = []
+        with pytest.raises(ValueError, match=r"a\.tar is truncated or damaged"):
+            samples.extend(formats.tar(save("a.tar", data[:cut])))
+        assert samples == SAMPLES[: len(samples)]
+    assert skipped == []
+    assert list(formats.tar(save("a.tar", data[:end]))) == SAMPLES
+    with pytest.raises(ValueError, match="truncated"):
+        list(formats.tar(save("a.tar", data + data[:100])))
+
+
+@pytest.mark.parametrize("damage", [b"?", b"\xff" * 512, bytes(512), bytes(1000) + b"?"], ids=len)
+def test_a_damaged_header_in_the_middle(damage, save):
+    data = bytearray(archive("a.x", "b.x", "c.x", format=tarfile.GNU_FORMAT))
+    data[1024 : 1024 + len(damage)] = damage
+    with pytest.raises(ValueError, match=r"a\.tar is truncated or damaged: there is no valid tar"):
+        list(formats.tar(save("a.tar", data)))
+
+
+def test_a_wrong_gzip_checksum_after_the_end_marker(save):
+    data = bytearray(gzip.compress(archive("a.x") + bytes(2**21)))
+    data[-6] ^= 1
+    with pytest.raises(ValueError, match="damaged"):
+        list(formats.tar(save("a.tgz", data)))
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_huge_member_is_refused_from_its_header(format, save):
+    info = tarfile.TarInfo("a.mp4")
+    info.size = 2**40
+    with pytest.raises(ValueError, match=r"a\.mp4 in .* has 1,099,511,627,776 bytes"):
+        next(formats.tar(save("a.tar", info.tobuf(format))))

@@ -1,0 +1,195 @@
+import gzip
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from http_server import Fault, FileServer, flaky, in_turn
+from support import optional, run_script, until
+
+from dataworkers import formats
+from dataworkers.formats import web
+from dataworkers.formats.files import expand
+
+fsspec, _ = optional("fsspec"), optional("aiohttp")
+
+NUMBERS = list(range(1000))
+LINES = "".join(f"{number}\n" for number in NUMBERS).encode()
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("dataworkers.core.retries._FIRST_PAUSE", 0.0)
+
+
+@pytest.fixture
+def server(tmp_path, save):
+    save("a.jsonl", LINES)
+    with FileServer(tmp_path) as server:
+        yield server
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_flaky_server_gives_the_same_records(kind, compress, ranges, server, save, as_loader):
+    read, make = kind
+    data, records = make(300, size=400)
+    save("b[1]", compress(data))
+    server.faults, server.ranges = flaky, ranges
+    skipped = as_loader(retries=4)
+    assert list(read(server.url("b[1]?key=a::b*"))) == records
+    assert skipped == []
+
+
+def test_a_read_goes_on_from_the_byte_where_it_broke(server, as_loader):
+    server.faults = in_turn(Fault(cut_after=5), Fault(status=503), Fault(cut_after=0))
+    as_loader(retries=2)
+    assert list(formats.jsonl(server.url("a.jsonl"))) == NUMBERS
+    assert [request.range for request in server.requests] == ["bytes=0-"] + ["bytes=5-"] * 3
+    assert server.bytes_sent == len(LINES)
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected", "requests"),
+    [
+        (Fault(status=404), FileNotFoundError, 1),
+        (Fault(status=401), PermissionError, 1),
+        (Fault(status=403), PermissionError, 1),
+        (Fault(status=400), ValueError, 1),
+        (Fault(status=429), OSError, 3),
+        (Fault(status=503), OSError, 3),
+        (Fault(cut_after=0), ConnectionError, 3),
+    ],
+)
+def test_which_failures_are_tried_again(kind, fault, expected, requests, server, as_loader):
+    server.faults = lambda *_: fault
+    as_loader(retries=2)
+    with pytest.raises(expected, match=r"a\.jsonl") as caught:
+        list(kind[0](server.url("a.jsonl?key=secret")))
+    assert (type(caught.value), len(server.requests)) == (expected, requests)
+    assert "secret" not in str(caught.value)
+
+
+def test_a_failure_inside_pyarrow_keeps_its_type(kind, server, save):
+    read, make = kind
+    save("b", make(300)[0])
+    server.faults = in_turn(Fault(cut_after=10), Fault(status=403))
+    with pytest.raises(PermissionError, match="403"):
+        list(read(server.url("b")))
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_body_that_is_always_cut_is_never_a_short_read(ranges, server, as_loader):
+    server.ranges = ranges
+    server.faults = lambda path, number: Fault(cut_after=0 if ranges and number else 20)
+    as_loader(retries=2)
+    with pytest.raises(ConnectionError, match=r"a\.jsonl failed at byte \d"):
+        list(formats.jsonl(server.url("a.jsonl")))
+
+
+def test_a_silent_server_times_out(server, monkeypatch):
+    monkeypatch.setattr(web, "SILENCE_SECONDS", 0.1)
+    server.faults = lambda *_: Fault(cut_after=0, stall=True)
+    with pytest.raises(ConnectionError, match=r"a\.jsonl fell silent"):
+        next(formats.jsonl(server.url("a.jsonl")))
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_slow_reader_that_is_hung_up_on_needs_no_retries(ranges, server):
+    server.faults, server.ranges = in_turn(Fault(cut_after=101, stall=True)), ranges
+    records = formats.jsonl(server.url("a.jsonl"))
+    first = next(records)
+    server.drop_connections()
+    assert [first, *records] == NUMBERS
+
+
+def test_a_file_that_is_replaced_is_not_spliced(server, save):
+    server.faults = in_turn(Fault(cut_after=100, stall=True))
+    records = formats.jsonl(server.url("a.jsonl"))
+    next(records)
+    os.utime(save("a.jsonl", LINES.replace(b"1", b"2")), (0, 0))
+    server.drop_connections()
+    with pytest.raises(ValueError, match=r"a\.jsonl changed on the server"):
+        list(records)
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_an_empty_file(ranges, server, save):
+    server.ranges = ranges
+    save("empty", b"")
+    assert list(formats.jsonl(server.url("empty"))) == []
+
+
+def test_a_dropped_reader_hangs_up(server, save, no_gc):
+    save("large", (b'"' + b"x" * 1000 + b'"\n') * 20_000)
+    records = formats.jsonl(server.url("large"))
+    next(records)
+    assert server.connections
+    del records
+    until(lambda: not server.connections)
+
+
+def test_many_shards_can_be_open_at_once(server):
+    server.faults = lambda *_: Fault(cut_after=100, stall=True)
+    readers = [formats.jsonl(server.url("a.jsonl")) for _ in range(110)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(next, readers)) == [0] * 110
+
+
+def test_only_the_wanted_columns_are_fetched(server, tmp_path):
+    table = optional("pyarrow").table({"n": NUMBERS, "data": [os.urandom(2000) for _ in NUMBERS]})
+    optional("pyarrow.parquet").write_table(table, tmp_path / "a.parquet")
+    assert list(formats.parquet(server.url("a.parquet"), ["n"])) == [{"n": n} for n in NUMBERS]
+    assert server.bytes_sent < 200_000
+
+
+def test_the_settings_of_fsspec_apply(server, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"Authorization": "Bearer x"}})
+    assert list(formats.jsonl(server.url("a.jsonl"))) == NUMBERS
+    assert server.requests[0].headers["Authorization"] == "Bearer x"
+
+
+def test_a_fork_reads_on_its_own_and_leaves_the_parent_alone(server, save):
+    save("large", (b'"' + b"x" * 1000 + b'"\n') * 10_000)
+    result = run_script(f"""
+        import gc, warnings
+        from dataworkers import formats
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside a thread
+        records = formats.jsonl({server.url("large")!r})
+        next(records)
+        if not os.fork():
+            del records
+            gc.collect()
+            print(sum(formats.jsonl({server.url("a.jsonl")!r})), flush=True)
+            os._exit(0)
+        os.wait()
+        print(len(list(records)))
+        left_open = formats.jsonl({server.url("large")!r})
+        next(left_open)
+    """)
+    assert (result.stdout.split(), result.stderr) == ([str(sum(NUMBERS)), "9999"], "")
+    assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize("faults", [in_turn(), flaky])
+def test_expand(faults, server, save):
+    for name in ("d/b.jsonl", "d/a 1.jsonl", "d/c[1].txt", "d/.hidden", "d/sub/e.jsonl"):
+        save(name, b"1\n")
+    server.faults = faults
+
+    def found(pattern):
+        return [url.removeprefix(server.url()) for url in expand(server.url(pattern))]
+
+    assert found("d") == found("d/") == found("d/*")
+    assert found("d") == ["d/a%201.jsonl", "d/b.jsonl", "d/c%5B1%5D.txt"]
+    assert found("*/[ab]*.jsonl") == ["d/a%201.jsonl", "d/b.jsonl"]
+    assert found("**/[be].jsonl") == ["d/b.jsonl", "d/sub/e.jsonl"]
+    assert found("d/c[1].txt") == ["d/c[1].txt"]
+    assert found("a.jsonl?key=*") == ["a.jsonl?key=*"]
+    assert found("d/*.tar") == found("absent") == found("absent/*") == []
+
+
+def test_a_listing_that_fails_is_not_taken_for_an_empty_one(server, save):
+    save("d/b.jsonl", b"1\n")
+    server.faults = lambda path, number: Fault(status=503) if path == "d/" else None
+    with pytest.raises(OSError, match="503"):
+        expand(server.url("**/*.jsonl"))
