@@ -1,6 +1,6 @@
 """Feeds models: every row exactly once, reproducible, resumable, never hanging."""
 
-from dataworkers import moved, testing
+from dataworkers import formats, moved, testing
 from dataworkers.batching.buckets import Buckets
 from dataworkers.batching.lanes import Lanes, Window
 from dataworkers.batching.pack import Pack, Packed
@@ -8,6 +8,7 @@ from dataworkers.batching.pad import Pad, Padded
 from dataworkers.coordination.coordinator import Coordinator, global_coordinator
 from dataworkers.coordination.data_input import init_data_input_workers
 from dataworkers.core.scope import Context, context, rng
+from dataworkers.engine.merge import merge_states
 from dataworkers.errors import (
     BatchError,
     EndOfData,
@@ -23,6 +24,7 @@ from dataworkers.nets.workspace import Workspace
 from dataworkers.sources.arrays import Arrays
 from dataworkers.sources.chunks import Chunks
 from dataworkers.sources.fetcher import Fetcher
+from dataworkers.sources.mix import Mix
 from dataworkers.sources.shards import Shards
 from dataworkers.stats import Skipped, Stats
 
@@ -43,6 +45,7 @@ __all__ = [
     "Info",
     "Lanes",
     "Loader",
+    "Mix",
     "Net",
     "Pack",
     "Packed",
@@ -58,9 +61,11 @@ __all__ = [
     "WorkerError",
     "Workspace",
     "context",
+    "formats",
     "global_coordinator",
     "init_data_input_workers",
     "load",
+    "merge_states",
     "rng",
     "same_graph",
     "testing",

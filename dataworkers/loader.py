@@ -7,20 +7,20 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Self, TypeVar, overload
-
-import numpy as np
-from numpy.typing import NDArray
 
 from dataworkers.core.checks import check_flag, seconds, whole_number, word
 from dataworkers.core.results import Batch
 from dataworkers.device import mover_for
 from dataworkers.engine import lifetime
 from dataworkers.engine.controller import Controller
+from dataworkers.engine.even import EvenController
 from dataworkers.engine.loops import EpochLoop, StepLoop
 from dataworkers.errors import EndOfData
 from dataworkers.hazards.ranks import warn_if_unsplit_under_accelerate
+from dataworkers.info import Info as Info
+from dataworkers.info import info_of
 from dataworkers.options import (
     Backend,
     Batching,
@@ -46,19 +46,6 @@ else:
     B = TypeVar("B", covariant=True)
 
 
-@dataclass(frozen=True, eq=False)
-class Info:
-    """Where a batch comes from."""
-
-    epoch: int
-    step: int
-    indices: NDArray[np.int64] | None
-    """Each row's position in the source, or -1 for filler. None for `Chunks` and `Fetcher`.
-    With `Pack` it is indexed [row, segment - 1], and so is `mask`."""
-    mask: NDArray[np.bool_]
-    """True for real rows."""
-
-
 class Loader(Generic[B]):
     """Batches from `source`, made ahead of the consumer by workers.
 
@@ -68,14 +55,14 @@ class Loader(Generic[B]):
     epoch. Dropping the loader ends its workers. `Loader[B]` tells a type checker what a batch is.
 
     Args:
-        source: `Arrays`, `Chunks`, `Fetcher`, an array, an object with `__len__` and
-            `__getitem__`, an iterable or a generator function.
+        source: `Arrays`, `Shards`, `Mix`, `Chunks`, `Fetcher`, an array, an object with `__len__`
+            and `__getitem__`, an iterable or a generator function.
         batch_size: Rows in a batch. None passes items through as they come.
         batch_axes: The batch axis: an int, or one for each field.
         last: The short final batch: "keep" (the default), "drop" or "pad". It must be stated
-            with `shard` and `batch_size`.
+            with `shard` and `batch_size`. "even" pads, and gives filler until all ranks have ended.
         batching: `Buckets`, `Lanes`, `Pack` or lists of indices, in place of `batch_size`.
-        map: Runs on each item of the source.
+        map: Runs on each item of the source. A generator function may yield any number of samples.
         collate: Turns a list of samples into a batch; see `Pad`.
         transform: Runs on each batch.
         shuffle: True for a new order each epoch, or the size of a shuffle buffer.
@@ -83,6 +70,8 @@ class Loader(Generic[B]):
         sampler: An iterable of indices, in place of `shuffle`.
         ordered: False delivers what is ready first.
         shard: `(rank, world_size)`, or "auto" to read them from the launcher.
+        splits: How many parts rows of unknown number are dealt into, and so the most ranks that a
+            saved run can go on with.
         workers: A count, or "auto" to tune it as the loader runs (the default, but 2 for a
             `Fetcher`). 0 runs in the caller.
         backend: Where user code runs: "thread", "process", "fork" or "ray". It changes no batch.
@@ -91,6 +80,7 @@ class Loader(Generic[B]):
         buffer_bytes: The most bytes fetched and not delivered.
         timeout: The longest wait for one batch, in seconds. None sets no limit.
         max_skips: How many failed items an epoch may step over.
+        retries: How often a fetch, `read` or `map` is tried again after an `OSError` that may pass.
         prefetch_next_epoch: Start on the next epoch before this one has been delivered.
         device: A torch device or its name, or a JAX device or sharding, to deliver on.
         name: For errors, threads, logs and the coordinator.
@@ -112,6 +102,7 @@ class Loader(Generic[B]):
         sampler: Iterable[int] | None = None,
         ordered: bool = True,
         shard: tuple[int, int] | Literal["auto"] | None = None,
+        splits: int | None = None,
         workers: int | Literal["auto"] | None = None,
         backend: Backend = "thread",
         worker_context: Callable[[int], AbstractContextManager[Any]] | None = None,
@@ -119,6 +110,7 @@ class Loader(Generic[B]):
         buffer_bytes: int = 2**30,
         timeout: float | None = 600.0,
         max_skips: int = 0,
+        retries: int = 0,
         prefetch_next_epoch: bool = False,
         device: Any = None,
         name: str | None = None,
@@ -149,17 +141,19 @@ class Loader(Generic[B]):
             sharded=shard is not None,
             rank=rank,
             world_size=world_size,
+            splits=parse_count("splits", splits),
             backend=backend,
             worker_context=worker_context,
             buffer_batches=parse_count("buffer_batches", buffer_batches),
             buffer_bytes=whole_number("buffer_bytes", buffer_bytes, 1),
             timeout=seconds("timeout", timeout, zero=False),
             max_skips=whole_number("max_skips", max_skips, 0),
+            retries=whole_number("retries", retries, 0),
             prefetch_next_epoch=prefetch_next_epoch,
             mover=mover_for(device, world_size),
         )
         self._dataset = source
-        self._controller = Controller(make_source, options)
+        self._controller = (EvenController if options.even else Controller)(make_source, options)
 
     def __iter__(self) -> Iterator[B]:
         """One epoch. After a `break`, the next loop begins the next epoch.
@@ -171,7 +165,7 @@ class Loader(Generic[B]):
 
     def with_info(self) -> Iterator[tuple[B, Info]]:
         """One epoch, as `(batch, info)`."""
-        return EpochLoop(self._for_a_loop(), _info)
+        return EpochLoop(self._for_a_loop(), self._describe)
 
     @overload
     def steps(self, n: int | None = None, *, info: Literal[False] = False) -> Iterator[B]: ...
@@ -190,7 +184,11 @@ class Loader(Generic[B]):
         """
         check_flag("info", info)
         count = None if n is None else whole_number("n", n, 0, ", or None")
-        return StepLoop(self._for_a_loop(), count, _info if info else None)
+        return StepLoop(self._for_a_loop(), count, self._describe if info else None)
+
+    @property
+    def _describe(self) -> Callable[[Batch], Info]:
+        return partial(info_of, self._controller.source)
 
     def _for_a_loop(self) -> Controller:
         controller, options = self._controller, self._controller.options
@@ -207,12 +205,20 @@ class Loader(Generic[B]):
             Stopped: After `stop()`.
             FetchTimeout: After `timeout` seconds (by default the loader's). Nothing is lost.
         """
+        return self._next_batch(timeout).value  # type: ignore[no-any-return]
+
+    def __dataworkers_get_with_info__(self) -> tuple[B, Info]:
+        """For a net's queue op."""
+        batch = self._next_batch(None)
+        return batch.value, self._describe(batch)
+
+    def _next_batch(self, timeout: float | None) -> Batch:
         batch = self._controller.read(
             None, None if timeout is None else seconds("timeout", timeout)
         )
         if batch is None:
             raise EndOfData(f"{self.name} is at the end of an epoch; set_epoch(n) begins another")
-        return batch.value  # type: ignore[no-any-return]
+        return batch
 
     def __len__(self) -> int:
         """The batches in a whole epoch on this rank. `TypeError` if that cannot be known."""
@@ -250,6 +256,10 @@ class Loader(Generic[B]):
 
     def set_epoch(self, epoch: int) -> None:
         self._controller.set_epoch(word("epoch", epoch))
+
+    def rewind(self) -> None:
+        """Start the current epoch afresh, even if it has ended or was left by a `break`."""
+        self._controller.rewind()
 
     def start(self) -> None:
         """Start fetching ahead, from where the loader stands. Harmless if it is running."""
@@ -321,10 +331,3 @@ def loader_of(controller: Controller) -> Loader:
     loader: Loader = Loader.__new__(Loader)
     loader._controller, loader._dataset = controller, controller.source.code.source
     return loader
-
-
-def _info(batch: Batch) -> Info:
-    if batch.indices is None:
-        return Info(batch.epoch, batch.step, None, np.arange(batch.slots) < batch.rows)
-    indices = np.array(batch.indices, np.int64)
-    return Info(batch.epoch, batch.step, indices, indices >= 0)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from dataworkers.assembly import nest
@@ -24,10 +26,11 @@ from dataworkers.environment.machine import usable_cores
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
 
-Last = Literal["keep", "drop", "pad"]
+Last = Literal["keep", "drop", "pad", "even"]
 Backend = Literal["thread", "process", "fork", "ray"]
 Batching = Buckets | Lanes | Pack | Iterable[Iterable[int]]
 MAX_WORKERS = 4096
+MAX_SPLITS = 2**16
 _numbers = itertools.count()
 _TORCH_NAMES = {
     "dataset": "pass it first, as the source",
@@ -76,6 +79,8 @@ class Options:
     buffer_bytes: int = 2**30
     timeout: float = math.inf
     max_skips: int = 0
+    retries: int = 0
+    splits: int | None = None
     prefetch_next_epoch: bool = False
     mover: Mover | None = None
 
@@ -101,20 +106,50 @@ class Options:
         if not isinstance(self.name, str) or not self.name:
             raise TypeError(f"name must be a string that is not empty, not {self.name!r}")
         last = self.stated_last
-        if last is not None and (not isinstance(last, str) or last not in ("keep", "drop", "pad")):
-            raise ValueError(f'last must be "keep", "drop" or "pad", not {last!r}')
+        if last is not None and (not isinstance(last, str) or last not in get_args(Last)):
+            raise ValueError(f'last must be "keep", "drop", "pad" or "even", not {last!r}')
+        if self.splits is not None and not self.world_size <= self.splits <= MAX_SPLITS:
+            raise ValueError(
+                f"splits must be from the world size, {self.world_size}, to {MAX_SPLITS}, not "
+                f"{self.splits}; each rank needs a split of its own"
+            )
         if self.batching is not None and self.batch_size:
             raise ValueError("batching takes the place of batch_size; leave that out")
 
     @property
-    def last(self) -> Last:
-        return self.stated_last or ("pad" if self.buckets or self.sequences else "keep")
+    def last(self) -> Literal["keep", "drop", "pad"]:
+        """What becomes of a short batch."""
+        if self.stated_last is None:
+            return "pad" if isinstance(self.batching, (Buckets, Lanes, Pack)) else "keep"
+        return "pad" if self.stated_last == "even" else self.stated_last
 
-    # At most one of these three is the `batching`.
+    @property
+    def even(self) -> bool:
+        """Whether a rank that has run out goes on with filler."""
+        return self.stated_last == "even" and self.world_size > 1
+
+    @property
+    def expands(self) -> bool:
+        """Whether `map` yields any number of samples for one."""
+        function = self.map
+        while isinstance(function, partial):
+            function = function.func
+        candidates: tuple[Any, ...] = (function, type(function).__call__)
+        return callable(function) and any(
+            inspect.isgeneratorfunction(inspect.unwrap(c)) for c in candidates
+        )
+
+    # At most one of these four is the `batching`.
 
     @property
     def buckets(self) -> Buckets | None:
-        return self.batching if isinstance(self.batching, Buckets) else None
+        batching = self.batching
+        return batching if isinstance(batching, Buckets) and not batching.pool else None
+
+    @property
+    def pooled_buckets(self) -> Buckets | None:
+        batching = self.batching
+        return batching if isinstance(batching, Buckets) and batching.pool else None
 
     @property
     def sequences(self) -> Lanes | Pack | None:

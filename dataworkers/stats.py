@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import textwrap
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from dataworkers.core.results import Skip
+from dataworkers.core.results import BatchCounts, Skip
 
 PATIENCE = 10.0  # seconds without data, or with too little, before the first warning
 
@@ -23,6 +24,13 @@ class Skipped:
 
 def record_of(skip: Skip, epoch: int) -> Skipped:
     return Skipped(epoch, skip.item, skip.failure.where, skip.failure.summary)
+
+
+class Delivered(NamedTuple):
+    """What one source of a `Mix` has given: its samples after `map`, and their lengths in all."""
+
+    rows: int
+    tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +55,8 @@ class Stats:
     buffer_bytes: int
     bottleneck: Literal["consumer", "io", "cpu", "gil"]  # of the last 30 to 60 seconds
     advice: str
+    cut_tokens: int = 0  # that too_long="cut" has removed
+    sources: Mapping[str, Delivered] = field(default_factory=dict, hash=False)
 
     @property
     def rows_per_second(self) -> float:
@@ -71,6 +81,10 @@ class Stats:
             lines.append(
                 f"  left out  {len(self.skipped):,} skipped, {self.dropped_rows:,} dropped"
             )
+        if self.cut_tokens:
+            lines.append(f"  cut       {self.cut_tokens:,} tokens")
+        for name, (rows, tokens) in self.sources.items():
+            lines.append(f"  source    {name}: {rows:,} rows, {tokens:,} tokens")
         verdict = f"  limit     {self.bottleneck}. {self.advice}"
         return "\n".join([*lines, textwrap.fill(verdict, 88, subsequent_indent=" " * 12)])
 
@@ -89,9 +103,18 @@ class Counters:
     task_seconds: float = 0.0
     finish_seconds: float = 0.0  # the part of `task_seconds` that went into making batches
     empty_calls: int = 0  # of a Fetcher, since it last gave rows
+    cut_tokens: int = 0
+    sources: Mapping[str, Delivered] = field(default_factory=dict)  # replaced, never changed
     # The rest are as things stand when a copy is taken.
     running_tasks: int = 0
     running_seconds: float = 0.0
     buffered_batches: int = 0
     buffered_bytes: int = 0
     buffer_batches: int = 0
+
+    def add(self, counts: BatchCounts) -> None:
+        sources = dict(self.sources)
+        for name, (rows, tokens) in counts.sources.items():
+            before = sources.get(name, (0, 0))
+            sources[name] = Delivered(before[0] + rows, before[1] + tokens)
+        self.cut_tokens, self.sources = self.cut_tokens + counts.cut_tokens, sources

@@ -28,7 +28,7 @@ CHUNKS = dw.Chunks(lambda index: None)
         (range(4), {"batch_size": 2.0}, "batch_size must be a whole number"),
         (range(4), {"batch_size": True}, "batch_size must be a whole number"),
         (range(4), {"batch_axes": "time"}, "batch_axes must be an int"),
-        (range(4), {"last": "wrap"}, '"keep", "drop" or "pad"'),
+        (range(4), {"last": "wrap"}, '"keep", "drop", "pad" or "even"'),
         (range(4), {"last": "drop"}, "needs a batch_size"),
         (range(4), {"workers": -1}, 'workers must be .* or "auto"'),
         (range(4), {"workers": "many"}, 'workers must be .* or "auto"'),

@@ -9,9 +9,8 @@ PACKAGE = ROOT / "dataworkers"
 MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 LAYERS = [
     "errors", "core", "formats", "environment", "assembly", "hazards", "device", "work", "batching",
-    "options", "splits", "sources", "stats", "executors", "tuning", "engine", "loader", "testing",
-    "nets",
-    "coordination", "caffe2", "torch", "keras", "moved", "__init__",
+    "options", "splits", "sources", "stats", "executors", "tuning", "engine", "info", "loader",
+    "testing", "nets", "coordination", "caffe2", "torch", "keras", "moved", "__init__",
 ]  # fmt: skip
 
 
@@ -52,7 +51,8 @@ def test_pure_logic_knows_nothing_of_threads():
         if any(name.split(".")[0] in ("threading", "queue") for name in imports(tree))
     }
     assert "engine/scheduler.py" in users
-    pure = ("assembly/", "batching/", "work/", "sources/", "engine/buffer", "engine/epochs")
+    pure = ("assembly/", "batching/", "work/", "splits/", "sources/", "engine/buffer")
+    pure += ("engine/epochs",)
     # Two workers may copy one image, whose file has a single position.
     assert [path for path in users if path.startswith(pure)] == ["assembly/images.py"]
 

@@ -18,15 +18,17 @@ from dataworkers.assembly.column import is_empty_list
 from dataworkers.assembly.memory import Recycler
 from dataworkers.batching import fields
 from dataworkers.batching.pad import Pad, named_fields, pad_samples, padded_width, pads_by_itself
-from dataworkers.core.checks import whole_number
+from dataworkers.core.checks import check_callable, whole_number
 from dataworkers.core.permutation import random_words
-from dataworkers.core.scope import Scope
+from dataworkers.core.results import BatchCounts
+from dataworkers.core.scope import Indices, Scope
 from dataworkers.errors import BatchError
 from dataworkers.work.collators import Collator
 
 # Each epoch sorts by length times a random factor of 1 to 1 + _JITTER. More jitter mixes batch
 # mates more, and pads more. Saved states depend on it.
 _JITTER = 0.04
+_DEFAULT_POOL = 1000
 
 
 class Buckets:
@@ -35,26 +37,30 @@ class Buckets:
     `lengths[i]` is the length of sample `i`, after `map`. With `edges` there is one shape for
     each edge, and short batches get filler that `info.mask` marks. A sequence that cannot fit is
     an "error", goes "alone" into a batch over the budget, is left out ("skip") or is "cut".
+
+    `lengths` may also be a function of the sample. Batches then come from a `pool` of samples.
     """
+
+    pool: int | None = None  # None with a table
 
     def __init__(
         self,
-        lengths: ArrayLike,
+        lengths: ArrayLike | Callable[[Any], int],
         max_tokens: int,
         edges: Iterable[int] | None = None,
         too_long: fields.TooLong = "error",
+        *,
+        pool: int | None = None,
     ) -> None:
-        table = np.asarray(lengths)
-        if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
-            raise TypeError(
-                "lengths must be a list or array with one whole number for each sample, not "
-                f"{type(lengths).__name__} of {table.dtype}{list(table.shape)}"
+        self.lengths: Any = lengths if callable(lengths) else _checked_table(lengths)
+        if callable(lengths):
+            check_callable("Buckets' lengths", lengths, "sample")
+            self.pool = whole_number("pool", _DEFAULT_POOL if pool is None else pool, 1)
+        elif pool is not None:
+            raise ValueError(
+                "pool is for lengths that are a function of the sample; a table is sorted whole, "
+                "so leave it out"
             )
-        self.lengths: NDArray[np.int64] = table.astype(np.int64)
-        self.lengths.flags.writeable = False
-        if self.lengths.min(initial=0) < 0:
-            index = self.lengths.argmin()
-            raise ValueError(f"lengths[{index}] is {table[index]}; a length cannot be negative")
         self.max_tokens = whole_number("max_tokens", max_tokens, 1)
         self.edges = fields.checked_edges(edges)
         if self.edges and self.edges[-1] > self.max_tokens:
@@ -66,14 +72,105 @@ class Buckets:
         self.too_long = too_long
 
     def __repr__(self) -> str:
+        lengths = repr(self.lengths) if self.pool else f"<{len(self.lengths)} lengths>"
+        pool = f", pool={self.pool}" if self.pool else ""
         return (
-            f"Buckets(<{len(self.lengths)} lengths>, {self.max_tokens}, edges={self.edges}, "
-            f"too_long={self.too_long!r})"
+            f"Buckets({lengths}, {self.max_tokens}, edges={self.edges}, "
+            f"too_long={self.too_long!r}{pool})"
         )
 
 
-class Bucketing(Collator):
-    """`Buckets` as one loader applies them: its batches in any epoch, and their `collate`.
+def _checked_table(lengths: ArrayLike) -> NDArray[np.int64]:
+    given = np.asarray(lengths)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise TypeError(
+            "lengths must be a list or array with one whole number for each sample, or a function "
+            f"of the sample, not {type(lengths).__name__} of {given.dtype}{list(given.shape)}"
+        )
+    table = given.astype(np.int64)
+    table.flags.writeable = False
+    if table.min(initial=0) < 0:
+        index = table.argmin()
+        raise ValueError(f"lengths[{index}] is {given[index]}; a length cannot be negative")
+    return table
+
+
+class BucketCollator(Collator):
+    """`Buckets` with one loader's `collate`: how long a row may be, and how rows are joined."""
+
+    def __init__(
+        self, buckets: Buckets, collate: Callable[[list[Any]], Any] | None, axes: Axes
+    ) -> None:
+        super().__init__(axes)
+        self.buckets = buckets
+        self.pad = pad = copy.copy(collate) if isinstance(collate, Pad) else Pad()
+        own = pad if isinstance(collate, Pad) else collate
+        self._collate = None if pads_by_itself(own) else own
+        if buckets.edges and pad.edges and buckets.edges != pad.edges:
+            raise ValueError("Buckets and Pad have different edges; give them to Buckets alone")
+        pad.edges = buckets.edges or pad.edges
+        if pad.edges:
+            self.limit = max((e for e in pad.edges if e <= buckets.max_tokens), default=0)
+        else:
+            self.limit = buckets.max_tokens // pad.multiple * pad.multiple
+        if not self.limit:
+            raise ValueError(f"{pad!r} pads every row to more than max_tokens={buckets.max_tokens}")
+
+    @functools.cached_property
+    def identity(self) -> str:
+        buckets, pad = self.buckets, self.pad
+        if buckets.pool:
+            lengths = f"pool={buckets.pool}"
+        else:
+            lengths = f"lengths={zlib.crc32(buckets.lengths.astype('<i8').tobytes()):08x}"
+        return (
+            f"Buckets({lengths}, max_tokens={buckets.max_tokens}, edges={buckets.edges}, "
+            f"too_long={buckets.too_long}, padded_to={pad.edges or pad.multiple})"
+        )
+
+    def too_long_error(self, index: int, length: int) -> BatchError:
+        bound = "the last edge" if self.pad.edges else "max_tokens"
+        return fields.too_long_error(index, length, self.limit, bound)
+
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
+        if self._collate is not None:
+            return self._collate(samples)
+        return pad_samples(self.pad, samples, scope.indices, self.axes, strict=False)
+
+    def fit(self, sample: Any, index: int, stated: int, structure: nest.Structure) -> Any:
+        """Check a sample against its `stated` length, and cut it if need be."""
+        try:
+            values = list(structure.fields(sample))
+        except nest.Mismatch:  # whether that is allowed is for the collate to say
+            structure = nest.structure_of(sample)
+            values = list(structure.fields(sample))
+        padded = [n for n in named_fields(self.pad, structure) if fields.is_sequence(values[n])]
+        cutting = stated > self.limit and self.buckets.too_long == "cut"
+        if self._collate is not None and not cutting:
+            # It may measure any field, or text that it has yet to tokenise.
+            lengths = [len(values[n]) for n in padded]
+            has_text = any(isinstance(value, (str, bytes)) for value in values)
+            if self.buckets.pool or not lengths or stated in lengths or has_text:
+                return sample
+        if not padded:
+            raise BatchError(f"item {index} holds no sequence; {fields.NOT_A_SEQUENCE}")
+        first = next((n for n in padded if not (stated and is_empty_list(values[n]))), padded[0])
+        if len(values[first]) != stated:
+            given = "lengths(sample)" if self.buckets.pool else f"lengths[{index}]"
+            raise BatchError(
+                f"{nest.name_field(structure.paths()[first])} of item {index} has length "
+                f"{len(values[first])}, but {given} is {stated}; give Buckets the "
+                "lengths after map, of the first field that is padded"
+            )
+        if not cutting:
+            return sample
+        for number in padded:  # all of them, so that targets stay beside their inputs
+            values[number] = values[number][: self.limit]
+        return traits.build(structure, values, [traits.traits_of(sample)])
+
+
+class Bucketing(BucketCollator):
+    """A table of lengths as one loader applies it: its batches in any epoch.
 
     Batches are consecutive stretches of the samples, sorted from long to short. The cuts between
     them are the same in every epoch, so `len` is too.
@@ -86,25 +183,11 @@ class Bucketing(Collator):
         shuffle: bool,
         axes: Axes,
     ) -> None:
-        super().__init__(axes)
-        self.buckets = buckets
+        super().__init__(buckets, collate, axes)
         self._shuffle = shuffle
-        self._pad = pad = copy.copy(collate) if isinstance(collate, Pad) else Pad()
-        own = pad if isinstance(collate, Pad) else collate
-        self._collate = None if pads_by_itself(own) else own
-        if buckets.edges and pad.edges and buckets.edges != pad.edges:
-            raise ValueError("Buckets and Pad have different edges; give them to Buckets alone")
-        pad.edges = buckets.edges or pad.edges
-        if pad.edges:
-            self._limit = max((e for e in pad.edges if e <= buckets.max_tokens), default=0)
-        else:
-            self._limit = buckets.max_tokens // pad.multiple * pad.multiple
-        if not self._limit:
-            raise ValueError(f"{pad!r} pads every row to more than max_tokens={buckets.max_tokens}")
-        over = np.flatnonzero(buckets.lengths > self._limit)
+        over = np.flatnonzero(buckets.lengths > self.limit)
         if len(over) and buckets.too_long == "error":
-            bound = "the last edge" if pad.edges else "max_tokens"
-            raise fields.too_long_error(over[0], buckets.lengths[over[0]], self._limit, bound)
+            raise self.too_long_error(over[0], buckets.lengths[over[0]])
         self.left_out = len(over) if buckets.too_long == "skip" else 0
         self._alone = len(over) if buckets.too_long == "alone" else 0
 
@@ -115,23 +198,14 @@ class Bucketing(Collator):
                 "samples; give one length for each"
             )
 
-    @functools.cached_property
-    def identity(self) -> str:
-        buckets, pad = self.buckets, self._pad
-        table = zlib.crc32(buckets.lengths.astype("<i8").tobytes())
-        return (
-            f"Buckets(lengths={table:08x}, max_tokens={buckets.max_tokens}, edges={buckets.edges}, "
-            f"too_long={buckets.too_long}, padded_to={pad.edges or pad.multiple})"
-        )
-
     def _sizes(self) -> NDArray[np.int64]:
         """What the samples are sorted by. Those that stay too long come before all others."""
         buckets = self.buckets
-        sizes = np.clip(buckets.lengths, 1, self._limit)
+        sizes: NDArray[np.int64] = np.clip(buckets.lengths, 1, self.limit)
         if buckets.edges:
             sizes = np.array(buckets.edges)[np.searchsorted(buckets.edges, sizes)]
         if buckets.too_long != "cut":
-            sizes[buckets.lengths > self._limit] = 2 * self._limit
+            sizes[buckets.lengths > self.limit] = 2 * self.limit
         return sizes
 
     @functools.cached_property
@@ -147,7 +221,7 @@ class Bucketing(Collator):
             # Jitter can bring a longer sample to this place, but none longer than `stretch` says.
             size = int(sizes[start])
             stop = min(
-                start + budget // padded_width(self._pad, min(int(size * stretch), longest)),
+                start + budget // padded_width(self.pad, min(int(size * stretch), longest)),
                 len(sizes),
             )
             if edges and sizes[stop - 1] != size:
@@ -168,46 +242,21 @@ class Bucketing(Collator):
     def slots(self, index: int, rows: int) -> int:
         """The rows, with filler, of a batch that has `rows` real ones and among them `index`."""
         buckets, length = self.buckets, int(self.buckets.lengths[index])
-        if not buckets.edges or (length > self._limit and buckets.too_long == "alone"):
+        if not buckets.edges or (length > self.limit and buckets.too_long == "alone"):
             return max(rows, 1)
-        return buckets.max_tokens // padded_width(self._pad, min(length, self._limit))
+        return buckets.max_tokens // padded_width(self.pad, min(length, self.limit))
 
     def filler_slots(self, index: int) -> int:
         return self.slots(index, 0)
 
     def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
-        model, indices = nest.structure_of(samples[0]), scope.indices
-        samples = [self._fit(*pair, model) for pair in zip(samples, indices, strict=True)]
-        if self._collate is not None:
-            return self._collate(samples)
-        return pad_samples(self._pad, samples, indices, self.axes, strict=False)
+        model, lengths = nest.structure_of(samples[0]), self.buckets.lengths
+        pairs = zip(samples, scope.indices, strict=True)
+        fitted = [self.fit(sample, index, lengths[index], model) for sample, index in pairs]
+        return super().join(fitted, scope, memory)
 
-    def _fit(self, sample: Any, index: int, structure: nest.Structure) -> Any:
-        """Check a sample against the table, and cut it if need be."""
-        try:
-            values = list(structure.fields(sample))
-        except nest.Mismatch:  # whether that is allowed is for the collate to say
-            structure = nest.structure_of(sample)
-            values = list(structure.fields(sample))
-        padded = [n for n in named_fields(self._pad, structure) if fields.is_sequence(values[n])]
-        stated = self.buckets.lengths[index]
-        cutting = stated > self._limit and self.buckets.too_long == "cut"
-        if self._collate is not None and not cutting:
-            # It may measure any field, or text that it has yet to tokenise.
-            lengths = [len(values[n]) for n in padded]
-            if not lengths or stated in lengths or any(isinstance(v, (str, bytes)) for v in values):
-                return sample
-        if not padded:
-            raise BatchError(f"item {index} holds no sequence; {fields.NOT_A_SEQUENCE}")
-        first = next((n for n in padded if not (stated and is_empty_list(values[n]))), padded[0])
-        if len(values[first]) != stated:
-            raise BatchError(
-                f"{nest.name_field(structure.paths()[first])} of item {index} has length "
-                f"{len(values[first])}, but lengths[{index}] is {stated}; give Buckets the "
-                "lengths after map, of the first field that is padded"
-            )
-        if not cutting:
-            return sample
-        for number in padded:  # all of them, so that targets stay beside their inputs
-            values[number] = values[number][: self._limit]
-        return traits.build(structure, values, [traits.traits_of(sample)])
+    def counts(self, samples: list[Any], indices: Indices) -> BatchCounts | None:
+        if self.buckets.too_long != "cut":
+            return None
+        lengths = self.buckets.lengths[[index for index in indices if index >= 0]]
+        return BatchCounts(int(np.maximum(lengths - self.limit, 0).sum()))

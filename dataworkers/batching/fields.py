@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +20,8 @@ from dataworkers.assembly.memory import aligned_empty
 from dataworkers.core.checks import whole_number
 from dataworkers.errors import BatchError
 
-TooLong = Literal["error", "alone", "skip", "cut"]
+TooLong = Literal["error", "alone", "skip", "cut", "split"]
+Field = str | int  # a key or a position in a sample
 
 NOT_A_SEQUENCE = (
     "a sequence is an array or a list of numbers; for text, use np.frombuffer(text.encode(), "
@@ -34,15 +35,66 @@ def is_sequence(value: Any) -> bool:
     return type(value) is list and nest.holds_numbers(value)
 
 
-def check_too_long(too_long: Any) -> None:
-    if not isinstance(too_long, str) or too_long not in ("error", "alone", "skip", "cut"):
-        raise ValueError(f'too_long must be "error", "alone", "skip" or "cut", not {too_long!r}')
+def check_too_long(too_long: Any, *also: str) -> None:
+    *others, last = allowed = ("error", "alone", "skip", "cut", *also)
+    if not isinstance(too_long, str) or too_long not in allowed:
+        listed = ", ".join(f'"{word}"' for word in others)
+        raise ValueError(f'too_long must be {listed} or "{last}", not {too_long!r}')
+
+
+def checked_fields(named: Any) -> tuple[Field, ...] | None:
+    if named is None:
+        return None
+    listed = (named,) if isinstance(named, (str, int)) else named
+    if not isinstance(listed, (tuple, list)) or not all(isinstance(f, (str, int)) for f in listed):
+        raise TypeError(
+            f'fields must be keys or positions, such as ("ids", "labels"), not {named!r}'
+        )
+    if not listed:
+        raise ValueError("fields must name at least one sequence, or be None for all of them")
+    return tuple(listed)
+
+
+def numbers_of(named: Iterable[Field], structure: nest.Structure, owner: str) -> list[int]:
+    """The numbers of the fields that stand under these keys or positions."""
+    if structure.kind is None and tuple(named) == (0,):
+        return [0]
+    paths, keys, numbers = structure.paths(), structure.keys, []
+    for field in named:
+        by_position = isinstance(field, int) and -len(keys) <= field < len(keys)
+        if field not in keys and not by_position:
+            raise BatchError(
+                f"{owner} names the field {field!r}, but a sample is {structure.outline()}; name "
+                "one of its fields, or none"
+            )
+        key = field if field in keys else keys[int(field)]
+        numbers += [number for number, path in enumerate(paths) if path[0] == key]
+    return numbers
+
+
+def checked_value(value: Any, owner: str) -> Any:
+    fills = value.values() if isinstance(value, Mapping) else [value]
+    if not all(isinstance(fill, (*nest.NUMBERS, str, bytes)) for fill in fills):
+        raise TypeError(
+            f"{owner}'s value must be one number, or one for each of some fields, as in "
+            f'{{"labels": -100}}, not {value!r}'
+        )
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def fills_of(value: Any, structure: nest.Structure, owner: str) -> list[Any]:
+    """What each field is padded with. A dict leaves those that it does not name at 0."""
+    fills = [0 if isinstance(value, dict) else value] * len(structure.paths())
+    for field, fill in value.items() if isinstance(value, dict) else ():
+        for number in numbers_of((field,), structure, f"{owner}'s value"):
+            fills[number] = fill
+    return fills
 
 
 def too_long_error(index: int, length: int, limit: int, bound: str) -> BatchError:
     return BatchError(
         f"item {index} has length {length}, but {bound} allows {limit}; raise that, or pass "
-        'too_long="cut", "skip" or "alone"'
+        'too_long="cut", "skip" or "alone" (or "split", to Pack)'
     )
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataworkers.assembly.column import Column, stack
-from dataworkers.batching.fields import oriented
+from dataworkers.batching.fields import Field, checked_fields, oriented
 from dataworkers.batching.measured import Measured, fill_grid, measured_in
 from dataworkers.core.checks import whole_number
 from dataworkers.core.protocols import Batcher, Task
@@ -34,13 +35,17 @@ class Window(NamedTuple):
 class Lanes:
     """Windows of `steps` from `rows` sequences at once. Row r continues row r of the batch before.
 
-    A sequence starts at a window's start, and is never split across rows.
+    A sequence starts at a window's start, and is never split across rows. `fields` names the
+    sequences, if a sample has other arrays too.
     """
 
     rows: int
     steps: int
+    # States of the first release hold the repr of a subclass, so that has to stay as it was.
+    fields: Sequence[Field] | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "fields", checked_fields(self.fields))
         for name in ("rows", "steps"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
 
@@ -111,6 +116,7 @@ class JoinWindow(Task):
     lanes: list[Lane]
     steps: int
     coverage: Coverage
+    moved: Container[int] = ()  # rows whose sequence began in a lane of another run
 
     def stays_local(self, code: UserCode) -> bool:
         return True
@@ -131,10 +137,12 @@ class JoinWindow(Task):
         samples = [sequence.stretch(step, step + self.steps) for sequence, step in busy.values()]
         starts = [(row, 0) for row in busy]
         grid = fill_grid(
-            samples, items, starts, (rows, self.steps), code.collator.axes, one_for_each_row
+            samples, items, starts, (rows, self.steps), code.collator, one_for_each_row
         )
         left = np.array([lane[0].length - lane[1] if lane else 0 for lane in self.lanes])
-        reset = np.array([lane is not None and not lane[1] for lane in self.lanes])
+        reset = np.array(
+            [row in busy and (not busy[row][1] or row in self.moved) for row in range(rows)]
+        )
         mask = oriented(np.arange(self.steps) < left[:, None], grid.swapped, grid.first)
         window = Window(grid.values, mask, oriented(reset, False, grid.first))
         indices = [lane[0].item if lane else -1 for lane in self.lanes]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dataworkers.assembly import nest, traits
 from dataworkers.assembly.axes import Axes, axis_per_field
 from dataworkers.assembly.column import Column, is_empty_list
@@ -27,6 +29,8 @@ class Measured(NamedTuple):
     length: int
     traits: traits.Traits
     digest: Digest | None
+    start: int = 0  # of the steps that are wanted, of which there are `length`
+    cut: int = 0  # the steps after those that are left out
 
     def cover(self, coverage: Coverage, whole: bool = True) -> None:
         if whole:
@@ -38,25 +42,45 @@ class Measured(NamedTuple):
         fields = [v[start:stop] if n in self.timed else v for n, v in enumerate(self.values)]
         return traits.build(self.structure, fields, [self.traits])
 
+    def emptied(self) -> Measured:
+        """With no steps. A list becomes an array, as an empty one would have no dtype."""
+        values = [
+            np.asarray(value) if number in self.timed and type(value) is list and value else value
+            for number, value in enumerate(self.values)
+        ]
+        values = [v[:0] if number in self.timed else v for number, v in enumerate(values)]
+        return self._replace(values=values, length=0)
+
 
 class MeasuringCollator(Collator):
     """A worker measures the samples, since taking one apart may run the code of its class."""
 
+    def __init__(self, axes: Axes, named: Sequence[fields.Field] | None, value: Any) -> None:
+        """`named` are the fields that are sequences, if not all arrays are. `value` pads them."""
+        super().__init__(axes)
+        self.named = named
+        self.value = value
+
     def prepare(self, block: Samples) -> Samples:
-        return block._replace(values=[_measure(block, row) for row in range(block.rows)])
+        return block._replace(values=[self._in_turn(block, row) for row in range(block.rows)])
 
+    def _in_turn(self, block: Samples, row: int) -> Measured | BatchError:
+        """An error is returned, so that it is raised only once the sample's turn has come."""
+        try:
+            return self.measure(
+                block.values[row], block.indices[row], block.place + row, block.digest_at(row)
+            )
+        except BatchError as error:
+            return error
 
-def _measure(block: Samples, row: int) -> Measured | BatchError:
-    """An error is returned, so that it is raised only once the sample's turn has come."""
-    item, sample = block.indices[row], block.values[row]
-    structure = nest.structure_of(sample)
-    values = structure.fields(sample)
-    try:
-        lengths = _lengths(structure, values, item)
-    except BatchError as error:
-        return error
-    length, own, digest = max(lengths.values()), traits.traits_of(sample), block.digest_at(row)
-    return Measured(block.place + row, item, structure, values, lengths, length, own, digest)
+    def measure(
+        self, sample: Any, item: int, place: int = 0, digest: Digest | None = None
+    ) -> Measured:
+        structure = nest.structure_of(sample)
+        values = structure.fields(sample)
+        lengths = _lengths(structure, values, item, self.named)
+        length, own = max(lengths.values()), traits.traits_of(sample)
+        return Measured(place, item, structure, values, lengths, length, own, digest)
 
 
 def measured_in(block: Block, start: int, stop: int) -> Iterator[Measured]:
@@ -67,9 +91,22 @@ def measured_in(block: Block, start: int, stop: int) -> Iterator[Measured]:
         yield sequence
 
 
-def _lengths(structure: nest.Structure, values: Sequence[Any], item: int) -> dict[int, int]:
+def _lengths(
+    structure: nest.Structure,
+    values: Sequence[Any],
+    item: int,
+    named: Sequence[fields.Field] | None,
+) -> dict[int, int]:
     lengths = {n: len(value) for n, value in enumerate(values) if fields.is_sequence(value)}
-    if any(lengths.values()):  # then an empty list is another field, such as one of tags
+    if named is not None:
+        numbers = fields.numbers_of(named, structure, "fields")
+        for number in set(numbers) - set(lengths):
+            raise BatchError(
+                f"fields names {nest.name_field(structure.paths()[number])}, which in item {item} "
+                f"is of type {type(values[number]).__name__}; {fields.NOT_A_SEQUENCE}"
+            )
+        lengths = {number: lengths[number] for number in numbers}
+    elif any(lengths.values()):  # then an empty list is another field, such as one of tags
         lengths = {n: length for n, length in lengths.items() if not is_empty_list(values[n])}
     if not lengths:
         raise BatchError(f"item {item} holds no sequence; {fields.NOT_A_SEQUENCE}")
@@ -78,7 +115,8 @@ def _lengths(structure: nest.Structure, values: Sequence[Any], item: int) -> dic
         listed = " and ".join(f"{nest.name_field(paths[n])} {size}" for n, size in lengths.items())
         raise BatchError(
             f"the arrays of item {item} differ in length: {listed}; Lanes and Pack need them "
-            "equally long, so look anything else up through info.indices"
+            "equally long, so name the sequences in fields=, or look anything else up through "
+            "info.indices"
         )
     return lengths
 
@@ -94,20 +132,27 @@ def fill_grid(
     items: Sequence[int],
     starts: Sequence[tuple[int, int]],
     shape: tuple[int, int],
-    axes: Axes,
+    collator: Collator,
     others: Callable[[Column], Any],
 ) -> Grid:
     """Write each sample's sequences from its (row, step) on. `others` joins the other fields."""
+    assert isinstance(collator, MeasuringCollator)
     structure, columns = columns_of(samples, items)
+    fills = fields.fills_of(collator.value, structure, "Pack")
     values, leads = [], []
     blank = [all(map(is_empty_list, column.values)) for column in columns]
     has_steps = any(fields.is_sequence(v) and len(v) for column in columns for v in column.values)
-    for column, axis, empty in zip(columns, axis_per_field(axes, structure), blank, strict=True):
-        arrays = None if empty and has_steps else fields.sequences_in(column)
+    timed = [not (empty and has_steps) for empty in blank]
+    if collator.named is not None:
+        numbers = fields.numbers_of(collator.named, structure, "fields")
+        timed = [number in numbers for number in range(len(columns))]
+    axes = axis_per_field(collator.axes, structure)
+    for column, axis, is_timed, fill in zip(columns, axes, timed, fills, strict=True):
+        arrays = fields.sequences_in(column, fill) if is_timed else None
         if arrays is None:
             values.append(others(column))
         else:
             swapped = fields.time_major(axis, column.path)
-            values.append(fields.lay_out(arrays, starts, shape, swapped, 0, column.path))
+            values.append(fields.lay_out(arrays, starts, shape, swapped, fill, column.path))
             leads.append((values[-1], swapped))
     return Grid(traits.build(structure, values, traits.traits_of_rows(samples)), *leads[0])

@@ -5,17 +5,19 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import OrderedDict, deque
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataworkers.assembly.column import Column, stack
 from dataworkers.batching import fields
+from dataworkers.batching.fields import Field, TooLong
 from dataworkers.batching.measured import Measured, fill_grid, measured_in
 from dataworkers.core.checks import whole_number
 from dataworkers.core.protocols import Batcher, Task
-from dataworkers.core.results import Batch, Block, Coverage
+from dataworkers.core.results import Batch, BatchCounts, Block, Coverage
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.work.user_code import FinishBatch, UserCode
 
@@ -40,17 +42,23 @@ class Pack:
     """Batches of `rows` rows of `length` steps, each filled with whole sequences.
 
     A sequence that cannot fit is an "error", goes "alone" into a batch of one longer row, is left
-    out ("skip") or is "cut".
+    out ("skip"), is "cut", or is "split" across rows. `value` pads the rows, and may be a dict by
+    field. `fields` names the sequences, if a sample has other arrays too.
     """
 
     rows: int
     length: int
-    too_long: fields.TooLong = "error"
+    too_long: TooLong = "error"
+    # States of the first release hold the repr of a subclass, so that has to stay as it was.
+    value: Any = field(default=0, kw_only=True, repr=False, hash=False)
+    fields: Sequence[Field] | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("rows", "length"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
-        fields.check_too_long(self.too_long)
+        fields.check_too_long(self.too_long, "split")
+        object.__setattr__(self, "value", fields.checked_value(self.value, "Pack"))
+        object.__setattr__(self, "fields", fields.checked_fields(self.fields))
 
 
 class PackBatcher(Batcher):
@@ -93,7 +101,8 @@ class PackBatcher(Batcher):
         while self._lacking > 0 and self._queue:
             sequence = self._queue.popleft()
             if sequence.length <= pack.length or pack.too_long == "cut":
-                self._admit(sequence._replace(length=min(sequence.length, pack.length)))
+                kept = min(sequence.length, pack.length)
+                self._admit(sequence._replace(length=kept, cut=sequence.length - kept))
             elif pack.too_long == "alone":
                 return self._finish([[sequence]], 1, sequence.length)
             else:
@@ -172,9 +181,11 @@ class JoinPack(Task):
             firsts = [(row, 0) for row in range(len(by_row))]
             return fields.lay_out(by_row, firsts, indices.shape, False, 0, column.path)
 
-        samples = [sequence.stretch(0, self.length) for sequence in sequences]
-        grid = fill_grid(samples, items, starts, shape, code.collator.axes, one_for_each_segment)
+        samples = [s.stretch(s.start, s.start + s.length) for s in sequences]
+        grid = fill_grid(samples, items, starts, shape, code.collator, one_for_each_segment)
         beside = [fields.oriented(a, grid.swapped, grid.first) for a in (segments, positions)]
         value = Packed(grid.values, *beside)
         batch = Batch(value, len(sequences), indices.size, indices, self.coverage)
+        if cut := sum(sequence.cut for sequence in sequences):
+            batch.counts = BatchCounts(cut)
         return code.finish_on_worker(scope, batch)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -16,7 +16,10 @@ from dataworkers.assembly.samples import columns_of
 from dataworkers.batching.fields import (
     NOT_A_SEQUENCE,
     checked_edges,
+    checked_value,
+    fills_of,
     lay_out,
+    numbers_of,
     oriented,
     sequences_in,
     time_major,
@@ -43,8 +46,11 @@ class Pad:
 
     With no field named, every array of one or more dimensions is padded. Each is padded along
     axis 0 with `value`, to its own longest, rounded up to a `multiple`. With `edges`, the first
-    such field is padded to the smallest edge that holds it instead.
+    such field is padded to the smallest edge that holds it instead. `value` may be a dict by
+    field, and `side="left"` puts the padding before the values.
     """
+
+    side: Literal["right", "left"] = "right"  # those that the first release pickled have none
 
     def __init__(
         self,
@@ -52,13 +58,15 @@ class Pad:
         value: Any = 0,
         multiple: int = 1,
         edges: Iterable[int] | None = None,
+        side: Literal["right", "left"] = "right",
     ) -> None:
         if not all(isinstance(field, (str, int)) for field in fields):
             raise TypeError(f'name fields by key or position, as in Pad("text", 1), not {fields!r}')
-        if not isinstance(value, (*nest.NUMBERS, str, bytes)):
-            raise TypeError(f"Pad's value must be one number, not {value!r}")
+        if not isinstance(side, str) or side not in ("right", "left"):
+            raise ValueError(f'side must be "right" or "left", not {side!r}')
         self.fields = fields
-        self.value = value
+        self.value = checked_value(value, "Pad")
+        self.side = side
         self.multiple = whole_number("multiple", multiple, 1)
         self.edges = checked_edges(edges)
 
@@ -68,7 +76,9 @@ class Pad:
 
     def __repr__(self) -> str:
         named = "".join(f"{field!r}, " for field in self.fields)
-        return f"Pad({named}value={self.value!r}, multiple={self.multiple}, edges={self.edges})"
+        options = f"value={self.value!r}, multiple={self.multiple}, edges={self.edges}"
+        side = ", side='left'" if self.side == "left" else ""
+        return f"Pad({named}{options}{side})"
 
 
 def padded_width(pad: Pad, longest: int, first: bool = True) -> int:
@@ -79,21 +89,9 @@ def padded_width(pad: Pad, longest: int, first: bool = True) -> int:
 
 def named_fields(pad: Pad, structure: nest.Structure) -> list[int]:
     """The numbers of the fields that were named, or of all if none was."""
-    paths = structure.paths()
-    if not pad.fields or (structure.kind is None and pad.fields == (0,)):
-        return list(range(len(paths)))
-    keys = structure.keys
-    numbers = []
-    for field in pad.fields:
-        by_position = isinstance(field, int) and -len(keys) <= field < len(keys)
-        if field not in keys and not by_position:
-            raise BatchError(
-                f"Pad names the field {field!r}, but a sample is {structure.outline()}; name "
-                "one of its fields, or none"
-            )
-        key = field if field in keys else keys[int(field)]
-        numbers += [number for number, path in enumerate(paths) if path[0] == key]
-    return numbers
+    if not pad.fields:
+        return list(range(len(structure.paths())))
+    return numbers_of(pad.fields, structure, "Pad")
 
 
 def pad_samples(
@@ -103,10 +101,10 @@ def pad_samples(
     structure, columns = columns_of(samples, indices)
     field_axes = axis_per_field(axes, structure)
     padded: dict[int, Padded] = {}
-    origins = traits.traits_of_rows(samples)
+    origins, fills = traits.traits_of_rows(samples), fills_of(pad.value, structure, "Pad")
     for number in dict.fromkeys(named_fields(pad, structure)):
         path = columns[number].path
-        arrays = sequences_in(columns[number], pad.value)
+        arrays = sequences_in(columns[number], fills[number])
         if arrays is None:
             if pad.fields and len(path) < 2:
                 raise BatchError(
@@ -123,9 +121,11 @@ def pad_samples(
             )
         shape = (len(arrays), padded_width(pad, longest, not padded))
         swapped = time_major(field_axes[number], path)
-        starts = [(row, 0) for row in range(len(arrays))]
-        values = lay_out(arrays, starts, shape, swapped, pad.value, path)
-        mask = oriented(np.arange(shape[1]) < lengths[:, None], swapped, values)
+        steps, firsts = np.arange(shape[1]), [0] * len(arrays)
+        if pad.side == "left":
+            steps, firsts = steps[::-1], (shape[1] - lengths).tolist()
+        values = lay_out(arrays, enumerate(firsts), shape, swapped, fills[number], path)
+        mask = oriented(steps < lengths[:, None], swapped, values)
         values = traits.as_rows_were(values, origins, path)
         padded[number] = Padded(values, oriented(lengths, False, values), mask)
     fields = [

@@ -29,6 +29,9 @@ class Use(enum.IntEnum):
     POOL = 3
     BUCKETS = 4
     GLOBALS = 5
+    SOURCE = 6
+    ROUND = 7
+    SPLIT_BUFFER = 8
 
 
 def make_key(use: Use, *numbers: int) -> int:
@@ -71,7 +74,12 @@ class Permutation:
                 words.sort()
                 self._table = (words & low).view(np.int64)
             return self._table[start:stop]
-        values = self._encipher(np.arange(start, stop, dtype=np.uint64))
+        return self.at(np.arange(start, stop, dtype=np.int64))
+
+    def at(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        if self._size <= _SORTED_UP_TO:
+            return self.take(0, self._size)[places]
+        values = self._encipher(places.view(np.uint64))
         # The cipher permutes a power of two. Following a cycle until it is back in range turns
         # that into a permutation of the range.
         size = np.uint64(self._size)

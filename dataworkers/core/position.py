@@ -6,7 +6,7 @@ import bisect
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from dataworkers.core.results import Bookmark, Carry, Coverage, Digest
 
@@ -66,6 +66,13 @@ class Edge:
     states: list[Any] = field(default_factory=list)
 
 
+class OwnProgress(Protocol):
+    """A source's own account of what was delivered, if places cannot tell. It never changes."""
+
+    def in_epoch(self, epoch: int) -> OwnProgress | None:
+        """What still holds when that epoch begins."""
+
+
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Position:
     """What the consumer has received of one epoch. The same form serves any delivery order."""
@@ -73,6 +80,7 @@ class Position:
     epoch: int
     began: int  # the epoch that user code sees; it lags only if a one-shot iterator is renumbered
     step: int = 0
+    earlier_steps: int = 0  # of the epochs before
     skips: int = 0
     dropped_rows: int = 0  # for the stats only, so it is not saved
     length: int | None = None  # of the source, when the epoch began
@@ -83,6 +91,7 @@ class Position:
     loaded: bool = False  # from a state
     bookmarks: list[Bookmark] = field(default_factory=list)
     carry: Carry = None
+    progress: OwnProgress | None = None
     opening: Edge = field(default_factory=Edge)
     closing: Edge = field(default_factory=Edge)
     latest: Coverage | None = None  # of the last batch, so that delivering one is a single store
@@ -107,10 +116,21 @@ class Position:
             self.chunks = {place: crc for place, crc in known if place not in self.done}
         if coverage.digest and (not self.digest or coverage.digest > self.digest):
             self.digest = coverage.digest
-        self.carry = coverage.carry
+        self.carry, self.progress = coverage.carry, coverage.progress or self.progress
         while len(self.bookmarks) > 1 and self.bookmarks[1].place <= self.done.prefix:
             del self.bookmarks[0]
         self.dropped_rows, self.latest = self.dropped_rows + coverage.dropped_rows, None
+
+    @property
+    def total_step(self) -> int:
+        return self.earlier_steps + self.step
+
+    def start_of(self, epoch: int, opening: Edge) -> Position:
+        """Where that epoch begins, if it comes next."""
+        progress = self.progress and self.progress.in_epoch(epoch)
+        return Position(
+            epoch, epoch, earlier_steps=self.total_step, progress=progress, opening=opening
+        )
 
     @property
     def bookmark(self) -> Bookmark | None:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 def skip_or_raise(error: Exception) -> None:
     """Count a bad record under the loader's `max_skips`, or raise if that is not allowed."""
-    reading = current.scope and current.scope.reading
+    reading = None if current.scope is None else current.scope.reading
     if reading is None:
         raise error
     reading.skip(error)

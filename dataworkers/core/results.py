@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -11,6 +11,7 @@ from dataworkers.core.scope import Indices
 from dataworkers.errors import EndOfData, WorkerError
 
 if TYPE_CHECKING:
+    from dataworkers.core.position import OwnProgress
     from dataworkers.core.protocols import Task
 
 Digest = tuple[int, int]  # a place, and the checksum of a sampler or stream up to there
@@ -101,10 +102,32 @@ class Coverage:
     chunks: list[tuple[int, int]] = field(default_factory=list)  # unfinished: place and checksum
     carry: Carry = None
     dropped_rows: int = 0
+    progress: OwnProgress | None = None
 
     def add_digest(self, digest: Digest | None) -> None:
         if digest is not None:
             self.digest = max(digest, self.digest or digest)
+
+
+class BatchCounts(NamedTuple):
+    """What delivering a batch adds to the stats, besides its rows."""
+
+    cut_tokens: int = 0
+    sources: Mapping[str, Sequence[int]] = {}  # the rows and tokens of each in a Mix
+
+
+class Origin(NamedTuple):
+    """Where a row comes from."""
+
+    source: str | None
+    """Its name in a `Mix`."""
+    shard: Any
+    """The file of `Shards`, or the index of `Chunks`."""
+    record: int
+    """Its number in the shard or chunk, from 0, or else its index in the source."""
+
+
+Origins = list[Origin | None] | list[list[Origin | None]]
 
 
 @dataclass(slots=True)
@@ -115,8 +138,11 @@ class Batch:
     indices: Indices | None  # -1 for filler
     coverage: Coverage | None
     nbytes: int | None = None  # known once it is finished
-    epoch: int = 0  # these two are set on delivery
+    epoch: int = 0  # these three are set on delivery
     step: int = 0
+    total_step: int = 0
+    counts: BatchCounts | None = None
+    origins: Callable[[], Origins] | None = None  # if its indices do not tell
 
 
 class Block(Protocol):
@@ -166,5 +192,11 @@ class Attempts(NamedTuple):
     values: list[Any]
 
 
-Result = Fetched | Batch | Planned | Attempts
+class OwnResult:
+    """What came of a task, in a form that only its own reader knows."""
+
+    __slots__ = ()
+
+
+Result = Fetched | Batch | Planned | Attempts | OwnResult
 Outcome = Result | Failure | Abandoned

@@ -285,6 +285,7 @@ class EpochBuffer:
             position.catch_up()
             # Python runs signal handlers only around calls, so Ctrl-C cannot split what follows.
             outcome.epoch, outcome.step = position.epoch, position.step
+            outcome.total_step = position.earlier_steps + position.step
             position.step += 1
             position.latest = outcome.coverage
         else:

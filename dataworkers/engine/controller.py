@@ -274,6 +274,10 @@ class Controller:
         with self._lock:
             self.resume(self.epochs.parse(stored))
 
+    def rewind(self) -> None:
+        with self._lock:
+            self.resume(self.epochs.start())
+
     def resume(self, position: Position) -> None:
         with self._lock:
             with self._paused():

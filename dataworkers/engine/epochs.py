@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from dataworkers.core.limits import Limits
-from dataworkers.core.position import Position
+from dataworkers.core.position import Edge, Position
 from dataworkers.core.results import Failure
 from dataworkers.engine import state
 from dataworkers.engine.buffer import EpochBuffer
@@ -47,7 +47,7 @@ class Epochs:
             if source.after_break is AfterBreak.SAME_ITERATOR or current.buffer is None:
                 current.position.epoch = epoch
                 return
-            self.current = EpochRun(Position(epoch, epoch), current.buffer, opened=True)
+            self.current = EpochRun(current.position.start_of(epoch, Edge()), current.buffer, True)
             self._scheduler.continue_in(current.buffer, self.current.position)
         elif (
             early is not None
@@ -55,12 +55,25 @@ class Epochs:
             and early.position.length in (None, source.length())
             and (current.ended or source.refetches)
         ):
+            early.position.earlier_steps = current.position.total_step
             self.current = early
         else:
             # After a whole epoch a stream goes on from its end, and otherwise from its start.
             edge = current.position.closing if current.ended else current.position.opening
-            self.current = EpochRun(Position(epoch, epoch, opening=edge))
+            self.current = EpochRun(current.position.start_of(epoch, edge))
         current.buffer = None
+
+    def start(self) -> Position:
+        """Where the current epoch began."""
+        if self._source.after_break is not AfterBreak.NEXT_EPOCH:
+            raise ValueError(
+                "rewind needs a source that can be read again from its start, which a Fetcher or "
+                "a one-shot iterator cannot; pass a generator function or dw.Chunks"
+            )
+        position = self.current.position
+        start = position.start_of(position.epoch, position.opening)
+        start.earlier_steps = position.earlier_steps
+        return start
 
     def steps(self) -> int:
         """The batches of the epoch under way, or else of the next."""
@@ -76,7 +89,7 @@ class Epochs:
 
     def _following(self) -> Position:
         position = self.current.position
-        return Position(position.epoch + 1, position.epoch + 1, opening=position.closing)
+        return position.start_of(position.epoch + 1, position.closing)
 
     def open(self) -> list[EpochBuffer]:
         """What the workers should work on."""

@@ -123,6 +123,9 @@ class Scheduler:
                 if type(batch := slot.outcome) is not Batch:
                     with ctrl_c_deferred():  # or the failure could leave the buffer and be lost
                         return self._conclude(run, buffer.deliver(slot))
+                if batch.counts is not None:
+                    self._counters.add(batch.counts)
+                    batch.counts = None
                 buffer.deliver(slot)
                 self._counters.batches += 1
                 self._counters.rows += batch.rows
@@ -152,6 +155,14 @@ class Scheduler:
         self._serving = None
         self._wake_consumers()
         return outcome
+
+    def end_instead(self, run: EpochRun) -> None:
+        """The batch that was just taken is filler that no rank needs, and the epoch ends."""
+        with self._lock, ctrl_c_deferred():
+            run.position.catch_up()
+            run.position.step -= 1
+            self._counters.batches -= 1
+            self._conclude(run, End(run.position.dropped_rows))
 
     def release_leaked_lock(self) -> None:
         release_leaked(self._lock)

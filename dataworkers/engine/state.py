@@ -21,7 +21,8 @@ from dataworkers.sources.source import Source
 
 def save(source: Source, position: Position) -> dict[str, Json]:
     options, bookmark = source.options, position.bookmark
-    is_own = options.world_size > 1 and not (source.shares_steps and options.ordered)
+    is_shared = source.is_elastic or (source.shares_steps and options.ordered)
+    is_own = options.world_size > 1 and not is_shared
     state: dict[str, Json] = {
         **source.identity(),
         "length": source.length() if position.length is None else position.length,
@@ -29,6 +30,7 @@ def save(source: Source, position: Position) -> dict[str, Json]:
         "epoch": position.epoch,
         "began": position.began,
         "step": position.step,
+        "total_step": position.total_step,
         "skips": [options.rank, position.skips] if position.skips else None,
         "done": position.done.spans(),
         "parts": [[place, rows, done.spans()] for place, (rows, done) in position.parts.items()],
@@ -37,6 +39,7 @@ def save(source: Source, position: Position) -> dict[str, Json]:
         "stream": bookmark and [bookmark.place, encode(bookmark.state), *bookmark[2:]],
         "chunks": sorted(position.chunks.items()),
         "opening": [encode(state) for state in position.opening.states],
+        **source.save_progress(position),
     }
     return sealed(state)
 
@@ -61,7 +64,10 @@ def load(source: Source, stored: object) -> Position:
             position.bookmarks = [Bookmark(place, decode(own), crc, ahead and tuple(ahead))]
         position.chunks = dict(state.get("chunks", ()))
         position.opening = Edge(decode(state["opening"]))
-        _check_owner(source, state["owner"], position)
+        position.earlier_steps = state.get("total_step", position.step) - position.step
+        source.load_progress(state, position)
+        if not source.is_elastic:
+            _check_owner(source, state["owner"], position)
     return position
 
 
@@ -81,7 +87,7 @@ def _check_owner(source: Source, owner: Sequence[int | None] | None, position: P
         raise StateError(
             f"the state belongs to rank {rank} of {world_size}, not to rank {options.rank} of "
             f"{options.world_size}; save one state for each rank, or save between epochs (only "
-            "an ordered, indexed source shares one mid-epoch state among ranks)"
+            "an ordered, indexed source or a loader with splits can change its ranks mid-epoch)"
         )
     if batch_size != _owner(source)[2]:
         raise StateError(

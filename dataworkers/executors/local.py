@@ -74,6 +74,9 @@ class LocalExecutor(Executor):
         return result if code.mover is None else code.moved(result)
 
     def close(self) -> None:
+        known, self.scope.open_shards = self.scope.open_shards, None
+        if known is not None and (shards := known()) is not None:
+            shards.close()  # first, as they may use the resources
         self.scope.stage = Stage.WORKER_CONTEXT
         if self._adopted is None:
             self._resources.close()

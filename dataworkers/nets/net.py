@@ -53,17 +53,21 @@ class Net:
         for cached in ("_schedule", "_traced"):
             vars(self).pop(cached, None)
 
-    def dequeue(self, loader: BatchQueue, names: Names) -> None:
+    def dequeue(self, loader: BatchQueue, names: Names, info: str | None = None) -> None:
         """Add the queue op, which takes one batch of `loader` and gives its fields these names.
 
-        Fields that have the same names are matched by name, and others by position.
+        Fields that have the same names are matched by name, and others by position. With
+        `info`, the batch's `Info` is stored under that name.
         """
         if not hasattr(loader, "get") or isinstance(loader, Mapping):
             raise TypeError(f"dequeue needs a dw.Loader, not {type(loader).__name__}")
         keys = checked_names("names", names)
         if not keys:
             raise ValueError("dequeue needs a name for each field of the batch, and got none")
-        self._add(Dequeue(loader, keys, scoped(keys)))
+        if info is not None and not hasattr(loader, "__dataworkers_get_with_info__"):
+            raise TypeError(f"info needs a dw.Loader, not {type(loader).__name__}")
+        outputs = keys if info is None else checked_names("names and info", (*keys, info))
+        self._add(Dequeue(loader, keys, scoped(outputs)))
 
     def call(self, fn: Callable[..., Any], inputs: Names, outputs: Names) -> None:
         """Add `outputs = fn(*inputs)`. With several outputs, `fn` returns a tuple."""

@@ -23,7 +23,7 @@ class Dequeue:
 
     queue: BatchQueue
     keys: tuple[str, ...]  # The names of the outputs, without their name scope.
-    outputs: tuple[str, ...]
+    outputs: tuple[str, ...]  # If there is one more of these, it is for the batch's info.
     inputs: tuple[str, ...] = ()
 
     @property
@@ -31,7 +31,12 @@ class Dequeue:
         return self.queue
 
     def run(self) -> Sequence[Any]:
-        batch = self.queue.get()
+        if len(self.outputs) == len(self.keys):
+            return self._fields(self.queue.get())
+        batch, info = self.queue.__dataworkers_get_with_info__()  # type: ignore[attr-defined]
+        return [*self._fields(batch), info]
+
+    def _fields(self, batch: Any) -> Sequence[Any]:
         if type(batch) is dict and tuple(batch) == self.keys:
             return list(batch.values())
         keys, values = nest.members(batch) or ((0,), (batch,))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataworkers.batching.buckets import Bucketing
+from dataworkers.batching.buckets import BucketCollator, Bucketing
 from dataworkers.batching.fixed import NoBatcher, SampleBatcher
 from dataworkers.batching.lanes import LaneBatcher, Lanes
 from dataworkers.batching.measured import MeasuringCollator
@@ -19,8 +19,11 @@ def collator_for(options: Options) -> Collator:
     axes = options.batch_axes
     if options.buckets is not None:
         return Bucketing(options.buckets, options.collate, options.shuffle, axes)
-    if options.sequences is not None:
-        return MeasuringCollator(axes)
+    if options.pooled_buckets is not None:
+        return BucketCollator(options.pooled_buckets, options.collate, axes)
+    if (sequences := options.sequences) is not None:
+        value = sequences.value if isinstance(sequences, Pack) else 0
+        return MeasuringCollator(axes, sequences.fields, value)
     if pads_by_itself(options.collate):
         return PaddingCollator(options.collate, axes)
     return StackingCollator(axes) if options.collate is None else UserCollator(options.collate)
@@ -29,13 +32,15 @@ def collator_for(options: Options) -> Collator:
 def name_of_batching(options: Options, collator: Collator) -> str | None:
     """For a state. It is the same for a user's subclass."""
     batching = options.batching
-    if isinstance(collator, Bucketing):
+    if isinstance(collator, BucketCollator):
         return collator.identity
+    fields = options.sequences and options.sequences.fields
+    named = f", fields={fields}" if fields else ""
     if isinstance(batching, Lanes):
-        return f"Lanes(rows={batching.rows}, steps={batching.steps})"
+        return f"Lanes(rows={batching.rows}, steps={batching.steps}{named})"
     if isinstance(batching, Pack):
         rows, length, too_long = batching.rows, batching.length, batching.too_long
-        return f"Pack(rows={rows}, length={length}, too_long={too_long!r})"
+        return f"Pack(rows={rows}, length={length}, too_long={too_long!r}{named})"
     return None if batching is None else "lists"
 
 
@@ -79,10 +84,10 @@ def _leaves_rows_alone(options: Options) -> bool:
 
 
 def check_chunk_options(options: Options) -> None:
-    if options.sequences:
+    if options.sequences or options.pooled_buckets:
         raise ValueError(
-            "Lanes and Pack take one sequence from each sample, but this source gives chunks; "
-            "use an indexed source or a generator function"
+            "Buckets, Lanes and Pack take one sequence from each sample, but this source gives "
+            "chunks; use an indexed source or a generator function"
         )
     if options.collate is not None:
         raise ValueError("collate joins samples, but this source gives chunks; use transform")

@@ -23,10 +23,11 @@ from dataworkers.core.state_format import Json
 from dataworkers.errors import BatchError, EndOfData, StateError
 from dataworkers.options import Options
 from dataworkers.sources.batchers import check_chunk_options, pipeline_of_chunks
+from dataworkers.sources.chunk_deal import ChunkDealer
 from dataworkers.sources.order_plan import OrderPlan
 from dataworkers.sources.orders import Order, seeded_order
 from dataworkers.sources.plan_reader import PlanReader
-from dataworkers.sources.source import Source, steps_for
+from dataworkers.sources.source import Dealer, Source, steps_for
 from dataworkers.work.chunks import as_batch, checked_chunk, skipped
 from dataworkers.work.user_code import UserCode
 
@@ -65,6 +66,11 @@ class ChunkSource(Source):
         self._copy = chunks.copy or options.transform is not None
         # An epoch that is opened again is still held to its first chunk's layout.
         self._checks: WeakKeyDictionary[Position, LayoutCheck] = WeakKeyDictionary()
+
+    def dealer(self) -> Dealer | None:
+        if self._count is None or not (self.options.splits or self.options.even):
+            return None
+        return ChunkDealer(self.code.source, self._count)
 
     def check(self, options: Options) -> None:
         check_chunk_options(options)
@@ -176,11 +182,11 @@ class FetchChunk(Task):
         try:
             code.begin_item(scope, refetchable=False)
             try:
-                value = code.source(self.index)
+                value = code.retried(scope, code.source, self.index)
             except EndOfData:
                 return self._end(scope)
             crc = _checksum(value) if rules.rebatched or self.expected is not None else 0
-            value = code.mapped(scope, value)
+            value = code.retried(scope, code.mapped, scope, value)
         except Exception as error:
             return skipped(error, scope, self.place)
         if value is None:

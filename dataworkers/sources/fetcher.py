@@ -198,13 +198,13 @@ class CallFetcher(Task):
             if scope.fatal:
                 scope.check_fatal()
             try:
-                value = code.source(self.worker_id, self.batch_size)
+                value = code.retried(scope, code.source, self.worker_id, self.batch_size)
             except EndOfData:
                 return Fetched([], ends=True)
             if value is None:
                 return Fetched([], idle=True)
             if code.map is not None or scope.samples_to_show:
-                value = code.mapped(scope, value)
+                value = code.retried(scope, code.mapped, scope, value)
         except Exception as error:
             return skipped(error, scope, None)
         if self.batch_size is None:

@@ -17,11 +17,14 @@ from dataworkers.hazards.ranks import check_same_on_every_rank
 from dataworkers.options import Options
 from dataworkers.sources import order_plan
 from dataworkers.sources.batchers import pipeline_of_batches, pipeline_of_samples, queue_for
+from dataworkers.sources.index_deal import IndexDealer
 from dataworkers.sources.iteration import Stream
 from dataworkers.sources.order_plan import OrderPlan
 from dataworkers.sources.orders import ListOrder, Order, SamplerOrder, seeded_order
 from dataworkers.sources.plan_reader import PlanReader, Turn
-from dataworkers.sources.source import AfterBreak, ReadBy, Source, steps_for
+from dataworkers.sources.source import AfterBreak, Dealer, ReadBy, Source, steps_for
+from dataworkers.sources.split_source import needs_splits
+from dataworkers.sources.stream_deal import StreamDealer
 from dataworkers.work.collators import Collator
 from dataworkers.work.tasks import TaskGroup
 
@@ -48,6 +51,14 @@ class IndexedSource(Source):
         # An epoch may be opened again, and a second pass over a sampler might give other indices.
         self._recorded: WeakKeyDictionary[Position, SamplerOrder] = WeakKeyDictionary()
         self._turn = Turn()
+
+    def dealer(self) -> Dealer | None:
+        options = self.options
+        if not needs_splits(options) and not (options.even and options.sequences):
+            return None
+        if options.sampler is None or self._sampler is None:
+            return IndexDealer(self.code.source)
+        return StreamDealer(self._sampler, self.read_by, self.code.source)
 
     def check_order(self, options: Options) -> None:
         if options.shuffle_buffer:
@@ -161,10 +172,14 @@ class IndexedSource(Source):
             return order_plan.listed_batches(self.options, order, start)
         return order_plan.sliced_batches(self.options, order, start)
 
+    @property
+    def _filler_indices(self) -> int:
+        return min(self.options.max_skips * self.options.world_size + 1, _MOST_FILLER_INDICES)
+
     def _new_order(self, position: Position) -> Order:
         options, sampler = self.options, self._sampler
         length = position.length or 0
-        head = min(options.max_skips * options.world_size + 1, _MOST_FILLER_INDICES)
+        head = self._filler_indices
         if sampler is not None:
             kind = SamplerOrder if sampler.role == "sampler" else ListOrder
             return kind(sampler, position.began, length, head, Isolation(options.workers > 0))

@@ -11,9 +11,11 @@ from typing import Any
 from dataworkers.assembly import nest, tables
 from dataworkers.assembly.kinds import is_kind_of
 from dataworkers.core.checks import check_callable
+from dataworkers.options import Options
 from dataworkers.sources.arrays import Arrays
 from dataworkers.sources.indexed import IndexedSource
-from dataworkers.sources.source import MakeSource
+from dataworkers.sources.source import MakeSource, Source
+from dataworkers.sources.split_source import SplitSource
 from dataworkers.sources.stream import StreamSource
 
 
@@ -31,17 +33,24 @@ class _SeriesByPosition:
 
 
 def recognise(given: Any) -> MakeSource:
-    """The library's own classes say what they are, by a method `__dataworkers_source__`."""
+    return partial(_dealt_if_need_be, _maker_of(given))
+
+
+def _dealt_if_need_be(make: MakeSource, options: Options) -> Source:
+    source = make(options)
+    dealer = source.dealer()
+    return source if dealer is None else SplitSource(options, [dealer])
+
+
+def indexed_form(given: Any) -> Any:
+    """What gives the samples of `given` by position, or None if it is not an indexed source."""
     kind = type(given)
-    if hasattr(kind, "__dataworkers_source__"):
-        make: MakeSource = given.__dataworkers_source__
-        return make
     if nest.is_array(given) or is_kind_of(kind, "scipy.sparse", "sparray", "spmatrix"):
-        return recognise(Arrays(given))
+        return Arrays(given)
     if tables.is_frame(given) and not is_kind_of(kind, "polars", "DataFrame"):
-        return recognise(Arrays(tables.columns_of_frame(given)))  # its own `[]` gives a column
+        return Arrays(tables.columns_of_frame(given))  # its own `[]` gives a column
     if is_kind_of(kind, "pandas", "Series"):
-        return partial(IndexedSource, dataset=_SeriesByPosition(given))
+        return _SeriesByPosition(given)
     if isinstance(given, (Mapping, str, bytes)) or (
         isinstance(given, tuple) and given and all(map(nest.is_array, given))
     ):
@@ -51,9 +60,19 @@ def recognise(given: Any) -> MakeSource:
         )
     torch_data = sys.modules.get("torch.utils.data")
     if torch_data is not None and isinstance(given, torch_data.IterableDataset):
-        return partial(StreamSource, origin=given)
-    if hasattr(given, "__len__") and hasattr(given, "__getitem__") and not inspect.isclass(given):
-        return partial(IndexedSource, dataset=given)
+        return None
+    has_items = hasattr(given, "__len__") and hasattr(given, "__getitem__")
+    return given if has_items and not inspect.isclass(given) else None
+
+
+def _maker_of(given: Any) -> MakeSource:
+    """The library's own classes say what they are, by a method `__dataworkers_source__`."""
+    dataset = given if hasattr(type(given), "__dataworkers_source__") else indexed_form(given)
+    if hasattr(type(dataset), "__dataworkers_source__"):
+        make: MakeSource = dataset.__dataworkers_source__
+        return make
+    if dataset is not None:
+        return partial(IndexedSource, dataset=dataset)
     if isinstance(given, Iterable):
         return partial(StreamSource, origin=given)
     if callable(given) and not inspect.isclass(given) and not inspect.isasyncgenfunction(given):
@@ -65,6 +84,6 @@ def recognise(given: Any) -> MakeSource:
             ) from None
         return partial(StreamSource, origin=given)
     raise TypeError(
-        f"{given!r} is not a source; pass dw.Arrays, dw.Chunks, dw.Fetcher, an object with "
-        "__len__ and __getitem__, an iterable or a generator function"
+        f"{given!r} is not a source; pass dw.Arrays, dw.Shards, dw.Chunks, dw.Fetcher, an object "
+        "with __len__ and __getitem__, an iterable or a generator function"
     )

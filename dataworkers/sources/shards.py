@@ -1,27 +1,33 @@
-"""`Shards`: the samples of many files, read one file after another as a stream."""
+"""`Shards`: the records of many files, read where they lie."""
 
 from __future__ import annotations
 
 import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dataworkers.assembly.checksums import checksum
 from dataworkers.core.checks import check_callable
 from dataworkers.core.permutation import Permutation, Use, make_key
-from dataworkers.core.results import add_note
-from dataworkers.core.scope import context
+from dataworkers.core.position import Position
+from dataworkers.core.results import Origin, add_note
+from dataworkers.core.scope import Scope
 from dataworkers.core.state_format import Json
+from dataworkers.environment.settings import Isolation
+from dataworkers.formats.files import expand
 from dataworkers.options import Options
-from dataworkers.sources.source import Source
-from dataworkers.sources.stream import StreamSource
+from dataworkers.sources.source import Dealer, Source
+from dataworkers.sources.split_source import SplitSource
+from dataworkers.splits.mapping import Label
+from dataworkers.splits.reading import CHECKED_EVERY, OpenShards, ReadPass, ReadRecords
+from dataworkers.splits.records import Deal, Pointer, RecordRequest, Visit, Want
+from dataworkers.work.user_code import UserCode
 
 
 class Shards:
-    """The samples that `read(file)` yields for each of `files`.
+    """The records that `read(file)` yields for each of `files`, read in parallel.
 
     `files` is a list of anything, or a glob or a folder, whose matches are taken in sorted order.
     `shuffle=True` permutes the files each epoch, and `shuffle=N` also mixes their samples.
@@ -44,61 +50,123 @@ class Shards:
         self.files = tuple(files)
         self.read = read
         # Taken now, since reading may change an object that stands for a file.
-        self._checksum = checksum([checksum(_plain(file)) for file in self.files])
+        self._checksum = 0
+        for file in self.files:
+            self._checksum = checksum(_plain(file), self._checksum)
 
     def __dataworkers_source__(self, options: Options) -> Source:
-        return ShardSource(options, self, self._checksum)
+        return SplitSource(options, [ShardDealer(self)])
 
 
-class ShardSource(StreamSource):
-    kind = "shards"
-    advice = "Shards are read by one thread at a time, so move the slow part of read into map."
-    shuffles_itself = True
+class ShardDealer(Dealer):
+    pins_workers = True
+    advice = "Each split reads one shard at a time, so more workers may also need more splits."
 
-    def __init__(self, options: Options, shards: Shards, files_checksum: int) -> None:
-        # With too few files, a rank would get no batch at all. So then they split the samples.
-        self.splits_itself = len(shards.files) >= options.world_size
-        self._files = f"{len(shards.files)} with checksum {files_checksum:08x}"
-        super().__init__(options, partial(_samples, shards, options, self.splits_itself))
+    def __init__(self, shards: Shards) -> None:
+        self.data: Shards = shards
 
-    def check(self, options: Options) -> None:
-        if options.max_skips and options.map is None:
-            raise ValueError(
-                "max_skips steps over failures in map, and cannot skip one in Shards' read; "
-                "yield raw records and parse them in map, or leave it out"
-            )
-        super().check(options)
+    def identity(self) -> Json:
+        return {"files": f"{len(self.data.files)} with checksum {self.data._checksum:08x}"}
 
-    def identity(self) -> dict[str, Json]:
-        return {**super().identity(), "files": self._files}
+    def deal(
+        self, options: Options, position: Position, splits: int, source: int, name: str | None
+    ) -> Deal:
+        return ShardDeal(self.data.files, options, position.began, splits, source, name)
 
 
-def _samples(shards: Shards, options: Options, splits_files: bool) -> Iterator[Any]:
-    files = shards.files
-    if options.shuffle:
-        # The key leaves out the rank, as all ranks must take their files from the same order.
-        key = make_key(Use.ORDER, options.seed, context().epoch)
-        files = tuple(files[at] for at in Permutation(len(files), key).take(0, len(files)))
-    if splits_files:
-        files = files[options.rank :: options.world_size]
-    for file in files:
-        try:
-            samples = shards.read(file)
-            if isinstance(samples, (str, bytes, Mapping)):  # these would give letters or keys
-                raise TypeError(f"read must yield samples, not return {type(samples).__name__}")
-            yield from samples
-        except Exception as error:
-            add_note(error, f"while reading the shard {_plain(file)!r:.500}")
-            raise
+class ShardDeal(Deal):
+    """Each split has every `splits`-th file. Too few are shared, by taking records in turn."""
+
+    pinned = True
+
+    def __init__(
+        self,
+        files: Sequence[Any],
+        options: Options,
+        epoch: int,
+        splits: int,
+        source: int,
+        name: str | None,
+    ) -> None:
+        self._files, self._epoch, self._splits = files, epoch, splits
+        self._source, self._name = source, name
+        self._key = (options.seed, epoch, source)
+        self._order = None
+        if options.shuffle:
+            self._order = Permutation(len(files), make_key(Use.ORDER, *self._key))
+
+    def turns(self, split: int) -> int:
+        return len(range(split, len(self._files), self._splits)) or 1
+
+    def want(self, split: int, round: int, turn: int) -> Want:
+        count, at = len(self._files), turn
+        if self._order is not None and round:  # the split keeps its own files, in a new order
+            key = make_key(Use.ROUND, *self._key, split, round)
+            at = Permutation(self.turns(split), key).take(turn, turn + 1).item()
+        place = split % count + at * self._splits
+        shard = place if self._order is None else self._order.take(place, place + 1).item()
+        parts = len(range(split % count, self._splits, count))
+        return Want(Visit(self._source, round, turn, shard), split // count, parts, 0)
+
+    def read(self, request: RecordRequest) -> ReadShard:
+        visit = request.wants[0].visit
+        key = make_key(Use.SOURCE, visit.source, visit.round, visit.shard)
+        return ReadShard(Label(self._epoch, visit, self._noun(visit), key), request)
+
+    def _noun(self, visit: Visit) -> str:
+        """The `repr` of another object may be slow, and this runs under the scheduler's lock."""
+        file = self._files[visit.shard]
+        return f"shard {file if isinstance(file, (str, Path)) else visit.shard}, record"
+
+    def origin(self, index: int, pointer: Pointer) -> Origin:
+        return Origin(self._name, self._files[pointer[0].shard], index)
+
+    def describe(self, visit: Visit, record: int) -> str:
+        return f"{self._noun(visit)} {record}"
+
+
+class ReadShard(ReadRecords):
+    def pass_for(self, code: UserCode, scope: Scope, first: int) -> ReadPass:
+        shards, stream = OpenShards.of(code, scope), self.request.stream
+        known = shards.passes.get(stream)
+        if known is not None and known.record <= first:
+            shards.keep_only(self.request.open_streams)
+            return known
+        shards.keep_only(self.request.open_streams - {stream})
+        isolation = Isolation(own_variables=True)
+        scope.row = 0
+        scope.restart_draws()
+        records = _records(code.source.data[self.label.visit.source], self.label.visit.shard)
+        shards.passes[stream] = ReadPass(records, isolation, CHECKED_EVERY)
+        return shards.passes[stream]
+
+    def discard_pass(self, code: UserCode, scope: Scope) -> bool:
+        OpenShards.of(code, scope).keep_only(self.request.open_streams - {self.request.stream})
+        return True
+
+    def explain(self, code: UserCode, error: Exception) -> None:
+        visit = self.label.visit
+        file = _plain(code.source.data[visit.source].files[visit.shard])
+        add_note(error, f"while reading the shard {file!r:.500}")
+
+
+def _records(shards: Shards, number: int) -> Iterator[Any]:
+    records = shards.read(shards.files[number])
+    if isinstance(records, (str, bytes, Mapping)):  # these would give letters or keys
+        raise TypeError(f"read must yield samples, not return {type(records).__name__}")
+    yield from records
 
 
 def _matches(given: str | os.PathLike[str]) -> list[str] | list[Path]:
     pattern = os.fspath(given)
-    if os.path.isdir(pattern):
-        pattern = os.path.join(glob.escape(pattern), "*")
-    elif os.path.exists(pattern):  # its name may have brackets
-        pattern = glob.escape(pattern)
-    names = sorted(set(glob.glob(pattern, recursive=True)))  # `**` can find a file twice
+    if "://" in pattern:
+        names = expand(pattern)
+    else:
+        if os.path.isdir(pattern):
+            pattern = os.path.join(glob.escape(pattern), "*")
+        elif os.path.exists(pattern):  # its name may have brackets
+            pattern = glob.escape(pattern)
+        names = sorted(set(glob.glob(pattern, recursive=True)))  # `**` can find a file twice
     if not names:
         raise FileNotFoundError(f"Shards found no files at {os.fspath(given)!r}")
     return names if isinstance(given, str) else [Path(name) for name in names]

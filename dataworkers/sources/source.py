@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from dataworkers.batching.buckets import Buckets
+from dataworkers.batching.lanes import Lanes
 from dataworkers.batching.pack import Pack
 from dataworkers.batching.pad import pads_by_itself
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Pipeline
+from dataworkers.core.results import Origin
 from dataworkers.core.state_format import Json
 from dataworkers.options import Options
 from dataworkers.sources.batchers import collator_for, name_of_batching
+from dataworkers.splits.records import Deal
 from dataworkers.work.collators import Collator
 from dataworkers.work.user_code import UserCode
 
@@ -51,6 +55,8 @@ class Source(abc.ABC):
     after_break = AfterBreak.NEXT_EPOCH
     read_by = ReadBy.NOBODY
     advice = ""  # for a user whose loader is slow
+    is_elastic = False  # whether `load_progress` decides which ranks a state serves
+    names: Sequence[str] = ()  # of the sources that it mixes
 
     def __init__(
         self, options: Options, data: Any = None, collator: Collator | None = None
@@ -66,12 +72,20 @@ class Source(abc.ABC):
             worker_context=options.worker_context,
             collator=collator or collator_for(options),
             max_skips=options.max_skips,
+            retries=options.retries,
             mover=options.mover,
         )
 
     @abc.abstractmethod
     def open(self, position: Position, limits: Limits) -> Pipeline:
         """What delivers the rest of the epoch. `position` moves on as batches are delivered."""
+
+    def dealer(self) -> Dealer | None:
+        """What deals its data to splits, if the options call for that and it has none yet."""
+        return None
+
+    def origin_of(self, index: int) -> Origin:
+        return Origin(None, None, index)
 
     # Options
 
@@ -80,8 +94,14 @@ class Source(abc.ABC):
         if options.sharded and options.batch_size and options.stated_last is None:
             raise ValueError(
                 'with shard and batch_size, say what the short final batch becomes: last="pad" '
-                '(every row; use info.mask), "drop" or "keep". The first two give all ranks equal '
-                "steps on an indexed source; on Chunks and streams, steps may always differ"
+                '(every row; use info.mask), "drop", "keep" or "even". The first two give all '
+                'ranks equal steps on an indexed source; on other sources, only "even" does'
+            )
+        if not self.is_elastic and (options.splits or (options.even and not self.shares_steps)):
+            option = "splits" if options.splits else 'last="even"'
+            raise ValueError(
+                f"{option} needs data that can be dealt to the ranks and read again, such as "
+                "dw.Shards or dw.Chunks with a count; leave it out"
             )
         self.check_order(options)
         _check_collate(options)
@@ -108,7 +128,8 @@ class Source(abc.ABC):
 
     def _check_last(self, options: Options) -> None:
         has_short_step = options.sharded and self.shares_steps  # one that not all ranks share
-        has_filler = options.last == "pad" and (options.buckets or options.sequences)
+        has_short_step |= options.stated_last == "even"
+        has_filler = options.last == "pad" and isinstance(options.batching, (Buckets, Lanes))
         if options.last != "keep" and not has_short_step and not has_filler:
             cause = "needs a batch_size" if options.batching is None else "is not for this batching"
             raise ValueError(f"last={options.last!r} {cause}, as no batch is short; leave it out")
@@ -148,6 +169,13 @@ class Source(abc.ABC):
             return {**stored, "batching": self.identity()["batching"]}
         return stored
 
+    def save_progress(self, position: Position) -> dict[str, Json]:
+        """The keys that a state needs for `position.progress`."""
+        return {}
+
+    def load_progress(self, state: Mapping[str, Any], position: Position) -> None:  # noqa: B027
+        """Put those keys into `position`, or raise `StateError`."""
+
     def check_position(self, position: Position) -> None:  # noqa: B027
         """Raise `StateError` if it can already tell that a loaded position cannot be reached."""
 
@@ -170,6 +198,34 @@ class Source(abc.ABC):
 
 
 MakeSource = Callable[[Options], Source]
+
+
+class Dealer(abc.ABC):
+    """One source's data, as splits see it. Members that `Source` has too mean the same."""
+
+    data: Any  # which tasks find in `code.source.data`
+    refetches = True
+    after_break = AfterBreak.NEXT_EPOCH
+    read_by = ReadBy.NOBODY
+    advice = ""
+    pins_workers = False  # whether a worker keeps what it reads open
+    follows_sampler = False
+    in_chunks = False
+
+    @abc.abstractmethod
+    def identity(self) -> Json: ...
+
+    @abc.abstractmethod
+    def deal(
+        self, options: Options, position: Position, splits: int, source: int, name: str | None
+    ) -> Deal:
+        """For the epoch of `position`. In a `Mix`, it has this number and name."""
+
+    def check(self, options: Options) -> None:  # noqa: B027
+        """Refuse options that it cannot honour."""
+
+    def used_up(self) -> str | None:
+        return None
 
 
 def _check_collate(options: Options) -> None:

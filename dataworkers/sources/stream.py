@@ -13,7 +13,9 @@ from dataworkers.options import Options
 from dataworkers.sources.batchers import pipeline_of_samples, queue_for
 from dataworkers.sources.iteration import Stream
 from dataworkers.sources.plan_reader import PlanReader, Turn
-from dataworkers.sources.source import AfterBreak, ReadBy, Source
+from dataworkers.sources.source import AfterBreak, Dealer, ReadBy, Source
+from dataworkers.sources.split_source import needs_splits
+from dataworkers.sources.stream_deal import StreamDealer
 from dataworkers.sources.stream_plan import StreamPlan
 
 log = logging.getLogger("dataworkers")
@@ -22,9 +24,6 @@ log = logging.getLogger("dataworkers")
 class StreamSource(Source):
     kind = "stream"
     advice = "A stream is read by one thread at a time, so move the slow part into map."
-    # For subclasses, whose iterable may do these itself.
-    shuffles_itself = False  # if `options.shuffle` is set
-    splits_itself = False  # by `options.rank`
 
     def __init__(self, options: Options, origin: Any) -> None:
         super().__init__(options)  # its plan reads the stream, so tasks and workers never see it
@@ -37,8 +36,12 @@ class StreamSource(Source):
         needs_context = options.worker_context is not None and options.backend == "thread"
         self.read_by = ReadBy.FIRST_WORKER if needs_context else ReadBy.suiting(options)
 
+    def dealer(self) -> Dealer | None:
+        is_dealt = needs_splits(self.options) or self.options.even
+        return StreamDealer(self._stream, self.read_by) if is_dealt else None
+
     def check_order(self, options: Options) -> None:
-        if options.shuffle and not (options.shuffle_buffer or self.shuffles_itself):
+        if options.shuffle and not options.shuffle_buffer:
             raise ValueError(
                 "a stream is shuffled through a buffer: give its size, as in shuffle=1000"
             )
@@ -67,6 +70,6 @@ class StreamSource(Source):
     def open(self, position: Position, limits: Limits) -> Pipeline:
         options, stream = self.options, self._stream
         stream.used_up = stream.one_shot
-        plan = StreamPlan(options, stream, position.copy(), self.code.reuse, self.splits_itself)
+        plan = StreamPlan(options, stream, position.copy(), self.code.reuse)
         reader = PlanReader(plan, queue_for(options), position, limits, turn=self._turn)
         return pipeline_of_samples(reader, options, position)

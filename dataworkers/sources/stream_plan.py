@@ -54,10 +54,7 @@ class StreamPlan(Plan):
         stream: Stream,
         position: Position,
         watch: ReuseWatch,
-        is_split: bool,
     ) -> None:
-        """If the stream `is_split`, it gives only this rank's items."""
-        self._is_split = is_split
         self._options = options
         self._stream = stream
         self._position = position
@@ -233,8 +230,6 @@ class StreamPlan(Plan):
 
     def _read_own(self, scope: Scope) -> Item | None:
         index = self._index
-        if self._is_split:  # numbered as if the ranks took turns, so that no two share `dw.rng()`
-            index += (self._rank - index) % self._world
         scope.begin(self._position.began, _FETCH, (index,), (index,))
         value = self._cursor.next()
         if value is END:

@@ -9,7 +9,7 @@ import time
 from dataworkers.environment.machine import HAS_GIL, usable_cores
 from dataworkers.options import Options
 from dataworkers.sources.source import Source
-from dataworkers.stats import PATIENCE, Counters, Skipped, Stats
+from dataworkers.stats import PATIENCE, Counters, Delivered, Skipped, Stats
 from dataworkers.tuning.diagnosis import diagnose
 from dataworkers.tuning.span import Span
 from dataworkers.tuning.tuner import Tuner
@@ -126,4 +126,6 @@ class Monitor:
             buffer_bytes=options.buffer_bytes,
             bottleneck=bottleneck,
             advice=advice,
+            cut_tokens=counters.cut_tokens,
+            sources={name: counters.sources.get(name, Delivered(0, 0)) for name in source.names},
         )

@@ -12,7 +12,8 @@ from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
 from dataworkers.assembly.stacker import Stacker
 from dataworkers.core.items import Items
-from dataworkers.core.scope import Scope
+from dataworkers.core.results import BatchCounts
+from dataworkers.core.scope import Indices, Scope
 
 if TYPE_CHECKING:
     from dataworkers.work.samples import Samples
@@ -36,6 +37,10 @@ class Collator:
     def prepare(self, block: Samples) -> Samples:
         """Work out, on a worker, whatever the batcher must know of these samples."""
         return block
+
+    def counts(self, samples: list[Any], indices: Indices) -> BatchCounts | None:
+        """What the stats should count of a batch of these samples. Filler has the index -1."""
+        return None
 
     def filler_slots(self, index: int) -> int | None:
         """The rows of a batch that holds only copies of this item, if they depend on the item."""

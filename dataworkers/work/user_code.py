@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from dataworkers.assembly.sizes import size_of
 from dataworkers.core.items import Items
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Batch, Failure, Fetched, Outcome
+from dataworkers.core.retries import retrying
 from dataworkers.core.scope import Scope, Stage, Subject, name_items
 from dataworkers.device import Mover
 from dataworkers.environment.settings import Settings
@@ -39,6 +41,7 @@ class UserCode:
     worker_context: Callable[[int], AbstractContextManager[Any]] | None
     collator: Collator
     max_skips: int
+    retries: int = 0
     seeded: bool = True  # whether worker processes seed the global generators for each item
     stateful: bool = False  # whether each worker's copy of `source` keeps a place in the data
     mover: Mover | None = None
@@ -63,7 +66,7 @@ class UserCode:
     def items(self, scope: Scope, source: Any, keys: Iterable[Any]) -> Items:
         """`source[key]` after `map`. Each is valid only until the next is drawn."""
         unseeded = scope.seeder is None or scope.seeder.skips_items()
-        plain = unseeded and self.map is None and not scope.samples_to_show
+        plain = unseeded and self.map is None and not (scope.samples_to_show or self.retries)
         return Items(scope, source if plain else _Mapped(self, scope, source), keys)
 
     def attempts(
@@ -99,6 +102,22 @@ class UserCode:
         if scope.seeder is not None:
             scope.seeder.seed(scope, refetchable)
 
+    def retried(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A call for the item in hand. Each try draws what the first one did."""
+        if not self.retries:
+            return function(*arguments)
+        stage, tries = scope.stage, itertools.count()
+
+        def call() -> Any:
+            if next(tries):
+                scope.stage = stage
+                scope.restart_draws()
+                if scope.seeder is not None:
+                    scope.seeder.seed(scope, False)
+            return function(*arguments)
+
+        return retrying(scope, self.retries, call)
+
     def mapped(self, scope: Scope, item: Any, private: bool = False) -> Any:
         """What `map` makes of an item. Unless that is `private`, it is still the source's."""
         if scope.samples_to_show and not private:
@@ -117,7 +136,7 @@ class UserCode:
         if getitems is None:
             return self.source, scope.indices
         self.begin_item(scope, True, Stage.GETITEMS)
-        samples = getitems(list(scope.indices))
+        samples = self.retried(scope, lambda: getitems(list(scope.indices)))
         if not isinstance(samples, (list, tuple)) and not nest.is_array(samples):
             found = f"a {type(samples).__name__}"
         elif len(samples) != len(scope.indices):
@@ -136,6 +155,8 @@ class UserCode:
         """Collate `samples` into the batch, unless it has its value already, and transform it."""
         if samples is not None:
             scope.stage = _COLLATE
+            assert batch.indices is not None
+            batch.counts = self.collator.counts(samples, batch.indices)
             if scope.seeder is not None and self.collate is not None:
                 scope.seeder.seed(scope, False)
             batch.value = self.collator.join(samples, scope, self.memory)
@@ -181,7 +202,11 @@ class _Mapped:
         code, scope = self.code, self.scope
         if scope.seeder is not None or scope.fatal:
             code.begin_item(scope, refetchable=not self.private)
-        item = code.mapped(scope, self.source[key], self.private)
+        if code.retries:
+            # `map` may have changed its item before it failed, so each try gets a copy.
+            item = code.retried(scope, lambda: code.mapped(scope, self.source[key]))
+        else:
+            item = code.mapped(scope, self.source[key], self.private)
         scope.stage = _FETCH
         return item
 

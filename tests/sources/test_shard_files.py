@@ -25,6 +25,7 @@ def samples_of(files):
 
 
 def loader_of(files=FILES, read=read, batch_size=3, **options):
+    options.setdefault("splits", None if options.get("shard") else 1)
     return dw.Loader(dw.Shards(files, read), batch_size, **options)
 
 
@@ -80,7 +81,6 @@ def test_bad_arguments_are_refused(tmp_path):
     [
         ({"sampler": [0]}, "gives indices"),
         ({"batch_size": None, "batching": [[0]]}, "gives indices"),
-        ({"max_skips": 1}, "parse them in map"),
         ({"shard": (0, 2)}, "short final batch"),
     ],
 )
@@ -172,7 +172,7 @@ def test_ranks_give_every_sample_once_with_its_own_draws(world, shuffle):
         opened.append(file)
         return read(file)
 
-    options = {"read": recording, "shuffle": shuffle, "last": "keep"}
+    options = {"read": recording, "shuffle": shuffle, "last": "keep", "splits": world}
     options["map"] = lambda sample: [sample, dw.rng().integers(2**62).item()]
     loaders = [loader_of(shard=(rank, world), **options) for rank in range(world)]
     for _ in range(2):
@@ -184,7 +184,7 @@ def test_ranks_give_every_sample_once_with_its_own_draws(world, shuffle):
         if world <= len(FILES):
             assert sorted(opened) == FILES
         else:
-            assert all(parts)
+            assert len(opened) == world
 
 
 def state_after_a_batch(loader):
@@ -194,7 +194,7 @@ def state_after_a_batch(loader):
 
 @pytest.mark.parametrize("files", [FILES[:-1], FILES[::-1], [*FILES[:-1], (60, 5)]])
 def test_a_state_from_other_files_is_refused(files):
-    with pytest.raises(dw.StateError, match="files="):
+    with pytest.raises(dw.StateError, match="files"):
         loader_of(files).load_state_dict(state_after_a_batch(loader_of()))
 
 

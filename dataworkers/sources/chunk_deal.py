@@ -1,0 +1,78 @@
+"""Deals `Chunks` to splits. A chunk is a record, and each of its rows a sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dataworkers.assembly.checksums import checksum
+from dataworkers.assembly.copies import snapshot
+from dataworkers.core.position import Position
+from dataworkers.core.results import Origin
+from dataworkers.core.scope import Scope
+from dataworkers.core.state_format import Json
+from dataworkers.errors import BatchError
+from dataworkers.options import Options
+from dataworkers.sources.batchers import check_chunk_options
+from dataworkers.sources.index_deal import IndexDeal
+from dataworkers.sources.source import Dealer
+from dataworkers.splits.mapping import Label, MapRecords
+from dataworkers.splits.records import Deal, Pointer
+from dataworkers.work.chunks import checked_chunk
+from dataworkers.work.user_code import UserCode
+
+
+@dataclass
+class ChunkDealer(Dealer):
+    data: Callable[[int], Any]
+    count: int
+    in_chunks = True
+
+    def check(self, options: Options) -> None:
+        check_chunk_options(options)
+
+    def identity(self) -> Json:
+        return {"chunks": self.count}
+
+    def deal(
+        self, options: Options, position: Position, splits: int, source: int, name: str | None
+    ) -> Deal:
+        kind = ChunkRowDeal if options.batch_size else ChunkDeal
+        return kind(options, position.began, splits, source, name, self.count)
+
+
+class ChunkDeal(IndexDeal):
+    noun = "chunk"
+
+    def task(self, label: Label, records: Sequence[int], indices: Sequence[int]) -> MapRecords:
+        return MapChunks(label, self._splits, records, indices, None, ())
+
+    def origin(self, index: int, pointer: Pointer) -> Origin:
+        return Origin(None, index, pointer[2])
+
+
+class ChunkRowDeal(ChunkDeal):
+    def task(self, label: Label, records: Sequence[int], indices: Sequence[int]) -> MapRecords:
+        return MapChunksToRows(label, self._splits, records, indices, None, ())
+
+
+class MapChunks(MapRecords):
+    def samples_of(self, code: UserCode, scope: Scope) -> tuple[Sequence[Any], int]:
+        value = code.source.data[0](self.indices[scope.row])
+        crc = checksum(value)
+        if (value := code.mapped(scope, value)) is None:
+            raise BatchError(f"{scope.describe()} gave None; return its rows (there may be none)")
+        return self.rows_of(code, value), crc
+
+    def rows_of(self, code: UserCode, value: Any) -> Sequence[Any]:
+        return [snapshot(value)]
+
+
+class MapChunksToRows(MapChunks):
+    def rows_of(self, code: UserCode, value: Any) -> Sequence[Any]:
+        chunk = checked_chunk(code, value, copy=True)
+        return [] if chunk is None else [chunk] * chunk.rows
+
+    def size_of(self, samples: Sequence[Any]) -> int:
+        return samples[0].nbytes if samples else 0

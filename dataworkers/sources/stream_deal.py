@@ -1,0 +1,141 @@
+"""Deals a stream, or a sampler's indices, to splits: as one shard, read by one thread."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import repeat, starmap, takewhile
+from typing import Any
+
+from dataworkers.core.position import Position
+from dataworkers.core.results import Origin
+from dataworkers.core.scope import Scope
+from dataworkers.core.state_format import Json
+from dataworkers.environment.settings import Isolation
+from dataworkers.hazards.ranks import check_same_on_every_rank
+from dataworkers.options import Options
+from dataworkers.sources.cursor import END, Cursor
+from dataworkers.sources.iteration import Stream
+from dataworkers.sources.source import AfterBreak, Dealer, ReadBy
+from dataworkers.splits.mapping import Label, MapRecords
+from dataworkers.splits.reading import ReadPass, ReadRecords
+from dataworkers.splits.records import Deal, Notice, Pointer, RecordRequest, Visit, Want
+from dataworkers.work.user_code import UserCode
+
+_VISIT = Visit(0, 0, 0, 0)
+
+
+class StreamDealer(Dealer):
+    refetches = False
+
+    def __init__(self, stream: Stream, read_by: ReadBy, dataset: Any = None) -> None:
+        """With a `dataset`, the stream gives indices into that."""
+        self.data, self.read_by = dataset, read_by
+        self.follows_sampler = dataset is not None
+        self.after_break = AfterBreak.SAME_ITERATOR if stream.one_shot else AfterBreak.NEXT_EPOCH
+        self._stream = stream
+
+    def check(self, options: Options) -> None:
+        if options.shuffle and not options.shuffle_buffer:
+            raise ValueError(
+                f"the {self._stream.role} gives the order, which only a buffer can shuffle: give "
+                "its size, as in shuffle=1000"
+            )
+        if options.prefetch_next_epoch:
+            raise ValueError(
+                f"with splits, a {self._stream.role} is read for one epoch at a time; leave out "
+                "prefetch_next_epoch"
+            )
+        if options.world_size > 1:
+            check_same_on_every_rank(self._stream.origin, self._stream.role)
+
+    def identity(self) -> Json:
+        return {"length": None if self.data is None else len(self.data)}
+
+    def used_up(self) -> str | None:
+        return self._stream.role if self._stream.used_up else None
+
+    def deal(
+        self, options: Options, position: Position, splits: int, source: int, name: str | None
+    ) -> Deal:
+        self._stream.used_up = self._stream.one_shot
+        length = None if self.data is None else len(self.data)
+        return StreamDeal(self._stream, position.copy(), splits, options.workers > 0, length)
+
+
+class StreamDeal(Deal):
+    pinned = by_reading_thread = True
+
+    def __init__(
+        self, stream: Stream, start: Position, splits: int, on_workers: bool, length: int | None
+    ) -> None:
+        self.length = length  # of the dataset, if the stream gives indices
+        self._stream, self._start, self._splits = stream, start, splits
+        self._on_workers = on_workers
+        self._cursor: Cursor | None = None
+        self._open: tuple[int, ReadPass] | None = None
+
+    def turns(self, split: int) -> int:
+        return 1
+
+    def want(self, split: int, round: int, turn: int) -> Want:
+        return Want(_VISIT, split, self._splits, 0)
+
+    def read(self, request: RecordRequest) -> ReadStream:
+        return ReadStream(Label(self._start.began, _VISIT, "item", 0), request, self)
+
+    def pass_of(self, stream: int) -> ReadPass:
+        if self._open is None or self._open[0] != stream:
+            self.close()
+            isolation = Isolation(own_variables=self._on_workers)
+            cursor = self._cursor = Cursor(self._stream, self._start, isolation, None)
+            # Not `iter(cursor.next, END)`, which compares each item with `==`.
+            items: Iterator[Any] = starmap(cursor.next, repeat(()))
+            items = takewhile(partial(operator.is_not, END), items)
+            if self.length is not None:
+                items = map(partial(_checked_index, self.length), items)
+            self._open = (stream, ReadPass(items, isolation, checked_every=1))
+        return self._open[1]
+
+    def close(self) -> None:
+        if self._cursor is not None:
+            self._cursor.close()
+
+    def origin(self, index: int, pointer: Pointer) -> Origin:
+        return Origin(None, None, index)
+
+    def describe(self, visit: Visit, record: int) -> str:
+        return f"item {record} of the {self._stream.role}"
+
+
+def _checked_index(length: int, value: Any) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"the sampler gave {value!r}, which is not an index")
+    if not 0 <= (index := operator.index(value)) < length:
+        raise IndexError(f"the sampler gave index {index}, but the source has {length} items")
+    return index
+
+
+class ReadStream(ReadRecords):
+    def __init__(self, label: Label, request: RecordRequest, deal: StreamDeal) -> None:
+        super().__init__(label, request)
+        self._deal = deal
+
+    def stays_local(self, code: UserCode) -> bool:
+        return True
+
+    def pass_for(self, code: UserCode, scope: Scope, first: int) -> ReadPass:
+        return self._deal.pass_of(self.request.stream)
+
+    def map_task(
+        self,
+        records: Sequence[int],
+        values: Sequence[Any],
+        checksums: Sequence[int],
+        bad: list[Notice],
+    ) -> MapRecords:
+        task = super().map_task(records, values, checksums, bad)
+        if self._deal.length is not None:
+            task.indices, task.values = values, None
+        return task

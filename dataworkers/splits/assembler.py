@@ -1,0 +1,136 @@
+"""Cuts a rank's batches from its splits, and notes where the splits stood after each."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from dataworkers.core.position import Position
+from dataworkers.core.results import Dropped, Failure, Skip
+from dataworkers.errors import StateError
+from dataworkers.options import Options
+from dataworkers.splits.cutters import Cut, Cutter, Turns
+from dataworkers.splits.progress import SplitProgress
+from dataworkers.splits.records import Broken, Sample
+from dataworkers.splits.split import Blueprint, Split
+from dataworkers.splits.step import Step
+from dataworkers.splits.supply import Bookmarked, Starved, Supply
+from dataworkers.splits.weights import Shares
+
+MakeCutter = Callable[[Turns, list[Skip | Dropped]], Cutter]
+
+
+class Assembler:
+    """It knows nothing of workers: it takes what has come, or raises `Starved`."""
+
+    def __init__(
+        self, plan: Blueprint, position: Position, options: Options, make_cutter: MakeCutter
+    ) -> None:
+        progress = position.progress
+        assert isinstance(progress, SplitProgress)
+        self.ended = False
+        self.wanted: list[Supply] = []  # those that are worth reading ahead
+        self._plan = plan
+        self._progress = progress
+        self._step, self._total_step = position.step, position.total_step
+        self._skips_left = options.max_skips - position.skips
+        self._notices: list[Skip | Dropped] = []
+        own = range(options.rank, progress.splits, options.world_size)
+        saved = {number: progress.saved(number) for number in own}
+        self._splits = [
+            Split(number, plan, mark, self._notices)
+            for number, mark in saved.items()
+            if mark.epoch == plan.epoch
+        ]
+        self._unrestored = deque(self._splits)
+        self._turns = Turns(self._splits, progress.waiting)
+        self._cutter = make_cutter(self._turns, self._notices)
+        self._stage: Shares | None = None
+        self._has_run_out = False
+        self._even = options.even
+        others = (number for number in range(progress.splits) if number not in own)
+        self._lenders = self._supplies_of([*own, *others] if options.even else [])
+        self._model: Sample | None = None
+
+    def next_step(self) -> Step:
+        try:
+            cut = self._cut()
+        except Starved:
+            if sum(isinstance(notice, Skip) for notice in self._notices) <= self._skips_left:
+                raise
+            return self._last_step()  # the buffer ends the epoch at the skip that is too many
+        except Broken as broken:
+            return self._last_step(broken.failure)
+        except StateError as error:
+            return self._last_step(Failure.caught(error, "resuming"))
+        if cut is None:
+            return self._last_step()
+        step = Step(self._plan, self._notices.copy(), cut, self._note_progress(), self._warnings())
+        self._skips_left -= sum(isinstance(notice, Skip) for notice in self._notices)
+        self._notices.clear()
+        self._step, self._total_step = self._step + 1, self._total_step + 1
+        return step
+
+    def _last_step(self, *failure: Failure) -> Step:
+        self.ended, self.wanted = True, []
+        return Step(self._plan, [*self._notices, *failure], warnings=self._warnings())
+
+    def _cut(self) -> Cut | None:
+        if not self._has_run_out:
+            if (stage := self._plan.terms.at(self._total_step)) is not self._stage:
+                self._use(stage)
+            while self._unrestored:
+                split = self._unrestored[0]
+                self._cutter.restore(split, split.restore(), self._progress.moved)
+                self._unrestored.popleft()
+            if (cut := self._cutter.cut(self._step)) is not None:
+                return cut
+            self._has_run_out, self.wanted = True, []
+        model = self._find_model() if self._even else None
+        return model and Cut(self._cutter.filler(self._step, model), [], [])
+
+    def _use(self, stage: Shares) -> None:
+        self._stage, self.wanted = stage, []
+        for split in self._splits:
+            if split.mixer is not None:
+                split.mixer.use(stage)
+            pairs = zip(split.supplies, stage.weights, strict=True)
+            self.wanted += [supply for supply, weight in pairs if weight or supply.is_restoring]
+
+    def _note_progress(self) -> SplitProgress:
+        turns, marks = self._turns, dict(self._progress.marks)
+        for split in turns.touched:
+            marks[split.number] = split.mark(self._cutter.held(split))
+        turns.touched.clear()
+        waiting = [split.number for split in turns.waiting]
+        self._progress = SplitProgress(self._progress.splits, self._plan.epoch, marks, waiting)
+        return self._progress
+
+    def _warnings(self) -> list[str]:
+        if self._plan.terms.until != "never":
+            return []
+        barren = {n for split in self._splits if split.mixer for n in split.mixer.barren}
+        return [
+            f"the source {self._plan.terms.names[source]!r} gives some split no sample at all, so "
+            "it gets less than its weight; check its files and your filter, or state fewer splits"
+            for source in sorted(barren)
+        ]
+
+    # A batch of filler needs one sample to take its form from. It is fetched anew, as those that
+    # were delivered may have been changed, and from another rank's split if need be.
+
+    def _supplies_of(self, splits: list[int]) -> Iterator[Supply]:
+        for split in splits:
+            for deal in self._plan.deals:
+                supply = Supply(deal, split, False, [])
+                supply.begin(Bookmarked(), ())
+                yield supply
+
+    def _find_model(self) -> Sample | None:
+        while self._model is None:
+            if not self.wanted:
+                if (supply := next(self._lenders, None)) is None:
+                    break
+                self.wanted = [supply]
+            self._model, self.wanted = self.wanted[0].next(), []
+        return self._model

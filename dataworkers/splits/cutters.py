@@ -1,0 +1,285 @@
+"""Which rows of a rank's splits make its next batch: one class for each kind of batching.
+
+Any call may raise `Starved`, and goes on from where it was when it is made again.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from dataworkers.batching.buckets import BucketCollator
+from dataworkers.batching.lanes import JoinWindow, Lanes
+from dataworkers.batching.measured import Measured
+from dataworkers.batching.pack import JoinPack, Pack
+from dataworkers.core.protocols import Task
+from dataworkers.core.results import Coverage, Dropped, Skip
+from dataworkers.splits.joins import JoinRows, JoinRowsOfChunks
+from dataworkers.splits.marks import Held
+from dataworkers.splits.pools import BucketPool, PackPool
+from dataworkers.splits.records import Sample
+from dataworkers.splits.split import Piece, Split
+
+T = TypeVar("T")
+
+
+class Turns:
+    """The splits take turns, and one that has run out is passed over."""
+
+    def __init__(self, splits: Sequence[Split], waiting: Iterable[int]) -> None:
+        self.splits = splits
+        self.touched: dict[Split, None] = {}  # since the last batch
+        numbers = set(waiting)
+        self.waiting = deque(split for split in splits if split.number in numbers)
+        self._live = list(splits)
+
+    def take(self, unit_of: Callable[[Split], T | None]) -> T | None:
+        """What the split whose turn it is gives, or None if all have run out."""
+        waiting = self.waiting
+        while self._live:
+            if not waiting:
+                waiting += self._live
+            split = waiting[0]
+            self.touched[split] = None
+            unit = unit_of(split)
+            waiting.popleft()
+            if unit is not None:
+                return unit
+            self._live.remove(split)
+        return None
+
+
+class Cut(NamedTuple):
+    join: Task
+    rows: Sequence[Sample | None] | list[list[Piece]]  # as `info.mask` has them, up to the filler
+    pieces: Iterable[Piece]  # the same, as one run
+
+
+class Cutter(abc.ABC):
+    def __init__(self, turns: Turns, epoch: int, last: str, notices: list[Skip | Dropped]) -> None:
+        self._turns = turns
+        self._epoch = epoch
+        self._last = last
+        self._notices = notices
+
+    @abc.abstractmethod
+    def cut(self, step: int) -> Cut | None:
+        """The next batch, or None at the end."""
+
+    @abc.abstractmethod
+    def filler(self, step: int, model: Sample) -> Task:
+        """Makes a batch of the usual form that holds nothing real."""
+
+    def restore(self, split: Split, pieces: list[tuple[Piece, int]], moved: bool) -> None:  # noqa: B027
+        """Take back what `held` told of. If the ranks have `moved`, the lanes were another's."""
+
+    def held(self, split: Split) -> Sequence[Held]:
+        """The samples that have left the split, and are not yet wholly in a batch."""
+        return ()
+
+
+def _next_sample(split: Split) -> Sample | None:
+    return split.next()
+
+
+def _whole(samples: Iterable[Sample]) -> Iterable[Piece]:
+    return (Piece(sample, 0, sample[1]) for sample in samples)
+
+
+class RowCutter(Cutter):
+    def __init__(
+        self, turns: Turns, epoch: int, last: str, notices: list[Skip | Dropped], size: int | None
+    ) -> None:
+        super().__init__(turns, epoch, last, notices)
+        self._size = size
+        self._rows: list[Sample] = []
+
+    def cut(self, step: int) -> Cut | None:
+        rows, size, take = self._rows, self._size or 1, self._turns.take
+        while len(rows) < size and (sample := take(_next_sample)) is not None:
+            rows.append(sample)
+        self._rows = []
+        if len(rows) < size and (not rows or self._last == "drop"):
+            self._notices.append(Dropped(len(rows)))
+            return None
+        return Cut(self._join(step, rows), rows, _whole(rows))
+
+    def filler(self, step: int, model: Sample) -> Task:
+        return self._join(step, [model], borrowed=True)
+
+    def _join(self, step: int, rows: list[Sample], borrowed: bool = False) -> Task:
+        slots = self._size and (self._size if self._last == "pad" else len(rows))
+        return JoinRows(self._epoch, step, rows, slots, borrowed)
+
+
+class ChunkRowCutter(RowCutter):
+    """Each value is a chunk, and the sample's output is a row of it."""
+
+    def _join(self, step: int, rows: list[Sample], borrowed: bool = False) -> Task:
+        rows.sort(key=lambda sample: sample[3])  # so that rows of one chunk are copied together
+        return JoinRowsOfChunks(self._epoch, step, rows, self._size or 1, self._last == "pad")
+
+
+class BucketCutter(Cutter):
+    """The splits take turns by whole batches."""
+
+    def __init__(
+        self,
+        turns: Turns,
+        epoch: int,
+        last: str,
+        notices: list[Skip | Dropped],
+        collator: BucketCollator,
+    ) -> None:
+        super().__init__(turns, epoch, last, notices)
+        self._collator = collator
+        self._pools = {split: BucketPool(split.next, collator) for split in turns.splits}
+
+    def cut(self, step: int) -> Cut | None:
+        batch = self._turns.take(lambda split: self._pools[split].take_batch())
+        if batch is None:
+            return None
+        pieces, slots = batch
+        rows = [piece.sample for piece in pieces]
+        return Cut(JoinRows(self._epoch, step, rows, slots), rows, pieces)
+
+    def filler(self, step: int, model: Sample) -> Task:
+        pool = BucketPool(lambda: None, self._collator)
+        pool.add(Piece(model, 0, model[1]))
+        _, slots = pool.take_batch() or ((), 1)
+        return JoinRows(self._epoch, step, [model], slots, borrowed=True)
+
+    def restore(self, split: Split, pieces: list[tuple[Piece, int]], moved: bool) -> None:
+        for piece, _ in pieces:
+            self._pools[split].add(piece)
+
+    def held(self, split: Split) -> Sequence[Held]:
+        return self._pools[split].held()
+
+
+class PackCutter(Cutter):
+    def __init__(
+        self, turns: Turns, epoch: int, last: str, notices: list[Skip | Dropped], pack: Pack
+    ) -> None:
+        super().__init__(turns, epoch, last, notices)
+        self._pack = pack
+        self._pools = {split: PackPool(split.next, pack) for split in turns.splits}
+        self._rows: list[list[Piece]] = []
+
+    def cut(self, step: int) -> Cut | None:
+        pack, rows = self._pack, self._rows
+        slots, length, is_last = pack.rows, pack.length, False
+        try:
+            while len(rows) < slots and not is_last:
+                row = self._turns.take(self._next_row)
+                is_last = row is None
+                if row is not None:
+                    rows.append(row)
+                    if row[0].stop - row[0].start > length:
+                        slots, length = 1, row[0].stop
+        except _GoesAlone:
+            pass
+        self._rows = []
+        if is_last and (not rows or self._last == "drop"):
+            self._notices.append(Dropped(sum(map(len, rows))))
+            return None
+        grid = [[_measured(piece, step) for piece in row] for row in rows]
+        if self._last != "keep":
+            grid += [[] for _ in range(slots - len(rows))]
+        join = JoinPack(self._epoch, grid, length, Coverage())
+        return Cut(join, rows, [piece for row in rows for piece in row])
+
+    def _next_row(self, split: Split) -> list[Piece] | None:
+        pool = self._pools[split]
+        length = pool.next_length()
+        if length is not None and length > self._pack.length and self._rows:
+            raise _GoesAlone
+        return None if length is None else pool.take_row()
+
+    def filler(self, step: int, model: Sample) -> Task:
+        rows: list[list[Measured]] = [[] for _ in range(self._pack.rows)]
+        rows[0].append(model[0].emptied()._replace(place=step))
+        return JoinPack(self._epoch, rows, self._pack.length, Coverage())
+
+    def restore(self, split: Split, pieces: list[tuple[Piece, int]], moved: bool) -> None:
+        for piece, _ in pieces:
+            self._pools[split].add(piece)
+
+    def held(self, split: Split) -> Sequence[Held]:
+        return self._pools[split].held()
+
+
+class _GoesAlone(Exception):
+    """The next row needs a batch of its own, so the one in hand ends early."""
+
+
+def _measured(piece: Piece, step: int) -> Measured:
+    sequence: Measured = piece.sample[0]
+    return sequence._replace(place=step, start=piece.start, length=piece.stop - piece.start)
+
+
+class LaneCutter(Cutter):
+    """If the splits divide the lanes, each keeps to its own, and so gives a fixed share of rows."""
+
+    def __init__(
+        self, turns: Turns, epoch: int, last: str, notices: list[Skip | Dropped], lanes: Lanes
+    ) -> None:
+        super().__init__(turns, epoch, last, notices)
+        self._steps = lanes.steps
+        self._lanes: list[tuple[Split, Piece] | None] = [None] * lanes.rows
+        # Sequences that were under way on other ranks. They go on first, with `reset`.
+        self._laneless: dict[Split, deque[Piece]] = {split: deque() for split in turns.splits}
+        self._moved: set[int] = set()
+
+    def cut(self, step: int) -> Cut | None:
+        lanes, splits = self._lanes, self._turns.splits
+        for row, lane in enumerate(lanes):
+            if lane is None:
+                has_own = splits and not len(lanes) % len(splits)
+                lane = self._next_lane(splits[row % len(splits)]) if has_own else None
+                lane = lanes[row] = lane or self._turns.take(self._next_lane)
+                if lane is not None and lane[1].start:
+                    self._moved.add(row)
+        if not any(lanes):
+            return None
+        rows = [lane and lane[1].sample for lane in lanes]
+        windows = [
+            lane and (lane[1].sample[0]._replace(place=step), lane[1].start) for lane in lanes
+        ]
+        pieces = []
+        for row, lane in enumerate(lanes):
+            if lane is not None:
+                split, (sample, start, length) = lane
+                stop = min(start + self._steps, length)
+                pieces.append(Piece(sample, start, stop))
+                lanes[row] = (split, Piece(sample, stop, length)) if stop < length else None
+                self._turns.touched[split] = None
+        moved, self._moved = self._moved, set()
+        return Cut(JoinWindow(self._epoch, windows, self._steps, Coverage(), moved), rows, pieces)
+
+    def _next_lane(self, split: Split) -> tuple[Split, Piece] | None:
+        self._turns.touched[split] = None
+        if self._laneless[split]:
+            return split, self._laneless[split].popleft()
+        sample = split.next()
+        return sample and (split, Piece(sample, 0, sample[1]))
+
+    def filler(self, step: int, model: Sample) -> Task:
+        empty = (model[0].emptied()._replace(place=step), 0)
+        return JoinWindow(self._epoch, [empty] * len(self._lanes), self._steps, Coverage())
+
+    def restore(self, split: Split, pieces: list[tuple[Piece, int]], moved: bool) -> None:
+        self._turns.touched[split] = None  # its mark may name the lanes of another rank
+        for piece, row in pieces:
+            if moved or row < 0:
+                self._laneless[split].append(piece)
+            else:
+                self._lanes[row] = (split, piece)
+
+    def held(self, split: Split) -> Sequence[Held]:
+        lanes = enumerate(self._lanes)
+        own = [(lane[1], row) for row, lane in lanes if lane is not None and lane[0] is split]
+        own += [(piece, -1) for piece in self._laneless[split]]
+        return [(sample[3], length, start, row) for (sample, start, length), row in own]

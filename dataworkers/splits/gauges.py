@@ -1,0 +1,71 @@
+"""Measures a sample on a worker, so that the splits can mix and batch it by its length."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from dataworkers.assembly import nest
+from dataworkers.batching import fields
+from dataworkers.batching.buckets import BucketCollator
+from dataworkers.batching.measured import MeasuringCollator
+from dataworkers.batching.pack import Pack
+from dataworkers.core.checks import whole_number
+from dataworkers.errors import BatchError
+
+
+class Gauge(Protocol):
+    def measure(self, sample: Any, index: int) -> tuple[Any, int] | None:
+        """The sample as its batching takes it, and its length. None if it is left out."""
+
+
+class SequenceGauge(Gauge):
+    def __init__(self, collator: MeasuringCollator, pack: Pack | None) -> None:
+        self._collator = collator
+        self._pack = pack
+
+    def measure(self, sample: Any, index: int) -> tuple[Any, int] | None:
+        sequence, pack = self._collator.measure(sample, index), self._pack
+        if pack is not None and sequence.length > pack.length:
+            if pack.too_long == "error":
+                raise fields.too_long_error(index, sequence.length, pack.length, "Pack's length")
+            if pack.too_long == "skip":
+                return None
+        return sequence, sequence.length
+
+
+class BucketGauge(Gauge):
+    def __init__(self, collator: BucketCollator) -> None:
+        self._collator = collator
+
+    def measure(self, sample: Any, index: int) -> tuple[Any, int] | None:
+        collator, buckets = self._collator, self._collator.buckets
+        length = whole_number("what Buckets' lengths returns", buckets.lengths(sample), 0)
+        if length > collator.limit and buckets.too_long == "error":
+            raise collator.too_long_error(index, length)
+        if length > collator.limit and buckets.too_long == "skip":
+            return None
+        return collator.fit(sample, index, length, nest.structure_of(sample)), length
+
+
+class TokenGauge(Gauge):
+    def __init__(self, is_needed: bool) -> None:
+        """Unless the length `is_needed`, a sample with no sequence has the length 0."""
+        self._is_needed = is_needed
+
+    def measure(self, sample: Any, index: int) -> tuple[Any, int]:
+        length = length_of(sample)
+        if length is None and self._is_needed:
+            raise BatchError(
+                f'by="tokens" counts a sample\'s length, but item {index} holds no sequence; '
+                f"{fields.NOT_A_SEQUENCE}"
+            )
+        return sample, length or 0
+
+
+def length_of(sample: Any) -> int | None:
+    """That of its first sequence that is not empty, or of a sample that is text."""
+    if isinstance(sample, (str, bytes)) or fields.is_sequence(sample):
+        return len(sample)
+    values = nest.structure_of(sample).fields(sample)
+    lengths = [len(value) for value in values if fields.is_sequence(value)]
+    return next(filter(None, lengths), 0) if lengths else None

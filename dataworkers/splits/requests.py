@@ -1,0 +1,249 @@
+"""Decides which worker fetches for which supply, and how much at a time."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dataworkers.core.limits import Limits
+from dataworkers.core.protocols import FETCH, READ, Assignment, Role
+from dataworkers.core.results import Abandoned, Failure, Outcome
+from dataworkers.options import Options
+from dataworkers.splits.records import Deal, Mapped, Notice, Read, ReadTask, RecordRequest, Want
+from dataworkers.splits.supply import Lot, Supply
+
+_TASK_SECONDS, _MOST_RECORDS, _MOST_BYTES = 0.01, 256, 2**21  # of one request, for each split
+_OVERDUE = 0.05  # seconds after which a read may be blocked, so that its records are taken from it
+_PATIENCE = 2.0  # seconds that a shard waits for the worker whose turn it is to open one
+# A split that shares a shard and is this far behind the others opens it for itself.
+_MOST_LAG = 8192
+_stream_numbers = itertools.count()
+
+
+@dataclass(slots=True, eq=False)
+class _OpenShard:
+    deal: Deal
+    worker_id: int
+    members: list[Supply]
+    number: int = field(default_factory=lambda: next(_stream_numbers))
+    task: ReadTask | None = None
+    began: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class _Order:
+    """Records that have their places in line, and have yet to become samples."""
+
+    deal: Deal
+    lots: list[tuple[Supply, Want, Lot]]
+
+
+class Requests:
+    def __init__(self, options: Options, limits: Limits, buffer_slots: int) -> None:
+        self.needed: Supply | None = None  # the one that the next batch waits for
+        self._needed_since = 0.0
+        self._supplies: Sequence[Supply] = ()
+        self._options = options
+        self._limits = limits
+        self._most_lag = _MOST_LAG + buffer_slots
+        self._counts: dict[Deal, int] = {}  # of the records in each one's next request
+        self._shards: dict[Supply, _OpenShard] = {}
+        self._running: dict[int, _OpenShard | _Order] = {}
+        self._to_map: deque[Assignment] = deque()
+        self._numbers = itertools.count()
+
+    def follow(self, supplies: Sequence[Supply], needed: Supply | None) -> None:
+        if supplies is not self._supplies:
+            self._supplies = supplies
+            for supply, shard in list(self._shards.items()):
+                if shard.task is None and supply not in supplies:
+                    self._leave(supply)
+        if needed is not self.needed:
+            self.needed, self._needed_since = needed, time.monotonic()
+
+    # Handing out
+
+    def has_task(self, role: Role) -> bool:
+        return (role.works and bool(self._to_map)) or self._choose(role) is not None
+
+    def next_task(self, role: Role, furthest: int) -> Assignment | None:
+        if role.works and self._to_map:
+            return self._to_map.popleft()
+        supply = self._choose(role)
+        if supply is None or (supply.deal.by_reading_thread and furthest < READ):
+            return None
+        deal, number = supply.deal, next(self._numbers)
+        if not deal.pinned:
+            read = deal.read(self._request([supply], -1, role))
+            assert isinstance(read, Read) and not isinstance(read.samples, Mapped)
+            self._running[number] = self._order([supply], read)
+            return Assignment(FETCH, read.samples, number)
+        shard = self._running[number] = self._shard_for(supply, role)
+        task = deal.read(self._request(shard.members, shard.number, role))
+        assert not isinstance(task, Read)
+        shard.task, shard.began = task, time.monotonic()
+        return Assignment(READ if deal.by_reading_thread else FETCH, task, number)
+
+    def delay(self) -> float | None:
+        needed = self.needed
+        if needed is None or not needed.deal.pinned or needed in self._shards or needed.lots:
+            return None
+        return max(self._needed_since + _PATIENCE - time.monotonic(), _OVERDUE)
+
+    def _choose(self, role: Role) -> Supply | None:
+        """The one that is waited for, or else the one with least in hand."""
+        chosen, fewest = None, 2 + self._limits.workers // (len(self._supplies) or 1)
+        for supply in self._supplies:
+            lots = len(supply.lots)
+            if supply is self.needed and not lots:
+                lots = -1
+            if lots < fewest and supply.want is not None and self._may_read(supply, role):
+                chosen, fewest = supply, lots
+        return chosen
+
+    def _may_read(self, supply: Supply, role: Role) -> bool:
+        deal, shard = supply.deal, self._shards.get(supply)
+        if not (role.reads if deal.by_reading_thread else role.works):
+            return False
+        # With no other worker, a read that blocks must not hold up what could be made meanwhile.
+        if role.works and not self._options.workers and supply is not self.needed:
+            return False
+        if shard is not None:
+            is_own = shard.worker_id == role.worker_id or shard.worker_id >= self._limits.workers
+            return shard.task is None and (is_own or deal.by_reading_thread)
+        if not deal.pinned or deal.by_reading_thread:
+            return True
+        if supply is self.needed and time.monotonic() > self._needed_since + _PATIENCE:
+            return True
+        # The first worker to start must not take every shard.
+        opened = {s for s in self._shards.values() if s.deal is deal}
+        own = sum(shard.worker_id == role.worker_id for shard in opened)
+        return own * self._limits.workers < self._visits_at_once(deal)
+
+    def _visits_at_once(self, deal: Deal) -> int:
+        own = (supply for supply in self._supplies if supply.deal is deal and supply.want)
+        return len({self._shards.get(s) or (s.want and s.want.visit) for s in own})
+
+    def _shard_for(self, supply: Supply, role: Role) -> _OpenShard:
+        """Splits that want parts of one shard have it read once, while they keep together."""
+        assert supply.want is not None
+        if (shard := self._shards.get(supply)) is None:
+            members = [
+                other
+                for other in self._supplies
+                if other.want
+                and other.want.visit == supply.want.visit
+                and other not in self._shards
+            ]
+            shard = _OpenShard(supply.deal, role.worker_id, members)
+            self._shards.update(dict.fromkeys(members, shard))
+        shard.worker_id = role.worker_id
+        most_bytes = self._limits.nbytes // len(self._supplies)
+        for other in shard.members.copy():
+            lags = other.rows > self._most_lag or other.nbytes > most_bytes
+            if lags and other is not supply and not shard.deal.by_reading_thread:
+                self._leave(other)
+        return shard
+
+    def _leave(self, supply: Supply) -> None:
+        self._shards.pop(supply).members.remove(supply)
+
+    def _request(self, supplies: Sequence[Supply], stream: int, role: Role) -> RecordRequest:
+        options, deal = self._options, supplies[0].deal
+        is_local = options.backend == "thread" or not options.workers or deal.by_reading_thread
+        # Records cross between processes twice if they are mapped apart, but then all can help.
+        has_idle_workers = options.map and self._visits_at_once(deal) < self._limits.workers
+        return RecordRequest(
+            [supply.want for supply in supplies if supply.want is not None],
+            self._counts.setdefault(deal, 1) * len(supplies),
+            is_local,
+            not is_local and not has_idle_workers,
+            stream,
+            frozenset(s.number for s in self._shards.values() if s.worker_id == role.worker_id),
+        )
+
+    # Taking back
+
+    def accept(self, done: Assignment, outcome: Outcome, seconds: float) -> int:
+        """Says how many samples have come."""
+        running = self._running[done.number]
+        if isinstance(running, _Order) and isinstance(outcome, Abandoned):
+            self._to_map.appendleft(done)
+            return 0
+        del self._running[done.number]
+        if isinstance(running, _Order):
+            assert isinstance(outcome, (Mapped, Failure))
+            return self._fill(running, outcome, seconds)
+        task, running.task = running.task, None
+        assert task is not None
+        read = task.take(finished=True) if task.request.is_local else outcome
+        rows, failure = 0, outcome if isinstance(outcome, Failure) else None
+        if isinstance(read, Read):
+            rows, failure = self._accept_read(running, read, seconds), failure or read.failure
+        if failure is not None:
+            for supply in running.members.copy():
+                supply.fail(failure)
+                self._leave(supply)
+        return rows
+
+    def _accept_read(self, shard: _OpenShard, read: Read, seconds: float) -> int:
+        order = self._order(shard.members, read)
+        for supply, want, _ in order.lots:
+            if supply.want is None or supply.want.visit != want.visit:
+                self._leave(supply)
+        if isinstance(read.samples, Mapped):
+            return self._fill(order, read.samples, seconds)
+        self._running[number := next(self._numbers)] = order
+        self._to_map.append(Assignment(FETCH, read.samples, number))
+        return 0
+
+    def _order(self, supplies: Sequence[Supply], read: Read) -> _Order:
+        wanting = [(supply, supply.want) for supply in supplies if supply.want is not None]
+        return _Order(supplies[0].deal, [(s, want, s.advance(read)) for s, want in wanting])
+
+    def _fill(self, order: _Order, mapped: Mapped | Failure, seconds: float) -> int:
+        if isinstance(mapped, Failure):
+            for supply, want, lot in order.lots:
+                supply.fill(lot, [Notice(want.visit, 0, -1, mapped)], 0)
+            return 0
+        rows = sum(map(len, mapped.entries.values()))
+        for supply, want, lot in order.lots:
+            entries = mapped.entries.get(want.part, [])
+            supply.fill(lot, entries, mapped.nbytes * len(entries) // (rows or 1))
+        if mapped.records:
+            self._fit_count(order, mapped, seconds)
+        return rows
+
+    def _fit_count(self, order: _Order, mapped: Mapped, seconds: float) -> None:
+        """Enough records to make a task worth its cost, within the buffer's bounds."""
+        options, limits = self._options, self._limits
+        lots = 3 * len(self._supplies) + limits.workers  # that may be held at once
+        most = min(
+            2 * self._counts[order.deal],
+            _MOST_RECORDS,
+            _TASK_SECONDS * mapped.records / (seconds + 1e-9) / len(order.lots),
+            min(_MOST_BYTES, limits.nbytes / lots) * mapped.records / (mapped.nbytes + 1),
+        )
+        if options.buffer_batches:
+            most = min(most, options.buffer_batches * options.block_size / lots)
+        self._counts[order.deal] = max(int(most), 1)
+
+    def _overdue(self) -> list[_OpenShard]:
+        since = time.monotonic() - _OVERDUE
+        shards = [shard for shard in self._running.values() if isinstance(shard, _OpenShard)]
+        return [
+            s for s in shards if s.began < since and s.task and s.task.has_records and s.members
+        ]
+
+    @property
+    def has_uncollected(self) -> bool:
+        return bool(self._overdue())
+
+    def collect(self) -> None:
+        """Take what blocked reads have so far."""
+        for shard in self._overdue():
+            assert shard.task is not None
+            self._accept_read(shard, shard.task.take(finished=False), 0.0)
