@@ -27,8 +27,8 @@ class Info(_Trace):
     epoch: int
     step: int
     indices: NDArray[np.int64] | None
-    """Each row's position in the source (in `Shards`, in its shard), or -1 for filler. None for
-    `Chunks` and `Fetcher`. With `Pack` it is indexed [row, segment - 1], and so is `mask`."""
+    """Each row's position in the source, or -1 for filler. None if rows have none, as from `Chunks`
+    or `Shards`. With `Pack` it is indexed [row, segment - 1], and so is `mask`."""
     mask: NDArray[np.bool_]
     """True for real rows."""
 
@@ -66,7 +66,11 @@ def info_of(source: Source, batch: Batch) -> Info:
         indices = np.array(batch.indices, np.int64)
         mask = indices >= 0
         find = find or partial(_origins, source.origin_of, batch.indices)
-    return _traced((batch.epoch, batch.step, indices, mask), batch.total_step, find)
+    return _traced(
+        (batch.epoch, batch.step, indices if batch.has_indices else None, mask),
+        batch.total_step,
+        find,
+    )
 
 
 def _origins(origin_of: Callable[[int], Origin], indices: object) -> Origins:

@@ -22,6 +22,8 @@ UNEVEN_LISTS = (
     "collate=dw.Pad(), or pass your own collate"
 )
 
+_TEXT = frozenset({str, bytes})
+
 
 class Column(NamedTuple):
     """A field's value in each row, and enough about them to word an error."""
@@ -131,6 +133,8 @@ def is_empty_list(value: Any) -> bool:
 def as_arrays(column: Column) -> list[Any] | None:
     """The values as arrays (or tensors) that agree in dtype, or None if they are objects."""
     values = column.values
+    if values and _TEXT.issuperset(map(type, values)):
+        return None
     # An empty list has no dtype of its own, so it has no say.
     telling = [row for row, value in enumerate(values) if not is_empty_list(value)]
     if not telling:

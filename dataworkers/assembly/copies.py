@@ -41,6 +41,8 @@ def snapshot(value: Any, depth: int = 0, for_map: bool = False) -> Any:
         return value
     if kind is list and IMMUTABLE.issuperset(map(type, value)):
         return value.copy()
+    if kind is dict and IMMUTABLE.issuperset(map(type, value.values())):
+        return value.copy()
     if depth:
         nest.check_depth(depth)
     if kind is tuple or kind is list:

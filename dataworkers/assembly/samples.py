@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from dataworkers.assembly import nest, traits
@@ -15,6 +16,29 @@ from dataworkers.errors import BatchError
 def columns_of(samples: Sequence[Any], indices: Indices) -> tuple[nest.Structure, list[Column]]:
     """The structure that the samples share, and each of its fields across them."""
     structure = nest.structure_of(samples[0])
+    if (fields := _of_flat_dicts(structure, samples)) is None:
+        fields = zip(*_rows_of(structure, samples, indices), strict=True)
+    pairs = zip(structure.paths(), fields, strict=True)
+    return structure, [Column(path, values, indices) for path, values in pairs]
+
+
+def _of_flat_dicts(
+    structure: nest.Structure, samples: Sequence[Any]
+) -> Iterable[Sequence[Any]] | None:
+    """The commonest records, taken apart with no Python call for each. None for any others."""
+    if not (structure.flat and set(map(type, samples)) == {dict}):
+        return None
+    if set(map(len, samples)) != {len(structure.keys)}:
+        return None
+    try:
+        return [tuple(map(itemgetter(key), samples)) for key in structure.keys]
+    except KeyError:
+        return None
+
+
+def _rows_of(
+    structure: nest.Structure, samples: Sequence[Any], indices: Indices
+) -> list[Sequence[Any]]:
     rows = []
     for row, sample in enumerate(samples):
         try:
@@ -30,10 +54,7 @@ def columns_of(samples: Sequence[Any], indices: Indices) -> tuple[nest.Structure
                 f"{nest.name_field(mismatch.path)} is {mismatch.expected} in item {indices[0]} "
                 f"but {mismatch.found} in item {indices[row]}; {fix}"
             ) from None
-    return structure, [
-        Column(path, values, indices)
-        for path, values in zip(structure.paths(), zip(*rows, strict=True), strict=True)
-    ]
+    return rows
 
 
 def stack_samples(samples: Sequence[Any], indices: Indices, axes: Axes) -> Any:

@@ -15,6 +15,7 @@ from dataworkers.assembly.kinds import IMMUTABLE, attributes, is_dense, is_kind_
 
 # Inside an object, which may refer to anything, the search is cut short.
 _OBJECT_DEPTH, _OBJECT_MEMBERS, _OBJECT_VISITS = 6, 32, 512
+_TEXT = frozenset({str, bytes})
 _PIXEL_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2}  # Pillow stores most other modes in 4
 
 
@@ -34,6 +35,8 @@ def size_of(value: Any, depth: int = 0, counted: set[int] | None = None) -> int:
         and nest.holds_numbers(value)
     ):
         return 8 * len(value)
+    elif kind is list and value and type(value[0]) in _TEXT and _TEXT.issuperset(map(type, value)):
+        return sum(map(sys.getsizeof, value))
     elif kind is tuple or kind is list:
         values = value
     elif kind is dict:

@@ -143,6 +143,7 @@ class Batch:
     total_step: int = 0
     counts: BatchCounts | None = None
     origins: Callable[[], Origins] | None = None  # if its indices do not tell
+    has_indices: bool = True  # if not, they only mark the filler
 
 
 class Block(Protocol):

@@ -53,6 +53,9 @@ class IndexDeal(Deal):
     def turns(self, split: int) -> int:
         return int(split < self._length)
 
+    def share(self, split: int) -> float:
+        return len(range(split, self._length, self._splits))
+
     def want(self, split: int, round: int, turn: int) -> Want:
         return Want(Visit(self._source, round, 0, 0), split, self._splits, 0)
 

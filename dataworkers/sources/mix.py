@@ -74,7 +74,9 @@ class Mix:
 
 
 def _member(name: str, source: Any) -> Any:
-    member = source if isinstance(source, Shards) else indexed_form(source)
+    if isinstance(source, Shards):
+        return source
+    member = None if isinstance(source, str) else indexed_form(source)
     if member is None:
         raise TypeError(
             f"a Mix takes indexed sources and dw.Shards, but {name!r} is a "

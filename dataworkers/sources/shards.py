@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dataworkers.assembly import tables
 from dataworkers.assembly.checksums import checksum
 from dataworkers.core.checks import check_callable
 from dataworkers.core.permutation import Permutation, Use, make_key
@@ -50,9 +51,12 @@ class Shards:
         self.files = tuple(files)
         self.read = read
         # Taken now, since reading may change an object that stands for a file.
-        self._checksum = 0
+        crc = 0
         for file in self.files:
-            self._checksum = checksum(_plain(file), self._checksum)
+            crc = checksum(_plain(file), crc)
+        first = _plain(self.files[0])  # but not a URL, which may hold a password
+        shown = f" from {first}" if isinstance(first, str) and "://" not in first else ""
+        self._described = f"{len(self.files)}{shown:.200} with checksum {crc:08x}"
 
     def __dataworkers_source__(self, options: Options) -> Source:
         return SplitSource(options, [ShardDealer(self)])
@@ -65,8 +69,17 @@ class ShardDealer(Dealer):
     def __init__(self, shards: Shards) -> None:
         self.data: Shards = shards
 
+    def warning(self, options: Options, splits: int) -> str | None:
+        count = len(self.data.files)
+        if not options.shuffle or options.shuffle_buffer or count > splits:
+            return None
+        return (
+            f"shuffle=True only permutes whole files, and all {count} are read side by side, so "
+            "their records keep their order; give a buffer's size, as in shuffle=10_000"
+        )
+
     def identity(self) -> Json:
-        return {"files": f"{len(self.data.files)} with checksum {self.data._checksum:08x}"}
+        return {"files": self.data._described}
 
     def deal(
         self, options: Options, position: Position, splits: int, source: int, name: str | None
@@ -97,6 +110,10 @@ class ShardDeal(Deal):
 
     def turns(self, split: int) -> int:
         return len(range(split, len(self._files), self._splits)) or 1
+
+    def share(self, split: int) -> float:
+        count = len(self._files)
+        return self.turns(split) / len(range(split % count, self._splits, count))
 
     def want(self, split: int, round: int, turn: int) -> Want:
         count, at = len(self._files), turn
@@ -154,6 +171,11 @@ def _records(shards: Shards, number: int) -> Iterator[Any]:
     records = shards.read(shards.files[number])
     if isinstance(records, (str, bytes, Mapping)):  # these would give letters or keys
         raise TypeError(f"read must yield samples, not return {type(records).__name__}")
+    if tables.is_frame(records):  # these would give their columns
+        raise TypeError(
+            f"read must yield samples, not return {type(records).__name__}; return its rows, as by "
+            'to_dict("records") or to_pylist(), or give whole tables to dw.Chunks'
+        )
     yield from records
 
 
@@ -168,7 +190,8 @@ def _matches(given: str | os.PathLike[str]) -> list[str] | list[Path]:
             pattern = glob.escape(pattern)
         names = sorted(set(glob.glob(pattern, recursive=True)))  # `**` can find a file twice
     if not names:
-        raise FileNotFoundError(f"Shards found no files at {os.fspath(given)!r}")
+        hint = "; braces are not expanded, so use * or a list" if "{" in pattern else ""
+        raise FileNotFoundError(f"Shards found no files at {os.fspath(given)!r}{hint}")
     return names if isinstance(given, str) else [Path(name) for name in names]
 
 

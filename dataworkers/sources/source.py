@@ -224,6 +224,10 @@ class Dealer(abc.ABC):
     def check(self, options: Options) -> None:  # noqa: B027
         """Refuse options that it cannot honour."""
 
+    def warning(self, options: Options, splits: int) -> str | None:
+        """Of options that will do much less than they seem to."""
+        return None
+
     def used_up(self) -> str | None:
         return None
 

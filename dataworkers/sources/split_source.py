@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -100,7 +101,10 @@ class SplitSource(Source):
     def identity(self) -> dict[str, Json]:
         terms, identities = self._terms, [dealer.identity() for dealer in self._dealers]
         mix = {"names": list(terms.names), "by": terms.by, "until": terms.until}
-        return {**super().identity(), "mix": mix if terms.names else None, "data": identities}
+        own = {**super().identity(), "mix": mix if terms.names else None, "data": identities}
+        if self.options.sequences:  # the rows of a batch may change with the ranks
+            own["batching"] = re.sub(r"rows=\d+, ", "", str(own["batching"]), count=1)
+        return own
 
     def _progress_of(self, position: Position) -> SplitProgress:
         if isinstance(position.progress, SplitProgress):
@@ -142,7 +146,13 @@ class SplitSource(Source):
             for source, dealer in enumerate(self._dealers)
         ]
         slots = -(-options.shuffle_buffer // (known.splits * len(deals)))
-        plan = Blueprint(position.began, options.seed, deals, terms, slots, self._most_tokens())
+        has_indices = not (self.names or self._first.pins_workers or self._first.in_chunks)
+        plan = Blueprint(
+            position.began, options.seed, deals, terms, slots, self._most_tokens(), has_indices
+        )
+        for dealer in self._dealers:
+            if warning := dealer.warning(options, known.splits):
+                self.code.alerts.warn("shuffle", warning)
         assembler = Assembler(plan, position, options, partial(self._cutter, position.began))
         reader = SplitReader(assembler, Requests(options, limits, slots), deals[0].close)
         return pipeline_of_batches(reader, replace(options, ordered=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from dataworkers.core.position import Position
 from dataworkers.core.results import Dropped, Failure, Skip
@@ -11,13 +11,24 @@ from dataworkers.errors import StateError
 from dataworkers.options import Options
 from dataworkers.splits.cutters import Cut, Cutter, Turns
 from dataworkers.splits.progress import SplitProgress
-from dataworkers.splits.records import Broken, Sample
+from dataworkers.splits.records import Broken, Deal, Sample
 from dataworkers.splits.split import Blueprint, Split
 from dataworkers.splits.step import Step
 from dataworkers.splits.supply import Bookmarked, Starved, Supply
 from dataworkers.splits.weights import Shares
 
 MakeCutter = Callable[[Turns, list[Skip | Dropped]], Cutter]
+
+_UNEVEN = 1.25
+_BARREN = (
+    "the source {!r} gives some split no sample at all, so it gets less than its weight; check its "
+    "files and your filter, or state fewer splits"
+)
+_REPEATS_UNEVENLY = (
+    "the source {!r} has begun to repeat, and some of its rows will come about {:.1f} times as "
+    "often as others, as each of the {} splits repeats its own. For an even share, make its shards "
+    "a multiple of splits, and splits a multiple of the ranks"
+)
 
 
 class Assembler:
@@ -47,7 +58,8 @@ class Assembler:
         self._cutter = make_cutter(self._turns, self._notices)
         self._stage: Shares | None = None
         self._has_run_out = False
-        self._even = options.even
+        self._even, self._world_size = options.even, options.world_size
+        self._repeated: set[int] = set()
         others = (number for number in range(progress.splits) if number not in own)
         self._lenders = self._supplies_of([*own, *others] if options.even else [])
         self._model: Sample | None = None
@@ -65,7 +77,8 @@ class Assembler:
             return self._last_step(Failure.caught(error, "resuming"))
         if cut is None:
             return self._last_step()
-        step = Step(self._plan, self._notices.copy(), cut, self._note_progress(), self._warnings())
+        warnings = self._warnings(self._turns.touched)
+        step = Step(self._plan, self._notices.copy(), cut, self._note_progress(), warnings)
         self._skips_left -= sum(isinstance(notice, Skip) for notice in self._notices)
         self._notices.clear()
         self._step, self._total_step = self._step + 1, self._total_step + 1
@@ -73,7 +86,7 @@ class Assembler:
 
     def _last_step(self, *failure: Failure) -> Step:
         self.ended, self.wanted = True, []
-        return Step(self._plan, [*self._notices, *failure], warnings=self._warnings())
+        return Step(self._plan, [*self._notices, *failure], warnings=self._warnings(self._splits))
 
     def _cut(self) -> Cut | None:
         if not self._has_run_out:
@@ -106,15 +119,26 @@ class Assembler:
         self._progress = SplitProgress(self._progress.splits, self._plan.epoch, marks, waiting)
         return self._progress
 
-    def _warnings(self) -> list[str]:
-        if self._plan.terms.until != "never":
-            return []
-        barren = {n for split in self._splits if split.mixer for n in split.mixer.barren}
-        return [
-            f"the source {self._plan.terms.names[source]!r} gives some split no sample at all, so "
-            "it gets less than its weight; check its files and your filter, or state fewer splits"
-            for source in sorted(barren)
-        ]
+    def _warnings(self, splits: Iterable[Split]) -> list[str]:
+        warnings = []
+        for split in splits if self._plan.terms.until == "never" else ():
+            for source, supply in enumerate(split.supplies):
+                name = self._plan.terms.names[source]
+                if split.mixer is not None and source in split.mixer.barren:
+                    warnings.append(_BARREN.format(name))
+                elif supply.round and source not in self._repeated:
+                    self._repeated.add(source)
+                    if (ratio := self._unevenness(supply.deal)) > _UNEVEN:
+                        warnings.append(
+                            _REPEATS_UNEVENLY.format(name, ratio, self._progress.splits)
+                        )
+        return warnings
+
+    def _unevenness(self, deal: Deal) -> float:
+        """A split repeats sooner if it has less data, or if its rank has fewer splits."""
+        splits, world = self._progress.splits, self._world_size
+        periods = [deal.share(n) * len(range(n % world, splits, world)) for n in range(splits)]
+        return max(periods) / min(filter(None, periods))
 
     # A batch of filler needs one sample to take its form from. It is fetched anew, as those that
     # were delivered may have been changed, and from another rank's split if need be.

@@ -50,6 +50,19 @@ class Turns:
             self._live.remove(split)
         return None
 
+    def take_samples(self, samples: list[Sample], count: int) -> None:
+        """The same for single samples, up to `count` in the list, but with fewer calls."""
+        waiting, live = self.waiting, self._live
+        while live and len(samples) < count:
+            if not waiting:
+                waiting += live
+            self.touched[split := waiting[0]] = None
+            if (sample := split.next()) is None:
+                live.remove(split)
+            else:
+                samples.append(sample)
+            waiting.popleft()
+
 
 class Cut(NamedTuple):
     join: Task
@@ -80,10 +93,6 @@ class Cutter(abc.ABC):
         return ()
 
 
-def _next_sample(split: Split) -> Sample | None:
-    return split.next()
-
-
 def _whole(samples: Iterable[Sample]) -> Iterable[Piece]:
     return (Piece(sample, 0, sample[1]) for sample in samples)
 
@@ -97,9 +106,8 @@ class RowCutter(Cutter):
         self._rows: list[Sample] = []
 
     def cut(self, step: int) -> Cut | None:
-        rows, size, take = self._rows, self._size or 1, self._turns.take
-        while len(rows) < size and (sample := take(_next_sample)) is not None:
-            rows.append(sample)
+        rows, size = self._rows, self._size or 1
+        self._turns.take_samples(rows, size)
         self._rows = []
         if len(rows) < size and (not rows or self._last == "drop"):
             self._notices.append(Dropped(len(rows)))
@@ -193,10 +201,10 @@ class PackCutter(Cutter):
 
     def _next_row(self, split: Split) -> list[Piece] | None:
         pool = self._pools[split]
-        length = pool.next_length()
-        if length is not None and length > self._pack.length and self._rows:
+        row = pool.plan_row()
+        if row and row[0][1] > self._pack.length and self._rows:
             raise _GoesAlone
-        return None if length is None else pool.take_row()
+        return pool.take_row(row) or None
 
     def filler(self, step: int, model: Sample) -> Task:
         rows: list[list[Measured]] = [[] for _ in range(self._pack.rows)]
@@ -273,7 +281,7 @@ class LaneCutter(Cutter):
     def restore(self, split: Split, pieces: list[tuple[Piece, int]], moved: bool) -> None:
         self._turns.touched[split] = None  # its mark may name the lanes of another rank
         for piece, row in pieces:
-            if moved or row < 0:
+            if moved or not 0 <= row < len(self._lanes):
                 self._laneless[split].append(piece)
             else:
                 self._lanes[row] = (split, piece)

@@ -11,6 +11,7 @@ from dataworkers.splits.weights import MixTerms, Shares
 
 # A random filter may leave nothing of a small source now and then, but not this often in a row.
 _MOST_EMPTY_ROUNDS = 32
+_GOLDEN = 0.6180339887498949  # whose multiples spread evenly, modulo 1
 
 
 class MixerMark(NamedTuple):
@@ -26,6 +27,7 @@ class Mixer:
 
     def __init__(
         self,
+        split: int,
         terms: MixTerms,
         supplies: Sequence[Supply],
         pulls: Sequence[Callable[[], Sample | None]],
@@ -42,6 +44,9 @@ class Mixer:
         self._counts, self._run_out = list(saved.counts), list(saved.run_out)
         self._weights: dict[int, float] = {}  # of the sources that take part
         self._empty_rounds = 0
+        # How far into its next sample each source is due. If all splits agreed in that, they would
+        # all take from one source at the same step.
+        self._phases = [(split * _GOLDEN + (n + 0.5) / len(pulls)) % 1 for n in range(len(pulls))]
 
     def use(self, stage: Shares) -> None:
         if stage.from_step != self._from_step:
@@ -52,9 +57,8 @@ class Mixer:
     def next(self) -> Sample | None:
         counts, weights, by_tokens = self._counts, self._weights, self._terms.by == "tokens"
         while weights and not self._ended:
-            # Each is due when half of its next sample is, so a small weight does not begin at once.
-            half = (sum(counts) + 1) / (self._rows + 1) / 2
-            source = min(weights, key=lambda n: (counts[n] + half) / weights[n])
+            mean, phases = (sum(counts) + 1) / (self._rows + 1), self._phases
+            source = min(weights, key=lambda n: (counts[n] + phases[n] * mean) / weights[n])
             if (sample := self._pulls[source]()) is not None:
                 # An empty sample counts too, or a source of them would be due for ever.
                 counts[source] += int(min(sample[1], self._most_tokens)) or 1 if by_tokens else 1

@@ -17,8 +17,9 @@ from dataworkers.splits.marks import Held
 from dataworkers.splits.records import Sample
 from dataworkers.splits.split import Piece
 
-# How far ahead to look for a sequence that fits. Saved states depend on it.
-_POOL_ROWS = 16
+# How far ahead to look for sequences that fit, and what share of a row is not worth looking on for.
+# Saved states depend on these.
+_POOL_ROWS, _SMALL_GAP = 16, 1 / 128
 
 
 class SequencePool(abc.ABC):
@@ -40,13 +41,17 @@ class SequencePool(abc.ABC):
 
 
 class PackPool(SequencePool):
-    """Only a sequence that is longer than a row is ever split, and its pieces fill rows exactly."""
+    """Only a sequence that is longer than a row is ever split, and its pieces fill rows exactly.
+
+    It looks no further ahead than it must to fill a row, so that a mix keeps close to its shares.
+    """
 
     def __init__(self, pull: Callable[[], Sample | None], pack: Pack) -> None:
         super().__init__(pull)
         self._length = pack.length
         self._too_long = pack.too_long
-        self._lacking = _POOL_ROWS * pack.length
+        self._steps = 0  # in the pool
+        self._enough = pack.length
         self._long: list[int] = []  # the ages of those that are being split
 
     def add(self, piece: Piece) -> None:
@@ -54,54 +59,58 @@ class PackPool(SequencePool):
         if self._too_long == "cut" and piece.stop > self._length:
             piece = piece._replace(stop=self._length)
         self._pieces[age] = piece
-        self._lacking -= _size(piece)
+        self._steps += _size(piece)
         if piece.stop <= self._length:
             bisect.insort(self._by_size, (_size(piece), -age))
         elif self._too_long == "split":
             self._long.append(age)
 
-    def next_length(self) -> int | None:
-        """Of the next row, which is longer if a sequence goes alone. None if there is none."""
-        self._fill(lambda: self._lacking > 0)
-        if not self._pieces:
-            return None
-        oldest = next(iter(self._pieces.values()))
-        return max(oldest.stop, self._length) if self._too_long == "alone" else self._length
+    def plan_row(self) -> list[tuple[int, int]]:
+        """The age of each sequence in the next row, and how many of its steps. Empty at the end."""
+        while True:
+            self._fill(lambda: self._steps < self._enough)
+            row = self._best_row() if self._pieces else []
+            gap = self._length - sum(steps for _, steps in row)
+            can_look_on = self._enough <= self._steps < _POOL_ROWS * self._length
+            if gap <= self._length * _SMALL_GAP or not can_look_on:
+                self._enough = self._length
+                return row
+            self._enough = self._steps + self._length
 
-    def take_row(self) -> list[Piece]:
-        """The oldest sequence, the longest that still fit, and then a part of a long one."""
+    def _best_row(self) -> list[tuple[int, int]]:
+        """The oldest sequence, the longest that still fit, and then parts of long ones."""
         age, oldest = next(iter(self._pieces.items()))
-        if oldest.stop <= self._length:
-            row = [self._take_whole(bisect.bisect_left(self._by_size, (_size(oldest), -age)))]
-        elif self._long:
-            row = [self._take_part(self._length)]
-        else:
-            self._lacking += _size(oldest)
-            return [self._pieces.pop(age)]
-        room = self._length - _size(row[0])
-        while room:
-            at = bisect.bisect_left(self._by_size, (room + 1,)) - 1
-            if at < 0 and not self._long:
-                break
-            row.append(self._take_part(room) if at < 0 else self._take_whole(at))
-            room -= _size(row[-1])
+        if oldest.stop > self._length and not self._long:
+            return [(age, oldest.stop)]
+        row = [(age, min(_size(oldest), self._length))]
+        room, below = self._length - row[0][1], len(self._by_size)
+        while room and (below := bisect.bisect_left(self._by_size, (room + 1,), 0, below)):
+            below -= 1
+            size, negated = self._by_size[below]
+            if -negated != age:
+                row.append((-negated, size))
+                room -= size
+        for other in self._long:
+            if room and other != age:
+                row.append((other, min(_size(self._pieces[other]), room)))
+                room -= row[-1][1]
+        return row
+
+    def take_row(self, row: list[tuple[int, int]]) -> list[Piece]:
         # Empty sequences go last, so that the segments that have cells count from 1 with no gap.
-        return sorted(row, key=lambda piece: not piece.stop)
+        return sorted(itertools.starmap(self._take, row), key=lambda piece: not piece.stop)
 
-    def _take_whole(self, at: int) -> Piece:
-        size, age = self._by_size.pop(at)
-        self._lacking += size
-        return self._pieces.pop(-age)
-
-    def _take_part(self, room: int) -> Piece:
-        age = self._long[0]
-        sample, start, stop = self._pieces[age]
-        if stop - start > room:
-            self._pieces[age], stop = Piece(sample, start + room, stop), start + room
-        else:
-            del self._pieces[age], self._long[0]
-        self._lacking += stop - start
-        return Piece(sample, start, stop)
+    def _take(self, age: int, steps: int) -> Piece:
+        sample, start, stop = piece = self._pieces[age]
+        self._steps -= steps
+        if steps < _size(piece):
+            self._pieces[age] = Piece(sample, start + steps, stop)
+            return Piece(sample, start, start + steps)
+        if stop <= self._length:
+            del self._by_size[bisect.bisect_left(self._by_size, (steps, -age))]
+        elif self._long:
+            self._long.remove(age)
+        return self._pieces.pop(age)
 
 
 def _size(piece: Piece) -> int:

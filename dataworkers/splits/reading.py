@@ -199,8 +199,12 @@ class ReadRecords(ReadTask, abc.ABC):
         return StateError(f"the data is not as it was when it was read before: {how}. {CHANGED}")
 
     def take(self, finished: bool) -> Read:
-        items = list(drain(self._found)) if finished else self._up_to_last_record()
-        bad = [item for item in items if isinstance(item, Notice)]
+        if finished:
+            items, self._found = list(self._found), deque()
+        else:
+            items = self._up_to_last_record()
+        has_bad = Notice in set(map(type, items))
+        bad = [item for item in items if isinstance(item, Notice)] if has_bad else []
         good = [item for item in items if not isinstance(item, Notice)] if bad else items
         records, values, checksums = zip(*good, strict=True) if good else ((), (), ())
         samples: MapRecords | Mapped = Mapped({}, 0, 0)

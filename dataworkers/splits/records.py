@@ -96,6 +96,10 @@ class Deal(Protocol):
     def turns(self, split: int) -> int:
         """How many visits that split makes in a round."""
 
+    def share(self, split: int) -> float:
+        """How much of the data that split has, in any unit, as far as is known unread."""
+        return 1
+
     def want(self, split: int, round: int, turn: int) -> Want:
         """All that split's records of a visit."""
 

@@ -27,6 +27,7 @@ class Blueprint:
     terms: MixTerms
     slots: int  # of each shuffle buffer
     most_tokens: float  # that a batch keeps of a sample
+    has_indices: bool  # whether a sample's index tells it from those of all other records
 
 
 class Piece(NamedTuple):
@@ -60,7 +61,9 @@ class Split:
         pulls = [stage.next for stage in self._buffers or self.supplies]
         self.mixer: Mixer | None = None
         if plan.terms.names:
-            self.mixer = Mixer(plan.terms, self.supplies, pulls, plan.most_tokens, saved.mixer())
+            self.mixer = Mixer(
+                number, plan.terms, self.supplies, pulls, plan.most_tokens, saved.mixer()
+            )
         self.next: Callable[[], Sample | None] = self.mixer.next if self.mixer else pulls[0]
 
     def restore(self) -> list[tuple[Piece, int]]:

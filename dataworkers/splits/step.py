@@ -77,6 +77,7 @@ class Step(Task):
         outcome.origins = partial(
             _origins, self.plan.deals, self._rows, outcome.indices, outcome.slots
         )
+        outcome.has_indices = self.plan.has_indices
         return Fetched([*entries, outcome], 1, outcome.rows, outcome.nbytes or 0)
 
 

@@ -165,9 +165,9 @@ class Supply:
         entries = self._entries
         while entries or self._open_lot():
             entry = entries.popleft()
-            if not isinstance(entry, Notice):
-                self.last = entry[3]
-                return entry
+            if type(entry) is not Notice:
+                self.last = entry[3]  # type: ignore[assignment]
+                return entry  # type: ignore[return-value]
             if isinstance(entry.what, Failure):
                 raise Broken(entry.what)
             self._notices.append(entry.what)

@@ -6,6 +6,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 from dataworkers.core.checks import whole_number
@@ -41,7 +42,8 @@ class MixTerms:
         return [[first, list(weights)] for first, weights in self.stages if first < step]
 
     def check_past(self, stored: Sequence[Any], step: int) -> None:
-        if list(stored) != self.past(step):
+        own = [stage for stage in self.stages if stage.from_step < step]
+        if [_in_proportion(*stage) for stage in stored] != [_in_proportion(*s) for s in own]:
             shown = [
                 (first, dict(zip(self.names, shares, strict=True))) for first, shares in stored
             ]
@@ -49,6 +51,11 @@ class MixTerms:
                 f"the state's {step} steps were mixed with weights={shown}, and this Mix has "
                 f"others for them; keep those, and add the new ones as a stage ({step}, {{...}})"
             )
+
+
+def _in_proportion(from_step: int, weights: Sequence[float]) -> tuple[int, list[Fraction]]:
+    exact = list(map(Fraction, weights))
+    return from_step, [weight / sum(exact) for weight in exact]
 
 
 def checked_stages(weights: Any, names: Sequence[str]) -> tuple[Shares, ...]:
