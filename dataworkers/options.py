@@ -135,9 +135,7 @@ class Options:
         while isinstance(function, partial):
             function = function.func
         candidates: tuple[Any, ...] = (function, type(function).__call__)
-        return callable(function) and any(
-            inspect.isgeneratorfunction(inspect.unwrap(c)) for c in candidates
-        )
+        return callable(function) and any(map(inspect.isgeneratorfunction, candidates))
 
     # At most one of these four is the `batching`.
 

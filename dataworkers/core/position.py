@@ -69,6 +69,11 @@ class Edge:
 class OwnProgress(Protocol):
     """A source's own account of what was delivered, if places cannot tell. It never changes."""
 
+    @property
+    def reaches_ahead(self) -> bool:
+        """Whether some of the data has already got to a later epoch, and waits for it."""
+        return False
+
     def in_epoch(self, epoch: int) -> OwnProgress | None:
         """What still holds when that epoch begins."""
 

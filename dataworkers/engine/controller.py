@@ -421,7 +421,7 @@ class Controller:
             return inline is not None and inline.work(self._scheduler, self.source.code)
         except KeyboardInterrupt:
             with self._paused():  # it may have struck anywhere in the buffer
-                self.epochs.drop_refetchable()
+                self.epochs.recover_from_interrupt()
             raise
 
     def _check_patience(self, now: float, waited: float, timeout: float, warn_at: float) -> float:

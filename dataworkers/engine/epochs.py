@@ -11,7 +11,7 @@ from dataworkers.engine import state
 from dataworkers.engine.buffer import EpochBuffer
 from dataworkers.engine.records import EpochRun
 from dataworkers.engine.scheduler import Scheduler
-from dataworkers.errors import StateError
+from dataworkers.errors import StateError, WorkerError
 from dataworkers.options import Options
 from dataworkers.sources.source import AfterBreak, Source
 
@@ -115,6 +115,19 @@ class Epochs:
         for run in (self.current, self._early):
             if run is not None and (self._source.refetches or run.ended):
                 run.buffer = None
+
+    def recover_from_interrupt(self) -> None:
+        """Splits hold too much that could be half changed, so even their stream is read again."""
+        self.drop_refetchable()
+        current = self.current
+        if self._source.is_elastic and current.buffer is not None:
+            current.buffer = None
+            if (role := self._source.used_up()) is not None:
+                error = WorkerError(
+                    f"Ctrl-C interrupted the work on the {role}, and an iterator cannot be read "
+                    "again; load this loader's state into one with a fresh iterator"
+                )
+                current.failure = Failure(error, None, "an interrupt")
 
     def resize(self, options: Options) -> None:
         current, source = self.current, self._source

@@ -64,7 +64,9 @@ class StepLoop:
             run = controller.epochs.current
             if (batch := controller.read(None)) is not None:
                 break
-            if moved_on and run.ended and not run.position.step:
+            progress = run.position.progress
+            is_empty = not run.position.step and not (progress and progress.reaches_ahead)
+            if moved_on and run.ended and is_empty:
                 raise EndOfData(
                     f"{controller.name} has no batch in epoch {run.position.epoch}, so steps() "
                     'cannot go on; give every rank some rows, and a whole batch if last="drop"'

@@ -12,7 +12,6 @@ import numpy as np
 from dataworkers.core.permutation import Permutation, Use, make_key
 from dataworkers.core.position import Position
 from dataworkers.core.results import Origin
-from dataworkers.core.state_format import Json
 from dataworkers.options import Options
 from dataworkers.sources.source import Dealer
 from dataworkers.splits.mapping import Label, MapRecords
@@ -23,8 +22,8 @@ from dataworkers.splits.records import Deal, Pointer, Read, RecordRequest, Visit
 class IndexDealer(Dealer):
     data: Any
 
-    def identity(self) -> Json:
-        return {"length": len(self.data)}
+    def length(self) -> int:
+        return len(self.data)
 
     def deal(
         self, options: Options, position: Position, splits: int, source: int, name: str | None

@@ -212,8 +212,11 @@ class Dealer(abc.ABC):
     follows_sampler = False
     in_chunks = False
 
-    @abc.abstractmethod
-    def identity(self) -> Json: ...
+    def length(self) -> int | None:
+        return None
+
+    def identity(self) -> Json:
+        return {"length": self.length()}
 
     @abc.abstractmethod
     def deal(

@@ -96,6 +96,10 @@ class SplitSource(Source):
     def parallel_code(self) -> dict[str, Any]:
         return {**super().parallel_code(), "source": self.code.source.data}
 
+    def length(self) -> int | None:
+        lengths = [length for dealer in self._dealers if (length := dealer.length()) is not None]
+        return sum(lengths) if lengths else None
+
     # States
 
     def identity(self) -> dict[str, Json]:
@@ -139,6 +143,7 @@ class SplitSource(Source):
     def open(self, position: Position, limits: Limits) -> Pipeline:
         options, terms = self.options, self._terms
         position.catch_up()
+        position.length = self.length()
         position.progress = known = self._progress_of(position)
         names = terms.names or (None,)
         deals = [
@@ -154,7 +159,7 @@ class SplitSource(Source):
             if warning := dealer.warning(options, known.splits):
                 self.code.alerts.warn("shuffle", warning)
         assembler = Assembler(plan, position, options, partial(self._cutter, position.began))
-        reader = SplitReader(assembler, Requests(options, limits, slots), deals[0].close)
+        reader = SplitReader(assembler, Requests(options, limits, slots), deals[0])
         return pipeline_of_batches(reader, replace(options, ordered=True))
 
     def _most_tokens(self) -> float:

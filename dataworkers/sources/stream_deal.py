@@ -11,7 +11,6 @@ from typing import Any
 from dataworkers.core.position import Position
 from dataworkers.core.results import Origin
 from dataworkers.core.scope import Scope
-from dataworkers.core.state_format import Json
 from dataworkers.environment.settings import Isolation
 from dataworkers.hazards.ranks import check_same_on_every_rank
 from dataworkers.options import Options
@@ -50,8 +49,8 @@ class StreamDealer(Dealer):
         if options.world_size > 1:
             check_same_on_every_rank(self._stream.origin, self._stream.role)
 
-    def identity(self) -> Json:
-        return {"length": None if self.data is None else len(self.data)}
+    def length(self) -> int | None:
+        return None if self.data is None else len(self.data)
 
     def used_up(self) -> str | None:
         return self._stream.role if self._stream.used_up else None
@@ -60,8 +59,7 @@ class StreamDealer(Dealer):
         self, options: Options, position: Position, splits: int, source: int, name: str | None
     ) -> Deal:
         self._stream.used_up = self._stream.one_shot
-        length = None if self.data is None else len(self.data)
-        return StreamDeal(self._stream, position.copy(), splits, options.workers > 0, length)
+        return StreamDeal(self._stream, position.copy(), splits, options.workers > 0, self.length())
 
 
 class StreamDeal(Deal):
@@ -73,6 +71,7 @@ class StreamDeal(Deal):
         self.length = length  # of the dataset, if the stream gives indices
         self._stream, self._start, self._splits = stream, start, splits
         self._on_workers = on_workers
+        self.independent = stream.is_function
         self._cursor: Cursor | None = None
         self._open: tuple[int, ReadPass] | None = None
 

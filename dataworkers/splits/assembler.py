@@ -63,6 +63,11 @@ class Assembler:
         others = (number for number in range(progress.splits) if number not in own)
         self._lenders = self._supplies_of([*own, *others] if options.even else [])
         self._model: Sample | None = None
+        self._spent: list[object] = []
+
+    @property
+    def lacking(self) -> int:
+        return self._cutter.lacking
 
     def next_step(self) -> Step:
         try:
@@ -79,6 +84,7 @@ class Assembler:
             return self._last_step()
         warnings = self._warnings(self._turns.touched)
         step = Step(self._plan, self._notices.copy(), cut, self._note_progress(), warnings)
+        step.spent, self._spent = self._spent, []
         self._skips_left -= sum(isinstance(notice, Skip) for notice in self._notices)
         self._notices.clear()
         self._step, self._total_step = self._step + 1, self._total_step + 1
@@ -96,6 +102,9 @@ class Assembler:
                 split = self._unrestored[0]
                 self._cutter.restore(split, split.restore(), self._progress.moved)
                 self._unrestored.popleft()
+                for supply in split.supplies:
+                    self._spent.append(supply.passed)
+                    supply.passed = []
             if (cut := self._cutter.cut(self._step)) is not None:
                 return cut
             self._has_run_out, self.wanted = True, []
@@ -104,6 +113,7 @@ class Assembler:
 
     def _use(self, stage: Shares) -> None:
         self._stage, self.wanted = stage, []
+        self._turns.run_out.clear()
         for split in self._splits:
             if split.mixer is not None:
                 split.mixer.use(stage)
@@ -156,5 +166,6 @@ class Assembler:
                 if (supply := next(self._lenders, None)) is None:
                     break
                 self.wanted = [supply]
-            self._model, self.wanted = self.wanted[0].next(), []
+            self._model = self.wanted[0].next()
+            self._spent, self.wanted = [*self._spent, *self.wanted], []
         return self._model

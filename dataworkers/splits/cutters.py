@@ -8,7 +8,7 @@ from __future__ import annotations
 import abc
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from dataworkers.batching.buckets import BucketCollator
 from dataworkers.batching.lanes import JoinWindow, Lanes
@@ -26,48 +26,42 @@ T = TypeVar("T")
 
 
 class Turns:
-    """The splits take turns, and one that has run out is passed over."""
+    """The splits take turns. One that has run out keeps its turn: a later stage may revive it."""
 
     def __init__(self, splits: Sequence[Split], waiting: Iterable[int]) -> None:
         self.splits = splits
         self.touched: dict[Split, None] = {}  # since the last batch
+        self.run_out: set[Split] = set()
         numbers = set(waiting)
         self.waiting = deque(split for split in splits if split.number in numbers)
-        self._live = list(splits)
 
     def take(self, unit_of: Callable[[Split], T | None]) -> T | None:
         """What the split whose turn it is gives, or None if all have run out."""
-        waiting = self.waiting
-        while self._live:
-            if not waiting:
-                waiting += self._live
-            split = waiting[0]
-            self.touched[split] = None
-            unit = unit_of(split)
-            waiting.popleft()
-            if unit is not None:
-                return unit
-            self._live.remove(split)
-        return None
+        units: list[T] = []
+        self.fill(units, 1, unit_of)
+        return units[0] if units else None
 
-    def take_samples(self, samples: list[Sample], count: int) -> None:
-        """The same for single samples, up to `count` in the list, but with fewer calls."""
-        waiting, live = self.waiting, self._live
-        while live and len(samples) < count:
+    def fill(
+        self, units: list[Any], count: int, unit_of: Callable[[Split], Any] | None = None
+    ) -> None:
+        """Add to `units` until there are `count`. By default, a unit is a sample."""
+        waiting, run_out, splits = self.waiting, self.run_out, len(self.splits)
+        while len(units) < count and len(run_out) < splits:
             if not waiting:
-                waiting += live
-            self.touched[split := waiting[0]] = None
-            if (sample := split.next()) is None:
-                live.remove(split)
-            else:
-                samples.append(sample)
+                waiting += self.splits
+            if (split := waiting[0]) not in run_out:
+                self.touched[split] = None
+                if (unit := split.next() if unit_of is None else unit_of(split)) is None:
+                    run_out.add(split)
+                else:
+                    units.append(unit)
             waiting.popleft()
 
 
 class Cut(NamedTuple):
     join: Task
     rows: Sequence[Sample | None] | list[list[Piece]]  # as `info.mask` has them, up to the filler
-    pieces: Iterable[Piece]  # the same, as one run
+    pieces: Sequence[Piece] | None  # the same as one run, unless the rows are whole samples
 
 
 class Cutter(abc.ABC):
@@ -88,13 +82,14 @@ class Cutter(abc.ABC):
     def restore(self, split: Split, pieces: list[tuple[Piece, int]], moved: bool) -> None:  # noqa: B027
         """Take back what `held` told of. If the ranks have `moved`, the lanes were another's."""
 
+    @property
+    def lacking(self) -> int:
+        """How many more samples the batch in hand is sure to need."""
+        return 1
+
     def held(self, split: Split) -> Sequence[Held]:
         """The samples that have left the split, and are not yet wholly in a batch."""
         return ()
-
-
-def _whole(samples: Iterable[Sample]) -> Iterable[Piece]:
-    return (Piece(sample, 0, sample[1]) for sample in samples)
 
 
 class RowCutter(Cutter):
@@ -107,12 +102,16 @@ class RowCutter(Cutter):
 
     def cut(self, step: int) -> Cut | None:
         rows, size = self._rows, self._size or 1
-        self._turns.take_samples(rows, size)
-        self._rows = []
+        self._turns.fill(rows, size)
         if len(rows) < size and (not rows or self._last == "drop"):
             self._notices.append(Dropped(len(rows)))
             return None
-        return Cut(self._join(step, rows), rows, _whole(rows))
+        self._rows = []
+        return Cut(self._join(step, rows), rows, None)
+
+    @property
+    def lacking(self) -> int:
+        return (self._size or 1) - len(self._rows)
 
     def filler(self, step: int, model: Sample) -> Task:
         return self._join(step, [model], borrowed=True)
@@ -189,10 +188,10 @@ class PackCutter(Cutter):
                         slots, length = 1, row[0].stop
         except _GoesAlone:
             pass
-        self._rows = []
         if is_last and (not rows or self._last == "drop"):
             self._notices.append(Dropped(sum(map(len, rows))))
             return None
+        self._rows = []
         grid = [[_measured(piece, step) for piece in row] for row in rows]
         if self._last != "keep":
             grid += [[] for _ in range(slots - len(rows))]

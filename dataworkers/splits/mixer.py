@@ -66,7 +66,6 @@ class Mixer:
                 self._empty_rounds = 0
                 return sample
             self._at_end_of(source)
-        self._ended = True
         return None
 
     def _at_end_of(self, source: int) -> None:

@@ -31,6 +31,10 @@ class SplitProgress(OwnProgress):
     waiting: Sequence[int] = ()  # whose turn has yet to come, of those in this epoch
     moved: bool = False  # whether no batch has come since the ranks changed
 
+    @property
+    def reaches_ahead(self) -> bool:
+        return any(mark.epoch > self.epoch for mark in self.marks.values())
+
     def in_epoch(self, epoch: int) -> SplitProgress:
         marks = self.marks.items() if epoch > self.epoch else ()
         ahead = {number: mark for number, mark in marks if mark.epoch >= epoch}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from dataworkers.core.ordering import ResultQueue
 from dataworkers.core.protocols import FETCH, Assignment, Reader, Role, Room
 from dataworkers.core.results import Abandoned, Outcome
 from dataworkers.splits.assembler import Assembler
+from dataworkers.splits.records import Deal
 from dataworkers.splits.requests import Requests
 from dataworkers.splits.step import Step
 from dataworkers.splits.supply import Starved
@@ -18,11 +17,13 @@ class SplitReader(Reader):
 
     personal = True
 
-    def __init__(self, assembler: Assembler, requests: Requests, close: Callable[[], None]) -> None:
+    def __init__(self, assembler: Assembler, requests: Requests, first: Deal) -> None:
+        """Only the `first` deal can be one that the reading thread reads."""
+        self.independent = first.independent
         self.results = ResultQueue()
         self._assembler = assembler
         self._requests = requests
-        self._close = close
+        self._close = first.close
         self._next: Step | None = None
         self._retries: list[Assignment] = []
         self._advance()
@@ -34,7 +35,7 @@ class SplitReader(Reader):
                 self._next = assembler.next_step()
             except Starved as starved:
                 needed = starved.supply
-        self._requests.follow(assembler.wanted, needed)
+        self._requests.follow(assembler.wanted, needed, assembler.lacking)
 
     @property
     def exhausted(self) -> bool:

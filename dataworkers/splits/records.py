@@ -92,6 +92,7 @@ class Deal(Protocol):
 
     pinned: bool  # whether a visit is read in order, by one worker that keeps it open
     by_reading_thread: bool = False
+    independent: bool = False  # as for a `Reader`
 
     def turns(self, split: int) -> int:
         """How many visits that split makes in a round."""

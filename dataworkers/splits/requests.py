@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +20,7 @@ _OVERDUE = 0.05  # seconds after which a read may be blocked, so that its record
 _PATIENCE = 2.0  # seconds that a shard waits for the worker whose turn it is to open one
 # A split that shares a shard and is this far behind the others opens it for itself.
 _MOST_LAG = 8192
+_MOST_STREAM_ROWS, _MOST_STREAM_BYTES = 2**20, 2**30
 _stream_numbers = itertools.count()
 
 
@@ -51,13 +52,20 @@ class Requests:
         self._most_lag = _MOST_LAG + buffer_slots
         self._counts: dict[Deal, int] = {}  # of the records in each one's next request
         self._shards: dict[Supply, _OpenShard] = {}
+        self._at_once: Counter[Deal] = Counter()  # how many shards are read side by side
+        self._loads: Counter[tuple[Deal, int]] = Counter()  # how many of those a worker has
+        self._shares_out = True  # until a worker has failed to come for its share
+        self._lacking = 1
         self._running: dict[int, _OpenShard | _Order] = {}
         self._to_map: deque[Assignment] = deque()
         self._numbers = itertools.count()
 
-    def follow(self, supplies: Sequence[Supply], needed: Supply | None) -> None:
+    def follow(self, supplies: Sequence[Supply], needed: Supply | None, lacking: int) -> None:
+        self._lacking = lacking
         if supplies is not self._supplies:
             self._supplies = supplies
+            visits = {(s.deal, s.want.visit.shard) for s in supplies if s.want is not None}
+            self._at_once = Counter(deal for deal, _ in visits)
             for supply, shard in list(self._shards.items()):
                 if shard.task is None and supply not in supplies:
                     self._leave(supply)
@@ -108,24 +116,24 @@ class Requests:
         deal, shard = supply.deal, self._shards.get(supply)
         if not (role.reads if deal.by_reading_thread else role.works):
             return False
-        # With no other worker, a read that blocks must not hold up what could be made meanwhile.
-        if role.works and not self._options.workers and supply is not self.needed:
+        if supply is not self.needed and self._is_alone(deal, role):
             return False
         if shard is not None:
             is_own = shard.worker_id == role.worker_id or shard.worker_id >= self._limits.workers
             return shard.task is None and (is_own or deal.by_reading_thread)
-        if not deal.pinned or deal.by_reading_thread:
-            return True
-        if supply is self.needed and time.monotonic() > self._needed_since + _PATIENCE:
+        if not deal.pinned or deal.by_reading_thread or not self._shares_out:
             return True
         # The first worker to start must not take every shard.
-        opened = {s for s in self._shards.values() if s.deal is deal}
-        own = sum(shard.worker_id == role.worker_id for shard in opened)
-        return own * self._limits.workers < self._visits_at_once(deal)
+        has_room = self._loads[deal, role.worker_id] * self._limits.workers < self._at_once[deal]
+        return has_room or (supply is self.needed and self._is_out_of_patience())
 
-    def _visits_at_once(self, deal: Deal) -> int:
-        own = (supply for supply in self._supplies if supply.deal is deal and supply.want)
-        return len({self._shards.get(s) or (s.want and s.want.visit) for s in own})
+    def _is_alone(self, deal: Deal, role: Role) -> bool:
+        """Whether a read that blocked would hold up batches that could be made meanwhile."""
+        workers = self._options.workers
+        return not workers or (workers == 1 and role.works and deal.by_reading_thread)
+
+    def _is_out_of_patience(self) -> bool:
+        return time.monotonic() > self._needed_since + _PATIENCE
 
     def _shard_for(self, supply: Supply, role: Role) -> _OpenShard:
         """Splits that want parts of one shard have it read once, while they keep together."""
@@ -140,7 +148,11 @@ class Requests:
             ]
             shard = _OpenShard(supply.deal, role.worker_id, members)
             self._shards.update(dict.fromkeys(members, shard))
+            self._shares_out &= not (supply is self.needed and self._is_out_of_patience())
+        else:
+            self._loads[shard.deal, shard.worker_id] -= 1
         shard.worker_id = role.worker_id
+        self._loads[shard.deal, shard.worker_id] += 1
         most_bytes = self._limits.nbytes // len(self._supplies)
         for other in shard.members.copy():
             lags = other.rows > self._most_lag or other.nbytes > most_bytes
@@ -149,16 +161,21 @@ class Requests:
         return shard
 
     def _leave(self, supply: Supply) -> None:
-        self._shards.pop(supply).members.remove(supply)
+        shard = self._shards.pop(supply)
+        shard.members.remove(supply)
+        self._loads[shard.deal, shard.worker_id] -= not shard.members
 
     def _request(self, supplies: Sequence[Supply], stream: int, role: Role) -> RecordRequest:
         options, deal = self._options, supplies[0].deal
         is_local = options.backend == "thread" or not options.workers or deal.by_reading_thread
         # Records cross between processes twice if they are mapped apart, but then all can help.
-        has_idle_workers = options.map and self._visits_at_once(deal) < self._limits.workers
+        has_idle_workers = options.map is not None and self._at_once[deal] < self._limits.workers
+        count = self._counts.setdefault(deal, 1) * len(supplies)
+        if deal.by_reading_thread and self._is_alone(deal, role):
+            count = min(count, self._lacking)  # a stream may wait for the consumer
         return RecordRequest(
             [supply.want for supply in supplies if supply.want is not None],
-            self._counts.setdefault(deal, 1) * len(supplies),
+            count,
             is_local,
             not is_local and not has_idle_workers,
             stream,
@@ -169,7 +186,8 @@ class Requests:
 
     def accept(self, done: Assignment, outcome: Outcome, seconds: float) -> int:
         """Says how many samples have come."""
-        running = self._running[done.number]
+        if (running := self._running.get(done.number)) is None:
+            return 0  # Ctrl-C struck an earlier call, and the buffer is about to be dropped
         if isinstance(running, _Order) and isinstance(outcome, Abandoned):
             self._to_map.appendleft(done)
             return 0
@@ -181,13 +199,28 @@ class Requests:
         assert task is not None
         read = task.take(finished=True) if task.request.is_local else outcome
         rows, failure = 0, outcome if isinstance(outcome, Failure) else None
-        if isinstance(read, Read):
+        if isinstance(read, Read) and running.members:  # `collect` may have served them all
             rows, failure = self._accept_read(running, read, seconds), failure or read.failure
+        if running.deal.by_reading_thread:
+            failure = failure or self._check_lag(running)
         if failure is not None:
             for supply in running.members.copy():
                 supply.fail(failure)
                 self._leave(supply)
         return rows
+
+    def _check_lag(self, stream: _OpenShard) -> Failure | None:
+        """A stream cannot be opened twice, so what one split is behind by has to be held."""
+        most_bytes = max(self._limits.nbytes, _MOST_STREAM_BYTES)
+        if len(stream.members) < 2 or all(
+            s.rows < _MOST_STREAM_ROWS and s.nbytes < most_bytes for s in stream.members
+        ):
+            return None
+        error = MemoryError(
+            "this rank's splits take the stream's items in turn, and one is so far behind another "
+            "that too much is held for it; use as many splits as ranks, or dw.Shards"
+        )
+        return Failure.caught(error, "reading a stream for several splits")
 
     def _accept_read(self, shard: _OpenShard, read: Read, seconds: float) -> int:
         order = self._order(shard.members, read)

@@ -41,6 +41,7 @@ class Step(Task):
     cut: Cut | None = None
     progress: SplitProgress | None = None
     warnings: Sequence[str] = ()
+    spent: Sequence[object] = ()  # samples to be freed off the lock, as that may run user code
     _counts: BatchCounts | None = None
     _rows: Sequence[Any] = ()
 
@@ -53,7 +54,9 @@ class Step(Task):
         if self.cut is None:
             return Fetched([])
         if self.plan.terms.names or self.plan.most_tokens < np.inf:
-            self._counts = _counts(self.plan, self.cut.pieces)
+            samples: Sequence[Any] = self.cut.rows
+            whole = (Piece(sample, 0, sample[1]) for sample in samples)
+            self._counts = _counts(self.plan, self.cut.pieces or whole)
         self._rows = [
             [piece.sample[2:] for piece in row] if isinstance(row, list) else row and row[2:]
             for row in self.cut.rows

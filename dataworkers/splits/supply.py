@@ -82,6 +82,7 @@ class Supply:
         self._checks: dict[tuple[int, int, int], int] = {}
         self._had_samples = False
         self.restored: dict[Key, Sample] = {}
+        self.passed: list[Sample] = []  # fetched again beside those, but delivered before
 
     # Asking
 
@@ -222,6 +223,8 @@ class Supply:
             self.restored[key] = entry
         elif self._missing and key > self._furthest:
             raise self._changed(min(self._missing), "is gone")
+        else:
+            self.passed.append(entry)
 
     def _changed(self, key: Key, how: str) -> StateError:
         visit = self.deal.want(self._split, *key[:2]).visit
