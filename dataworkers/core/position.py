@@ -70,8 +70,8 @@ class OwnProgress(Protocol):
     """A source's own account of what was delivered, if places cannot tell. It never changes."""
 
     @property
-    def reaches_ahead(self) -> bool:
-        """Whether some of the data has already got to a later epoch, and waits for it."""
+    def has_head_start(self) -> bool:
+        """Whether an earlier run may have delivered some of this epoch, or all of it."""
         return False
 
     def in_epoch(self, epoch: int) -> OwnProgress | None:

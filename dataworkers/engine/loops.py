@@ -65,7 +65,7 @@ class StepLoop:
             if (batch := controller.read(None)) is not None:
                 break
             progress = run.position.progress
-            is_empty = not run.position.step and not (progress and progress.reaches_ahead)
+            is_empty = not run.position.step and not (progress and progress.has_head_start)
             if moved_on and run.ended and is_empty:
                 raise EndOfData(
                     f"{controller.name} has no batch in epoch {run.position.epoch}, so steps() "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dataworkers.core.state_format import check_intact, refusing_damage, sealed
@@ -29,6 +29,9 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     with refusing_damage():
         latest = max(checked, key=lambda state: (state.get("total_step", 0), state["checksum"]))
         _check_same(checked, latest.keys() - _POSITION - _OF_ONE_RANK, "are of different runs")
+        begun = min(len(state.get("weights", ())) for state in checked)
+        stages = [{"weights": state.get("weights", [])[:begun]} for state in checked]
+        _check_same(stages, ["weights"], "are of different runs")
         if latest["source"] == "splits":
             merged = {**latest, "progress": progress.merged([s["progress"] for s in checked])}
         elif any(state["owner"] for state in checked):
@@ -43,7 +46,7 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         return sealed(merged)
 
 
-def _check_same(states: list[Mapping[str, Any]], keys: Iterable[str], fault: str) -> None:
+def _check_same(states: Sequence[Mapping[str, Any]], keys: Iterable[str], fault: str) -> None:
     for key in sorted(keys):
         for state in states:
             if state.get(key) != states[0].get(key):

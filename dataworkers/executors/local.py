@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 from dataworkers.core.protocols import Executor, Task
 from dataworkers.core.results import Failure, Outcome
-from dataworkers.core.scope import Scope, Stage
+from dataworkers.core.scope import Closable, Scope, Stage
 from dataworkers.environment import settings
 from dataworkers.environment.global_generators import CallerSeeder
 from dataworkers.work.tasks import attempt
@@ -21,6 +21,7 @@ class LocalExecutor(Executor):
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self._resources = ExitStack()
+        self._left_open: Closable | None = None
         self._adopted: settings.Values | None = None  # the consumer's, as this thread has them
         # What the worker_context has set, which goes before the consumer's.
         self._own_values: settings.Values = {}
@@ -73,10 +74,17 @@ class LocalExecutor(Executor):
             return self.run(result, code)
         return result if code.mover is None else code.moved(result)
 
+    def _open_shards(self) -> Closable | None:
+        known = self.scope.open_shards
+        return None if known is None else known()
+
+    def dismiss(self) -> None:
+        self._left_open = self._open_shards()  # or the thread that drops the loader closes them
+
     def close(self) -> None:
-        known, self.scope.open_shards = self.scope.open_shards, None
-        if known is not None and (shards := known()) is not None:
+        if (shards := self._open_shards()) is not None:
             shards.close()  # first, as they may use the resources
+        self.scope.open_shards = self._left_open = None
         self.scope.stage = Stage.WORKER_CONTEXT
         if self._adopted is None:
             self._resources.close()

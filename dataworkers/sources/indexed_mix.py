@@ -19,7 +19,7 @@ from dataworkers.options import Options
 from dataworkers.sources.batchers import collator_for
 from dataworkers.sources.indexed import IndexedSource
 from dataworkers.sources.mix_order import MixOrder
-from dataworkers.sources.source import Source, steps_for
+from dataworkers.sources.source import steps_for
 from dataworkers.splits.gauges import length_of
 from dataworkers.splits.weights import MixTerms
 from dataworkers.work.collators import Collator
@@ -99,7 +99,11 @@ class IndexedMixSource(IndexedSource):
         super().check(options)
 
     def check_order(self, options: Options) -> None:
-        Source.check_order(self, options)
+        if options.sampler is not None or options.batching is not None:
+            raise ValueError(
+                "a Mix gives the order itself, so leave out sampler and lists of indices, and give "
+                "Buckets a function of the sample"
+            )
 
     def steps(self, position: Position) -> int:
         length = self._new_order(position).length

@@ -32,8 +32,8 @@ class SplitProgress(OwnProgress):
     moved: bool = False  # whether no batch has come since the ranks changed
 
     @property
-    def reaches_ahead(self) -> bool:
-        return any(mark.epoch > self.epoch for mark in self.marks.values())
+    def has_head_start(self) -> bool:
+        return bool(self.marks)
 
     def in_epoch(self, epoch: int) -> SplitProgress:
         marks = self.marks.items() if epoch > self.epoch else ()

@@ -75,15 +75,15 @@ def test_states_with_other_weights_are_not_merged():
         dw.merge_states([state(0, 1), state(1, 5)])
 
 
-def test_ranks_that_made_unequal_steps_in_an_earlier_loop_can_be_merged():
+def test_steps_after_an_unequal_loop_cannot_be_told_from_ranks_out_of_step():
     def loader(rank, world):
         shards = dw.Shards([range(2), range(10, 20)], iter)
         return dw.Loader(shards, shard=(rank, world), splits=2, workers=0)
 
     loaders = [loader(rank, 2) for rank in range(2)]
     assert [len(list(each)) for each in loaders] == [2, 10]
-    merged = dw.merge_states([state_after(3, each) for each in loaders])
-    assert list(resumed(loader(0, 1), merged)) == list(range(13, 20))
+    with pytest.raises(dw.StateError, match="after 5 steps, and rank 1 after 13"):
+        dw.merge_states([state_after(3, each) for each in loaders])
 
 
 def test_merging_needs_a_list_of_states():

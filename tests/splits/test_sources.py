@@ -190,14 +190,16 @@ class Files:
     """Endless shards that note which threads open and close them."""
 
     def __init__(self):
-        self.opened, self.closed = {}, {}
+        self.opened, self.closed, self.closed_by_opener = {}, {}, []
 
     def read(self, file):
-        self.opened[file] = threading.current_thread()
+        self.opened[file] = opener = threading.current_thread()
         try:
             yield from itertools.repeat(file)
         finally:
             self.closed[file] = threading.current_thread()
+            if threading.current_thread() is opener:
+                self.closed_by_opener.append(file)
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])
@@ -214,9 +216,13 @@ def test_open_shards_are_closed_by_the_thread_that_opened_them(end, workers, no_
         if workers:
             wait_until_idle(loader)
         del loader
-    else:
+    else:  # a worker closes an old epoch's shards when it next reads, or else as it ends
         loader.set_epoch(1)
         assert loader.get().tolist() == [0, 1, 2, 3]
+        assert workers > 1 or len(files.closed) == 4
+        assert loader.stop()
+        assert sorted(files.closed_by_opener) == [0, 0, 1, 1, 2, 2, 3, 3]
+        return
     until(lambda: len(files.closed) == 4)
     assert files.closed == opened
 

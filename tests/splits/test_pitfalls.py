@@ -1,0 +1,135 @@
+"""What would quietly give poor or wrong data is right, refused or warned of."""
+
+import functools
+import itertools
+import queue
+
+import numpy as np
+import pytest
+from support import PATIENCE, optional, rows
+
+import dataworkers as dw
+from dataworkers.splits import requests
+
+
+def shards(count, first=0, size=100):
+    return dw.Shards([range(first + n * size, first + (n + 1) * size) for n in range(count)], iter)
+
+
+def once(sample):
+    yield sample
+
+
+@pytest.mark.parametrize(("weight", "counts"), [(0.5, {4}), (0.1, {0, 1, 2})])
+def test_splits_do_not_all_take_from_one_source_at_once(weight, counts):
+    sources = {"a": shards(8), "b": shards(8, 1000)}
+    mix = dw.Mix(sources, {"a": 1 - weight, "b": weight}, until="never")
+    assert {np.count_nonzero(batch >= 1000) for batch in dw.Loader(mix, 8).steps(40)} <= counts
+
+
+def test_a_new_stage_soon_shows_in_packed_rows():
+    stages = [(0, {"a": 1, "b": 0}), (5, {"a": 0, "b": 1})]
+    mix = dw.Mix({"a": shards(8), "b": shards(8, 1000)}, stages, until="never")
+    loader = dw.Loader(mix, map=lambda n: [n] * (1 + n * 7 % 90), batching=dw.Pack(8, 32, "split"))
+    has_old = [(batch.values[batch.segments > 0] < 1000).any() for batch in loader.steps(20)]
+    assert all(has_old[:5]) and not any(has_old[10:])
+
+
+@pytest.mark.parametrize(("count", "world", "warns"), [(8, 1, False), (12, 1, True), (8, 3, True)])
+def test_uneven_repeats_are_warned_of_once_they_begin(count, world, warns, caplog):
+    mix = dw.Mix({"a": shards(count)}, {"a": 1}, until="never")
+    loader = dw.Loader(mix, 8, shard=(0, world), splits=8, workers=0)
+    list(loader.steps(10))
+    assert not caplog.text
+    list(loader.steps(300))
+    assert caplog.text.count("begun to repeat") == warns
+
+
+@pytest.mark.parametrize(("count", "shuffle"), [(1, True), (1, 50), (9, True)])
+def test_a_shuffle_that_changes_nothing_is_warned_of(count, shuffle, caplog):
+    list(dw.Loader(shards(count), 8, shuffle=shuffle))
+    assert caplog.text.count("keep their order") == (count == 1 and shuffle is True)
+
+
+def test_records_of_different_shards_share_no_index():
+    _, info = next(dw.Loader(shards(8), 8).with_info())
+    assert info.indices is None and info.mask.all()
+
+
+def test_a_table_is_not_read_by_columns():
+    frame = optional("pandas").DataFrame({"text": ["a", "b"]})
+    with pytest.raises(TypeError, match="return its rows"):
+        list(dw.Loader(dw.Shards([0], lambda _: frame)))
+
+
+def test_a_decorated_map_is_what_its_outermost_function_is():
+    listing = functools.wraps(once)(lambda n: list(once(n)))
+    yielding = functools.wraps(abs)(lambda n: (yield abs(n)))
+    assert list(dw.Loader([1, -2], map=listing)) == [[1], [-2]]
+    assert list(dw.Loader([1, -2], map=yielding)) == [1, 2]
+
+
+@pytest.mark.parametrize("one_shot", [False, True])
+def test_ctrl_c_in_map_never_maps_a_record_twice(one_shot):
+    strikes = iter([KeyboardInterrupt])
+
+    def add_one(record):
+        record["n"] += 1
+        if record["id"] == 9 and next(strikes, None):
+            raise KeyboardInterrupt
+        yield record["n"]
+
+    def stream():
+        return ({"id": number, "n": 0} for number in range(16))
+
+    loader = dw.Loader(stream() if one_shot else stream, 8, map=add_one, workers=0)
+    assert loader.get().tolist() == [1] * 8
+    with pytest.raises(KeyboardInterrupt):
+        loader.get()
+    if one_shot:
+        with pytest.raises(dw.WorkerError, match="fresh iterator"):
+            loader.get()
+    else:
+        assert rows(loader) == [1] * 8
+
+
+@pytest.mark.parametrize("workers", [0, 1, 2])
+def test_a_stream_may_wait_for_its_consumer(workers):
+    inbox = queue.SimpleQueue()
+    loader = dw.Loader(iter(inbox.get, None), 3, map=once, workers=workers, timeout=PATIENCE)
+    for first in range(0, 18, 3):
+        for number in range(first, first + 3):
+            inbox.put(number)
+        assert loader.get().tolist() == [first, first + 1, first + 2]
+    inbox.put(None)
+    assert list(loader) == []
+
+
+def test_a_read_that_is_stuck_does_not_hold_up_the_next_epoch(gate):
+    def stream():
+        if not dw.context().epoch:
+            gate.hold()
+        yield from range(3)
+
+    loader = dw.Loader(stream, map=once, workers=2, timeout=PATIENCE)
+    loader.start()
+    gate.wait_for()
+    loader.set_epoch(1)
+    assert list(loader) == [0, 1, 2]
+
+
+def test_a_stream_whose_splits_drift_apart_does_not_fill_the_memory(monkeypatch):
+    def evens(number):
+        yield from [number] * (1 - number % 2)
+
+    monkeypatch.setattr(requests, "_MOST_STREAM_ROWS", 2000)
+    with pytest.raises(MemoryError, match="as many splits as ranks"):
+        dw.Loader(itertools.count(), 2, map=evens, splits=2).get()
+
+
+def test_an_epoch_that_began_early_sees_a_source_that_has_grown():
+    numbers = list(range(8))
+    loader = dw.Loader(numbers, 2, map=once, prefetch_next_epoch=True)
+    assert rows(loader) == numbers
+    numbers += [8, 9]
+    assert rows(loader) == numbers
