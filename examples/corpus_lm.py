@@ -146,6 +146,7 @@ def main() -> None:
     mean, tokens = validate(model, folder)
     if leader:
         print(f"validation loss {mean:.6f} on {tokens} tokens")
+    del parallel  # if it outlives the group, torch can hang as it ends gloo's threads
     dist.destroy_process_group()
 
 

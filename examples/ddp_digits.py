@@ -92,6 +92,7 @@ def main() -> None:
     if leader:
         save_atomically(model.state_dict(), arguments.folder / "weights.pt")
         print(f"validation: {correct} of {rows} correct")
+    del parallel  # if it outlives the group, torch can hang as it ends gloo's threads
     dist.destroy_process_group()
 
 
