@@ -151,9 +151,17 @@ class SplitSource(Source):
             for source, dealer in enumerate(self._dealers)
         ]
         slots = -(-options.shuffle_buffer // (known.splits * len(deals)))
+        pool = (options.pooled_buckets.pool or 0) if options.pooled_buckets else 0
         has_indices = not (self.names or self._first.pins_workers or self._first.in_chunks)
         plan = Blueprint(
-            position.began, options.seed, deals, terms, slots, self._most_tokens(), has_indices
+            position.began,
+            options.seed,
+            deals,
+            terms,
+            slots,
+            pool,
+            self._most_tokens(),
+            has_indices,
         )
         for dealer in self._dealers:
             if warning := dealer.warning(options, known.splits):

@@ -15,7 +15,7 @@ from dataworkers.options import Options
 from dataworkers.splits.records import Deal, Mapped, Notice, Read, ReadTask, RecordRequest, Want
 from dataworkers.splits.supply import Lot, Supply
 
-_TASK_SECONDS, _MOST_RECORDS, _MOST_BYTES = 0.01, 256, 2**21  # of one request, for each split
+_TASK_SECONDS, _MOST_RECORDS, _MOST_BYTES = 0.03, 256, 2**21  # of one request, for each split
 _OVERDUE = 0.05  # seconds after which a read may be blocked, so that its records are taken from it
 _PATIENCE = 2.0  # seconds that a shard waits for the worker whose turn it is to open one
 # A split that shares a shard and is this far behind the others opens it for itself.
@@ -105,8 +105,8 @@ class Requests:
         """The one that is waited for, or else the one with least in hand."""
         chosen, fewest = None, 2 + self._limits.workers // (len(self._supplies) or 1)
         for supply in self._supplies:
-            lots = len(supply.lots)
-            if supply is self.needed and not lots:
+            lots = supply.pending if supply.rows < supply.reserve else len(supply.lots)
+            if supply is self.needed and not supply.lots:
                 lots = -1
             if lots < fewest and supply.want is not None and self._may_read(supply, role):
                 chosen, fewest = supply, lots

@@ -26,6 +26,7 @@ class Blueprint:
     deals: Sequence[Deal]
     terms: MixTerms
     slots: int  # of each shuffle buffer
+    pool: int  # the samples in each split's pool, if that is large
     most_tokens: float  # that a batch keeps of a sample
     has_indices: bool  # whether a sample's index tells it from those of all other records
 
@@ -55,6 +56,7 @@ class Split:
         for source, (supply, own) in enumerate(zip(self.supplies, self._saved, strict=True)):
             held = [piece.key for piece in self._held if piece.source == source]
             supply.begin(own.bookmark, [*own.buffer, *held])
+            supply.reserve = plan.slots + plan.pool // len(plan.deals)
             if plan.slots > 1:
                 key = make_key(Use.SPLIT_BUFFER, plan.seed, plan.epoch, number, source)
                 self._buffers.append(Shuffler(supply.next, plan.slots, key))

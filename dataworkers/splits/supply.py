@@ -70,6 +70,10 @@ class Supply:
         self.want: Want | None = None
         self.lots: deque[Lot] = deque()
         self.rows = self.nbytes = 0  # in the lots
+        self.pending = 0  # lots that have not been filled
+        # Samples that its buffers have yet to take in before they give any. All splits fetch these
+        # side by side, though they are asked for them one after another.
+        self.reserve = 0
         self._split = split
         self._repeats = repeats
         self._notices = notices
@@ -126,6 +130,7 @@ class Supply:
         want, lot = self.want, Lot()
         assert want is not None
         self.lots.append(lot)
+        self.pending += 1
         earlier = [record for record in want.earlier if record >= read.stop]
         if not read.ended and (earlier or want.start is not None):
             start = None if want.start is None else max(want.start, read.stop)
@@ -144,6 +149,7 @@ class Supply:
 
     def fill(self, lot: Lot, entries: list[Entry], nbytes: int) -> None:
         lot.entries, lot.nbytes = entries, nbytes
+        self.pending -= 1
         self.rows += len(entries)
         self.nbytes += nbytes
         if not entries:
@@ -192,6 +198,7 @@ class Supply:
             raise Starved(self)
         lot = self.lots.popleft()
         self.rows -= len(entries)
+        self.reserve -= len(entries)
         self.nbytes -= lot.nbytes
         self.at_end |= lot.ends_round
         self._entries += entries

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import queue
+import threading
 
 import numpy as np
 import pytest
@@ -133,3 +134,18 @@ def test_an_epoch_that_began_early_sees_a_source_that_has_grown():
     assert rows(loader) == numbers
     numbers += [8, 9]
     assert rows(loader) == numbers
+
+
+def test_all_shuffle_buffers_fill_side_by_side(gate):
+    def read(file):
+        if file == 0:
+            gate.hold()
+        for number in range(1000):
+            if (file, number) == (1, 499):
+                has_filled.set()
+            yield number
+
+    has_filled = threading.Event()
+    with dw.Loader(dw.Shards([0, 1], read), 2, shuffle=1000, splits=2, workers=2):
+        assert has_filled.wait(PATIENCE)
+        gate.open()
