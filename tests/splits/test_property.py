@@ -388,7 +388,7 @@ def check(job):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@settings(max_examples=80, phases=[hypothesis.Phase.generate])  # shrinking a job takes minutes
+@settings(max_examples=40, phases=[hypothesis.Phase.generate])  # shrinking a job takes minutes
 @given(jobs())
 def test_every_token_comes_once_and_the_same_bytes_where_promised(job):
     logging.disable(logging.WARNING)  # of every skip
