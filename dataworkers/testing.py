@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,8 @@ def _check_one_rank(
 
     for count in workers:
         loader = make_loader(count)
-        with switching_threads(), closing(_run(loader, end, max_steps)) as steps:
+        switching = nullcontext() if count == 1 else switching_threads()  # one races with nobody
+        with switching, closing(_run(loader, end, max_steps)) as steps:
             _compare(expected, steps, f"a run with workers={count}")
     for done, (state, count) in enumerate(zip(states, itertools.cycle(workers))):
         loader = make_loader(count)

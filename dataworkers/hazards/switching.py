@@ -17,7 +17,6 @@ from dataworkers.core.scope import Stage, current
 # After so many pauses, code runs at its own speed again.
 _MOST_LONG_PAUSES, _MOST_SHORT_PAUSES = 1000, 20_000
 _ENGINE = (sys.modules["dataworkers"].__path__[0] + os.sep, "<dataworkers", "<frozen")
-_GENERATED = ("dataworkers.", "namedtuple_")
 _LONGEST_WAIT, _MOST_WAITING = 0.05, 1.0  # in seconds
 
 
@@ -60,10 +59,6 @@ def switching_threads() -> Iterator[None]:
             return
         caller = frame if event == "c_return" else frame.f_back
         if caller is None or frame.f_code.co_filename.startswith(_ENGINE):
-            return
-        # The methods of the engine's dataclasses and named tuples have no file of their own.
-        is_generated = str(frame.f_globals.get("__name__")).startswith(_GENERATED)
-        if is_generated and caller.f_code.co_filename.startswith(_ENGINE):
             return
         # One pause for each line and item, or a library's loop would use them all up.
         item, lines = (scope.stage, scope.index), vars(paused_at)
