@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import stacking_axis
-from dataworkers.assembly.kinds import is_dense, is_kind_of
+from dataworkers.assembly.kinds import TEXT, is_dense, is_kind_of
 from dataworkers.assembly.memory import LARGE, aligned_empty
 from dataworkers.core.scope import Indices
 from dataworkers.errors import BatchError
@@ -21,8 +21,6 @@ UNEVEN_LISTS = (
     "a list of arrays is several fields, so make it one array with np.array and pad that with "
     "collate=dw.Pad(), or pass your own collate"
 )
-
-_TEXT = frozenset({str, bytes})
 
 
 class Column(NamedTuple):
@@ -133,7 +131,7 @@ def is_empty_list(value: Any) -> bool:
 def as_arrays(column: Column) -> list[Any] | None:
     """The values as arrays (or tensors) that agree in dtype, or None if they are objects."""
     values = column.values
-    if values and _TEXT.issuperset(map(type, values)):
+    if values and TEXT.issuperset(map(type, values)):
         return None
     # An empty list has no dtype of its own, so it has no say.
     telling = [row for row, value in enumerate(values) if not is_empty_list(value)]

@@ -9,6 +9,7 @@ from typing import Any
 
 log = logging.getLogger("dataworkers")
 
+TEXT = frozenset({str, bytes})
 IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None)})
 
 

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.kinds import IMMUTABLE, attributes, is_dense, is_kind_of
+from dataworkers.assembly.kinds import IMMUTABLE, TEXT, attributes, is_dense, is_kind_of
 
 # Inside an object, which may refer to anything, the search is cut short.
 _OBJECT_DEPTH, _OBJECT_MEMBERS, _OBJECT_VISITS = 6, 32, 512
-_TEXT = frozenset({str, bytes})
 _PIXEL_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2}  # Pillow stores most other modes in 4
 
 
@@ -35,7 +34,7 @@ def size_of(value: Any, depth: int = 0, counted: set[int] | None = None) -> int:
         and nest.holds_numbers(value)
     ):
         return 8 * len(value)
-    elif kind is list and value and type(value[0]) in _TEXT and _TEXT.issuperset(map(type, value)):
+    elif kind is list and value and type(value[0]) in TEXT and TEXT.issuperset(map(type, value)):
         return sum(map(sys.getsizeof, value))
     elif kind is tuple or kind is list:
         values = value

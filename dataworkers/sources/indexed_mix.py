@@ -82,11 +82,8 @@ class IndexedMixSource(IndexedSource):
     kind = "mix"
 
     def __init__(self, options: Options, datasets: Sequence[Any], terms: MixTerms) -> None:
-        self._items, self._terms, self.names = (
-            EndToEnd(terms.names, datasets),
-            terms,
-            terms.names,
-        )
+        self._items = EndToEnd(terms.names, datasets)
+        self._terms, self.names = terms, terms.names
         collator = CountingCollator(collator_for(options), self._items)
         super().__init__(replace(options, shuffle_buffer=0), self._items, collator)
 

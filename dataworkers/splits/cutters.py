@@ -8,7 +8,7 @@ from __future__ import annotations
 import abc
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from dataworkers.batching.buckets import BucketCollator
 from dataworkers.batching.lanes import JoinWindow, Lanes
@@ -18,11 +18,12 @@ from dataworkers.core.protocols import Task
 from dataworkers.core.results import Coverage, Dropped, Skip
 from dataworkers.splits.joins import JoinRows, JoinRowsOfChunks
 from dataworkers.splits.marks import Held
-from dataworkers.splits.pools import BucketPool, PackPool
+from dataworkers.splits.pools import BucketPool, PackPool, SequencePool
 from dataworkers.splits.records import Sample
 from dataworkers.splits.split import Piece, Split
 
 T = TypeVar("T")
+P = TypeVar("P", bound=SequencePool)
 
 
 class Turns:
@@ -129,7 +130,20 @@ class ChunkRowCutter(RowCutter):
         return JoinRowsOfChunks(self._epoch, step, rows, self._size or 1, self._last == "pad")
 
 
-class BucketCutter(Cutter):
+class PoolCutter(Cutter, Generic[P]):
+    """Keeps a pool of sequences for each split."""
+
+    _pools: dict[Split, P]
+
+    def restore(self, split: Split, pieces: list[tuple[Piece, int]], moved: bool) -> None:
+        for piece, _ in pieces:
+            self._pools[split].add(piece)
+
+    def held(self, split: Split) -> Sequence[Held]:
+        return self._pools[split].held()
+
+
+class BucketCutter(PoolCutter[BucketPool]):
     """The splits take turns by whole batches."""
 
     def __init__(
@@ -158,15 +172,8 @@ class BucketCutter(Cutter):
         _, slots = pool.take_batch() or ((), 1)
         return JoinRows(self._epoch, step, [model], slots, borrowed=True)
 
-    def restore(self, split: Split, pieces: list[tuple[Piece, int]], moved: bool) -> None:
-        for piece, _ in pieces:
-            self._pools[split].add(piece)
 
-    def held(self, split: Split) -> Sequence[Held]:
-        return self._pools[split].held()
-
-
-class PackCutter(Cutter):
+class PackCutter(PoolCutter[PackPool]):
     def __init__(
         self, turns: Turns, epoch: int, last: str, notices: list[Skip | Dropped], pack: Pack
     ) -> None:
@@ -209,13 +216,6 @@ class PackCutter(Cutter):
         rows: list[list[Measured]] = [[] for _ in range(self._pack.rows)]
         rows[0].append(model[0].emptied()._replace(place=step))
         return JoinPack(self._epoch, rows, self._pack.length, Coverage())
-
-    def restore(self, split: Split, pieces: list[tuple[Piece, int]], moved: bool) -> None:
-        for piece, _ in pieces:
-            self._pools[split].add(piece)
-
-    def held(self, split: Split) -> Sequence[Held]:
-        return self._pools[split].held()
 
 
 class _GoesAlone(Exception):

@@ -125,7 +125,7 @@ class ReadRecords(ReadTask, abc.ABC):
         failures, seen = 0, _BadRecords(self, code, scope, self._found.append)
         scope.reading = Reading(code.retries, seen.skip)
         while True:
-            current, reached = None, self._stop
+            reached = self._stop
             try:
                 current = self.pass_for(code, scope, max(first, reached))
                 current.isolation.run(self._read, code, scope, current, checks, failures > 0)
