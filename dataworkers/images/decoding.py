@@ -1,0 +1,146 @@
+"""Reads an image's size from its header, and later its pixels, as `convert("RGB")` gives them.
+
+Common JPEGs go to simplejpeg, which can decode them at a reduced size. Pillow reads the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataworkers.formats.problems import damaged
+from dataworkers.images.boxes import Extent
+from dataworkers.images.files import FileBytes, read_file
+from dataworkers.images.libraries import libraries
+
+Pixels = NDArray[np.uint8]  # [height, width, 3]
+
+MAX_PIXELS = 178_956_970  # as in Pillow, so that the files which ImageFolder refuses are refused
+
+# libjpeg goes on after these, with pixels that it makes up. Its other warnings lose no data.
+_LOST_DATA = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.I)
+_REDUCTIONS = (8, 4, 2)  # libjpeg-turbo offers other eighths, but they cost more than they save
+
+
+class Picture(Protocol):
+    size: Extent
+
+    def pixels(self, most_reduction: float, exact: bool) -> tuple[Pixels, int]:
+        """The pixels, and how many of the full image's lie along the side of each.
+
+        Unless they must be `exact`, a JPEG's chroma is repeated rather than interpolated.
+        """
+
+
+def open_picture(image: Any) -> Picture:
+    if isinstance(image, np.ndarray):
+        return _ArrayPicture(image)
+    if isinstance(image, (str, os.PathLike)):
+        image = read_file(image)
+    elif isinstance(image, (bytearray, memoryview)):
+        image = bytes(image)
+    elif not isinstance(image, bytes):
+        raise TypeError(
+            "an image must be encoded bytes, a path or a uint8 NumPy array, or a tuple that begins "
+            f"with one, not {type(image).__name__}. Pick out the image, or convert it, in a "
+            "function of your own"
+        )
+    name = image.path if isinstance(image, FileBytes) else f"an image of {len(image):,} bytes"
+    picture = _as_jpeg(image, name) or _PillowPicture(image, name)
+    if picture.size.height * picture.size.width > MAX_PIXELS:
+        raise _too_large(name, f"It has {picture.size.width} x {picture.size.height}")
+    return picture
+
+
+def _as_jpeg(data: bytes, name: str) -> _JpegPicture | None:
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    try:
+        height, width, colours, _ = libraries().simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):  # the second for chroma subsampling that it has no name for
+        return None
+    return _JpegPicture(data, name, Extent(height, width), colours)
+
+
+def _too_large(name: str, evidence: str) -> ValueError:
+    return ValueError(f"{name} has too many pixels to decode safely. {evidence}. Scale it down")
+
+
+class _JpegPicture:
+    def __init__(self, data: bytes, name: str, size: Extent, colours: str) -> None:
+        self._data, self._name, self.size, self._colours = data, name, size, colours
+
+    def pixels(self, most_reduction: float, exact: bool) -> tuple[Pixels, int]:
+        # An RGB file may be lossless, which cannot be reduced. simplejpeg infers the reduction
+        # from a size, and that is ambiguous below 8 pixels.
+        can_reduce = self._colours != "RGB" and min(self.size) >= 8
+        reduction = next((n for n in _REDUCTIONS if can_reduce and n <= most_reduction), 1)
+        pixels = self._decode(reduction, exact)
+        # simplejpeg converts CMYK in its own way, so it has only checked such a file for damage.
+        if pixels is None or self._colours in ("CMYK", "YCCK"):
+            return _PillowPicture(self._data, self._name).pixels(most_reduction, exact)
+        return pixels, reduction
+
+    def _decode(self, reduction: int, exact: bool) -> Pixels | None:
+        """None if simplejpeg objects to something that Pillow may accept."""
+        height, width = (math.ceil(side / reduction) for side in self.size)
+        try:
+            pixels: Pixels = libraries().simplejpeg.decode_jpeg(
+                self._data, min_height=height, min_width=width, fastupsample=not exact
+            )
+        except ValueError as error:
+            if _LOST_DATA.search(str(error)):
+                raise damaged(self._name, str(error)) from None
+            return None
+        return pixels
+
+
+class _PillowPicture:
+    def __init__(self, data: bytes, name: str) -> None:
+        self._name = name
+        with self._named_errors():
+            self._image = libraries().pillow.open(io.BytesIO(data))
+        self.size = Extent(self._image.height, self._image.width)
+
+    def pixels(self, most_reduction: float, exact: bool) -> tuple[Pixels, int]:
+        image = self._image
+        with self._named_errors():
+            return np.array(image if image.mode == "RGB" else image.convert("RGB")), 1
+
+    @contextlib.contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        """Pillow reports damage in many ways, mostly as an `OSError`, which would be retried."""
+        pillow = libraries().pillow
+        try:
+            yield
+        except MemoryError:
+            raise
+        except pillow.DecompressionBombError as error:
+            raise _too_large(self._name, str(error).rstrip(".")) from None
+        except pillow.UnidentifiedImageError:
+            raise damaged(self._name, "it has no header of a known image format") from None
+        except Exception as error:
+            raise damaged(self._name, str(error)) from error
+
+
+class _ArrayPicture:
+    def __init__(self, array: NDArray[Any]) -> None:
+        is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] == 3)
+        if array.dtype != np.uint8 or not is_image or not array.size:
+            raise ValueError(
+                "an image array must be uint8 [height, width, 3], or [height, width] for grey, not "
+                f"{array.dtype} {list(array.shape)}. Convert it, or give encoded data as bytes"
+            )
+        self._array = np.asarray(array) if array.ndim == 3 else np.dstack([array] * 3)
+        self.size = Extent(*array.shape[:2])
+
+    def pixels(self, most_reduction: float, exact: bool) -> tuple[Pixels, int]:
+        return self._array, 1

@@ -1,0 +1,131 @@
+import io
+import pickle
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from support import installed, optional
+
+import dataworkers as dw
+from dataworkers.images import CenterCrop, Decode, Folder, RandomCrop
+
+installed("cv2", "simplejpeg")
+Image = optional("PIL.Image")
+
+KINDS = {
+    "jpeg": ("RGB", "JPEG", {}),
+    "full chroma": ("RGB", "JPEG", {"subsampling": 0}),
+    "half chroma": ("RGB", "JPEG", {"subsampling": 1}),
+    "progressive": ("RGB", "JPEG", {"progressive": True}),
+    "rgb jpeg": ("RGB", "JPEG", {"keep_rgb": True}),
+    "grey jpeg": ("L", "JPEG", {}),
+    "cmyk": ("CMYK", "JPEG", {}),
+    "png": ("RGB", "PNG", {}),
+    "alpha": ("RGBA", "PNG", {}),
+    "grey alpha": ("LA", "PNG", {}),
+    "palette": ("P", "PNG", {"transparency": 3}),
+    "one bit": ("1", "PNG", {}),
+    "sixteen bits": ("I;16", "PNG", {}),
+    "webp": ("RGBA", "WEBP", {}),
+    "bmp": ("RGB", "BMP", {}),
+    "tiff": ("RGB", "TIFF", {}),
+    "ppm": ("RGB", "PPM", {}),
+}
+
+
+def by_pillow(data):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def converted(image, mode):
+    if mode == "I;16":
+        return Image.fromarray(np.asarray(image.convert("L")).astype(np.uint16) * 2)
+    image = image.convert(mode)
+    if "A" in mode:
+        image.putalpha(image.convert("L"))
+    return image
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("size", [(1, 1), (3, 5), (67, 45)])
+def test_every_kind_is_decoded_as_by_pillow(photograph, encode, kind, size):
+    mode, format, options = KINDS[kind]
+    data = encode(converted(photograph.resize(size), mode), format, **options)
+    pixels = Decode()(data)
+    assert pixels.dtype == np.uint8 and pixels.flags.c_contiguous and pixels.flags.writeable
+    # The two libraries may be built with different releases of libjpeg-turbo.
+    np.testing.assert_allclose(pixels, by_pillow(data), atol=format == "JPEG")
+    small = CenterCrop(2, resize=2)(data)
+    np.testing.assert_allclose(small, CenterCrop(2, resize=2)(pixels), atol=12)
+
+
+def test_bytes_paths_and_arrays_agree(photograph, encode, tmp_path):
+    data, path = encode(photograph.resize((30, 20)), "PNG"), tmp_path / "really a png.jpg"
+    path.write_bytes(data)
+    pixels = by_pillow(data)
+    for image in (data, bytearray(data), memoryview(data), path, str(path), pixels):
+        assert np.array_equal(Decode()(image), pixels)
+    assert np.array_equal(Decode()(pixels[..., 0]), pixels[..., [0, 0, 0]])
+
+
+def test_extraneous_bytes_are_harmless(photograph, encode):
+    data = encode(photograph)
+    for place in (data.index(b"\xff\xdb"), len(data) - 2, len(data)):
+        padded = data[:place] + b"\x01" * 32 + data[place:]
+        np.testing.assert_allclose(Decode()(padded), by_pillow(data), atol=1)
+        assert np.abs(Decode(100)(padded).astype(int) - Decode(100)(data)).mean() < 3
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "text": lambda data: b"<html>Not found</html>",
+    "cut in the header": lambda data: data[:30],
+    "cut in half": lambda data: data[: len(data) // 2],
+    "cut near the end": lambda data: data[:-100],
+    "middle lost": lambda data: data[: len(data) // 2] + data[-100:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("kind", ["jpeg", "progressive", "cmyk", "rgb jpeg", "png", "webp"])
+def test_damage_is_an_error_that_names_the_file(photograph, encode, tmp_path, kind, damage):
+    mode, format, options = KINDS[kind]
+    data = encode(photograph.resize((160, 120)).convert(mode), format, **options)
+    (tmp_path / "bad.jpg").write_bytes(DAMAGE[damage](data))
+    for function in (Decode(), Decode(10)):
+        with pytest.raises(ValueError, match=r"bad\.jpg is truncated or damaged"):
+            function(tmp_path / "bad.jpg")
+
+
+def test_a_harmless_fault_does_not_hide_a_cut(photograph, encode):
+    data = encode(photograph).replace(b"\xff\xdb", b"\x01\xff\xdb", 1)
+    with pytest.raises(ValueError, match="an image of 9,000 bytes is truncated"):
+        Decode()(data[:9000])
+
+
+def test_too_many_pixels_are_refused_by_the_header(photograph, encode):
+    jpeg, png = (bytearray(encode(photograph.resize((8, 8)), kind)) for kind in ("JPEG", "PNG"))
+    struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 20_000, 20_000)
+    struct.pack_into(">II", png, 16, 20_000, 20_000)
+    struct.pack_into(">I", png, 29, zlib.crc32(png[12:29]))
+    for data in (jpeg, png):
+        with pytest.raises(ValueError, match="too many pixels"):
+            Decode(8)(data)
+
+
+def test_a_loader_names_a_damaged_file_or_skips_it(root, backend):
+    path = root / "b" / "5.jpg"
+    path.write_bytes(path.read_bytes()[:-200])
+    options = {"map": RandomCrop(8), "workers": 1, "backend": backend, "retries": 1000}
+    with dw.Loader(Folder(root), 4, max_skips=1, **options) as loader:
+        assert [label for _, labels in loader for label in labels] == [0, 0, 0, 0, 1, 1, 1]
+        (root / "b" / "6.jpg").write_bytes(b"")
+        with pytest.raises(ValueError, match=r"[56]\.jpg is truncated"):
+            list(loader)
+
+
+def test_the_path_survives_a_pickle(root):
+    (root / "a" / "0.jpg").write_bytes(b"?")
+    with pytest.raises(ValueError, match=r"0\.jpg is truncated"):
+        Decode()(pickle.loads(pickle.dumps(Folder(root)[0])))
