@@ -22,6 +22,7 @@ from dataworkers.loader import Info, Loader
 from dataworkers.nets.net import Net, load, same_graph, trace
 from dataworkers.nets.workspace import Workspace
 from dataworkers.sources.arrays import Arrays
+from dataworkers.sources.cached import Cached
 from dataworkers.sources.chunks import Chunks
 from dataworkers.sources.fetcher import Fetcher
 from dataworkers.sources.mix import Mix
@@ -36,6 +37,7 @@ __all__ = [
     "Arrays",
     "BatchError",
     "Buckets",
+    "Cached",
     "Chunks",
     "Context",
     "Coordinator",

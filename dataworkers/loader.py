@@ -6,7 +6,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Self, TypeVar, overload
 
@@ -26,6 +26,7 @@ from dataworkers.options import (
     Batching,
     Last,
     Options,
+    WorkerContext,
     new_name,
     parse_axes,
     parse_backend,
@@ -73,8 +74,9 @@ class Loader(Generic[B]):
         splits: How many parts rows of unknown number are dealt into, and so the most ranks that a
             saved run can go on with.
         workers: A count, or "auto" to tune it as the loader runs (the default, but 2 for a
-            `Fetcher`). 0 runs in the caller.
-        backend: Where user code runs: "thread", "process", "fork" or "ray". It changes no batch.
+            `Fetcher`). 0 runs in the caller. With `async def` code, it is the calls in flight.
+        backend: Where user code runs: "thread", "process", "fork", "ray", or "auto" to move from
+            threads to processes if Python code is the limit. It changes no batch.
         worker_context: Gives a context manager that each worker enters; see `context()`.
         buffer_batches: The most batches (or chunks) fetched and not delivered.
         buffer_bytes: The most bytes fetched and not delivered.
@@ -105,7 +107,7 @@ class Loader(Generic[B]):
         splits: int | None = None,
         workers: int | Literal["auto"] | None = None,
         backend: Backend = "thread",
-        worker_context: Callable[[int], AbstractContextManager[Any]] | None = None,
+        worker_context: WorkerContext | None = None,
         buffer_batches: int | None = None,
         buffer_bytes: int = 2**30,
         timeout: float | None = 600.0,
@@ -306,7 +308,8 @@ class Loader(Generic[B]):
         options = self._controller.options
         return (
             f"<Loader {self.name!r}: {self._controller.source.kind} source, "
-            f"batch_size={options.batch_size}, workers={options.workers}, epoch={self.epoch}, "
+            f"batch_size={options.batch_size}, workers={options.shown_workers}, "
+            f"epoch={self.epoch}, "
             f"{'running' if self._controller.running else 'not running'}>"
         )
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import difflib
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from dataworkers.assembly import nest
@@ -19,6 +17,7 @@ from dataworkers.batching.lanes import Lanes
 from dataworkers.batching.pack import Pack
 from dataworkers.batching.pad import Pad
 from dataworkers.core.checks import check_callable, check_flag, whole_number
+from dataworkers.core.functions import yields
 from dataworkers.device import Mover
 from dataworkers.environment.launcher import launcher_shard
 from dataworkers.environment.machine import usable_cores
@@ -27,8 +26,9 @@ if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
 
 Last = Literal["keep", "drop", "pad", "even"]
-Backend = Literal["thread", "process", "fork", "ray"]
+Backend = Literal["thread", "process", "fork", "ray", "auto"]
 Batching = Buckets | Lanes | Pack | Iterable[Iterable[int]]
+WorkerContext = Callable[[int], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 MAX_WORKERS = 4096
 MAX_SPLITS = 2**16
 _numbers = itertools.count()
@@ -56,6 +56,7 @@ class Options:
     name: str
     workers: int  # if it is `tuned`, only the count to begin with
     tuned: bool = False
+    calls: int = 0  # of async code that may be in flight, if there is any
     stated_workers: int | Literal["auto"] | None = None
     batch_size: int | None = None
     batch_axes: Axes = 0
@@ -74,7 +75,7 @@ class Options:
     world_size: int = 1
     backend: Backend = "thread"
     process_context: BaseContext | None = None  # with "fork": starts the workers in place of one
-    worker_context: Callable[[int], AbstractContextManager[Any]] | None = None
+    worker_context: WorkerContext | None = None
     buffer_batches: int | None = None
     buffer_bytes: int = 2**30
     timeout: float = math.inf
@@ -131,11 +132,17 @@ class Options:
     @property
     def expands(self) -> bool:
         """Whether `map` yields any number of samples for one."""
-        function = self.map
-        while isinstance(function, partial):
-            function = function.func
-        candidates: tuple[Any, ...] = (function, type(function).__call__)
-        return callable(function) and any(map(inspect.isgeneratorfunction, candidates))
+        return yields(self.map)
+
+    @property
+    def on_threads(self) -> bool:
+        """Whether user code runs in this process, at least to begin with."""
+        return self.backend in ("thread", "auto")
+
+    @property
+    def shown_workers(self) -> int:
+        """What `workers` means to the user."""
+        return self.workers and (self.calls or self.workers)
 
     # At most one of these four is the `batching`.
 
@@ -185,7 +192,9 @@ def parse_count(name: str, count: int | None) -> int | None:
 
 def parse_backend(backend: Backend) -> Backend:
     if not isinstance(backend, str) or backend not in get_args(Backend):
-        raise ValueError(f'backend must be "thread", "process", "fork" or "ray", not {backend!r}')
+        raise ValueError(
+            f'backend must be "thread", "process", "fork", "ray" or "auto", not {backend!r}'
+        )
     return backend
 
 
@@ -203,7 +212,7 @@ def parse_axes(axes: object) -> Axes:
 def parse_workers(workers: object, backend: Backend) -> tuple[int, bool]:
     """The count, and whether it is tuned as the loader runs."""
     if workers is None or (isinstance(workers, str) and workers == "auto"):
-        tuned = backend == "thread"
+        tuned = backend in ("thread", "auto")
         return min(usable_cores(), 8) if tuned else usable_cores(), tuned
     count = whole_number("workers", workers, 0, ', or "auto"')
     if count > MAX_WORKERS:

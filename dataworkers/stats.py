@@ -57,6 +57,7 @@ class Stats:
     advice: str
     cut_tokens: int = 0  # that too_long="cut" has removed
     sources: Mapping[str, Delivered] = field(default_factory=dict, hash=False)
+    backend: str = "thread"  # the one in use, which "auto" may change
 
     @property
     def rows_per_second(self) -> float:
@@ -111,6 +112,10 @@ class Counters:
     buffered_batches: int = 0
     buffered_bytes: int = 0
     buffer_batches: int = 0
+    fetches_that_fit: float = 0  # in the buffer's bytes, or 0 until one has been seen
+    # The workers keep these two.
+    cpu_seconds: float = 0.0
+    calls: int = 0
 
     def add(self, counts: BatchCounts) -> None:
         sources = dict(self.sources)

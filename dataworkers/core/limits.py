@@ -14,11 +14,12 @@ class Pace:
     rows: int = 0  # that have been measured
     seconds_per_row: float = 0.0
     bytes_per_row: float = 0.0
+    bytes_per_fetch: int = 0
 
     def note(self, rows: int, nbytes: int, seconds: float) -> None:
         change = seconds / rows - self.seconds_per_row
         self.seconds_per_row += change / 4 if self.rows else change
-        self.bytes_per_row = nbytes / rows
+        self.bytes_per_row, self.bytes_per_fetch = nbytes / rows, nbytes
         self.rows += rows
 
 

@@ -6,8 +6,9 @@ and must never block or run user code: whatever does either is a `Task`.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from dataworkers.core.ordering import ResultQueue
 from dataworkers.core.results import Block, Failure, Outcome, Result
@@ -19,6 +20,16 @@ if TYPE_CHECKING:
 FINISH, FETCH, READ = range(3)  # the phases of work, nearest to the consumer first
 
 Room = tuple[int, int]  # the items and bytes that the buffer can still take; either may be negative
+
+
+class Calls(NamedTuple):
+    """A task's calls into the source. What each gives goes on to `map`."""
+
+    fetch: Callable[[int], Any]  # makes the one for a row of the scope
+    rows: Iterable[int]
+    repeatable: bool = True  # whether nothing is lost if they are cancelled, and made again
+    maps_none: bool = True  # or else None means that there is no item
+    only_waits: bool = False  # for calls that are made elsewhere; it is not mapped or counted
 
 
 class Task(Protocol):
@@ -36,6 +47,10 @@ class Task(Protocol):
     def describe(self) -> tuple[str, str]:
         """The noun for its items, and those items in words, for errors from another process."""
         return "item", "a batch"
+
+    def calls(self, code: UserCode, scope: Scope) -> Calls | None:
+        """Begin `scope` as `run` will, and list the calls that may be awaited ahead of that."""
+        return None
 
 
 @dataclass(slots=True)
@@ -149,7 +164,8 @@ class Pipeline:
 class Executor(Protocol):
     """Runs one worker's tasks. It keeps no user object, or an idle worker would keep it alive."""
 
-    scope: Scope
+    @property
+    def scope(self) -> Scope: ...
 
     def enter(self, code: UserCode) -> Failure | None:
         """Enter the `worker_context`."""
@@ -165,13 +181,20 @@ class Executor(Protocol):
     def stack(self, thread_id: int) -> str:
         """Where the task in hand has got to."""
 
-    def remote_cpu_seconds(self) -> float:
-        return 0.0
+    def remote_cpu_seconds(self) -> float: ...
 
     def dismiss(self) -> None:
         """The worker has been told to end. A finaliser may call this, so it takes no lock."""
-        return
 
     def give_up_at(self, deadline: float) -> None:
         """End the task in hand by force at `deadline`, if that can be done."""
-        return
+
+
+class PreparingExecutor(Executor, Protocol):
+    """Does a task's waiting before it runs, so that the worker's thread is free meanwhile."""
+
+    def prepare(self, task: Task, code: UserCode, on_ready: Callable[[], None]) -> None:
+        """`on_ready` is called on any thread, once `run` would no longer wait."""
+
+    @property
+    def is_ready(self) -> bool: ...

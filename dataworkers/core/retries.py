@@ -38,17 +38,24 @@ def retrying(scope: Scope, retries: int, call: Callable[[], T]) -> T:
 
 def pause_for_retry(scope: Scope, error: BaseException, failures: int, retries: int) -> bool:
     """Back off after the latest of so many `failures` in a row. False if it is time to give up."""
-    if not retries or not _may_pass(error):
+    if (pause := pause_before_retry(error, failures, retries)) is None:
         return False
-    if failures > retries:
-        add_note(error, _GAVE_UP)  # so that an outer call does not begin all over again
-        return False
-    until = time.monotonic() + min(_FIRST_PAUSE * 2 ** min(failures - 1, 32), _LONGEST_PAUSE)
+    until = time.monotonic() + pause
     while (left := until - time.monotonic()) > 0:
         if scope.abandoned:
             raise Abandoned
         time.sleep(min(left, _LOOK_INTERVAL))
     return True
+
+
+def pause_before_retry(error: BaseException, failures: int, retries: int) -> float | None:
+    """In seconds, or None if it is time to give up."""
+    if not retries or not _may_pass(error):
+        return None
+    if failures > retries:
+        add_note(error, _GAVE_UP)  # so that an outer call does not begin all over again
+        return None
+    return min(_FIRST_PAUSE * 2.0 ** min(failures - 1, 32), _LONGEST_PAUSE)
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -6,15 +6,17 @@ import enum
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.errors import WorkerError
 
+T = TypeVar("T")
 Indices = Sequence[int] | NDArray[np.int64]
 
 
@@ -71,6 +73,19 @@ class Seeder(Protocol):
         """Whether the items that come next, which can be fetched again, may go unseeded."""
 
 
+class Awaiter(Protocol):
+    """Lets a task, which is ordinary code, use async code."""
+
+    def call(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
+        """What the call in hand gives once it is awaited. It may have been made already."""
+
+    def wait_for(self, awaitable: Awaitable[T], scope: Scope | None) -> T:
+        """Block until the event loop has its result, or `scope` is abandoned."""
+
+    def close_with(self, awaitable: Awaitable[None]) -> None:
+        """The same for clean-up, which a finaliser may ask for on the loop's own thread."""
+
+
 class Subject(NamedTuple):
     """The arguments of `Scope.begin`, for work that goes on in another task."""
 
@@ -90,9 +105,9 @@ class Scope:
     """
 
     __slots__ = (
-        "_drawing_for", "_generator", "_rank", "_seed", "abandoned", "epoch", "fatal",
-        "first_index", "indices", "noun", "offset", "open_shards", "places", "reading", "resource",
-        "row", "samples_to_show", "seeder", "source", "stage", "worker_id",
+        "_drawing_for", "_generator", "_rank", "_seed", "abandoned", "awaiter", "earlier_calls",
+        "epoch", "fatal", "first_index", "indices", "noun", "offset", "open_shards", "places",
+        "reading", "resource", "row", "samples_to_show", "seeder", "source", "stage", "worker_id",
     )  # fmt: skip
 
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
@@ -101,6 +116,9 @@ class Scope:
         self.abandoned = False  # set by another thread: the result is no longer wanted
         self.fatal: dict[int | None, str] = {}  # items that killed the worker before, and how
         self.seeder: Seeder | None = None
+        self.awaiter: Awaiter | None = None
+        self.indices: Indices = ()
+        self.earlier_calls = self.row = 0  # their sum rises with each item, for the tuner
         self.samples_to_show = 16  # to the loader's ReuseWatch
         self.reading: Reading | None = None
         # Held weakly, as an idle worker must keep no user object alive.
@@ -131,12 +149,25 @@ class Scope:
         self.indices = indices
         self.noun = noun
         self.offset = offset
+        self.earlier_calls += self.row + 1
         self.row = 0
         self._drawing_for: tuple[Stage, int] | None = None
+
+    def for_row(self, row: int) -> Scope:
+        """A scope of its own for one call, which runs beside others."""
+        own = Scope(self.worker_id, self._seed, self._rank)
+        own.begin(self.epoch, self.stage, self.places, self.indices, self.noun, self.offset)
+        own.row, own.resource, own.source = row, self.resource, self.source
+        return own
 
     def restart_draws(self) -> None:
         """The call in hand is being made again, and must draw the same numbers."""
         self._drawing_for = None
+
+    @property
+    def has_drawn(self) -> bool:
+        """Whether the call for the item in hand has used `rng()`."""
+        return self._drawing_for == (self.stage, self.row)
 
     @property
     def subject(self) -> Subject:
@@ -201,15 +232,21 @@ class _Current(threading.local):
 
 
 current = _Current()
+# On the event loop, one thread runs the calls of many scopes.
+awaited_scope: ContextVar[Scope | None] = ContextVar("dataworkers.scope", default=None)
+
+
+def scope_in_hand() -> Scope | None:
+    return current.scope or awaited_scope.get()
 
 
 def _scope(caller: str) -> Scope:
-    if current.scope is None:
+    if (scope := current.scope or awaited_scope.get()) is None:
         raise RuntimeError(
             f"dw.{caller}() works only in code that a loader calls: the source, map, collate or "
             "transform. To try that code on your own thread, use dw.Loader(..., workers=0)"
         )
-    return current.scope
+    return scope
 
 
 def context() -> Context:

@@ -66,7 +66,7 @@ class Controller:
         self._watch = _watch_for(source)
         self._holds_stopped_work = False
         self._settings_due = True  # until the first read since a start, or in another epoch
-        self._pool = WorkerPool(source, self._scheduler, self._executors.make)
+        self._pool = WorkerPool(source, self._scheduler, self._executors)
 
     def __del__(self) -> None:
         if hasattr(self, "_pool"):
@@ -201,7 +201,7 @@ class Controller:
 
     def is_in_user_code(self, since: float) -> bool:
         """Whether another thread of this process is in a task that it began after `since`."""
-        on_threads = self.options.backend == "thread" or not self.options.workers
+        on_threads = self.options.on_threads or not self.options.workers
         if on_threads and self.options.workers and self._scheduler.has_starting(since):
             return True
         return self._scheduler.has_running(since, FINISH if on_threads else READ)
@@ -291,8 +291,8 @@ class Controller:
         return self._scheduler.copy_of(position)
 
     def stats(self) -> Stats:
-        counters, skipped = self._scheduler.counters(), self._scheduler.skipped()
-        return self._monitor.stats(self.source, counters, skipped, self._pool.cpu_seconds())
+        counters, skipped = self._pool.counters(), self._scheduler.skipped()
+        return self._monitor.stats(self.source, counters, skipped, self._executors.backend)
 
     @contextmanager
     def recording(self) -> Iterator[Timeline]:
@@ -448,25 +448,27 @@ class Controller:
                 self._take_settings()
 
     def _tune(self, now: float, waited: float) -> None:
-        counters, options = self._scheduler.counters(), self.options
-        count = self._monitor.check(now, waited, counters, self._pool.cpu_seconds())
-        if count is not None:
-            if self.source.read_by is ReadBy.FIRST_WORKER:
-                # It reads ahead, so another must stay to take the tasks if a read blocks.
-                count = max(count, min(options.workers, 2))
-            # A stop or a slow change must not hold up a read, and the next check comes soon.
-            if self._lock.acquire(False):
-                try:
+        counters, options, executors = self._pool.counters(), self.options, self._executors
+        count = self._monitor.check(now, waited, counters, executors.backend)
+        if count is not None and self.source.read_by is ReadBy.FIRST_WORKER:
+            # It reads ahead, so another must stay to take the tasks if a read blocks.
+            count = max(count, min(options.workers, 2))
+        # A stop or a slow change must not hold up a read, and the next check comes soon.
+        if self._lock.acquire(False):
+            try:
+                if count is not None:
                     self.set_workers(count, options.block_size if counters.waits > 2 else 0)
-                finally:
-                    self._lock.release()
+                if executors.may_move and self._monitor.processes_would_help(counters):
+                    executors.move_to_processes(self.source.code, self.epochs.current.position)
+            finally:
+                self._lock.release()
         if options.workers and (warning := self._monitor.hunger_warning(counters)):
             log.warning("%s %s", warning, self.stats().advice)
 
     def _free_finished_epoch(self) -> None:
         with self._lock:
             current, scheduler = self.epochs.current, self._scheduler
-            if scheduler.failure or (current.failure and self.options.backend == "thread"):
+            if scheduler.failure or (current.failure and self.options.on_threads):
                 # The error's traceback will refer to the loader, and may be kept for long.
                 self._free_workers_and_buffers()
             elif current.failure is not None:  # processes are slow to start, and may hold a state
@@ -500,7 +502,7 @@ _SETTINGS_CHANGED = (
 
 def _watch_for(source: Source) -> ThreadWatch:
     options = source.options
-    on_threads = options.backend == "thread"
+    on_threads = options.on_threads
     runs_here = options.workers > 0 and (on_threads or source.read_by is not ReadBy.NOBODY)
     in_parallel = on_threads and (options.workers > 1 or options.tuned)
     return ThreadWatch(source.code.alerts, runs_here, source.parallel_code() if in_parallel else {})

@@ -3,41 +3,46 @@
 from __future__ import annotations
 
 import contextvars
+import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Container
 
 from dataworkers.core.protocols import FINISH, Executor, Role
 from dataworkers.core.scope import Scope
+from dataworkers.engine.async_workers import AsyncWorker, SharedThread
 from dataworkers.engine.buffer import EpochBuffer
 from dataworkers.engine.interrupts import ctrl_c_deferred
 from dataworkers.engine.records import WorkerState
 from dataworkers.engine.scheduler import Scheduler
 from dataworkers.engine.workers import InlineWorker, ThreadWorker, Worker, wake_next
+from dataworkers.environment.machine import usable_cores
+from dataworkers.executors.backends import Executors
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.sources.source import ReadBy, Source
+from dataworkers.stats import Counters
 
 _MANY_WORKERS = 64
+_FEWEST_SHARED_THREADS = 8  # even on few cores, as code that is not async may block one
 _MOST_REPORTS = 8  # listing a stack takes longer the more threads there are
 
 
 class WorkerPool:
     """The controller's lock guards it, but `dismiss` takes none, so a finaliser may call that."""
 
-    def __init__(
-        self, source: Source, scheduler: Scheduler, make_executor: Callable[[int], Executor]
-    ) -> None:
+    def __init__(self, source: Source, scheduler: Scheduler, executors: Executors) -> None:
         self.inline: InlineWorker | None = None
         # A stop must not wait while another thread starts thousands of workers.
         self.waiting_stops: set[object] = set()
         self._source = source
         self._scheduler = scheduler
-        self._make_executor = make_executor
+        self._executors = executors
         self._workers: list[Worker] = []  # by id
         self._reading_thread: ThreadWorker | None = None
         self._leaving: list[Worker] = []  # dismissed, and perhaps not yet ended
         self._earlier_cpu_seconds = 0.0
+        self._earlier_calls = 0
 
     def grow_to(self, count: int) -> None:
         """Start threads until there are `count`, or with 0, the one inline worker."""
@@ -45,9 +50,11 @@ class WorkerPool:
         if not self._workers:
             self._scheduler.forget_dismissed()
         try:
+            if options.calls and count and not self._workers:
+                self._start_async_workers(count)
             while (worker_id := len(self._workers)) < max(count, 1) and not self.waiting_stops:
                 name = f"dataworkers-{options.name}-{worker_id}"
-                executor = self._make_executor(worker_id)
+                executor = self._executors.make(worker_id)
                 if count:
                     role = Role(worker_id, reads=read_by is ReadBy.FIRST_WORKER and not worker_id)
                     self._workers.append(worker := self._new_thread(name, role, executor))
@@ -64,6 +71,21 @@ class WorkerPool:
         except BaseException:
             self.dismiss()
             raise
+
+    def _start_async_workers(self, count: int) -> None:
+        name, code = f"dataworkers-{self._source.options.name}", self._source.code
+        most = max(usable_cores(), _FEWEST_SHARED_THREADS)
+        threads = [SharedThread(f"{name}-{number}") for number in range(min(count, most))]
+        with ctrl_c_deferred():
+            for worker_id, shared in zip(range(count), itertools.cycle(threads)):
+                executor, role = self._executors.make_awaiting(worker_id), Role(worker_id)
+                worker = AsyncWorker(
+                    f"{name}-{worker_id}", role, executor, self._scheduler, code, shared
+                )
+                self._workers.append(worker)
+                self._scheduler.add_worker(worker.state, is_reading_thread=False)
+            for shared in threads:
+                contextvars.Context().run(shared.thread.start)
 
     def _new_thread(self, name: str, role: Role, executor: Executor) -> ThreadWorker:
         return ThreadWorker(name, role, executor, self._scheduler, self._source.code)
@@ -102,7 +124,7 @@ class WorkerPool:
         return len(self._still_leaving()) > _MANY_WORKERS
 
     def dismiss(self) -> None:
-        self._earlier_cpu_seconds = self.cpu_seconds()
+        self._earlier_cpu_seconds, self._earlier_calls = self._cpu_seconds(), self._calls()
         workers = self._on_duty()
         self._leaving = self._still_leaving() + workers
         sleeping: deque[WorkerState] = deque()
@@ -111,7 +133,8 @@ class WorkerPool:
                 worker.to_wake = sleeping
         for worker in workers:
             worker.dismiss()
-        sleeping += [worker.state for worker in workers]  # only now that none would sleep again
+        # Only now that none would sleep again.
+        sleeping += [worker.state for worker in workers if isinstance(worker, ThreadWorker)]
         wake_next(sleeping)
         self._workers, self._reading_thread, self.inline = [], None, None
 
@@ -131,7 +154,17 @@ class WorkerPool:
     def report(self) -> list[str]:
         return _reports([*self._on_duty(), *self._still_leaving()])
 
-    def cpu_seconds(self) -> float:
+    def counters(self) -> Counters:
+        """The scheduler's, with those that the workers keep."""
+        counters = self._scheduler.counters()
+        counters.cpu_seconds, counters.calls = self._cpu_seconds(), self._calls()
+        return counters
+
+    def _calls(self) -> int:
+        scopes = [worker.state.scope for worker in self._workers]
+        return self._earlier_calls + sum(scope.earlier_calls + scope.row for scope in scopes)
+
+    def _cpu_seconds(self) -> float:
         return self._earlier_cpu_seconds + sum(
             worker.cpu_seconds + worker.executor.remote_cpu_seconds() for worker in self._on_duty()
         )

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
+from typing import Protocol
 
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Assignment, Role
@@ -18,6 +19,10 @@ from dataworkers.engine.buffer import EpochBuffer
 # against Ctrl-C at any point, and waking takes no lock, so a finaliser may do it. A spare wake-up
 # is harmless, since whoever wakes looks again.
 Wakeup = SimpleQueue[None]
+
+
+class Wakeable(Protocol):
+    def put(self, item: None, /) -> None: ...
 
 
 def sleep(wakeup: Wakeup, seconds: float | None) -> None:
@@ -33,7 +38,7 @@ class WorkerState:
 
     role: Role
     scope: Scope
-    wakeup: Wakeup = field(default_factory=Wakeup)
+    wakeup: Wakeable = field(default_factory=Wakeup)
     dismissed: bool = False  # set without the lock, as a finaliser may do it
     idle: bool = False
     buffer: EpochBuffer | None = None

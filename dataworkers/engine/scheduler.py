@@ -422,6 +422,9 @@ class Scheduler:
             counters.buffered_batches = sum(buffer.ready_batches for buffer in self._buffers)
             counters.buffered_bytes = sum(buffer.nbytes for buffer in self._buffers)
             counters.buffer_batches = self._limits.batches
+            if counters.fetched_rows:
+                limits = self._limits
+                counters.fetches_that_fit = limits.nbytes / (limits.pace.bytes_per_fetch + 1)
             return counters
 
     def skipped(self) -> tuple[Skipped, ...]:

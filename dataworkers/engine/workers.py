@@ -14,7 +14,7 @@ from dataworkers.core.results import Abandoned, Failure
 from dataworkers.core.scope import current
 from dataworkers.engine.interrupts import ctrl_c_deferred
 from dataworkers.engine.lifetime import join_by, live_threads, seconds_until
-from dataworkers.engine.records import WorkerState, sleep
+from dataworkers.engine.records import Wakeup, WorkerState, sleep
 from dataworkers.engine.scheduler import Scheduler
 from dataworkers.errors import WorkerError
 from dataworkers.work.tasks import drain
@@ -67,6 +67,7 @@ class ThreadWorker(Worker):
     ) -> None:
         super().__init__(name, role, executor)
         self._scheduler, self._code = weakref.ref(scheduler), weakref.ref(code)
+        self.state.wakeup = self._wakeup = Wakeup()
         self._entered = False
         self.to_wake: deque[WorkerState] = deque()  # those dismissed with it that still sleep
         # A daemon, so that a worker that is stuck in user code cannot hold up the exit.
@@ -86,7 +87,7 @@ class ThreadWorker(Worker):
         try:
             while self._work():
                 self._close_readers()
-                sleep(self.state.wakeup, self.state.delay)
+                sleep(self._wakeup, self.state.delay)
         finally:
             self.state.idle = False
             wake_next(self.to_wake)  # first, as what follows is user code

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataworkers.assembly.memory import Recycler
-from dataworkers.executors import memory_file
+from dataworkers.environment import memory_file
 from dataworkers.executors.arrays import bytes_at
 
 SIZE = 2**36

@@ -8,7 +8,7 @@ import sys
 import traceback
 from contextlib import ExitStack
 
-from dataworkers.core.protocols import Executor, Task
+from dataworkers.core.protocols import Task
 from dataworkers.core.results import Failure, Outcome
 from dataworkers.core.scope import Closable, Scope, Stage
 from dataworkers.environment import settings
@@ -17,7 +17,7 @@ from dataworkers.work.tasks import attempt
 from dataworkers.work.user_code import FinishBatch, UserCode
 
 
-class LocalExecutor(Executor):
+class LocalExecutor:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self._resources = ExitStack()
@@ -60,19 +60,23 @@ class LocalExecutor(Executor):
         settings.write(settings.FOR_THREADS, given.values | self._own_values)
         self._adopted = given.values
 
-    def run(self, task: Task, code: UserCode) -> Outcome:
-        given = code.settings
+    def _follow(self, given: settings.Settings | None) -> None:
         if given is not None and given.values is not self._adopted:
             self._adopt(given)
-        if given is not None and (given.variables or self._own_variables):
-            variables = given.variables_for_thread()
-            variables.run(settings.set_variables, self._own_variables.items())
-            result = variables.run(attempt, task, code, self.scope)
-        else:
-            result = attempt(task, code, self.scope)
+
+    def run(self, task: Task, code: UserCode) -> Outcome:
+        result = self._attempt(task, code)
         if type(result) is FinishBatch:
             return self.run(result, code)
         return result if code.mover is None else code.moved(result)
+
+    def _attempt(self, task: Task, code: UserCode) -> Outcome | FinishBatch:
+        self._follow(given := code.settings)
+        if given is not None and (given.variables or self._own_variables):
+            variables = given.variables_for_thread()
+            variables.run(settings.set_variables, self._own_variables.items())
+            return variables.run(attempt, task, code, self.scope)
+        return attempt(task, code, self.scope)
 
     def _open_shards(self) -> Closable | None:
         known = self.scope.open_shards
@@ -90,6 +94,12 @@ class LocalExecutor(Executor):
             self._resources.close()
         else:
             self._own_variables.run(self._resources.close)
+
+    def remote_cpu_seconds(self) -> float:
+        return 0.0
+
+    def give_up_at(self, deadline: float) -> None:
+        """Nothing can end a thread's task by force."""
 
     def stack(self, thread_id: int) -> str:
         # Python 3.11 can crash if a collection lets the thread run while its frames are listed.

@@ -14,8 +14,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from dataworkers.environment import memory_file
 from dataworkers.environment.settings import Settings
-from dataworkers.executors import memory_file, wire
+from dataworkers.executors import wire
 from dataworkers.executors.surroundings import Surroundings
 from dataworkers.hazards.alerts import Alerts
 from dataworkers.work.user_code import UserCode

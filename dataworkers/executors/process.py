@@ -19,8 +19,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from dataworkers.core.scope import Stage
+from dataworkers.environment import memory_file
 from dataworkers.executors import channel as board
-from dataworkers.executors import memory_file, wire
+from dataworkers.executors import wire
 from dataworkers.executors.arena import Borrower
 from dataworkers.executors.channel import Channel, Ends
 from dataworkers.executors.payload import Payload, PayloadStore

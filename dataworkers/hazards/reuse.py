@@ -6,6 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import CoroutineType
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,12 @@ class ReuseWatch:
         for field in _fields(sample):
             if nest.is_array(field):
                 self._look_at_array(field, scope)
+            elif type(field) is CoroutineType:
+                self._alerts.warn(
+                    "coroutine",
+                    f"{scope.describe()} gave a coroutine, which nothing here awaits. Write the "
+                    "__getitem__, map or function that returns it with `async def`",
+                )
             elif from_source and not is_copied(type(field)):
                 self._look_at_object(field, scope)
         # An object may not come again before the next epoch.

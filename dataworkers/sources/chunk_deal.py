@@ -58,8 +58,11 @@ class ChunkRowDeal(ChunkDeal):
 
 
 class MapChunks(MapRecords):
+    def record_at(self, code: UserCode, row: int) -> Any:
+        return code.source.data[0](self.indices[row])
+
     def samples_of(self, code: UserCode, scope: Scope) -> tuple[Sequence[Any], int]:
-        value = code.source.data[0](self.indices[scope.row])
+        value = code.fetched(scope, self.record_at, code, scope.row)
         crc = checksum(value)
         if (value := code.mapped(scope, value)) is None:
             raise BatchError(f"{scope.describe()} gave None; return its rows (there may be none)")

@@ -16,7 +16,7 @@ from dataworkers.core.limits import Limits
 from dataworkers.core.ordering import ArrivalQueue, ProbingQueue, ResultQueue
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.position import ENDLESS, Position
-from dataworkers.core.protocols import Batcher, Pipeline, Task
+from dataworkers.core.protocols import Batcher, Calls, Pipeline, Task
 from dataworkers.core.results import Coverage, Empty, Failure, Fetched, Piece
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.core.state_format import Json
@@ -176,13 +176,20 @@ class FetchChunk(Task):
     def describe(self) -> tuple[str, str]:
         return "chunk", f"chunk {self.index}"
 
+    def _begin(self, scope: Scope) -> None:
+        scope.begin(self.rules.epoch, Stage.FETCH, (self.global_place,), (self.index,), "chunk")
+
+    def calls(self, code: UserCode, scope: Scope) -> Calls:
+        self._begin(scope)
+        return Calls(lambda _: code.source(self.index), (0,))
+
     def run(self, code: UserCode, scope: Scope) -> Fetched:
         rules = self.rules
-        scope.begin(rules.epoch, Stage.FETCH, (self.global_place,), (self.index,), "chunk")
+        self._begin(scope)
         try:
             code.begin_item(scope, refetchable=False)
             try:
-                value = code.retried(scope, code.source, self.index)
+                value = code.retried(scope, code.fetched, scope, code.source, self.index)
             except EndOfData:
                 return self._end(scope)
             crc = _checksum(value) if rules.rebatched or self.expected is not None else 0

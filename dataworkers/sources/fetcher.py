@@ -6,6 +6,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 from dataworkers.batching.fixed import NoBatcher, UnplacedChunkBatcher
@@ -17,6 +18,7 @@ from dataworkers.core.protocols import (
     FETCH,
     Assignment,
     Batcher,
+    Calls,
     Pipeline,
     Reader,
     Role,
@@ -70,7 +72,10 @@ class FetcherSource(Source):
         # Each worker may have rows of its own, so the tuner could park none.
         defaults = {None: _DEFAULT_WORKERS, "auto": usable_cores()}
         count = defaults.get(options.stated_workers, options.workers)  # type: ignore[arg-type]
-        super().__init__(dataclasses.replace(options, workers=count, tuned=False), fetcher.fn)
+        super().__init__(
+            dataclasses.replace(options, workers=count, stated_workers=count, tuned=False),
+            fetcher.fn,
+        )
         self.code.seeded, self.code.stateful = False, True  # its calls have no places to seed by
         # Even if the source never changes a chunk, a transform that works in place would.
         self._copy = fetcher.copy or options.transform is not None
@@ -192,13 +197,20 @@ class CallFetcher(Task):
     def describe(self) -> tuple[str, str]:
         return "chunk", f"a chunk on worker {self.worker_id}"
 
+    def calls(self, code: UserCode, scope: Scope) -> Calls:
+        scope.begin(self.epoch, _FETCH, (self.call,), (), "chunk", self.worker_id)
+        call = partial(code.source, self.worker_id, self.batch_size)
+        return Calls(lambda _: call(), (0,), repeatable=False, maps_none=False)
+
     def run(self, code: UserCode, scope: Scope) -> Fetched:
         scope.begin(self.epoch, _FETCH, (self.call,), (), "chunk", self.worker_id)
         try:
             if scope.fatal:
                 scope.check_fatal()
             try:
-                value = code.retried(scope, code.source, self.worker_id, self.batch_size)
+                value = code.retried(
+                    scope, code.fetched, scope, code.source, self.worker_id, self.batch_size
+                )
             except EndOfData:
                 return Fetched([], ends=True)
             if value is None:

@@ -29,6 +29,7 @@ from dataworkers.work.collators import Collator
 from dataworkers.work.tasks import TaskGroup
 
 _MOST_FILLER_INDICES = 1024
+_SMALL_BATCH = 8  # rows, assumed where a batching decides on them
 
 
 class IndexedSource(Source):
@@ -59,6 +60,10 @@ class IndexedSource(Source):
         if options.sampler is None or self._sampler is None:
             return IndexDealer(self.code.source)
         return StreamDealer(self._sampler, self.read_by, self.code.source)
+
+    def calls_per_task(self) -> int:
+        options = self.options
+        return options.block_size if options.batching is None or options.sequences else _SMALL_BATCH
 
     def check_order(self, options: Options) -> None:
         if options.shuffle_buffer:
@@ -145,7 +150,7 @@ class IndexedSource(Source):
         in_blocks = options.sequences is not None or (self._closes_gaps and self.may_fail)
         tasks = self._blocks(order, start) if in_blocks else self._batches(order, start)
         items = options.block_size if in_blocks else 1
-        on_threads = options.backend == "thread" and options.workers > 0
+        on_threads = options.on_threads and options.workers > 0 and not options.calls
         groups = on_threads and not (in_blocks or self._sampler or options.buffer_batches)
         reader = PlanReader(
             OrderPlan(tasks, order, start, items, self._first_needed()),
@@ -198,10 +203,12 @@ class IndexedSource(Source):
         return lambda delivered: delivered // size * size * world_size
 
     def _has_getitems(self) -> bool:
-        return getattr(self.code.source, "__getitems__", None) is not None
+        """With async code, each item is a call of its own."""
+        has_it = getattr(self.code.source, "__getitems__", None) is not None
+        return has_it and not self.options.calls
 
     def _may_split(self) -> bool:
         options = self.options
-        if options.backend != "thread" and (options.collate or options.transform):
+        if not options.on_threads and (options.collate or options.transform):
             return False  # the samples that those take may not pickle
-        return self.may_fail and not self._has_getitems()
+        return self.may_fail and not options.calls and not self._has_getitems()

@@ -13,7 +13,7 @@ from dataworkers.core.limits import Limits
 from dataworkers.core.position import ENDLESS, OwnProgress, Position
 from dataworkers.core.protocols import Pipeline
 from dataworkers.core.results import BatchCounts, Origin
-from dataworkers.core.scope import Indices, Scope, current
+from dataworkers.core.scope import Indices, Scope, scope_in_hand
 from dataworkers.core.state_format import Json
 from dataworkers.options import Options
 from dataworkers.sources.batchers import collator_for
@@ -44,7 +44,7 @@ class EndToEnd:
         return Origin(self.names[source], None, index - self._firsts[source])
 
     def __getitem__(self, index: int) -> Any:
-        source, scope = self.source_of(index), current.scope
+        source, scope = self.source_of(index), scope_in_hand()
         assert scope is not None
         scope.source, scope.first_index = self.names[source], self._firsts[source]
         return self.datasets[source][index - scope.first_index]
@@ -89,6 +89,9 @@ class IndexedMixSource(IndexedSource):
 
     def origin_of(self, index: int) -> Origin:
         return self._items.origin_of(index)
+
+    def fetching_code(self) -> Sequence[Any]:
+        return self._items.datasets
 
     def check(self, options: Options) -> None:
         if self._terms.until == "never" and options.batch_size and not options.stated_last:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from dataworkers.assembly import nest, tables
 from dataworkers.assembly.kinds import is_kind_of
 from dataworkers.core.checks import check_callable
+from dataworkers.core.functions import is_async
 from dataworkers.options import Options
 from dataworkers.sources.arrays import Arrays
 from dataworkers.sources.indexed import IndexedSource
@@ -33,13 +34,15 @@ class _SeriesByPosition:
 
 
 def recognise(given: Any) -> MakeSource:
-    return partial(_dealt_if_need_be, _maker_of(given))
+    return partial(_fitted_to_options, _maker_of(given))
 
 
-def _dealt_if_need_be(make: MakeSource, options: Options) -> Source:
+def _fitted_to_options(make: MakeSource, options: Options) -> Source:
     source = make(options)
     dealer = source.dealer()
-    return source if dealer is None else SplitSource(options, [dealer])
+    source = source if dealer is None else SplitSource(options, [dealer])
+    source.fit_to_async_code()
+    return source
 
 
 def indexed_form(given: Any) -> Any:
@@ -75,7 +78,12 @@ def _maker_of(given: Any) -> MakeSource:
         return partial(IndexedSource, dataset=dataset)
     if isinstance(given, Iterable):
         return partial(StreamSource, origin=given)
-    if callable(given) and not inspect.isclass(given) and not inspect.isasyncgenfunction(given):
+    if isinstance(given, AsyncIterable) or (callable(given) and is_async(given)):
+        raise TypeError(
+            "an async stream is not a source; give an async generator function to "
+            "dw.Shards(files, read), or an async fn(index) to dw.Chunks"
+        )
+    if callable(given) and not inspect.isclass(given):
         try:
             check_callable("a generator function", given)
         except TypeError as error:

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import glob
+import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dataworkers.assembly import tables
 from dataworkers.assembly.checksums import checksum
 from dataworkers.core.checks import check_callable
+from dataworkers.core.functions import is_async
 from dataworkers.core.permutation import Permutation, Use, make_key
 from dataworkers.core.position import Position
+from dataworkers.core.protocols import Calls
 from dataworkers.core.results import Origin, add_note
 from dataworkers.core.scope import Scope
 from dataworkers.core.state_format import Json
@@ -26,6 +38,8 @@ from dataworkers.splits.reading import CHECKED_EVERY, OpenShards, ReadPass, Read
 from dataworkers.splits.records import Deal, Pointer, RecordRequest, Visit, Want
 from dataworkers.work.user_code import UserCode
 
+_MOST_SKIPPED_AT_ONCE = 256  # records, on the way to where a resume goes on
+
 
 class Shards:
     """The records that `read(file)` yields for each of `files`, read in parallel.
@@ -35,7 +49,7 @@ class Shards:
     """
 
     def __init__(
-        self, files: Sequence[Any] | str | os.PathLike[str], read: Callable[[Any], Iterable[Any]]
+        self, files: Sequence[Any] | str | os.PathLike[str], read: Callable[[Any], Any]
     ) -> None:
         check_callable("Shards' read", read, "file")
         if isinstance(files, (str, os.PathLike)):
@@ -68,6 +82,10 @@ class ShardDealer(Dealer):
 
     def __init__(self, shards: Shards) -> None:
         self.data: Shards = shards
+
+    @property
+    def fetching_code(self) -> Any:
+        return self.data.read
 
     def warning(self, options: Options, splits: int) -> str | None:
         count = len(self.data.files)
@@ -143,6 +161,15 @@ class ShardDeal(Deal):
 
 
 class ReadShard(ReadRecords):
+    def calls(self, code: UserCode, scope: Scope) -> Calls | None:
+        if not is_async(code.source.data[self.label.visit.source].read):
+            return None
+        self.begin(code, scope)
+        current = self.pass_for(code, scope, self.first_wanted)
+        skipped = min(self.first_wanted - current.record, _MOST_SKIPPED_AT_ONCE)
+        read_on = partial(current.iterator.read_on, skipped + self.request.count)  # type: ignore[attr-defined]
+        return Calls(lambda _: read_on(), (current.record,), only_waits=True)
+
     def pass_for(self, code: UserCode, scope: Scope, first: int) -> ReadPass:
         shards, stream = OpenShards.of(code, scope), self.request.stream
         known = shards.passes.get(stream)
@@ -150,11 +177,10 @@ class ReadShard(ReadRecords):
             shards.keep_only(self.request.open_streams)
             return known
         shards.keep_only(self.request.open_streams - {stream})
-        isolation = Isolation(own_variables=True)
         scope.row = 0
         scope.restart_draws()
-        records = _records(code.source.data[self.label.visit.source], self.label.visit.shard)
-        shards.passes[stream] = ReadPass(records, isolation, CHECKED_EVERY)
+        visit = self.label.visit
+        shards.passes[stream] = _open(code.source.data[visit.source], visit.shard, scope)
         return shards.passes[stream]
 
     def discard_pass(self, code: UserCode, scope: Scope) -> bool:
@@ -167,8 +193,36 @@ class ReadShard(ReadRecords):
         add_note(error, f"while reading the shard {file!r:.500}")
 
 
-def _records(shards: Shards, number: int) -> Iterator[Any]:
-    records = shards.read(shards.files[number])
+def _open(shards: Shards, number: int, scope: Scope) -> ReadPass:
+    read, isolation = partial(shards.read, shards.files[number]), Isolation(own_variables=True)
+    if not is_async(shards.read):
+        return ReadPass(_records(read), isolation, CHECKED_EVERY)
+    from dataworkers.splits.async_records import AsyncRecords
+
+    records = AsyncRecords(partial(_awaited_records, read), scope)
+    return ReadPass(records, isolation, CHECKED_EVERY, records.would_wait)
+
+
+def _records(read: Callable[[], Any]) -> Iterator[Any]:
+    yield from _checked(read())
+
+
+async def _awaited_records(read: Callable[[], Any]) -> AsyncGenerator[Any, None]:
+    given = read()
+    records = await given if inspect.isawaitable(given) else given
+    if not isinstance(records, AsyncIterable):
+        for record in _checked(records):
+            yield record
+        return
+    try:
+        async for record in records:
+            yield record
+    finally:
+        if inspect.isasyncgen(records):
+            await records.aclose()
+
+
+def _checked(records: Any) -> Iterable[Any]:
     if isinstance(records, (str, bytes, Mapping)):  # these would give letters or keys
         raise TypeError(f"read must yield samples, not return {type(records).__name__}")
     if tables.is_frame(records):  # these would give their columns
@@ -176,7 +230,7 @@ def _records(shards: Shards, number: int) -> Iterator[Any]:
             f"read must yield samples, not return {type(records).__name__}; return its rows, as by "
             'to_dict("records") or to_pylist(), or give whole tables to dw.Chunks'
         )
-    yield from records
+    return records  # type: ignore[no-any-return]
 
 
 def _matches(given: str | os.PathLike[str]) -> list[str] | list[Path]:

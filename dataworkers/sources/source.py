@@ -5,12 +5,14 @@ from __future__ import annotations
 import abc
 import enum
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from dataworkers.batching.buckets import Buckets
 from dataworkers.batching.lanes import Lanes
 from dataworkers.batching.pack import Pack
 from dataworkers.batching.pad import pads_by_itself
+from dataworkers.core.functions import is_async
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Pipeline
@@ -21,6 +23,8 @@ from dataworkers.sources.batchers import collator_for, name_of_batching
 from dataworkers.splits.records import Deal
 from dataworkers.work.collators import Collator
 from dataworkers.work.user_code import UserCode
+
+_DEFAULT_CALLS = 64
 
 
 class AfterBreak(enum.Enum):
@@ -86,6 +90,35 @@ class Source(abc.ABC):
 
     def origin_of(self, index: int) -> Origin:
         return Origin(None, None, index)
+
+    # Async code
+
+    def fetching_code(self) -> Sequence[Any]:
+        """The user's datasets and functions that tasks call for items."""
+        return [self.code.source]
+
+    def calls_per_task(self) -> int:
+        """The fewest that a task usually makes into that code."""
+        return 1
+
+    def fit_to_async_code(self) -> None:
+        """If it has any, `workers` counts calls, and the engine needs enough tasks to make them."""
+        options = self.options
+        if not any(map(is_async, [options.map, *self.fetching_code()])):
+            return
+        if not options.on_threads:
+            raise ValueError(
+                f"async code runs on an event loop in this process, not with backend="
+                f"{options.backend!r}; leave that out"
+            )
+        calls = _DEFAULT_CALLS if options.stated_workers in (None, "auto") else options.workers
+        # Twice as many as it takes, so that some can wait for their slowest call or their thread.
+        tasks = min(calls, 2 * -(-calls // self.calls_per_task()))
+        self.options = replace(
+            options, workers=tasks, calls=max(calls, 1), tuned=False, backend="thread"
+        )
+        if tasks and self.read_by is ReadBy.FIRST_WORKER:
+            self.read_by = ReadBy.OWN_THREAD  # a read may block, and a worker shares its thread
 
     # Options
 
@@ -211,6 +244,10 @@ class Dealer(abc.ABC):
     pins_workers = False  # whether a worker keeps what it reads open
     follows_sampler = False
     in_chunks = False
+
+    @property
+    def fetching_code(self) -> Any:
+        return self.data
 
     def length(self) -> int | None:
         return None

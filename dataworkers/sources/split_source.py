@@ -96,6 +96,9 @@ class SplitSource(Source):
     def parallel_code(self) -> dict[str, Any]:
         return {**super().parallel_code(), "source": self.code.source.data}
 
+    def fetching_code(self) -> Sequence[Any]:
+        return [dealer.fetching_code for dealer in self._dealers]
+
     def length(self) -> int | None:
         lengths = [length for dealer in self._dealers if (length := dealer.length()) is not None]
         return sum(lengths) if lengths else None

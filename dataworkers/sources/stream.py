@@ -33,7 +33,7 @@ class StreamSource(Source):
         if self._stream.one_shot:
             self.after_break = AfterBreak.SAME_ITERATOR
         # On threads, the stream may rely on what a worker's `worker_context` gives it.
-        needs_context = options.worker_context is not None and options.backend == "thread"
+        needs_context = options.worker_context is not None and options.on_threads
         self.read_by = ReadBy.FIRST_WORKER if needs_context else ReadBy.suiting(options)
 
     def dealer(self) -> Dealer | None:

@@ -121,9 +121,6 @@ class ReadStream(ReadRecords):
         super().__init__(label, request)
         self._deal = deal
 
-    def stays_local(self, code: UserCode) -> bool:
-        return True
-
     def pass_for(self, code: UserCode, scope: Scope, first: int) -> ReadPass:
         return self._deal.pass_of(self.request.stream)
 

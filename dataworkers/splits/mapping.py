@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.sizes import size_of
-from dataworkers.core.protocols import Task
+from dataworkers.core.protocols import Calls, Task
 from dataworkers.core.results import Abandoned, Dropped, Failure, Skip
 from dataworkers.core.scope import Scope, Stage, name_items
 from dataworkers.splits.gauges import Gauge
@@ -61,6 +62,17 @@ class MapRecords(Task):
 
     def describe(self) -> tuple[str, str]:
         return self.label.noun, name_items(self.label.noun, self.indices)
+
+    def calls(self, code: UserCode, scope: Scope) -> Calls | None:
+        if self.values is not None and not code.awaits_map:
+            return None
+        self.label.begin(code, scope, self.records, self.indices)
+        return Calls(partial(self.record_at, code), range(len(self.records)))
+
+    def record_at(self, code: UserCode, row: int) -> Any:
+        if self.values is not None:
+            return self.values[row]
+        return code.source.data[self.label.visit.source][self.indices[row]]
 
     def run(self, code: UserCode, scope: Scope) -> Mapped:
         self.label.begin(code, scope, self.records, self.indices)
@@ -117,7 +129,7 @@ class MapRecords(Task):
         """Private copies of what the record in hand becomes, and that record's checksum."""
         row = scope.row
         if self.values is None:
-            made = code.mapped(scope, code.source.data[self.label.visit.source][self.indices[row]])
+            made = code.mapped(scope, code.fetched(scope, self.record_at, code, row))
         elif code.map is None:
             return [self.values[row]], self.checksums[row]
         else:  # `map` may have changed its record before it failed, so each try gets a copy

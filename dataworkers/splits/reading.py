@@ -37,11 +37,18 @@ _ALL_CHECKED_BELOW, CHECKED_EVERY = 64, 16
 class ReadPass:
     """An open iterator, and how far it has been read."""
 
-    def __init__(self, iterator: Iterator[Any], isolation: Isolation, checked_every: int) -> None:
+    def __init__(
+        self,
+        iterator: Iterator[Any],
+        isolation: Isolation,
+        checked_every: int,
+        would_wait: Callable[[], bool] | None = None,
+    ) -> None:
         self.iterator = iterator
         self.isolation = isolation
         self.checked_every = checked_every
         self.record = self.checksum = 0
+        self.would_wait = would_wait  # for the next record, if that is known
 
     def close(self) -> None:
         try:
@@ -96,6 +103,9 @@ class ReadRecords(ReadTask, abc.ABC):
         """It has ended or failed. True if another can be had."""
         return False
 
+    def stays_local(self, code: UserCode) -> bool:
+        return self.request.is_local
+
     def describe(self) -> tuple[str, str]:
         return self.label.noun, f"{self.label.noun}s"
 
@@ -103,9 +113,12 @@ class ReadRecords(ReadTask, abc.ABC):
     def has_records(self) -> bool:
         return bool(self._found) and not isinstance(self._found[-1], Notice)
 
+    def begin(self, code: UserCode, scope: Scope) -> None:
+        self.label.begin(code, scope, _NUMBERS, _NUMBERS)
+
     def run(self, code: UserCode, scope: Scope) -> Read | Mapped:
         self._stop, self._ended, self._failure = 0, False, None
-        self.label.begin(code, scope, _NUMBERS, _NUMBERS)
+        self.begin(code, scope)
         try:
             self._read_with_retries(code, scope)
         finally:
@@ -118,9 +131,13 @@ class ReadRecords(ReadTask, abc.ABC):
             read.samples = read.samples.run(code, scope)
         return read
 
-    def _read_with_retries(self, code: UserCode, scope: Scope) -> None:
+    @property
+    def first_wanted(self) -> int:
         wants = self.request.wants
-        first = min(want.earlier[0] if want.earlier else want.start or 0 for want in wants)
+        return min(want.earlier[0] if want.earlier else want.start or 0 for want in wants)
+
+    def _read_with_retries(self, code: UserCode, scope: Scope) -> None:
+        wants, first = self.request.wants, self.first_wanted
         checks = {record: crc for want in wants for record, crc in want.checks.items()}
         failures, seen = 0, _BadRecords(self, code, scope, self._found.append)
         scope.reading = Reading(code.retries, seen.skip)
@@ -166,6 +183,7 @@ class ReadRecords(ReadTask, abc.ABC):
         record, crc, clock = current.record, current.checksum, time.monotonic
         # A retry has to get past where it broke, or a server that always breaks would never fail.
         deadline = clock() + (ENDLESS if is_retry else _TURN_SECONDS)
+        would_wait = None if is_retry else current.would_wait
         try:
             scope.row = record
             if seeder is not None:
@@ -181,7 +199,12 @@ class ReadRecords(ReadTask, abc.ABC):
                     found.append((record, snapshot(value), crc))
                     left = 0 if is_retry else left - 1
                 scope.row = record = record + 1
-                if left <= 0 or record > last or clock() > deadline:
+                if (
+                    left <= 0
+                    or record > last
+                    or clock() > deadline
+                    or (would_wait and would_wait())
+                ):
                     return
                 if seeder is not None:
                     seeder.seed(scope, True)

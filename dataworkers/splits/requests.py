@@ -167,7 +167,7 @@ class Requests:
 
     def _request(self, supplies: Sequence[Supply], stream: int, role: Role) -> RecordRequest:
         options, deal = self._options, supplies[0].deal
-        is_local = options.backend == "thread" or not options.workers or deal.by_reading_thread
+        is_local = options.on_threads or not options.workers or deal.by_reading_thread
         # Records cross between processes twice if they are mapped apart, but then all can help.
         has_idle_workers = options.map is not None and self._at_once[deal] < self._limits.workers
         count = self._counts.setdefault(deal, 1) * len(supplies)

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 from typing import Literal
 
-from dataworkers.options import Options
+from dataworkers.options import Backend, Options
 from dataworkers.tuning.span import Span
 from dataworkers.tuning.tuner import most_workers
 
 Bottleneck = Literal["consumer", "io", "cpu", "gil"]
 
 
-def diagnose(span: Span, options: Options, cores: int, advice: str) -> tuple[Bottleneck, str]:
+def holds_the_gil(span: Span) -> bool:
+    return span.late_probes > 0.4 * span.probes and 0.25 < span.share(span.worker_cpu) < 1.3
+
+
+def diagnose(
+    span: Span, options: Options, backend: Backend, cores: int, advice: str
+) -> tuple[Bottleneck, str]:
     """`advice` is the source's own, which is added if the loader is too slow."""
-    workers, cores_used = options.workers, span.share(span.worker_cpu)
+    workers, cores_used = options.shown_workers, span.share(span.worker_cpu)
     advice = advice and f" {advice}"
     # First, because it slows a consumer that never has to wait for a batch.
-    held = span.late_probes > 0.4 * span.probes and options.backend == "thread"
-    if held and 0.25 < cores_used < 1.3:
+    if backend == "thread" and holds_the_gil(span):
+        remedy = "Do less in Python for each row" if options.calls else 'Pass backend="process"'
         return "gil", (
             "The workers run Python code that holds the GIL, which keeps them from running side "
-            f'by side and slows your own step. Pass backend="process".{advice}'
+            f"by side and slows your own step. {remedy}.{advice}"
         )
     if span.share(span.waited) < 0.1:
         return "consumer", "Batches are ready when they are asked for; the loader is fast enough."

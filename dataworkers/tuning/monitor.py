@@ -7,14 +7,16 @@ import threading
 import time
 
 from dataworkers.environment.machine import HAS_GIL, usable_cores
-from dataworkers.options import Options
+from dataworkers.options import Backend, Options
 from dataworkers.sources.source import Source
 from dataworkers.stats import PATIENCE, Counters, Delivered, Skipped, Stats
-from dataworkers.tuning.diagnosis import diagnose
+from dataworkers.tuning.diagnosis import diagnose, holds_the_gil
 from dataworkers.tuning.span import Span
 from dataworkers.tuning.tuner import Tuner
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 1.0
+_PROBES_TO_MOVE = 5
+_WORTHWHILE_TASK = 0.002  # seconds, several times what a process costs for each
 _MEMORY = 30.0  # a diagnosis covers the last one to two times this many seconds
 
 
@@ -47,20 +49,30 @@ class Monitor:
     def stop_clock(self) -> None:
         self._clock = (self.seconds, None)
 
-    def check(self, now: float, waited: float, counters: Counters, cpu: float) -> int | None:
+    def check(self, now: float, waited: float, counters: Counters, backend: Backend) -> int | None:
         """The worker count to go on with, if that is tuned. `waited` is for this read so far."""
         self.due = now + min(max(waited / 4, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
         if not self._checking.acquire(False):
             return None
         try:
-            totals = self._totals(counters, cpu)
+            totals = self._totals(counters)
             if totals.seconds - self._marks[1].seconds > _MEMORY:
                 self._marks = (self._marks[1], totals)
             if self._probing and now >= self._probe_at:
                 self._probe(now, counters)
-            return None if self._tuner is None else self._tuner.observe(totals)
+            if self._tuner is None:
+                return None
+            if backend != "thread":
+                return self._cores
+            return self._tuner.observe(totals, counters.running_tasks, counters.fetches_that_fit)
         finally:
             self._checking.release()
+
+    def processes_would_help(self, counters: Counters) -> bool:
+        """Whether Python code is the limit, in tasks that are worth sending to a process."""
+        span = self._totals(counters).since(self._marks[0])
+        is_worthwhile = span.worker_cpu > _WORTHWHILE_TASK * span.tasks and self._cores > 1
+        return span.probes >= _PROBES_TO_MOVE and is_worthwhile and holds_the_gil(span)
 
     def _probe(self, now: float, counters: Counters) -> None:
         """Let go of the GIL. Python code gives it back only when the switch interval is up."""
@@ -72,7 +84,7 @@ class Monitor:
             time.sleep(0.0001)
             self._late_probes += time.perf_counter() - began > 0.8 * sys.getswitchinterval()
 
-    def _totals(self, counters: Counters, worker_cpu: float) -> Span:
+    def _totals(self, counters: Counters) -> Span:
         return Span(
             self.seconds,
             counters.wait_seconds,
@@ -80,10 +92,11 @@ class Monitor:
             counters.fetched_rows,
             counters.task_seconds,
             counters.task_seconds + counters.running_seconds,
-            worker_cpu,
+            counters.cpu_seconds,
             time.process_time() - self._cpu_before,
             self._probes,
             self._late_probes,
+            counters.calls,
         )
 
     def hunger_warning(self, counters: Counters) -> str | None:
@@ -103,13 +116,13 @@ class Monitor:
         )
 
     def stats(
-        self, source: Source, counters: Counters, skipped: tuple[Skipped, ...], cpu: float
+        self, source: Source, counters: Counters, skipped: tuple[Skipped, ...], backend: Backend
     ) -> Stats:
-        options, recent = source.options, self._totals(counters, cpu).since(self._marks[0])
-        bottleneck, advice = diagnose(recent, options, self._cores, source.advice)
+        options, recent = source.options, self._totals(counters).since(self._marks[0])
+        bottleneck, advice = diagnose(recent, options, backend, self._cores, source.advice)
         return Stats(
             name=self._name,
-            workers=options.workers,
+            workers=options.shown_workers,
             batches=counters.batches,
             rows=counters.rows,
             fetched_rows=counters.fetched_rows,
@@ -126,6 +139,7 @@ class Monitor:
             buffer_bytes=options.buffer_bytes,
             bottleneck=bottleneck,
             advice=advice,
+            backend=backend,
             cut_tokens=counters.cut_tokens,
             sources={name: counters.sources.get(name, Delivered(0, 0)) for name in source.names},
         )

@@ -16,6 +16,7 @@ class Span(NamedTuple):
     process_cpu: float = 0.0
     probes: float = 0  # of the GIL, and those that found a worker holding on to it
     late_probes: float = 0
+    calls: float = 0  # into the source, also by tasks that are still running
 
     def since(self, earlier: Span) -> Span:
         return Span(*(now - then for now, then in zip(self, earlier, strict=True)))

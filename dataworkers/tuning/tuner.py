@@ -1,122 +1,182 @@
 """Chooses the thread count for `workers="auto"`. Pure: it sees only measurements.
 
-While the consumer waits, workers that are all blocked are multiplied at once, up to the cap. Any
-other change is a trial, which is kept only if it pays; each one that does not makes the next come
-later.
+While the consumer waits, a change is a trial, which is kept only if it pays; each one that does not
+makes the next come later. The exception is a few workers that are all stuck in their calls:
+there is nothing to measure, so they are multiplied at once.
 """
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from dataworkers.tuning.span import Span
 
+_MOST_WORKERS, _MOST_UNTRIED = 256, 32
 _HUNGRY = 0.03  # the share of its time that the consumer must wait for anything to change
-_BLOCKED = 0.5  # cores in use, below which the workers are waiting on something else
 _SHORTEST_SPAN = 0.06
-_CHEAP_TASK = 0.002
-_GAIN_FOR_MORE = 1.1
-_GAIN_FOR_FEWER = {False: 0.98, True: 0.93}  # by whether they are blocked, which is noisier
+_ROUNDS = 3  # of calls or tasks by each worker, for one measurement
+_CHEAP_TASK, _SLOW_CALL = 0.002, 0.0005
+# By whether the workers mostly wait. Their count is then doubled or halved, and is noisier.
+_GAIN_FOR_MORE = {False: 1.1, True: 1.2}
+_GAIN_FOR_FEWER = {False: 0.98, True: 0.9}
+_LATENCY_SHIFT = 1.5
 _FIRST_REST, _LONGEST_REST = 0.25, 30.0
 
 
-def most_workers(cores: int) -> int:
-    return max(32, 2 * cores)
+def most_workers(cores: int, tasks_that_fit: float = math.inf) -> int:
+    """Each worker holds its task's rows, so there are many only if the buffer could take those."""
+    return max(int(min(_MOST_WORKERS, tasks_that_fit)), _MOST_UNTRIED, 2 * cores)
+
+
+class _Trial(NamedTuple):
+    earlier_count: int
+    rate: float  # to beat
+    waiting: bool  # whether the workers mostly waited then, which decides how a rate is measured
 
 
 class Tuner:
     def __init__(self, count: int, cores: int) -> None:
         self.count = count
         self._cores = cores
+        self._most = most_workers(cores, 0)
         self._start = Span()
-        self._trial: tuple[int, float] | None = None  # the count before it, and that one's rate
+        self._trial: _Trial | None = None
         self._settling = False  # tasks from before a change are still running
         self._upward = False
         self._rest = _FIRST_REST
         self._next_trial = 0.0
-        self._was_blocked = False
-        self._sated = False  # a trial has shown that blocked workers only queue for something
+        self._waiting = False  # whether the workers mostly wait, as on a store
+        self._latency: float | None = None  # of their calls, when the count was settled
+        self._may_queue = False  # for the store, so that fewer might do as well
+        self._next_fewer = 0.0
 
-    def observe(self, totals: Span) -> int:
-        """The count to go on with."""
+    def observe(self, totals: Span, running: int, tasks_that_fit: float) -> int:
+        """The count to go on with. So many tasks are `running` now."""
         span = totals.since(self._start)
-        cores_used = span.share(span.process_cpu)
-        hungry = span.share(span.waited) > _HUNGRY
-        all_busy = span.share(span.busy_seconds) > 0.8 * self.count
-        most = most_workers(self._cores)
-        may_grow = self.count < most and not self._sated and self._trial is None
-        if may_grow and hungry and all_busy and _blocked(span) and span.seconds > 0.01:
-            self._change(min(most, self.count * (4 if cores_used < _BLOCKED / 2 else 2)), totals)
+        self._most = most_workers(self._cores, tasks_that_fit)
+        if self.count < _MOST_UNTRIED and self._is_stuck(span):
+            self._change(min(4 * self.count, _MOST_UNTRIED), totals)
         elif self._settling:
-            if span.tasks >= self.count or span.seconds > 1:
+            # Parked workers finish their tasks first, and until then fewer would seem no slower.
+            if running <= 1.1 * self.count + 1 and self._rounds(span) >= 1:
                 self._start, self._settling = totals, False
-        elif span.seconds >= _SHORTEST_SPAN and (span.tasks >= 3 * self.count or span.seconds > 3):
+        elif span.seconds >= _SHORTEST_SPAN and self._rounds(span) >= _ROUNDS:
             self._start = totals
-            if self._was_blocked != _blocked(span):  # the work has changed, so learn it afresh
-                self._was_blocked, self._sated = _blocked(span), False
-                self._rest, self._next_trial = (
-                    _FIRST_REST,
-                    min(self._next_trial, totals.seconds + 1),
-                )
-            if not hungry or not span.rows:
-                self._trial = None
-            elif self._trial is not None:
-                self._judge(self._trial, span, totals)
-            elif totals.seconds >= self._next_trial:
-                self._try(span, totals)
+            self._decide(span, totals)
         return self.count
 
-    def _judge(self, trial: tuple[int, float], span: Span, totals: Span) -> None:
-        self._trial, (count, rate) = None, trial
-        blocked = _blocked(span)
-        gain = _GAIN_FOR_MORE if self._upward else _GAIN_FOR_FEWER[blocked]
-        if _rate(span) >= rate * gain:
-            self._sated = blocked and not self._upward
-            if not self._try(span, totals, best_rate=rate):
-                self._back_off(totals)
-        else:
-            if blocked and not self._upward:  # that cost a third of the speed, and would again
-                self._rest = _LONGEST_REST
-            self._change(count, totals)
-            self._upward = not self._upward
-            self._back_off(totals)
+    def _is_stuck(self, span: Span) -> bool:
+        if self._trial is not None or span.seconds < max(10 * (self._latency or 0), 0.01):
+            return False
+        is_idle = span.share(span.process_cpu) < 0.5 and span.calls < _ROUNDS * self.count
+        return is_idle and _hungry(span) and self._busy(span)
 
-    def _back_off(self, totals: Span) -> None:
+    def _busy(self, span: Span) -> bool:
+        return span.share(span.busy_seconds) > 0.8 * self.count
+
+    def _rounds(self, span: Span) -> float:
+        """How often each worker has finished something, or has had the time to."""
+        if not self._mostly_wait(span):
+            return max(span.tasks / self.count, span.seconds)
+        # Calls are counted, as a task of slow ones takes long. A trial that slows them ends early.
+        is_adding = self._trial is not None and self.count > self._trial.earlier_count
+        longest = 2 * self._latency if is_adding and self._latency else _LONGEST_REST / _ROUNDS
+        return max(span.calls / self.count, span.seconds / longest)
+
+    def _mostly_wait(self, span: Span) -> bool:
+        cores_used = span.share(span.process_cpu)
+        may_be_full = 0.9 < cores_used < 1.15 or cores_used > 0.85 * self._cores  # the GIL, or all
+        is_slow = span.busy_seconds > _SLOW_CALL * span.calls
+        return is_slow and not may_be_full and span.process_cpu < 0.25 * span.busy_seconds
+
+    def _decide(self, span: Span, totals: Span) -> None:
+        if self._waiting != self._mostly_wait(span):  # the work has changed, so learn it afresh
+            self._waiting = self._upward = not self._waiting
+            self._rest, self._latency = _FIRST_REST, None
+            self._next_trial = min(self._next_trial, totals.seconds + 1)
+        if not _hungry(span):
+            self._trial = None
+        elif self._trial is not None:
+            self._judge(self._trial, span, totals)
+        elif span.calls > 0 if self._waiting else span.rows:
+            if self._waiting:
+                self._watch_latency(span.busy_seconds / span.calls)
+            if totals.seconds >= self._next_trial:
+                self._try(span, totals, (self._upward, not self._upward))
+
+    def _watch_latency(self, latency: float) -> None:
+        """A store that has slowed down may be overloaded, and a faster one may take more."""
+        usual = self._latency = self._latency or latency
+        if max(latency / usual, usual / latency) > _LATENCY_SHIFT:
+            self._latency, self._upward = latency, latency < usual
+            self._may_queue = not self._upward
+            self._rest, self._next_trial = _FIRST_REST, 0.0
+            if self._may_queue:
+                self._next_fewer = 0.0
+
+    def _judge(self, trial: _Trial, span: Span, totals: Span) -> None:
+        self._trial, upward = None, self.count > trial.earlier_count
+        gain = (_GAIN_FOR_MORE if upward else _GAIN_FOR_FEWER)[trial.waiting]
+        if _rate(span, trial.waiting) >= trial.rate * gain:
+            self._latency = span.busy_seconds / max(span.calls, 1)
+            best = trial.rate if trial.waiting == self._waiting else 0.0
+            if self._try(span, totals, (upward,), best):
+                return
+        else:
+            self._may_queue = upward and self._busy(span)
+            if trial.waiting and not upward:  # that cost much of the speed, and would again
+                self._next_fewer = totals.seconds + _LONGEST_REST
+            self._change(trial.earlier_count, totals)
+            self._upward = not upward
         self._next_trial = totals.seconds + self._rest
         self._rest = min(3 * self._rest, _LONGEST_REST)
 
-    def _try(self, span: Span, totals: Span, best_rate: float = 0.0) -> bool:
-        """Begin a trial. With the `best_rate` of a run of them, only in the same direction."""
-        cores_used = span.share(span.process_cpu)
-        parallel = cores_used > 0.8 * self.count
-        would_run = self.count < self._cores or span.worker_cpu < 0.6 * span.busy_seconds
-        cheap = span.task_seconds < _CHEAP_TASK * span.tasks
-        fighting = _blocked(span) or (cores_used > 0.9 and not parallel)
-        more = min(
-            2 * self.count if parallel else math.ceil(1.5 * self.count), most_workers(self._cores)
-        )
-        fewer = max(1, 2 * self.count // 3)
-        candidates = {
-            True: more if cores_used < 0.85 * self._cores and would_run else self.count,
-            # A trial of long tasks is dear, and they only gain if they fight for something.
-            False: fewer if cheap or fighting else self.count,
-        }
-        for upward in (self._upward,) if best_rate else (self._upward, not self._upward):
-            if candidates[upward] != self.count:
-                self._trial, self._upward = (self.count, max(_rate(span), best_rate)), upward
-                self._change(candidates[upward], totals)
+    def _try(
+        self, span: Span, totals: Span, directions: tuple[bool, ...], best_rate: float = 0.0
+    ) -> bool:
+        """Begin a trial in the first direction that has one. A run of them has a `best_rate`."""
+        for upward in directions:
+            count = self._more(span) if upward else self._fewer(span, totals)
+            if count != self.count:
+                rate = max(_rate(span, self._waiting), best_rate)
+                self._trial, self._upward = _Trial(self.count, rate, self._waiting), upward
+                self._change(count, totals)
                 return True
         return False
+
+    def _more(self, span: Span) -> int:
+        cores_used = span.share(span.process_cpu)
+        factor = 1.0
+        if self._waiting:
+            factor = 1 if not self._busy(span) else 4 if self.count < _MOST_UNTRIED / 2 else 2
+        elif cores_used < 0.85 * self._cores and (
+            self.count < self._cores or span.worker_cpu < 0.6 * span.busy_seconds
+        ):
+            factor = 2 if cores_used > 0.8 * self.count else 1.5
+        return max(min(math.ceil(factor * self.count), self._most), self.count)
+
+    def _fewer(self, span: Span, totals: Span) -> int:
+        if self._waiting:
+            is_due = self._may_queue and totals.seconds >= self._next_fewer
+            return max(1, self.count // 2) if is_due else self.count
+        # A trial of long tasks is dear, and they only gain if they fight for something.
+        fighting = 0.9 < span.share(span.process_cpu) <= 0.8 * self.count
+        cheap = span.task_seconds < _CHEAP_TASK * span.tasks
+        fewer = self.count // 2 if self.count > _MOST_UNTRIED else 2 * self.count // 3
+        return max(1, fewer) if cheap or fighting else self.count
 
     def _change(self, count: int, totals: Span) -> None:
         self._settling = count != self.count
         self.count, self._start = count, totals
 
 
-def _blocked(span: Span) -> bool:
-    return span.share(span.process_cpu) < _BLOCKED
+def _hungry(span: Span) -> bool:
+    return span.share(span.waited) > _HUNGRY
 
 
-def _rate(span: Span) -> float:
-    """Rows a second, by Little's law, which a few long tasks do not make lumpy."""
-    return span.rows / span.task_seconds * span.share(span.busy_seconds)
+def _rate(span: Span, waiting: bool) -> float:
+    """Calls a second; or rows, by Little's law, which a few long tasks do not make lumpy."""
+    if waiting:
+        return span.share(span.calls)
+    return span.rows / (span.task_seconds or math.inf) * span.share(span.busy_seconds)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.sizes import size_of
-from dataworkers.core.protocols import Task
+from dataworkers.core.protocols import Calls, Task
 from dataworkers.core.results import (
     Attempts,
     Batch,
@@ -48,6 +48,9 @@ class Samples(NamedTuple):
         coverage.spans.append((self.place + start, self.place + stop))
         coverage.add_digest(self.digest_at(stop - 1))
 
+    def contents(self) -> list[Any]:
+        return self.values
+
     def digest_at(self, row: int) -> Digest | None:
         return (self.place + row + 1, self.checksums[row]) if self.checksums else self.digest
 
@@ -68,6 +71,11 @@ class FetchItems(Task):
 
     def describe(self) -> tuple[str, str]:
         return "item", name_items("item", self.indices)
+
+    def calls(self, code: UserCode, scope: Scope) -> Calls:
+        indices = self.indices.tolist()
+        scope.begin(self.epoch, _FETCH, self.places, indices)
+        return Calls(lambda row: code.source[indices[row]], range(len(indices)))
 
     def split(self, count: int) -> list[FetchItems]:
         edges = [len(self.indices) * part // count for part in range(count + 1)]
@@ -210,6 +218,10 @@ class MapSamples(Task):
 
     def describe(self) -> tuple[str, str]:
         return "item", name_items("item", self.block.indices)
+
+    def calls(self, code: UserCode, scope: Scope) -> Calls:
+        scope.begin(self.epoch, _FETCH, self.places, self.block.indices)
+        return Calls(self.block.values.__getitem__, range(self.block.rows))
 
     def run(self, code: UserCode, scope: Scope) -> Fetched:
         block = self.block

@@ -70,6 +70,9 @@ class TaskGroup(Task):
                 break
         return Fetched([])
 
+    def stays_local(self, code: UserCode) -> bool:
+        return True
+
     def add_result(self, code: UserCode, number: int, fetched: Fetched) -> None:
         if code.mover is not None:
             code.moved(fetched)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -13,6 +13,7 @@ from dataworkers.assembly.chunk import Layout
 from dataworkers.assembly.copies import copy_for_map, snapshot
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.sizes import size_of
+from dataworkers.core.functions import is_async
 from dataworkers.core.items import Items
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Batch, Failure, Fetched, Outcome
@@ -38,7 +39,7 @@ class UserCode:
     map: Callable[[Any], Any] | None
     collate: Callable[[list[Any]], Any] | None
     transform: Callable[[Any], Any] | None
-    worker_context: Callable[[int], AbstractContextManager[Any]] | None
+    worker_context: Callable[[int], Any] | None
     collator: Collator
     max_skips: int
     retries: int = 0
@@ -48,6 +49,7 @@ class UserCode:
     settings: Settings | None = None  # of the consumer, if there are workers
 
     def __post_init__(self) -> None:
+        self.awaits_map = is_async(self.map)
         self.memory = Recycler()
         self.alerts = Alerts(self.name)
         self.reuse = ReuseWatch(self.alerts)
@@ -66,7 +68,8 @@ class UserCode:
     def items(self, scope: Scope, source: Any, keys: Iterable[Any]) -> Items:
         """`source[key]` after `map`. Each is valid only until the next is drawn."""
         unseeded = scope.seeder is None or scope.seeder.skips_items()
-        plain = unseeded and self.map is None and not (scope.samples_to_show or self.retries)
+        is_watched = scope.samples_to_show or self.retries or scope.awaiter
+        plain = unseeded and self.map is None and not is_watched
         return Items(scope, source if plain else _Mapped(self, scope, source), keys)
 
     def attempts(
@@ -102,6 +105,12 @@ class UserCode:
         if scope.seeder is not None:
             scope.seeder.seed(scope, refetchable)
 
+    def fetched(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
+        """What a call into the source gives, once it is awaited if need be."""
+        if scope.awaiter is None:
+            return function(*arguments)
+        return scope.awaiter.call(scope, function, *arguments)
+
     def retried(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
         """A call for the item in hand. Each try draws what the first one did."""
         if not self.retries:
@@ -122,10 +131,13 @@ class UserCode:
         """What `map` makes of an item. Unless that is `private`, it is still the source's."""
         if scope.samples_to_show and not private:
             self.reuse.look(item, scope)
-        if self.map is None:
+        if (function := self.map) is None:
             return item
         scope.stage = _MAP
-        item = self.map(item if private else copy_for_map(item))
+        if self.awaits_map:  # a call that is cancelled must leave its item as it was
+            item = self.fetched(scope, _call_on_copy, function, item)
+        else:
+            item = function(item if private else copy_for_map(item))
         if scope.samples_to_show:
             self.reuse.look(item, scope, from_source=False)
         return item
@@ -133,7 +145,7 @@ class UserCode:
     def lookup(self, scope: Scope) -> tuple[Any, Iterable[Any]]:
         """The arguments of `items` for an indexed source, through `__getitems__` if it has one."""
         getitems = getattr(self.source, "__getitems__", None)
-        if getitems is None:
+        if getitems is None or scope.awaiter is not None:
             return self.source, scope.indices
         self.begin_item(scope, True, Stage.GETITEMS)
         samples = self.retried(scope, lambda: getitems(list(scope.indices)))
@@ -204,11 +216,17 @@ class _Mapped:
             code.begin_item(scope, refetchable=not self.private)
         if code.retries:
             # `map` may have changed its item before it failed, so each try gets a copy.
-            item = code.retried(scope, lambda: code.mapped(scope, self.source[key]))
+            item = code.retried(scope, self._fetch_and_map, key)
+        elif scope.awaiter is not None:
+            item = self._fetch_and_map(key)
         else:
             item = code.mapped(scope, self.source[key], self.private)
         scope.stage = _FETCH
         return item
+
+    def _fetch_and_map(self, key: Any) -> Any:
+        code, scope = self.code, self.scope
+        return code.mapped(scope, code.fetched(scope, operator.getitem, self.source, key))
 
 
 @dataclass(slots=True)
@@ -240,6 +258,10 @@ class FinishBatch(Task):
     def describe(self) -> tuple[str, str]:
         noun, indices = self.subject.noun, self.subject.indices
         return noun, name_items(noun, indices) if len(indices) else "a batch"
+
+
+def _call_on_copy(function: Callable[[Any], Any], item: Any) -> Any:
+    return function(copy_for_map(item))
 
 
 def _moved(batch: Batch, mover: Mover) -> Batch | Failure:

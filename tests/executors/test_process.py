@@ -24,8 +24,9 @@ from support import (
 )
 
 import dataworkers as dw
+from dataworkers.environment import memory_file
 from dataworkers.environment.machine import usable_cores
-from dataworkers.executors import arena, memory_file
+from dataworkers.executors import arena
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -1,5 +1,6 @@
 """The tuner against models of machines, and then in a real loader."""
 
+import statistics
 import threading
 
 import pytest
@@ -13,21 +14,30 @@ from dataworkers.tuning.tuner import Tuner, most_workers
 TICK = 0.02
 
 
-def simulate(tuner, model, seconds, totals=None):
+def simulate(tuner, model, seconds, totals=None, tasks_that_fit=1e9):
     """The count at each tick. `model(count)` gives tasks a second, cores in use and hunger."""
     totals, counts = totals or Span(), []
     for _ in range(round(seconds / TICK)):
         rate, cores, hungry = model(tuner.count)
         tasks, cpu = rate * TICK, cores * TICK
         busy = tuner.count * TICK * (1 if hungry else 0.1)
-        step = Span(TICK, TICK * hungry, tasks, 32 * tasks, busy, busy, cpu, cpu)
+        step = Span(TICK, TICK * hungry, tasks, 32 * tasks, busy, busy, cpu, cpu, 0, 0, 32 * tasks)
         totals = Span(*map(sum, zip(totals, step, strict=True)))
-        counts.append(tuner.observe(totals))
+        counts.append(tuner.observe(totals, tuner.count, tasks_that_fit))
     return counts, totals
 
 
 def storage(count):
     return count / 0.16, 0.002 * count, True
+
+
+def far_storage(count):
+    return count / 0.96, 0.001 * count, True
+
+
+def overloaded_beyond(connections):
+    """A store that serves less in all once it is asked for too much at a time."""
+    return lambda count: (min(count, connections**2 / count) / 0.96, 0.1, True)
 
 
 def decoding(cores):
@@ -45,8 +55,9 @@ def fighting_for_the_gil(count):
 @pytest.mark.parametrize(
     ("model", "cores", "best"),
     [
-        (storage, 2, 32),
-        (storage, 48, 96),
+        (storage, 2, 256),
+        (storage, 48, 256),
+        (far_storage, 2, 256),
         (decoding(2), 2, 2),
         (decoding(48), 48, 48),
         (half_waiting, 8, 16),
@@ -69,6 +80,27 @@ def test_it_parks_workers_that_only_queue(connections):
     assert connections <= counts[-1] <= 2 * connections
 
 
+@pytest.mark.parametrize("connections", [8, 64])
+def test_it_adds_workers_only_while_that_pays(connections):
+    counts, _ = simulate(Tuner(2, 2), overloaded_beyond(connections), 20)
+    assert statistics.mode(counts[-500:]) == connections
+    assert max(counts) <= max(2 * connections, 64)
+
+
+def test_it_backs_off_when_a_store_slows_down_and_returns_when_that_recovers():
+    tuner = Tuner(2, 2)
+    _, totals = simulate(tuner, far_storage, 60)
+    counts, totals = simulate(tuner, overloaded_beyond(32), 15, totals)
+    assert statistics.mode(counts[-200:]) == 32
+    counts, _ = simulate(tuner, far_storage, 40, totals)
+    assert counts[-1] == 256
+
+
+def test_workers_do_not_hold_more_than_the_buffer_could():
+    counts, _ = simulate(Tuner(2, 2), far_storage, 5, tasks_that_fit=50.5)
+    assert max(counts) == counts[-1] == 50
+
+
 def test_nothing_changes_while_the_consumer_is_fed():
     counts, _ = simulate(Tuner(4, 4), lambda count: (100, 0.1, False), 5)
     assert set(counts) == {4}
@@ -77,8 +109,8 @@ def test_nothing_changes_while_the_consumer_is_fed():
 def test_it_parks_workers_when_the_work_turns_cheap():
     tuner = Tuner(2, 2)
     counts, totals = simulate(tuner, storage, 5)
-    assert counts[-1] == 32
-    counts, _ = simulate(tuner, fighting_for_the_gil, 5, totals)
+    assert counts[-1] == 256
+    counts, _ = simulate(tuner, fighting_for_the_gil, 15, totals)
     assert counts[-1] == 1
 
 

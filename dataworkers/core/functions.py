@@ -1,0 +1,29 @@
+"""What can be told of a user's function without calling it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+def is_async(code: Any) -> bool:
+    """Whether a function, or a dataset's `__getitem__`, is written with `async def`."""
+    kind = type(code)
+    if hasattr(kind, "__dataworkers_wrapped__"):  # one of ours, which gives what that gives
+        return is_async(code.__dataworkers_wrapped__)
+    if hasattr(kind, "__len__") and hasattr(kind, "__getitem__"):
+        code = code.__getitem__
+    return _is_written_as(code, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+
+
+def yields(function: Any) -> bool:
+    return _is_written_as(function, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+
+
+def _is_written_as(function: Any, *tests: Callable[[Any], bool]) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    candidates = (function, type(function).__call__)
+    return callable(function) and any(test(own) for test in tests for own in candidates)

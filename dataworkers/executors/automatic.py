@@ -1,0 +1,145 @@
+"""`backend="auto"`: workers that begin on their threads, and may go on in processes.
+
+A process has only a copy of the user's objects, and fresh modules. So what a thread would give
+stays the reference: one task of each epoch is run both ways before any process is trusted, and a
+task that fails in a process is run again on the thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, cast
+
+from dataworkers.assembly.checksums import checksum
+from dataworkers.core.protocols import Task
+from dataworkers.core.results import (
+    Abandoned,
+    Attempts,
+    Batch,
+    Failure,
+    Fetched,
+    Outcome,
+    OwnResult,
+    Piece,
+    Skip,
+)
+from dataworkers.executors.local import LocalExecutor
+from dataworkers.executors.payload import PayloadStore
+from dataworkers.executors.process import ProcessLink
+from dataworkers.executors.remote import OnDemand, RemoteExecutor
+from dataworkers.hazards.alerts import Alerts
+from dataworkers.sources.source import Source
+from dataworkers.work.user_code import FinishBatch, UserCode
+
+
+class Move:
+    """What the workers of one loader know about moving to processes."""
+
+    def __init__(self, alerts: Alerts) -> None:
+        self.has_begun = self.is_ruled_out = False
+        self.copy = object()  # stands for the latest copy of the user's objects
+        self.trusted: object = None  # the copy that has passed its check
+        self.checking = threading.Lock()  # nobody waits for it
+        self._alerts = alerts
+
+    @property
+    def is_on(self) -> bool:
+        return self.has_begun and not self.is_ruled_out
+
+    def rule_out(self, reason: str) -> None:
+        self.is_ruled_out = True
+        message = f'Python code is the limit, but backend="auto" stays on threads, as {reason}'
+        self._alerts.warn("backend", message)
+
+
+class AutoExecutor(RemoteExecutor):
+    def __init__(self, worker_id: int, source: Source, store: PayloadStore, move: Move) -> None:
+        super().__init__(worker_id, source, store, OnDemand(ProcessLink, store, replaceable=False))
+        self._setup = self._setup._replace(threads=1)  # there will be a process for each core
+        self._move = move
+
+    def enter(self, code: UserCode) -> Failure | None:
+        return LocalExecutor.enter(self, code)
+
+    def run(self, task: Task, code: UserCode) -> Outcome:
+        move = self._move
+        if not move.is_on or task.stays_local(code):
+            if move.is_ruled_out and self.scope.link is not None:
+                with contextlib.suppress(Exception):  # the thread's own context is the one in use
+                    RemoteExecutor.close(self)
+            return LocalExecutor.run(self, task, code)
+        if move.trusted is move.copy:
+            return code.moved(self._run_in_process(task, code))
+        if not move.checking.acquire(False):
+            self._call(None, code)  # its process starts while another worker makes the check
+            return LocalExecutor.run(self, task, code)
+        try:
+            return code.moved(self._run_both_ways(task, code))
+        finally:
+            move.checking.release()
+
+    def _run_in_process(self, task: Task, code: UserCode) -> Outcome:
+        there = self._call(task, code, *task.describe())
+        assert there is not None
+        if (failure := _failure_in(there)) is None:
+            return there
+        here = self._run_on_thread(task, code)
+        if type(here) is not Abandoned and _failure_in(here) is None:
+            self._move.rule_out(f"{failure.where} failed only in a process: {failure.error!r}")
+        return here
+
+    def _run_both_ways(self, task: Task, code: UserCode) -> Outcome:
+        move, copy = self._move, self._move.copy
+        there = self._call(task, code, *task.describe())  # first, as it changes only a copy
+        assert there is not None
+        if type(there) is Abandoned:
+            return there
+        here = self._run_on_thread(task, code)
+        if type(here) is Abandoned or _failure_in(here) is not None:
+            return here
+        if (failure := _failure_in(there)) is not None:
+            move.rule_out(f"{failure.where} failed only in a process: {failure.error!r}")
+        elif checksum(list(_values_in(here))) != checksum(list(_values_in(there))):
+            move.rule_out(
+                f"a process gave other values for {task.describe()[1]}. Look for a global random "
+                'generator, or a module\'s variable that you set; or pass backend="process"'
+            )
+        else:
+            move.trusted = copy
+        return here
+
+    def _run_on_thread(self, task: Task, code: UserCode) -> Outcome:
+        outcome = self._attempt(task, code)
+        assert not isinstance(outcome, FinishBatch)  # only a task that stays local leaves one
+        return outcome
+
+    def dismiss(self) -> None:
+        LocalExecutor.dismiss(self)
+        RemoteExecutor.dismiss(self)
+
+    def close(self) -> None:
+        try:
+            RemoteExecutor.close(self)
+        finally:
+            LocalExecutor.close(self)
+
+
+def _values_in(outcome: object) -> Iterator[Any]:
+    """The user's values, with a `Failure` or `Skip` in place of each that is missing."""
+    if isinstance(outcome, Fetched):
+        for entry in outcome.entries:
+            piece = cast("Piece", entry)
+            yield from piece[0].contents() if type(entry) is tuple else _values_in(entry)
+    elif isinstance(outcome, OwnResult):
+        yield from outcome.contents()
+    elif isinstance(outcome, Attempts):
+        yield from outcome.values
+    else:
+        yield outcome.value if isinstance(outcome, Batch) else outcome
+
+
+def _failure_in(outcome: Outcome) -> Failure | None:
+    failures = (value.failure if type(value) is Skip else value for value in _values_in(outcome))
+    return next((value for value in failures if type(value) is Failure), None)

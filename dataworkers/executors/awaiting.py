@@ -1,0 +1,172 @@
+"""Runs the tasks of a loader that has async code.
+
+A task is ordinary code, and may wait for any call on its own thread. So that none has to, the calls
+that it lists are first made on the event loop, and it then finds their answers ready.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextvars
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from dataworkers.core.protocols import Task
+from dataworkers.core.results import Abandoned, Failure, Outcome
+from dataworkers.core.scope import Awaiter, Scope, Stage, awaited_scope
+from dataworkers.executors.call_group import Answers, CallGroup, is_pending, reportable, settled
+from dataworkers.executors.call_pool import CallPool
+from dataworkers.executors.event_loop import shared_loop
+from dataworkers.executors.local import LocalExecutor
+from dataworkers.work.user_code import UserCode
+
+T = TypeVar("T")
+
+_LOOK_INTERVAL = 0.02  # for a stop, while a thread waits for a call
+
+
+class AwaitingScope(Scope):
+    """Cancels its calls when it is abandoned, and describes the oldest of them."""
+
+    __slots__ = ("_abandoned", "group")
+
+    def __init__(self, worker_id: int, seed: int, rank: int) -> None:
+        self.group: CallGroup | None = None
+        super().__init__(worker_id, seed, rank)
+
+    @property
+    def abandoned(self) -> bool:
+        return self._abandoned
+
+    @abandoned.setter
+    def abandoned(self, value: bool) -> None:
+        self._abandoned = value
+        if value and (group := self.group) is not None:
+            group.abandon()
+
+    def describe(self) -> str:
+        oldest = None if (group := self.group) is None else group.oldest()
+        return super().describe() if oldest is None else oldest[0].describe()
+
+
+class LoopAwaiter(Awaiter):
+    def __init__(self, pool: CallPool, repeatable: bool) -> None:
+        self.answers: Answers = {}
+        self._pool = pool
+        self._repeatable = repeatable
+
+    def call(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
+        answer = self.answers.pop((scope.row, scope.stage is Stage.MAP), None)
+        if answer is None:
+            given = function(*arguments)
+            return self.wait_for(settled(given), scope) if is_pending(given) else given
+        scope.source, scope.first_index = answer.scope.source, answer.scope.first_index
+        if answer.error is not None:
+            raise answer.error
+        return answer.value
+
+    def wait_for(self, awaitable: Awaitable[T], scope: Scope | None) -> T:
+        future = asyncio.run_coroutine_threadsafe(_caught(awaitable, scope), self._pool.loop)
+        try:
+            while not concurrent.futures.wait([future], _LOOK_INTERVAL).done:
+                if scope is not None and scope.abandoned and self._repeatable:
+                    raise Abandoned
+        finally:
+            future.cancel()
+        value, error = future.result()
+        if error is not None:
+            raise error
+        return value  # type: ignore[no-any-return]
+
+    def close_with(self, awaitable: Awaitable[None]) -> None:
+        if shared_loop.is_current:
+            self._closing = asyncio.ensure_future(awaitable)
+        else:
+            self.wait_for(awaitable, None)
+
+
+async def _caught(awaitable: Awaitable[Any], scope: Scope | None) -> tuple[Any, Any]:
+    """Its value and its error, as a future would change the class of some errors."""
+    awaited_scope.set(scope)
+    try:
+        return await awaitable, None
+    except BaseException as error:
+        return None, error if scope is None else reportable(error, scope)
+
+
+class AwaitingExecutor(LocalExecutor):
+    scope: AwaitingScope
+
+    def __init__(self, scope: AwaitingScope, pool: CallPool, repeatable: bool) -> None:
+        """If a call is `repeatable`, it is cancelled once its result is not wanted."""
+        super().__init__(scope)
+        scope.awaiter = self._awaiter = LoopAwaiter(pool, repeatable)
+        self._pool = pool
+        self._has_joined = False
+
+    def enter(self, code: UserCode) -> Failure | None:
+        self.scope.stage = Stage.WORKER_CONTEXT
+        try:
+            if self._has_joined:  # Ctrl-C struck the last try
+                self._pool.leave()
+            self._has_joined = True
+            self.scope.resource = self._pool.join(code.worker_context, _variables_of(code))
+        except BaseException as error:
+            return Failure.caught(error, self.scope.describe())
+        return None
+
+    def prepare(self, task: Task, code: UserCode, on_ready: Callable[[], None]) -> None:
+        scope = self.scope
+        self._follow(code.settings)
+        if (calls := task.calls(code, scope)) is None:
+            on_ready()
+            return
+        group = CallGroup(calls, code, self._pool, _variables_of(code), on_ready)
+        group.begin(scope)
+        scope.group = group
+        if scope.abandoned:
+            group.abandon()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.scope.group is None or self.scope.group.done
+
+    def run(self, task: Task, code: UserCode) -> Outcome:
+        group, self.scope.group = self.scope.group, None
+        if group is None:
+            return super().run(task, code)
+        try:
+            self._awaiter.answers = group.answers
+            return Abandoned() if group.cancelled else super().run(task, code)
+        finally:
+            group.answers.clear()  # an error's traceback may refer to the group
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self.scope.group = self.scope.resource = None
+            if self._has_joined:
+                self._has_joined = False
+                self._pool.leave()
+
+    def stack(self, thread_id: int) -> str:
+        oldest = None if (group := self.scope.group) is None else group.oldest()
+        if oldest is None:
+            return super().stack(thread_id)
+        frames = []
+        inner: Any = oldest[1].get_coro()
+        while (frame := getattr(inner, "cr_frame", None)) is not None:
+            frames.append((frame, frame.f_lineno))
+            inner = inner.cr_await
+        return "".join(traceback.StackSummary.extract(iter(frames)).format()).rstrip()
+
+    def remote_cpu_seconds(self) -> float:
+        return 0.0 if self.scope.worker_id else self._pool.cpu_seconds
+
+
+def _variables_of(code: UserCode) -> contextvars.Context:
+    given = code.settings
+    return contextvars.copy_context() if given is None else given.variables_for_thread()

@@ -1,0 +1,77 @@
+"""The event loop on which every loader of this process awaits async code.
+
+There is one, and it is never replaced, because clients, locks and semaphores bind themselves to the
+loop that first uses them, and users keep those across loaders and restarts. Its thread runs only
+while a loader has workers.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import logging
+import os
+import threading
+
+log = logging.getLogger("dataworkers")
+
+
+class SharedLoop:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # a finaliser may release the loop on any thread
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread: threading.Thread | None = None
+        self._users = 0
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the caller is on its thread, and so must not wait for it."""
+        return self._thread is threading.current_thread()
+
+    def acquire(self) -> asyncio.AbstractEventLoop:
+        """The loop, which runs until the matching `release`."""
+        with self._lock:
+            loop = self._loop = self._loop or asyncio.new_event_loop()
+            if self._thread is None:
+                name = "dataworkers-event-loop"
+                thread = threading.Thread(target=self._run, args=(loop,), name=name, daemon=True)
+                thread.start()
+                self._thread = thread
+            self._users += 1
+            return loop
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users and self._loop is not None:
+                self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        while True:
+            try:
+                loop.run_forever()
+            except (SystemExit, KeyboardInterrupt):  # asyncio lets these two out of any task
+                log.exception("a task on the loaders' event loop tried to end it")
+            with self._lock:
+                if not self._users:
+                    self._thread = None
+                    return
+
+    def close_if_idle(self) -> None:
+        with self._lock:
+            if self._loop is not None and self._thread is None:
+                self._loop.close()
+                self._loop = None
+
+    def reset_in_child(self) -> None:
+        """The parent's loop is kept from being closed, as the two share its selector."""
+        _inherited.append(self._loop)
+        SharedLoop.__init__(self)
+
+
+shared_loop = SharedLoop()
+_inherited: list[object] = []
+
+atexit.register(shared_loop.close_if_idle)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=shared_loop.reset_in_child)

@@ -1,0 +1,182 @@
+"""The file behind `Cached`, to which any thread or process appends. docs/state-format.md has it.
+
+Writers take turns by a lock on the file. Readers take none: a record never changes, and counts only
+once the file is long enough to hold it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import struct
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from dataworkers.environment import memory_file
+
+_HEADER = struct.Struct("<qQQII")  # the fields of `_Record`, and the CRC of those
+_ALIGNMENT = 16
+
+
+class _Record(NamedTuple):
+    item: int
+    size: int  # of its contents
+    writer: int
+    crc: int  # of its contents, or 0 in a file that ends with the process
+
+
+class Stored(NamedTuple):
+    parts: list[memoryview]
+    writer: int | None  # unless it is this object, or a worker's copy of it
+
+
+class CacheFile:
+    def __init__(self, path: Path | None, max_bytes: int) -> None:
+        """With no `path` it is in memory."""
+        self._max_bytes, self._is_lasting = max_bytes, path is not None
+        self._writer = secrets.randbits(64)
+        self._path = "" if path is None else str(path.absolute())
+        self._open()
+
+    def __getstate__(self) -> tuple[int, bool, int, str]:
+        return self._max_bytes, self._is_lasting, self._writer, self._path
+
+    def __setstate__(self, state: tuple[int, bool, int, str]) -> None:
+        self._max_bytes, self._is_lasting, self._writer, self._path = state
+        self._open()
+
+    def _open(self) -> None:
+        # Threads update these without a lock. At worst they read a header, or check a CRC, twice.
+        self._places: dict[int, tuple[int, int]] = {}  # each item's offset and size
+        self._checked: set[tuple[int, int]] = set()
+        self._end = 0
+        label = f"dataworkers-cache-{self._writer:x}"
+        if self._is_lasting:
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        elif os.path.exists(self._path) and label in os.path.realpath(self._path):
+            self._descriptor = os.open(self._path, os.O_RDWR)
+        else:  # it is new, or its maker has ended or is on another machine
+            self._descriptor, self._path = self._create(label)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def _create(self, label: str) -> tuple[int, str]:
+        with contextlib.suppress(OSError):
+            descriptor = memory_file.create(label)
+            return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+        descriptor, path = tempfile.mkstemp(prefix=label)
+        weakref.finalize(self, _remove, path, os.getpid())
+        return descriptor, path
+
+    @property
+    def name(self) -> str:
+        return self._path if self._is_lasting else "the cache"
+
+    def read(self, item: int) -> Stored | None:
+        """In memory of the caller's own."""
+        if item not in self._places:
+            self._catch_up()
+        if (place := self._places.get(item)) is None:
+            return None
+        offset, size = place
+        data = np.empty(_HEADER.size + size, np.uint8).data
+        record = _record_in(data) if self._read_into(data, offset) else None
+        contents, needs_check = (
+            data[_HEADER.size :],
+            self._is_lasting and place not in self._checked,
+        )
+        if (
+            record is None
+            or record[:2] != (item, size)
+            or (needs_check and crc32(contents) != record.crc)
+        ):
+            self._places.pop(item, None)  # it is fetched again, and a later record stands for it
+            return None
+        if needs_check:
+            self._checked.add(place)
+        return Stored(_split(contents), None if record.writer == self._writer else record.writer)
+
+    def _read_into(self, data: memoryview, offset: int) -> bool:
+        while data and (count := os.preadv(self._descriptor, [data], offset)):
+            data, offset = data[count:], offset + count
+        return not data
+
+    def _catch_up(self) -> int:
+        """Note the records that others have added, and say where the last whole one ends."""
+        end, file_size = self._end, os.fstat(self._descriptor).st_size
+        while end + _HEADER.size <= file_size:
+            record = _record_in(os.pread(self._descriptor, _HEADER.size, end))
+            if record is None or end + _HEADER.size + record.size > file_size:
+                break
+            self._places[record.item] = (end, record.size)
+            end += _HEADER.size + record.size
+        self._end = end
+        return end
+
+    def add(self, item: int, parts: Sequence[bytes | memoryview]) -> bool:
+        """False if it does not fit."""
+        contents = _joined(parts)
+        crc = crc32(contents) if self._is_lasting else 0
+        fields = _HEADER.pack(item, len(contents), self._writer, crc, 0)[:-4]
+        header = fields + crc32(fields).to_bytes(4, "little")
+        with self._locked() as file:
+            end = self._catch_up()
+            if item in self._places:
+                return True
+            if end + len(header) + len(contents) > self._max_bytes:
+                return False
+            file.truncate(end)  # a writer that was killed may have left half a record
+            file.seek(end)
+            file.writelines((header, contents))
+            file.flush()
+        return True
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[BinaryIO]:
+        """A lock belongs to an open file, which threads and forks share, so it is opened anew."""
+        import fcntl
+
+        is_in_memory = self._path.startswith("/proc/")
+        path = f"/proc/self/fd/{self._descriptor}" if is_in_memory else self._path
+        with open(path, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield file
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do, after a fork
+
+
+def _record_in(data: bytes | memoryview) -> _Record | None:
+    if len(data) < _HEADER.size:
+        return None
+    *fields, crc = _HEADER.unpack_from(data)
+    return _Record(*fields) if crc == crc32(data[: _HEADER.size - 4]) else None
+
+
+def _joined(parts: Sequence[bytes | memoryview]) -> bytes:
+    sizes = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
+    padded = ((part, bytes(-len(part) % _ALIGNMENT)) for part in (sizes, *parts))
+    return b"".join(piece for pair in padded for piece in pair)
+
+
+def _split(contents: memoryview) -> list[memoryview]:
+    (count,) = struct.unpack_from("<Q", contents)
+    start, parts = 8 * (count + 1), []
+    for size in struct.unpack_from(f"<{count}Q", contents, 8):
+        start += -start % _ALIGNMENT
+        parts.append(contents[start : start + size])
+        start += size
+    return parts
+
+
+def _remove(path: str, process_id: int) -> None:
+    if process_id == os.getpid():
+        with contextlib.suppress(OSError):
+            os.remove(path)

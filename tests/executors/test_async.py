@@ -1,0 +1,464 @@
+"""`async def` code gives what the same code gives without it, with many calls in flight."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import gc
+import itertools
+import weakref
+from collections import Counter
+
+import numpy as np
+import pytest
+from support import (
+    PATIENCE,
+    Items,
+    assert_same,
+    counting_fetcher,
+    in_thread,
+    optional,
+    rows,
+    run_script,
+    until,
+    wait_until_idle,
+    worker_threads,
+)
+
+import dataworkers as dw
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # of a coroutine never awaited
+
+
+class AsyncItems(Items):
+    async def __getitem__(self, index):
+        self.asked.append(index)
+        return await self.make(index)
+
+
+def out_of_order(function):
+    """The async form of a function, whose calls end in another order than they began."""
+    turns = itertools.count()
+
+    async def awaited(*arguments):
+        for _ in range(next(turns) * 7 % 5):
+            await asyncio.sleep(0)
+        return function(*arguments)
+
+    return awaited
+
+
+def yielding_async(generator):
+    async def awaited(*arguments):
+        for value in generator(*arguments):
+            yield value
+            await asyncio.sleep(0)
+
+    return awaited
+
+
+def drawn(number):
+    context = dw.context()
+    return number + dw.rng().random() + 1000 * (context.epoch + context.index)
+
+
+def tagged(sample):
+    return drawn(sample) + 1e6 * len(dw.context().source or "")
+
+
+def twice_or_never(sample):
+    for _ in range(int(sample) % 3):
+        yield tagged(sample)
+
+
+def records(file):
+    for number in range(7):
+        yield drawn(10 * file + number)
+
+
+def sources(is_async):
+    call = out_of_order if is_async else lambda function: function
+    indexed = AsyncItems if is_async else Items
+    shards = dw.Shards([0, 1, 2], yielding_async(records) if is_async else records)
+    return {
+        "indexed": indexed(21, call(drawn)),
+        "chunks": dw.Chunks(call(lambda index: drawn(np.arange(index % 4))), 9),
+        "shards": shards,
+        "listed shards": dw.Shards([0, 1, 2], call(lambda file: [file, 10 + file])),
+        "mix": dw.Mix({"a": indexed(9, call(drawn)), "bb": Items(8, drawn)}),
+        "mixed shards": dw.Mix({"a": indexed(9, call(drawn)), "bb": shards}),
+        "stream": lambda: iter(range(21)),
+    }
+
+
+def two_epochs(loader):
+    return [list(loader), list(loader)]
+
+
+@pytest.mark.parametrize("workers", [0, 1, 40])
+@pytest.mark.parametrize("kind", sources(False))
+def test_the_batches_are_those_of_ordinary_code(kind, workers):
+    def make(source, map, **options):
+        shuffle = 4 if kind in ("stream", "shards") else kind != "listed shards"
+        return dw.Loader(sources(source)[kind], 4, map=map, shuffle=shuffle, **options)
+
+    maps = [(None, None), (tagged, tagged), (tagged, out_of_order(tagged))]
+    if kind != "chunks":
+        maps.append((twice_or_never, yielding_async(twice_or_never)))
+    for ordinary, own in maps:
+        expected = two_epochs(make(False, ordinary, workers=0))
+        for is_async in (True, False) if ordinary is not own else (True,):
+            assert_same(two_epochs(make(is_async, own, workers=workers)), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("indexed", {"batch_size": 4, "shuffle": True}),
+        ("indexed", {"batch_size": 4, "splits": 2, "retries": 1}),
+        ("indexed", {"batch_size": 4, "shard": (1, 2), "last": "pad", "max_skips": 1}),
+        ("chunks", {"batch_size": 4, "splits": 2}),
+        ("chunks", {"batch_size": 3}),
+        ("mixed shards", {"batch_size": 8, "shuffle": 8}),
+    ],
+)
+def test_a_resume_is_exact(kind, options):
+    def make(workers):
+        return dw.Loader(sources(True)[kind], map=out_of_order(tagged), workers=workers, **options)
+
+    dw.testing.check_loader(make, workers=(0, 1, 16), epochs=1)
+
+
+class Meeting:
+    """Its calls return only once so many are in flight together."""
+
+    def __init__(self, count):
+        self.count, self.inside, self.most, self.threads = count, 0, 0, 0
+        self.met = asyncio.Event()
+
+    async def __call__(self, value):
+        self.inside += 1
+        self.most = max(self.most, self.inside)
+        if self.inside == self.count and not self.met.is_set():
+            self.threads = len(worker_threads())
+            self.met.set()
+        await self.met.wait()
+        await asyncio.sleep(0)
+        self.inside -= 1
+        return value
+
+
+@pytest.mark.parametrize("kind", ["indexed", "map", "stream", "chunks", "fetcher", "shards"])
+def test_workers_is_the_number_of_calls_in_flight_and_not_of_threads(kind):
+    meet, numbers = Meeting(100), counting_fetcher(1, 800)
+
+    async def chunk(index):
+        return np.array([await meet(index)])
+
+    async def fetch(worker_id, batch_size):
+        return await meet(numbers(worker_id, batch_size))
+
+    async def read(file):
+        for number in range(8):
+            yield await meet(8 * file + number)
+
+    source, options = {
+        "indexed": (AsyncItems(800, meet), {}),
+        "map": (range(800), {"map": meet}),
+        "stream": (iter(range(800)), {"map": meet}),
+        "chunks": (dw.Chunks(chunk, 800), {}),
+        "fetcher": (dw.Fetcher(fetch), {}),
+        "shards": (dw.Shards(range(100), read), {"splits": 100}),
+    }[kind]
+    loader = dw.Loader(source, 16, workers=100, timeout=PATIENCE, **options)
+    assert sorted(rows(loader)) == list(range(800))
+    assert meet.most == loader.stats().workers == 100
+    assert meet.threads <= 2 + max(8, dw.environment.machine.usable_cores())
+
+
+def test_an_error_comes_in_its_turn_and_names_its_item():
+    async def make(index):
+        if index in (9, 10):
+            raise TimeoutError(f"bad {index}")
+        return index
+
+    loader, found = dw.Loader(AsyncItems(20, make), 4), []
+    with pytest.raises(TimeoutError, match="bad 9") as caught:
+        found.extend(loader)
+    assert rows(found) == list(range(8))
+    assert "fetch of item 9" in caught.value.__notes__[0]
+    loader = dw.Loader(range(20), 4, map=make, max_skips=2)
+    assert rows(loader) == [n for n in range(20) if n not in (9, 10)]
+    assert [skip.index for skip in loader.stats().skipped] == [9, 10]
+
+
+@pytest.mark.parametrize("workers", [0, 4])
+@pytest.mark.parametrize("error", [asyncio.CancelledError, SystemExit, StopAsyncIteration])
+def test_what_could_pass_for_an_ending_is_an_error(error, workers):
+    async def make(index):
+        raise error
+
+    async def read(file):
+        yield await make(file)
+
+    with pytest.raises(dw.WorkerError, match="item 0"):
+        list(dw.Loader(AsyncItems(4, make), 2, workers=workers))
+    with pytest.raises((dw.WorkerError, RuntimeError)):
+        list(dw.Loader(dw.Shards([0], read), 2, workers=workers))
+
+
+@pytest.mark.parametrize("kind", ["indexed", "shards"])
+def test_retries_change_no_batch(kind):
+    def make(flaky):
+        tries = Counter()
+
+        async def fetch(index):
+            value = index + dw.rng().random()
+            tries[dw.context().index, index // 100] += 1
+            if flaky and index % 5 == 3 and tries[dw.context().index, index // 100] == 1:
+                raise ConnectionResetError
+            return value
+
+        async def read(file):
+            for number in range(6):
+                yield await fetch(number)
+
+        async def add(value):
+            return await fetch(100 + dw.context().index) + value
+
+        source = AsyncItems(10, fetch) if kind == "indexed" else dw.Shards([0], read)
+        return dw.Loader(source, 4, map=add, retries=1, splits=1 if kind == "shards" else None)
+
+    assert_same(list(make(True)), list(make(False)))
+
+
+def test_a_source_may_refill_one_buffer():
+    buffer = np.zeros(2)
+
+    def refill(index):
+        buffer[:] = index
+        return buffer
+
+    batches = list(dw.Loader(AsyncItems(40, out_of_order(refill)), 8))
+    assert np.concatenate(batches)[:, 0].tolist() == list(range(40))
+
+
+class Stuck:
+    """Calls from 4 on wait for ever, until it is freed."""
+
+    def __init__(self):
+        self.waiting, self.freed = set(), False
+
+    async def __call__(self, index):
+        if index >= 4 and not self.freed:
+            self.waiting.add(index)
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self.waiting.remove(index)
+        return index
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream", "shards"])
+def test_a_stop_cancels_the_calls_and_loses_nothing(kind):
+    stuck = Stuck()
+
+    async def read(file):
+        for index in range(40):
+            yield await stuck(index)
+
+    loader = {
+        "indexed": lambda: dw.Loader(AsyncItems(40, stuck), 4, workers=6),
+        "stream": lambda: dw.Loader(iter(range(40)), 4, map=stuck, workers=6),
+        "shards": lambda: dw.Loader(dw.Shards([0], read), 4, splits=1),
+    }[kind]()
+    first = loader.get()
+    until(lambda: 4 in stuck.waiting)
+    with pytest.raises(dw.FetchTimeout, match=r"(item|record) 4"):
+        loader.get(timeout=0.01)
+    assert loader.stop(PATIENCE)
+    assert not stuck.waiting
+    stuck.freed = True
+    assert rows([first, *loader]) == list(range(40))
+
+
+def test_a_timeout_shows_where_the_call_waits_and_a_new_epoch_cancels_it():
+    stuck = Stuck()
+    loader = dw.Loader(AsyncItems(8, stuck), 4, workers=2)
+    loader.get()
+    until(lambda: stuck.waiting == {4, 5})
+    with pytest.raises(dw.FetchTimeout, match=r"await asyncio.Event\(\).wait\(\)"):
+        loader.get(timeout=0.01)
+    stuck.freed = True
+    loader.set_epoch(1)
+    assert rows(loader) == list(range(8))
+
+
+def test_a_fetchers_call_is_never_cancelled(gate):
+    numbers = counting_fetcher(2, 20)
+
+    async def fetch(worker_id, batch_size):
+        chunk = numbers(worker_id, batch_size)
+        await asyncio.to_thread(gate.hold)
+        return chunk
+
+    loader = dw.Loader(dw.Fetcher(fetch), 2, workers=1)
+    loader.start()
+    gate.wait_for()
+    assert not loader.stop(0)
+    gate.open()
+    assert rows(loader) == list(range(20))
+
+
+def test_a_fetcher_that_has_nothing_yet_is_asked_again():
+    answers = iter([None, None, [1], None, [2]])
+
+    async def fetch(worker_id, batch_size):
+        return next(answers, [0])
+
+    loader = dw.Loader(dw.Fetcher(fetch), 2, workers=1, map=out_of_order(np.negative))
+    assert loader.get().tolist() == [-1, -2]
+    loader.stop()
+
+
+@pytest.mark.parametrize("workers", [0, 50])
+def test_all_calls_share_one_worker_context(workers):
+    events = []
+
+    @contextlib.asynccontextmanager
+    async def client(worker_id):
+        events.append(task := asyncio.current_task())
+        yield 7
+        events.append(asyncio.current_task() is task)
+
+    async def add(number):
+        return number + dw.context().resource
+
+    with dw.Loader(range(90), 4, map=add, worker_context=client, workers=workers) as loader:
+        assert rows(loader) == list(range(7, 97))
+    assert events[1:] == [True]
+
+
+def test_what_async_code_cannot_use_is_refused():
+    source = AsyncItems(4, out_of_order(int))
+    with pytest.raises(ValueError, match="event loop in this process"):
+        dw.Loader(source, backend="fork")
+    with pytest.raises(TypeError, match="asynccontextmanager"):
+        list(dw.Loader(source, worker_context=lambda _: contextlib.ExitStack()))
+    with pytest.raises(TypeError, match=r"dw\.Shards"):
+        dw.Loader(yielding_async(range))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_coroutine_from_an_ordinary_function_is_warned_of(caplog):
+    for coroutine in dw.Loader(range(2), map=lambda n: asyncio.sleep(0, n)):
+        coroutine.close()
+    assert caplog.text.count("`async def`") == 1
+
+
+def test_a_lock_outlives_a_restart_and_serves_two_loaders():
+    lock = asyncio.Lock()
+
+    async def locked(number):
+        async with lock:
+            return await asyncio.sleep(0, number)
+
+    for _ in range(2):
+        with dw.Loader(range(20), 4, map=functools.partial(locked)) as loader:
+            assert rows(loader) == list(range(20))
+        until(lambda: not worker_threads())
+
+
+def test_calls_have_the_consumers_variables_and_it_may_have_a_loop_of_its_own():
+    variable = contextvars.ContextVar("variable")
+
+    async def look(number):
+        seen = variable.get()
+        variable.set(-1)
+        return seen + await asyncio.to_thread(lambda: dw.context().index)
+
+    async def main(workers):
+        variable.set(100)
+        return rows(dw.Loader(range(6), 2, map=look, workers=workers))
+
+    assert asyncio.run(main(0)) == asyncio.run(main(2)) == list(range(100, 106))
+
+
+def test_slow_ordinary_code_does_not_run_on_the_loop(gate):
+    def decode(index):
+        if not index:
+            gate.hold()
+        return index
+
+    source = AsyncItems(16, out_of_order(int))
+    epoch = in_thread(rows, dw.Loader(source, 4, map=decode, workers=4))
+    gate.wait_for()
+    until(lambda: len(source.asked) == 16)
+    gate.open()
+    assert epoch.result() == list(range(16))
+
+
+def test_a_dropped_loader_ends_its_threads_and_calls(no_gc):
+    stuck = Stuck()
+    loader = dw.Loader(AsyncItems(40, stuck), 4)
+    loader.get()
+    del loader
+    until(lambda: not worker_threads() and not stuck.waiting)
+
+
+def test_idle_workers_keep_no_user_object_alive():
+    class Trainer:
+        def __init__(self):
+            self.loader = dw.Loader(range(1000), 2, map=self.fetch, workers=2)
+
+        async def fetch(self, number):
+            return number
+
+    trainer = Trainer()
+    trainer.loader.get()
+    wait_until_idle(trainer.loader)
+    reference = weakref.ref(trainer)
+    del trainer
+    until(lambda: gc.collect() >= 0 and reference() is None)
+
+
+def test_a_real_http_client():
+    aiohttp, web = optional("aiohttp"), optional("aiohttp.web")
+
+    async def square(request):
+        return web.Response(text=str(int(request.match_info["number"]) ** 2))
+
+    @contextlib.asynccontextmanager
+    async def client(worker_id):
+        app = web.Application()
+        app.router.add_get("/{number}", square)
+        await (runner := web.AppRunner(app)).setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{runner.addresses[0][1]}") as session:
+            yield session
+        await runner.cleanup()
+
+    async def download(number):
+        async with dw.context().resource.get(f"/{number}") as response:
+            return int(await response.text())
+
+    with dw.Loader(range(200), 16, map=download, worker_context=client) as loader:
+        assert rows(loader) == [number**2 for number in range(200)]
+
+
+def test_a_fork_has_its_own_loop_and_stuck_calls_do_not_hold_up_the_exit():
+    result = run_script(
+        """
+        import asyncio
+        async def fetch(number):
+            return await asyncio.sleep(0 if number < 8 else 1000, number)
+        loader = dw.Loader(range(100), 4, map=fetch)
+        loader.get()
+        if not (child := os.fork()):
+            os._exit(int(loader.get()[0]))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), loader.get()[0])
+        """,
+        "-W",
+        "ignore::DeprecationWarning",
+    )
+    assert (result.stdout, result.stderr) == ("4 4\n", "")

@@ -1,0 +1,115 @@
+"""`backend="auto"` moves to processes only where they give what threads would."""
+
+import os
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+from support import PATIENCE, Items, assert_same, rows, source_of
+
+import dataworkers as dw
+from dataworkers.environment.machine import HAS_GIL, usable_cores
+from dataworkers.tuning.monitor import Monitor
+
+
+@pytest.fixture
+def at_once(monkeypatch):
+    monkeypatch.setattr(Monitor, "processes_would_help", lambda *_: True)
+
+
+def interpreting(index):
+    return sum(number * number % 7 for number in range(30_000)) + index
+
+
+@pytest.mark.skipif(not HAS_GIL or usable_cores() < 2, reason="processes would not help")
+def test_python_code_is_moved():
+    deadline = time.monotonic() + PATIENCE
+    with dw.Loader(Items(10**9, interpreting), 4, backend="auto") as loader:
+        found = []
+        while loader.stats().backend == "thread" or loader.stats().workers != usable_cores():
+            assert time.monotonic() < deadline
+            found.append(loader.get())
+        found += loader.steps(12)
+        assert loader.stats().backend == "process"
+    assert np.diff(rows(found)).tolist() == [1] * (4 * len(found) - 1)
+
+
+def test_cheap_and_waiting_code_stays_on_threads():
+    for make in (int, lambda index: time.sleep(0.001) or index):
+        with dw.Loader(Items(10**9, make), 4, backend="auto") as loader:
+            while loader.stats().seconds < 0.4:
+                loader.get()
+            assert loader.stats().backend == "thread"
+
+
+@pytest.mark.parametrize("kind", ["indexed", "chunks", "stream", "shards"])
+def test_moving_changes_no_batch(at_once, kind, tmp_path):
+    def note(value):
+        (tmp_path / str(os.getpid())).touch()
+        time.sleep(0.001)  # quick batches are made in groups, which stay on threads
+        return value + dw.rng().random()
+
+    def make(**options):
+        source = dw.Shards([20, 40], range) if kind == "shards" else source_of(kind, 60)
+        return dw.Loader(source, 4, map=note, transform=np.negative, workers=1, **options)
+
+    plain, moved = make(), make(backend="auto")
+    for _ in range(2):
+        assert_same(list(moved), list(plain))
+    assert moved.stats().backend == "process"
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def stays(caplog, source, **options):
+    loader = dw.Loader(source, 2, backend="auto", workers=2, buffer_batches=1, **options)
+    with loader:
+        found = list(loader)
+    assert loader.stats().backend == "thread"
+    assert caplog.text.count("stays on threads") == 1
+    return found
+
+
+def test_code_that_cannot_be_pickled_stays(at_once, caplog):
+    lock = threading.Lock()
+    assert rows(stays(caplog, Items(40, lambda n: n + lock.locked()))) == list(range(40))
+    assert "lock" in caplog.text
+
+
+def test_a_module_that_differs_in_a_process_stays(at_once, caplog, monkeypatch):
+    monkeypatch.setattr(np, "offset", 5, raising=False)
+    found = stays(caplog, Items(40, lambda n: n + getattr(np, "offset", 0)))
+    assert rows(found) == list(range(5, 45))
+    assert "a process gave other values" in caplog.text
+
+
+def test_global_draws_stay(at_once, caplog):
+    stays(caplog, Items(40, lambda _: random.random()))
+    assert "global random generator" in caplog.text
+
+
+def test_an_item_that_fails_only_in_a_process_is_not_skipped(at_once, caplog):
+    parent = os.getpid()
+
+    def make(index):
+        if index == 7 or (index == 31 and os.getpid() != parent):
+            raise ValueError(index)
+        return index
+
+    found = stays(caplog, Items(40, make), max_skips=5)
+    assert rows(found) == [number for number in range(40) if number != 7]
+    assert "item 31 failed only in a process" in caplog.text
+
+
+def test_each_epoch_is_checked_again(at_once, monkeypatch):
+    source = Items(20, lambda n: n + getattr(np, "offset", 0))
+    with dw.Loader(source, 2, backend="auto", workers=1, buffer_batches=1) as loader:
+        assert (rows(loader), loader.stats().backend) == (list(range(20)), "process")
+        monkeypatch.setattr(np, "offset", 5, raising=False)
+        assert (rows(loader), loader.stats().backend) == (list(range(5, 25)), "thread")
+
+
+def test_a_fetcher_never_moves(at_once):
+    loader = dw.Loader(source_of("fetcher", 20), 2, backend="auto", workers=1)
+    assert (rows(loader), loader.stats().backend) == (list(range(20)), "thread")
