@@ -23,7 +23,7 @@ from dataworkers.images.decoding import open_picture
 from dataworkers.images.resizing import resized_box
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-STEPS = [(0.1, 1), (1, 1.25), (1.25, 2.7), (2.7, 5.4), (5.4, 10.8), (10.8, 20)]
+STEPS = [(0.1, 1), (1, 1.25), (1.25, 2.5), (2.5, 5), (5, 10), (10, 20)]
 
 
 def jpeg_of(image):

@@ -28,6 +28,7 @@ MAX_PIXELS = 178_956_970  # as in Pillow, so that the files which ImageFolder re
 # libjpeg goes on after these, with pixels that it makes up. Its other warnings lose no data.
 _LOST_DATA = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.I)
 _REDUCTIONS = (8, 4, 2)  # libjpeg-turbo offers other eighths, but they cost more than they save
+_LEAST_SIDE_TO_REPEAT_CHROMA = 256  # in a thumbnail, colours change too quickly for that
 
 
 class Picture(Protocol):
@@ -36,7 +37,8 @@ class Picture(Protocol):
     def pixels(self, most_reduction: float, exact: bool) -> tuple[Pixels, int]:
         """The pixels, and how many of the full image's lie along the side of each.
 
-        Unless they must be `exact`, a JPEG's chroma is repeated rather than interpolated.
+        Unless they must be `exact`, a JPEG's chroma may be repeated, which is faster than
+        interpolating it.
         """
 
 
@@ -92,9 +94,10 @@ class _JpegPicture:
     def _decode(self, reduction: int, exact: bool) -> Pixels | None:
         """None if simplejpeg objects to something that Pillow may accept."""
         height, width = (math.ceil(side / reduction) for side in self.size)
+        repeats_chroma = not exact and min(self.size) >= _LEAST_SIDE_TO_REPEAT_CHROMA
         try:
             pixels: Pixels = libraries().simplejpeg.decode_jpeg(
-                self._data, min_height=height, min_width=width, fastupsample=not exact
+                self._data, min_height=height, min_width=width, fastupsample=repeats_chroma
             )
         except ValueError as error:
             if _LOST_DATA.search(str(error)):

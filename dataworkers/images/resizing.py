@@ -1,7 +1,7 @@
 """Resizes a box of an image, closely following Pillow's antialiased bilinear filter.
 
 OpenCV is several times faster than Pillow, but it neither antialiases nor takes a box between
-pixels. A small filter before its `resize` does both. Pillow takes the cases that this cannot.
+pixels. A filter and some padding before its `resize` make up for that. Pillow takes the rest.
 
 OpenCV gives large calls to a thread pool of its own, which competes with the loader's workers and
 can hang after a fork. Turning it off would affect the whole process, so every call is kept small.
@@ -10,6 +10,7 @@ can hang after a fork. Turning it off would affect the whole process, so every c
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +24,17 @@ _MOST_RESIZED, _MOST_FILTERED = 96_000, 1_000_000
 # A step is the distance between the result's pixels, measured in the source's.
 _LONGEST_UNFILTERED_STEP = 1.25  # up to here, there is little aliasing to remove
 _LONGEST_FILTERED_STEP = 4  # from here on, the filter is so long that Pillow is as fast
-_SHORTEST_REDUCED_STEP = 1.35  # a reduced JPEG has aliasing of its own, which must be filtered
+_SHORTEST_REDUCED_STEP = 1.25  # a reduced JPEG has aliasing of its own, which must be filtered
+_HARMLESS_SHIFT = 0.04  # of a pixel
+_MOST_DROPPED = 32  # beyond this, resizing the padding costs as much as uneven taps
 
 
 def resized_box(picture: Picture, box: Box, size: Extent, *, cut_first: bool) -> Pixels:
     """A new array. With `cut_first`, the pixels around the box do not blend into its edges."""
     step = min(box.height / size.height, box.width / size.width)
-    pixels, reduction = picture.pixels(step / _SHORTEST_REDUCED_STEP, exact=box[2:] == size)
+    # Reduced pixels reach over the box's edges, which make up much of a tiny result.
+    shortest_step = _SHORTEST_REDUCED_STEP * (2 if min(size) < 32 else 1)
+    pixels, reduction = picture.pixels(step / shortest_step, exact=box[2:] == size)
     box = Box(*(length / reduction for length in box))
     inside, inner_box = _cut(pixels, box)
     is_aligned = inner_box == (0, 0, *inside.shape[:2])
@@ -66,31 +71,50 @@ def _with_pillow(pixels: Pixels, box: Box, size: Extent) -> Pixels:
 def _with_opencv(pixels: Pixels, box: Box, size: Extent) -> Pixels:
     cv2 = libraries().cv2
     y_step, x_step = box.height / size.height, box.width / size.width
-    if box.top or box.left or max(y_step, x_step) > _LONGEST_UNFILTERED_STEP:
-        y_taps, y_anchor = _filter(box.top, y_step)
-        x_taps, x_anchor = _filter(box.left, x_step)
-        pixels = cv2.sepFilter2D(
-            pixels, -1, x_taps, y_taps, anchor=(x_anchor, y_anchor), borderType=cv2.BORDER_REPLICATE
-        )
+    y, x = _alignment(box.top, y_step), _alignment(box.left, x_step)
+    if y.shift or x.shift or max(y_step, x_step) > _LONGEST_UNFILTERED_STEP:
+        taps = _filter(x.shift, x_step), _filter(y.shift, y_step)
+        pixels = cv2.sepFilter2D(pixels, -1, *taps, borderType=cv2.BORDER_REPLICATE)
+    if y.padding or x.padding:
+        pixels = cv2.copyMakeBorder(pixels, y.padding, 1, x.padding, 1, cv2.BORDER_REPLICATE)
     stretched = _stretched(pixels, 1 / y_step, 1 / x_step)
-    return np.ascontiguousarray(stretched[: size.height, : size.width])
+    return np.ascontiguousarray(stretched[y.dropped :, x.dropped :][: size.height, : size.width])
 
 
-def _filter(offset: float, step: float) -> tuple[NDArray[np.float32], int]:
-    """Taps whose mean is `offset` from their anchor, and which blur as much as is still lacking.
+class _Alignment(NamedTuple):
+    padding: int  # pixels to put before the source
+    dropped: int  # pixels of the result that then come before the box
+    shift: float  # what is left for the filter to correct
 
-    Pillow's filter is a triangle with a variance of `step**2 / 6`. That of OpenCV's
-    interpolation is 1/6.
+
+def _alignment(offset: float, step: float) -> _Alignment:
+    """OpenCV begins at a pixel's edge, so this finds one that is whole steps before the box.
+
+    The filter could shift by all of `offset`, but uneven taps are slower and less accurate.
+    """
+    for dropped in range(_MOST_DROPPED):
+        distance = dropped * step - offset
+        if distance > -0.5 and abs(distance - round(distance)) <= _HARMLESS_SHIFT:
+            return _Alignment(round(distance), dropped, 0)
+    if offset <= 0.5:
+        return _Alignment(0, 0, offset)
+    padding = round(step - offset)
+    return _Alignment(padding, 1, padding + offset - step)
+
+
+def _filter(shift: float, step: float) -> NDArray[np.float32]:
+    """Taps whose mean is `shift`, and which blur as much as OpenCV's interpolation does not.
+
+    That has a variance of 1/6, and Pillow's filter has `step**2 / 6`.
     """
     variance = (max(step, 1) ** 2 - 1) / 6
-    # Three taps hold only so much variance. Each pass of [1, 2, 1] adds a half.
-    passes = max(0, math.ceil(2 * variance - 1))
-    mean = offset - round(offset)
-    moment = variance - passes / 2 + mean**2
-    taps = np.array([(moment - mean) / 2, 1 - moment, (moment + mean) / 2], np.float32)
+    # Three taps hold only so much variance. Each pass of three equal ones adds 2/3.
+    passes = 0 if variance <= 0.6 else max(1, math.ceil(1.5 * (variance - 1)))
+    moment = variance - passes * 2 / 3 + shift**2
+    taps = np.array([(moment - shift) / 2, 1 - moment, (moment + shift) / 2], np.float32)
     for _ in range(passes):
-        taps = np.convolve(taps, np.array([0.25, 0.5, 0.25], np.float32))
-    return taps, len(taps) // 2 - round(offset)
+        taps = np.convolve(taps, np.full(3, 1 / 3, np.float32))
+    return taps
 
 
 def _stretched(pixels: Pixels, y_factor: float, x_factor: float) -> Pixels:

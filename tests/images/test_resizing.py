@@ -25,7 +25,7 @@ def jpeg(photograph, encode):
     return encode(photograph.crop((0, 0, 635, 427)), quality=90)  # no reduction divides its sides
 
 
-@pytest.mark.parametrize("step", [0.1, 0.6, 1, 1.24, 1.5, 2, 2.6, 2.72, 3.9, 5.45, 8, 10.9, 40])
+@pytest.mark.parametrize("step", [0.1, 0.6, 1, 1.24, 1.5, 2, 2.45, 2.52, 3.9, 5.05, 8, 10.1, 40])
 def test_a_box_is_within_32_db_of_pillow(jpeg, step):
     image, rng = Image.open(io.BytesIO(jpeg)), np.random.default_rng(0)
     for stretch in (1, 1, 1.3):
