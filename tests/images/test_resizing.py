@@ -38,6 +38,23 @@ def test_a_box_is_within_32_db_of_pillow(jpeg, step):
             assert psnr(resized_box(open_picture(source), box, size, cut_first=True), theirs) > 32
 
 
+@pytest.mark.parametrize("step", [1.03, 1.25, 1.5, 1.777, 2, 3.5])
+def test_a_box_between_pixels_lands_where_it_should(step):
+    y, x, _ = np.ogrid[:160, :160, :3]
+    waves = np.repeat(127 + 60 * np.sin(y / 3) + 60 * np.sin(x / 3), 3, 2).astype(np.uint8)
+    for top, left in np.random.default_rng(0).uniform(5, 6, (20, 2)):
+        box, corners = Box(top, left, 40 * step, 40 * step), (left + 40 * step, top + 40 * step)
+        ours = resized_box(open_picture(waves), box, Extent(40, 40), cut_first=False)
+        theirs = Image.fromarray(waves).resize((40, 40), Image.BILINEAR, (left, top, *corners))
+        assert psnr(ours, theirs) > 43  # a tenth of a pixel on both axes would give 42
+
+
+def test_a_thumbnail_is_enlarged_with_pillows_colours(photograph, encode):
+    data = encode(photograph.resize((12, 8)), quality=90)
+    ours = resized_box(open_picture(data), Box(0, 0, 8, 12), Extent(64, 64), cut_first=True)
+    assert psnr(ours, Image.open(io.BytesIO(data)).resize((64, 64), Image.BILINEAR)) > 48
+
+
 @pytest.mark.parametrize(
     "size", [Extent(400, 600), Extent(700, 900), Extent(330, 500), Extent(1, 900)]
 )
