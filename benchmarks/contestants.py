@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from workloads import Gather, SlowStorage, Workload, collate
+from workloads import Gather, Large, SlowStorage, Workload, collate
 
 Epochs = Callable[[], Iterable[Any]]
 Ways = dict[str, Callable[[], Epochs]]
@@ -34,6 +35,10 @@ def grains(workload: Workload) -> list[bool]:
     return [True, False] if isinstance(workload, SlowStorage) else [True]
 
 
+def process_counts(workload: Workload) -> list[int]:
+    return [min(count, workload.most_processes) for count in workload.workers]
+
+
 def label(workers: int, batched: bool, processes: bool) -> str:
     kind = "processes" if processes else "threads"
     return f"{workers} {kind}, a task per {'batch' if batched else 'sample'}"
@@ -51,6 +56,49 @@ def dataworkers(workload: Workload, counts: Iterable[Any] = ()) -> Ways:
     ways = {f"workers={count}": functools.partial(make, workers=count) for count in counts}
     name = ", ".join(f"{key}={value!r}" for key, value in workload.own_options.items())
     return ways or {name or "defaults": functools.partial(make, **workload.own_options)}
+
+
+def by_hand(workload: Workload) -> Ways:
+    """What `backend="auto"` chooses between."""
+    import dataworkers as dw
+
+    def make(backend: Any) -> Epochs:
+        return dw.Loader(workload, workload.batch_size, shuffle=True, backend=backend).__iter__
+
+    backends = ("thread", "process", "fork") if "auto" in workload.own_options.values() else ()
+    return {f"backend={backend!r}": functools.partial(make, backend) for backend in backends}
+
+
+def bare_threads(workload: Any) -> Ways:
+    """Each refills one buffer and hands nothing over, so this is the most that copying allows."""
+
+    def fill(out: Any, batches: list[Any]) -> None:
+        for indices in batches:
+            if isinstance(workload, Gather):
+                workload.data.take(indices, 0, out[: len(indices)], "clip")
+            else:
+                for row, index in enumerate(indices):
+                    out[row] = workload[index][0]
+
+    def make() -> Epochs:
+        plan = Plan(workload)
+        outs = [workload.batch(next(iter(plan)))[0] for _ in range(2)]
+
+        def epoch() -> Iterable[Any]:
+            batches = list(plan)
+            threads = [
+                threading.Thread(target=fill, args=(out, batches[number::2]))
+                for number, out in enumerate(outs)
+            ]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+            return [(None, np.asarray(indices)) for indices in batches]
+
+        return epoch
+
+    return {"warm buffers": make} if type(workload) in (Gather, Large) else {}
 
 
 def plain_loop(workload: Workload) -> Ways:
@@ -93,7 +141,7 @@ def torch(workload: Workload) -> Ways:
         f"{workers} workers, {'a task per batch' if batched else 'as usual'}": functools.partial(
             make, workers, batched
         )
-        for workers, batched in itertools.product(workload.workers, (False, True))
+        for workers, batched in itertools.product(process_counts(workload), (False, True))
     }
 
 
@@ -105,7 +153,8 @@ def drop_in(workload: Workload) -> Ways:
         options: Any = {"num_workers": workers, "persistent_workers": workers > 0}
         return DataLoader(workload, workload.batch_size, workload.shuffle, **options).__iter__
 
-    return {f"{workers} workers": functools.partial(make, workers) for workers in workload.workers}
+    counts = () if workload.wave else process_counts(workload)
+    return {f"{workers} workers": functools.partial(make, workers) for workers in counts}
 
 
 def torchdata(workload: Workload) -> Ways:
@@ -182,5 +231,7 @@ LIBRARIES: dict[str, Callable[[Workload], Ways]] = {
     "torchdata": torchdata,
     "Grain": grain,
     "SPDL": spdl,
+    "chosen by hand": by_hand,
     "plain loop": plain_loop,
+    "two bare threads": bare_threads,
 }

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+from catalogue import WORKLOADS
 from contestants import Ways
-from workloads import WORKLOADS, Workload
+from workloads import Workload
 
 _CONTEXT = multiprocessing.get_context("forkserver")
+SETTLING_SECONDS = 2.0
 
 
 class Run(NamedTuple):
@@ -48,47 +50,83 @@ def _report(sender: Any, function: Callable[..., Any], arguments: tuple[Any, ...
     sender.send(function(*arguments))
 
 
-def run_apart(name: str, ways: Callable[[Workload], Ways], way: str, warm_up: float = 0) -> Run:
-    return call_apart(_run, name, ways, way, warm_up)
+def run_apart(
+    name: str, ways: Callable[[Workload], Ways], way: str, warm_up: float = 0, step: float = 0
+) -> Run:
+    """After each batch it sleeps for `step` seconds, as a loop that waits for a GPU does."""
+    return call_apart(_run, name, ways, way, warm_up, step)
 
 
-def _run(name: str, ways: Any, way: str, warm_up: float) -> Run:
+def _run(name: str, ways: Any, way: str, warm_up: float, step: float) -> Run:
     # One full collection of the preloaded libraries takes a third of a run, whoever sets it off.
     gc.freeze()
     workload = WORKLOADS[name]()
-    return _measure(workload, ways(workload)[way], warm_up)
-
-
-def _measure(workload: Workload, make: Any, warm_up: float) -> Run:
-    """One epoch to warm up, and then whole epochs for at least a second."""
+    workload.begin_run()
+    make = ways(workload)[way]
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _status(os.getpid(), "VmRSS")
     made = time.perf_counter()
     epoch = make()
-    first = _consume(workload, epoch(), check_data=True) - made
+    if workload.wave:
+        stretch = _Stretches(workload, epoch(), step)
+        first = stretch.read_until(made + SETTLING_SECONDS) - made
+        consume, least = stretch.read_wave, 3
+    else:
+        first = _consume(workload, epoch(), 0, workload.has_numbered_rows) - made
+        consume, least = lambda: _consume(workload, epoch(), step), 1
     while time.perf_counter() - made < warm_up:
-        _consume(workload, epoch())
+        consume()
     began, cpu, rows = time.perf_counter(), _cpu_seconds(), 0
-    while (seconds := time.perf_counter() - began) < 1:
-        _consume(workload, epoch())
-        rows += workload.rows
+    while (seconds := time.perf_counter() - began) < least:
+        consume()
+        rows += workload.wave or workload.rows
     # Of a worker, only what it does not share with this process.
     workers = sum(_mapped_bytes(pid, "Private_Dirty") for pid in children())
     memory = _status(os.getpid(), "VmHWM") - before + workers
     return Run(rows / seconds, (_cpu_seconds() - cpu) / rows, memory, first)
 
 
-def _consume(workload: Workload, batches: Iterable[Any], check_data: bool = False) -> float:
+class _Stretches:
+    """Reads parts of one long epoch, and checks that its rows come in order."""
+
+    def __init__(self, workload: Workload, batches: Iterable[Any], step: float) -> None:
+        self._workload, self._batches, self._step, self._rows = workload, iter(batches), step, 0
+
+    def _read(self) -> None:
+        data, labels = next(self._batches)
+        assert labels[0] == data[0, 0] == self._rows, "rows are missing or out of order"
+        self._rows += len(labels)
+        if self._step:
+            time.sleep(self._step)
+
+    def read_until(self, deadline: float) -> float:
+        """Says when the first batch came."""
+        self._read()
+        first = time.perf_counter()
+        while time.perf_counter() < deadline:
+            self._read()
+        return first
+
+    def read_wave(self) -> None:
+        for _ in range(self._workload.wave // self._workload.batch_size):
+            self._read()
+
+
+def _consume(
+    workload: Workload, batches: Iterable[Any], step: float, check_data: bool = False
+) -> float:
     """Check that the epoch holds every row once, and say when its first batch came."""
     labels, first = [], 0.0
     for data, own in batches:
         first = first or time.perf_counter()
         labels.append(own if type(own) is np.ndarray else np.array(own.numpy()))
-        if check_data and len(labels) % 16 == 1:
+        if step:
+            time.sleep(step)
+        if check_data and data is not None and len(labels) % 16 == 1:
             assert np.array_equal(data[-1], workload[int(own[-1])][0]), "data and labels differ"
     found = np.concatenate(labels)
     found = np.sort(found) if workload.shuffle else found
-    assert np.array_equal(found, np.arange(workload.rows)), "rows are missing or out of order"
+    assert np.array_equal(found, workload.sorted_labels()), "rows are missing or out of order"
     return first
 
 

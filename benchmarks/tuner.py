@@ -11,12 +11,12 @@ import argparse
 import functools
 import statistics
 
+from catalogue import WORKLOADS
 from contestants import dataworkers
-from measure import preload, run_apart
-from workloads import WORKLOADS
+from measure import SETTLING_SECONDS, preload, run_apart
 
-COUNTS = (1, 2, 3, 4, 8, 16, 32)
-SETTLING_SECONDS = 2.0
+COUNTS = dict.fromkeys(("tiny", "arrays", "large", "jpeg"), (1, 2, 3, 4, 8, 16))
+COUNTS["far-storage"] = (128, 256)  # fewer would take minutes
 
 
 def rate(name: str, workers: int | str) -> float:
@@ -32,9 +32,8 @@ def main() -> None:
     preload(["dataworkers", "PIL.Image"])
     print('| workload | best fixed count | its rows/s | "auto" against it (range) |')
     print("|---|---|---|---|")
-    for name in arguments.workloads or [n for n, kind in WORKLOADS.items() if not kind.processes]:
-        counts = COUNTS[-2:] if name == "storage" else COUNTS  # fewer would take minutes
-        finalists = sorted(counts, key=functools.partial(rate, name))[-2:]
+    for name in arguments.workloads or COUNTS:
+        finalists = sorted(COUNTS[name], key=functools.partial(rate, name))[-2:]
         rounds = [
             {workers: rate(name, workers) for workers in ("auto", *finalists)}
             for _ in range(arguments.rounds)

@@ -18,6 +18,16 @@ class Workload:
     workers: Sequence[int] = (0, 1, 2)  # the counts that each peer is tried with
     own_options: Any = {}  # for dw.Loader; none means its defaults  # noqa: RUF012
     processes = False  # whether every library has to use worker processes
+    most_processes = 32
+    step_seconds = 0.0  # of a training step, if the wait for data is measured too
+    has_numbered_rows = True  # and the same data in each epoch, so that it can be checked
+    wave = 0  # if set, one long epoch is timed from its third second, over a multiple of these rows
+
+    def begin_run(self) -> None:
+        """In the run's own process."""
+
+    def sorted_labels(self) -> Any:
+        return np.arange(self.rows)
 
     def __len__(self) -> int:
         return self.rows
@@ -82,7 +92,7 @@ class LargeInProcesses(Large):
 
 
 class Jpeg(Workload):
-    title = "JPEG decoding"
+    title = "the same Pillow code for all"
     rows = 1024
     workers = (2, 4)
 
@@ -107,8 +117,9 @@ class Jpeg(Workload):
 
 
 class SlowStorage(Workload):
-    title = "slow storage"
+    title = "a 5 ms store with stragglers"
     rows = 8192
+    step_seconds = 0.008
     shuffle = False
     workers = (32,)
     own_options: Any = {"workers": 32}  # noqa: RUF012
@@ -124,11 +135,27 @@ class SlowStorage(Workload):
         return float(32 / self.delays.mean())
 
 
+class FarStorage(SlowStorage):
+    title = "a 30 ms store"
+    rows = 2**19
+    seconds = 0.03
+    workers = (256,)
+    own_options: Any = {}  # noqa: RUF012
+    wave = 256 * 32  # threads that each make a batch finish together
+
+    def __init__(self) -> None:
+        self.delays = np.full(self.rows, self.seconds)
+
+    def limit(self, bare_rate: float, cores: int) -> float:
+        return 256 / self.seconds
+
+
 class PurePython(Workload):
-    title = "pure Python, 2 processes"
+    title = 'pure Python, backend="auto"'
     rows = 4096
+    step_seconds = 0.016
     workers = (2,)
-    own_options: Any = {"backend": "process", "workers": 2}  # noqa: RUF012
+    own_options: Any = {"backend": "auto"}  # noqa: RUF012
     processes = True
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
@@ -139,14 +166,3 @@ class PurePython(Workload):
 
     def limit(self, bare_rate: float, cores: int) -> float:
         return bare_rate * cores
-
-
-WORKLOADS: dict[str, type[Workload]] = {
-    "tiny": Tiny,
-    "arrays": Gather,
-    "large": Large,
-    "jpeg": Jpeg,
-    "storage": SlowStorage,
-    "python": PurePython,
-    "large-processes": LargeInProcesses,
-}

@@ -82,7 +82,7 @@ class Loader(Generic[B]):
         buffer_bytes: The most bytes fetched and not delivered.
         timeout: The longest wait for one batch, in seconds. None sets no limit.
         max_skips: How many failed items an epoch may step over.
-        retries: How often a fetch, `read` or `map` is tried again after an `OSError` that may pass.
+        retries: How often a fetch, `read` or `map` is tried again after an error that may pass.
         prefetch_next_epoch: Start on the next epoch before this one has been delivered.
         device: A torch device or its name, or a JAX device or sharding, to deliver on.
         name: For errors, threads, logs and the coordinator.

@@ -14,7 +14,9 @@ def is_async(code: Any) -> bool:
     if hasattr(kind, "__dataworkers_wrapped__"):  # one of ours, which gives what that gives
         return is_async(code.__dataworkers_wrapped__)
     if hasattr(kind, "__len__") and hasattr(kind, "__getitem__"):
-        code = code.__getitem__
+        # An ordinary `__getitems__` takes its place, and does its own awaiting.
+        together = getattr(code, "__getitems__", None) if hasattr(kind, "__getitems__") else None
+        code = together if together and not is_async(together) else code.__getitem__
     return _is_written_as(code, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 
 

@@ -58,7 +58,9 @@ def add_note(error: BaseException, note: str) -> bool:
 
 def _summary(error: BaseException) -> str:
     try:
-        return repr(error)
+        text = repr(error)
+        # That of aiohttp lists the request's headers, with any token.
+        return f"{type(error).__name__}({error})" if "headers=" in text else text
     except Exception:
         return type(error).__name__
 

@@ -1,4 +1,4 @@
-"""Tries a call again after an `OSError` that may pass."""
+"""Tries a call again after an error that may pass."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dataworkers.core.scope import Scope
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 10.0
-_LOOK_INTERVAL = 0.02  # for a stop, during a pause
+LOOK_INTERVAL = 0.02  # for a stop, during a wait
 _LASTING = (
     FileNotFoundError,
     IsADirectoryError,
@@ -22,6 +22,11 @@ _LASTING = (
     PermissionError,
     gzip.BadGzipFile,
 )
+# Those of the async HTTP clients, which are not OSErrors, by package and name.
+_OF_CLIENTS = {
+    "aiohttp": {"ClientConnectionError", "ClientPayloadError", "ClientResponseError"},
+    "httpx": {"NetworkError", "TimeoutException", "RemoteProtocolError", "HTTPStatusError"},
+}
 _GAVE_UP = "dataworkers: every one of the retries failed too"
 
 
@@ -30,7 +35,7 @@ def retrying(scope: Scope, retries: int, call: Callable[[], T]) -> T:
     while True:
         try:
             return call()
-        except OSError as error:
+        except Exception as error:
             failures += 1
             if not pause_for_retry(scope, error, failures, retries):
                 raise
@@ -42,9 +47,9 @@ def pause_for_retry(scope: Scope, error: BaseException, failures: int, retries: 
         return False
     until = time.monotonic() + pause
     while (left := until - time.monotonic()) > 0:
-        if scope.abandoned:
+        if scope.abandoned and not scope.has_only_copy:
             raise Abandoned
-        time.sleep(min(left, _LOOK_INTERVAL))
+        time.sleep(min(left, LOOK_INTERVAL))
     return True
 
 
@@ -59,10 +64,15 @@ def pause_before_retry(error: BaseException, failures: int, retries: int) -> flo
 
 
 def _may_pass(error: BaseException) -> bool:
-    if not isinstance(error, OSError) or isinstance(error, _LASTING):
+    is_of_client = any(
+        kind.__name__ in _OF_CLIENTS.get(kind.__module__.partition(".")[0], ())
+        for kind in type(error).__mro__
+    )
+    if not (is_of_client or isinstance(error, OSError)) or isinstance(error, _LASTING):
         return False
-    # The errors of urllib and requests are OSErrors, whatever the status.
-    status = getattr(error, "code", getattr(getattr(error, "response", None), "status_code", None))
+    # Clients raise one class whatever the status, and each keeps that in a place of its own.
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    status = status or getattr(getattr(error, "response", None), "status_code", None)
     is_refusal = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
     has_given_up = _GAVE_UP in getattr(error, "__notes__", ())
-    return not (is_refusal or has_given_up or error.errno == errno.ENAMETOOLONG)
+    return not (is_refusal or has_given_up or getattr(error, "errno", None) == errno.ENAMETOOLONG)

@@ -36,6 +36,9 @@ class Stage(enum.Enum):
         return "__getitems__" if self is Stage.GETITEMS else self.name.lower()
 
 
+_FETCH = Stage.FETCH
+
+
 @dataclass(frozen=True, slots=True)
 class Context:
     """Where user code is running. `index` is None in a `Fetcher` and in code that gets a batch.
@@ -105,20 +108,21 @@ class Scope:
     """
 
     __slots__ = (
-        "_drawing_for", "_generator", "_rank", "_seed", "abandoned", "awaiter", "earlier_calls",
-        "epoch", "fatal", "first_index", "indices", "noun", "offset", "open_shards", "places",
-        "reading", "resource", "row", "samples_to_show", "seeder", "source", "stage", "worker_id",
+        "_drawing_for", "_earlier_calls", "_generator", "_is_fetching", "_rank", "_seed",
+        "abandoned", "awaiter", "epoch", "fatal", "first_index", "has_only_copy", "indices",
+        "noun", "offset", "open_shards", "places", "reading", "resource", "row", "samples_to_show",
+        "seeder", "source", "stage", "worker_id",
     )  # fmt: skip
 
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
         self.worker_id = worker_id
         self.resource: Any = None
         self.abandoned = False  # set by another thread: the result is no longer wanted
+        self.has_only_copy = False  # of the rows in hand, so it must not give them up
         self.fatal: dict[int | None, str] = {}  # items that killed the worker before, and how
         self.seeder: Seeder | None = None
         self.awaiter: Awaiter | None = None
-        self.indices: Indices = ()
-        self.earlier_calls = self.row = 0  # their sum rises with each item, for the tuner
+        self._earlier_calls, self._is_fetching = 0, False
         self.samples_to_show = 16  # to the loader's ReuseWatch
         self.reading: Reading | None = None
         # Held weakly, as an idle worker must keep no user object alive.
@@ -149,8 +153,10 @@ class Scope:
         self.indices = indices
         self.noun = noun
         self.offset = offset
-        self.earlier_calls += self.row + 1
-        self.row = 0
+        if self._is_fetching:
+            self._earlier_calls += self.row + 1
+        self._is_fetching = stage is _FETCH
+        self.row: int = 0
         self._drawing_for: tuple[Stage, int] | None = None
 
     def for_row(self, row: int) -> Scope:
@@ -163,6 +169,11 @@ class Scope:
     def restart_draws(self) -> None:
         """The call in hand is being made again, and must draw the same numbers."""
         self._drawing_for = None
+
+    @property
+    def calls(self) -> int:
+        """The items that it has begun to fetch. Another thread may be told a few too many."""
+        return self._earlier_calls + (self.row + 1 if self._is_fetching else 0)
 
     @property
     def has_drawn(self) -> bool:

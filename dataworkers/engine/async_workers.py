@@ -1,75 +1,65 @@
-"""Workers that take turns on a few threads, as their tasks mostly wait for async calls."""
+"""Workers that share a few threads, as their tasks mostly wait for async calls."""
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
-import weakref
-from queue import Empty, SimpleQueue
+from collections import deque
+from queue import SimpleQueue
 
 from dataworkers.core.protocols import PreparingExecutor, Role
-from dataworkers.core.results import Abandoned, Failure, Outcome
+from dataworkers.core.results import Abandoned, Outcome
 from dataworkers.core.scope import current
 from dataworkers.engine.lifetime import join_by, live_threads
 from dataworkers.engine.scheduler import Scheduler
-from dataworkers.engine.workers import Worker
+from dataworkers.engine.workers import BackgroundWorker
+from dataworkers.work.tasks import drain
 from dataworkers.work.user_code import UserCode
 
 
-class SharedThread:
-    """Gives each of its workers a step whenever that is woken, and ends when they all have."""
+class SharedThreads:
+    """Whichever is free gives a woken worker its step, so one that blocks holds up no other."""
 
-    def __init__(self, name: str) -> None:
-        self.workers: list[AsyncWorker | None] = []  # all are added before it starts
+    def __init__(self, name: str, threads: int, workers: int) -> None:
+        self.workers: list[AsyncWorker] = []  # all are added before the threads start
         self.woken: SimpleQueue[int] = SimpleQueue()
-        self.thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self.threads = [
+            threading.Thread(target=self._run, name=f"{name}-{number}", daemon=True)
+            for number in range(min(threads, workers))
+        ]
+        # So many workers end before the first thread does. Then each takes a thread with it.
+        self._surplus = deque(range(workers - len(self.threads)))
 
     def _run(self) -> None:
-        live_threads.add(self.thread)
+        live_threads.add(thread := threading.current_thread())
         try:
-            self._serve_workers()
+            while not (self.workers[self.woken.get()].take_turn() and self._is_spare()):
+                pass
         except Abandoned:  # the interpreter is exiting, and has waited long enough
             pass
         finally:
-            live_threads.discard(self.thread)
+            live_threads.discard(thread)
 
-    def _serve_workers(self) -> None:
-        left = len(self.workers)
-        due = dict.fromkeys(range(left), 0.0)  # when each needs a step though nobody wakes it
-        while left:
-            number = self._next_turn(due)
-            if (worker := self.workers[number]) is None:
-                continue
-            if not worker.step():
-                self.workers[number], left = None, left - 1
-            elif worker.state.delay is not None:
-                due[number] = time.monotonic() + worker.state.delay
-
-    def _next_turn(self, due: dict[int, float]) -> int:
-        number = min(due, key=due.__getitem__, default=None)
-        seconds = None if number is None else due[number] - time.monotonic()
-        if seconds is None or seconds > 0:
-            with contextlib.suppress(Empty):
-                number = self.woken.get(True, seconds)
-        assert number is not None
-        due.pop(number, None)
-        return number
+    def _is_spare(self) -> bool:
+        return next(drain(self._surplus), None) is None
 
 
 class _Turn:
-    """Wakes one worker of a shared thread. Like a worker's own queue, it takes no lock."""
+    """Wakes one worker. Like a thread's own queue, it takes no lock."""
 
     def __init__(self, woken: SimpleQueue[int], number: int) -> None:
         self._woken, self._number = woken, number
+        self.has_timer = False
 
     def put(self, item: None = None) -> None:
         self._woken.put(self._number)
 
+    def end_timer(self) -> None:
+        self.has_timer = False
+        self.put()
 
-class AsyncWorker(Worker):
-    """Between steps it holds the scheduler and the code weakly, as a `ThreadWorker` does."""
 
+class AsyncWorker(BackgroundWorker):
     executor: PreparingExecutor
 
     def __init__(
@@ -79,52 +69,48 @@ class AsyncWorker(Worker):
         executor: PreparingExecutor,
         scheduler: Scheduler,
         code: UserCode,
-        shared: SharedThread,
+        shared: SharedThreads,
     ) -> None:
-        super().__init__(name, role, executor)
+        super().__init__(name, role, executor, scheduler, code)
         self.state.wakeup = self._turn = _Turn(shared.woken, len(shared.workers))
         shared.workers.append(self)
-        self._thread = shared.thread
-        self._scheduler, self._code = weakref.ref(scheduler), weakref.ref(code)
-        self._entered = self._ended = False
+        self._threads = shared.threads
+        self._stepping = threading.Lock()  # nobody waits for it
+        self._is_due = self._ended = False
+        self._turn.put()
 
-    def step(self) -> bool:
-        """Finish the task whose calls have ended, and begin the next. False if it has ended."""
-        if not self.executor.is_ready:
-            return True
+    def take_turn(self) -> bool:
+        """True if it ends in this turn. If another thread is in its step, that makes one more."""
+        self._is_due = True
+        while self._is_due and not self._ended and self._stepping.acquire(False):
+            try:
+                self._is_due = False
+                if not self._ended and self.executor.is_ready and self._step_ends_it():
+                    return True
+            finally:
+                self._stepping.release()
+        return False
+
+    def _step_ends_it(self) -> bool:
         current.scope, began = self.state.scope, time.thread_time()
+        self._thread_id = threading.get_ident()
         if not self._work():
             self.state.idle = False
             self._close_executor()
             self._ended = True
+        elif self.state.delay is not None and not self._turn.has_timer:
+            self._turn.has_timer = True
+            self.executor.call_later(self.state.delay, self._turn.end_timer)
         self.cpu_seconds += time.thread_time() - began
-        return not self._ended
+        return self._ended
 
-    def _work(self) -> bool:
-        scheduler, code, failure = self._scheduler(), self._code(), None
-        if scheduler is None or code is None:
-            return False
-        try:
-            if not self._entered and not self.state.dismissed:
-                self._entered = True
-                if (failure := self.executor.enter(code)) is None:
-                    scheduler.worker_started(self.state)
-            if failure is None and self._begin_next_task(scheduler, code):
-                return True
-        except BaseException as error:
-            failure = Failure.caught(error, f"{self.name} itself")
-        if failure is None and not self.state.dismissed:
-            return True
-        scheduler.remove_worker(self.state, failure)
-        return False
-
-    def _begin_next_task(self, scheduler: Scheduler, code: UserCode) -> bool:
+    def _run_tasks(self, scheduler: Scheduler, code: UserCode) -> None:
+        """Finish the task whose calls have ended, and begin the next."""
         outcome: Outcome = Abandoned()
         if (prepared := self.state.assignment) is not None:
             outcome = self.executor.run(prepared.task, code)
         if (assignment := scheduler.exchange(self.state, outcome)) is not None:
             self.executor.prepare(assignment.task, code, self._turn.put)
-        return assignment is not None
 
     def dismiss(self) -> None:
         super().dismiss()
@@ -132,13 +118,8 @@ class AsyncWorker(Worker):
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive() and not self._ended
+        return not self._ended and any(thread.is_alive() for thread in self._threads)
 
     def join(self, deadline: float) -> None:
-        join_by(self._thread, deadline)
-
-    def report(self) -> str:
-        if self.state.idle:
-            return f"{self.name} is idle"
-        stack = self.executor.stack(self._thread.ident or 0)
-        return f"{self.name} is in {self.state.scope.describe()}:\n{stack}"
+        for thread in self._threads:
+            join_by(thread, deadline)

@@ -197,6 +197,9 @@ class EpochBuffer:
             self._skip(entry)
 
     def _skip(self, skip: Skip) -> None:
+        if isinstance(skip.failure.error, StateError):  # of all the data, and not of one item
+            self._ending = skip.failure
+            return
         if self._earlier_skips + len(self._skips) >= self._max_skips:
             self._ending = skip.failure._replace(remark=self._describe_skips())
             return

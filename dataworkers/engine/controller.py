@@ -18,11 +18,11 @@ from dataworkers.core.state_format import Json
 from dataworkers.engine import lifetime, state
 from dataworkers.engine.buffer import End
 from dataworkers.engine.epochs import Epochs
-from dataworkers.engine.interrupts import release_leaked
 from dataworkers.engine.pool import WorkerPool
 from dataworkers.engine.records import EpochRun, Wakeup, sleep
 from dataworkers.engine.scheduler import Scheduler, Wait
 from dataworkers.engine.timeline import Timeline
+from dataworkers.environment.interrupts import release_leaked
 from dataworkers.environment.settings import Settings
 from dataworkers.errors import BatchError, FetchTimeout, Stopped
 from dataworkers.executors.backends import Executors

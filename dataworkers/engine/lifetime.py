@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from dataworkers.core.results import Abandoned
-from dataworkers.engine.interrupts import ctrl_c_deferred
+from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.stats import Stats
 
 _EXIT_SECONDS, _MOST_SECONDS_FOR_NATIVE_CODE = 1.0, 5.0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import itertools
 import math
 import time
 from collections import deque
@@ -11,20 +10,19 @@ from collections.abc import Container
 
 from dataworkers.core.protocols import FINISH, Executor, Role
 from dataworkers.core.scope import Scope
-from dataworkers.engine.async_workers import AsyncWorker, SharedThread
+from dataworkers.engine.async_workers import AsyncWorker, SharedThreads
 from dataworkers.engine.buffer import EpochBuffer
-from dataworkers.engine.interrupts import ctrl_c_deferred
 from dataworkers.engine.records import WorkerState
 from dataworkers.engine.scheduler import Scheduler
 from dataworkers.engine.workers import InlineWorker, ThreadWorker, Worker, wake_next
-from dataworkers.environment.machine import usable_cores
+from dataworkers.environment.interrupts import ctrl_c_deferred
+from dataworkers.environment.machine import threads_beside_event_loop
 from dataworkers.executors.backends import Executors
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.sources.source import ReadBy, Source
 from dataworkers.stats import Counters
 
 _MANY_WORKERS = 64
-_FEWEST_SHARED_THREADS = 8  # even on few cores, as code that is not async may block one
 _MOST_REPORTS = 8  # listing a stack takes longer the more threads there are
 
 
@@ -74,18 +72,17 @@ class WorkerPool:
 
     def _start_async_workers(self, count: int) -> None:
         name, code = f"dataworkers-{self._source.options.name}", self._source.code
-        most = max(usable_cores(), _FEWEST_SHARED_THREADS)
-        threads = [SharedThread(f"{name}-{number}") for number in range(min(count, most))]
+        shared = SharedThreads(name, threads_beside_event_loop(), count)
         with ctrl_c_deferred():
-            for worker_id, shared in zip(range(count), itertools.cycle(threads)):
+            for worker_id in range(count):
                 executor, role = self._executors.make_awaiting(worker_id), Role(worker_id)
                 worker = AsyncWorker(
                     f"{name}-{worker_id}", role, executor, self._scheduler, code, shared
                 )
                 self._workers.append(worker)
                 self._scheduler.add_worker(worker.state, is_reading_thread=False)
-            for shared in threads:
-                contextvars.Context().run(shared.thread.start)
+            for thread in shared.threads:
+                contextvars.Context().run(thread.start)
 
     def _new_thread(self, name: str, role: Role, executor: Executor) -> ThreadWorker:
         return ThreadWorker(name, role, executor, self._scheduler, self._source.code)
@@ -161,8 +158,7 @@ class WorkerPool:
         return counters
 
     def _calls(self) -> int:
-        scopes = [worker.state.scope for worker in self._workers]
-        return self._earlier_calls + sum(scope.earlier_calls + scope.row for scope in scopes)
+        return self._earlier_calls + sum(worker.state.scope.calls for worker in self._workers)
 
     def _cpu_seconds(self) -> float:
         return self._earlier_cpu_seconds + sum(

@@ -14,9 +14,9 @@ from dataworkers.core.protocols import FINISH, READ, Assignment
 from dataworkers.core.results import Batch, Failure, Fetched, Outcome, Skip
 from dataworkers.core.scope import current
 from dataworkers.engine.buffer import End, EpochBuffer
-from dataworkers.engine.interrupts import ctrl_c_deferred, release_leaked
 from dataworkers.engine.records import EpochRun, Wakeup, WorkerState
 from dataworkers.engine.timeline import Timeline
+from dataworkers.environment.interrupts import ctrl_c_deferred, release_leaked
 from dataworkers.environment.machine import HAS_GIL
 from dataworkers.stats import Counters, Skipped
 

@@ -12,10 +12,10 @@ from collections import deque
 from dataworkers.core.protocols import READ, Executor, Role
 from dataworkers.core.results import Abandoned, Failure
 from dataworkers.core.scope import current
-from dataworkers.engine.interrupts import ctrl_c_deferred
 from dataworkers.engine.lifetime import join_by, live_threads, seconds_until
 from dataworkers.engine.records import Wakeup, WorkerState, sleep
 from dataworkers.engine.scheduler import Scheduler
+from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.errors import WorkerError
 from dataworkers.work.tasks import drain
 from dataworkers.work.user_code import UserCode
@@ -56,7 +56,7 @@ class Worker(abc.ABC):
             log.exception("%s: leaving its worker_context failed", self.name)
 
 
-class ThreadWorker(Worker):
+class BackgroundWorker(Worker):
     """While it sleeps it holds the scheduler and the code weakly, and so holds no user object.
 
     A loader can then be collected even if its own functions refer to it, as methods often do.
@@ -67,14 +67,51 @@ class ThreadWorker(Worker):
     ) -> None:
         super().__init__(name, role, executor)
         self._scheduler, self._code = weakref.ref(scheduler), weakref.ref(code)
-        self.state.wakeup = self._wakeup = Wakeup()
         self._entered = False
+        self._thread_id = 0
+
+    def _work(self) -> bool:
+        """Do what there is to do for now. False if this worker is to end."""
+        scheduler, code, failure = self._scheduler(), self._code(), None
+        if scheduler is None or code is None:
+            return False
+        try:
+            if not self._entered:
+                self._entered = True
+                failure = self.executor.enter(code) if self.state.role.works else None
+                if failure is None:
+                    scheduler.worker_started(self.state)
+            if failure is None:
+                self._run_tasks(scheduler, code)
+        except BaseException as error:
+            failure = Failure.caught(error, f"{self.name} itself")
+        if failure is None and (self.state.assignment or not self.state.dismissed):
+            return True
+        scheduler.remove_worker(self.state, failure)
+        return False
+
+    @abc.abstractmethod
+    def _run_tasks(self, scheduler: Scheduler, code: UserCode) -> None: ...
+
+    def report(self) -> str:
+        if self.state.idle or not self.alive:
+            return f"{self.name} is idle"
+        stack = self.executor.stack(self._thread_id)
+        return f"{self.name} is in {self.state.scope.describe()}:\n{stack}"
+
+
+class ThreadWorker(BackgroundWorker):
+    def __init__(
+        self, name: str, role: Role, executor: Executor, scheduler: Scheduler, code: UserCode
+    ) -> None:
+        super().__init__(name, role, executor, scheduler, code)
+        self.state.wakeup = self._wakeup = Wakeup()
         self.to_wake: deque[WorkerState] = deque()  # those dismissed with it that still sleep
         # A daemon, so that a worker that is stuck in user code cannot hold up the exit.
         self.thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def _run(self) -> None:
-        current.scope = self.state.scope
+        current.scope, self._thread_id = self.state.scope, threading.get_ident()
         live_threads.add(self.thread)
         try:
             self._work_until_dismissed()
@@ -100,26 +137,6 @@ class ThreadWorker(Worker):
             self.state.to_close.popleft()
             self.state.wakeup.put(None)  # it was given no task meanwhile
 
-    def _work(self) -> bool:
-        """Run tasks until there is none. False if this worker is to end."""
-        scheduler, code, failure = self._scheduler(), self._code(), None
-        if scheduler is None or code is None:
-            return False
-        try:
-            if not self._entered:
-                self._entered = True
-                failure = self.executor.enter(code) if self.state.role.works else None
-                if failure is None:
-                    scheduler.worker_started(self.state)
-            if failure is None:
-                self._run_tasks(scheduler, code)
-        except BaseException as error:
-            failure = Failure.caught(error, f"{self.name} itself")
-        if failure is None and not self.state.dismissed:
-            return True
-        scheduler.remove_worker(self.state, failure)
-        return False
-
     def _run_tasks(self, scheduler: Scheduler, code: UserCode) -> None:
         state, exchange, run = self.state, scheduler.exchange, self.executor.run
         assignment = exchange(state, _NO_OUTCOME)
@@ -136,12 +153,6 @@ class ThreadWorker(Worker):
 
     def join(self, deadline: float) -> None:
         join_by(self.thread, deadline)
-
-    def report(self) -> str:
-        if self.state.idle or not self.alive:
-            return f"{self.name} is idle"
-        stack = self.executor.stack(self.thread.ident or 0)
-        return f"{self.name} is in {self.state.scope.describe()}:\n{stack}"
 
 
 def wake_next(sleeping: deque[WorkerState]) -> None:

@@ -24,6 +24,11 @@ def usable_cores() -> int:
     return max(1, math.ceil(min(own, share)))
 
 
+def threads_beside_event_loop() -> int:
+    """For code that is not async. Even few cores get several, as that code may block."""
+    return max(usable_cores(), 8)
+
+
 def _affinity(process_id: int) -> int | None:
     try:
         return len(os.sched_getaffinity(process_id))

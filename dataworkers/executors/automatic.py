@@ -1,18 +1,21 @@
 """`backend="auto"`: workers that begin on their threads, and may go on in processes.
 
 A process has only a copy of the user's objects, and fresh modules. So what a thread would give
-stays the reference: one task of each epoch is run both ways before any process is trusted, and a
-task that fails in a process is run again on the thread.
+stays the reference. In each epoch, a task and the variables of the user's modules are compared
+before any process is trusted; later tasks are now and then; and one that fails in a process is run
+again on the thread.
 """
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
 from typing import Any, cast
 
 from dataworkers.assembly.checksums import checksum
+from dataworkers.assembly.likeness import are_alike
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import (
     Abandoned,
@@ -25,6 +28,8 @@ from dataworkers.core.results import (
     Piece,
     Skip,
 )
+from dataworkers.core.scope import Scope
+from dataworkers.environment.modules import own_modules, variables_of
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.executors.payload import PayloadStore
 from dataworkers.executors.process import ProcessLink
@@ -32,6 +37,8 @@ from dataworkers.executors.remote import OnDemand, RemoteExecutor
 from dataworkers.hazards.alerts import Alerts
 from dataworkers.sources.source import Source
 from dataworkers.work.user_code import FinishBatch, UserCode
+
+_TASKS_BETWEEN_CHECKS = 100
 
 
 class Move:
@@ -59,6 +66,7 @@ class AutoExecutor(RemoteExecutor):
         super().__init__(worker_id, source, store, OnDemand(ProcessLink, store, replaceable=False))
         self._setup = self._setup._replace(threads=1)  # there will be a process for each core
         self._move = move
+        self._tasks = 0
 
     def enter(self, code: UserCode) -> Failure | None:
         return LocalExecutor.enter(self, code)
@@ -71,7 +79,11 @@ class AutoExecutor(RemoteExecutor):
                     RemoteExecutor.close(self)
             return LocalExecutor.run(self, task, code)
         if move.trusted is move.copy:
-            return code.moved(self._run_in_process(task, code))
+            self._tasks += 1
+            run = (
+                self._run_in_process if self._tasks % _TASKS_BETWEEN_CHECKS else self._run_both_ways
+            )
+            return code.moved(run(task, code))
         if not move.checking.acquire(False):
             self._call(None, code)  # its process starts while another worker makes the check
             return LocalExecutor.run(self, task, code)
@@ -101,14 +113,30 @@ class AutoExecutor(RemoteExecutor):
             return here
         if (failure := _failure_in(there)) is not None:
             move.rule_out(f"{failure.where} failed only in a process: {failure.error!r}")
-        elif checksum(list(_values_in(here))) != checksum(list(_values_in(there))):
+        elif not are_alike(list(_values_in(here)), list(_values_in(there))):
+            doubt = ", and may have for earlier batches too" if move.trusted is copy else ""
             move.rule_out(
-                f"a process gave other values for {task.describe()[1]}. Look for a global random "
-                'generator, or a module\'s variable that you set; or pass backend="process"'
+                f"a process gave other values for {task.describe()[1]}{doubt}. Look for a global "
+                'random generator, or a setting that your script makes; or pass backend="process"'
             )
-        else:
+        elif move.trusted is not copy and self._modules_agree(code):
             move.trusted = copy
         return here
+
+    def _modules_agree(self, code: UserCode) -> bool:
+        """A variable may matter only to items that no check happens to see."""
+        there = self._call(_ReadModules(), code)
+        if not isinstance(there, _Modules):
+            return False
+        here = _checksums(there.names)
+        for name in sorted(here.keys() | there.checksums.keys()):
+            if here.get(name) != there.checksums.get(name):
+                self._move.rule_out(
+                    f"{name} has changed since it was imported, which a process would not see. If "
+                    'no batch depends on it, pass backend="process"'
+                )
+                return False
+        return True
 
     def _run_on_thread(self, task: Task, code: UserCode) -> Outcome:
         outcome = self._attempt(task, code)
@@ -124,6 +152,26 @@ class AutoExecutor(RemoteExecutor):
             RemoteExecutor.close(self)
         finally:
             LocalExecutor.close(self)
+
+
+@dataclass(slots=True)
+class _Modules(OwnResult):
+    names: list[str]
+    checksums: dict[str, int]  # of their variables
+
+
+class _ReadModules(Task):
+    def run(self, code: UserCode, scope: Scope) -> _Modules:
+        names = own_modules()
+        return _Modules(names, _checksums(names))
+
+
+def _checksums(modules: Container[str]) -> dict[str, int]:
+    checksums = {}
+    for name, value in variables_of(modules):
+        with contextlib.suppress(Exception):  # it contains itself, or another thread is changing it
+            checksums[name] = checksum(value)
+    return checksums
 
 
 def _values_in(outcome: object) -> Iterator[Any]:

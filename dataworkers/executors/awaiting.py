@@ -9,14 +9,19 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextvars
+import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from dataworkers.assembly.copies import snapshot
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Abandoned, Failure, Outcome
+from dataworkers.core.retries import LOOK_INTERVAL
 from dataworkers.core.scope import Awaiter, Scope, Stage, awaited_scope
-from dataworkers.executors.call_group import Answers, CallGroup, is_pending, reportable, settled
+from dataworkers.environment.interrupts import ctrl_c_deferred
+from dataworkers.environment.settings import Settings, set_variables
+from dataworkers.executors.call_group import CallGroup, is_pending, reportable, settled
 from dataworkers.executors.call_pool import CallPool
 from dataworkers.executors.event_loop import shared_loop
 from dataworkers.executors.local import LocalExecutor
@@ -24,7 +29,7 @@ from dataworkers.work.user_code import UserCode
 
 T = TypeVar("T")
 
-_LOOK_INTERVAL = 0.02  # for a stop, while a thread waits for a call
+_thread = threading.local()
 
 
 class AwaitingScope(Scope):
@@ -53,24 +58,30 @@ class AwaitingScope(Scope):
 
 class LoopAwaiter(Awaiter):
     def __init__(self, pool: CallPool, repeatable: bool) -> None:
-        self.answers: Answers = {}
+        self.group: CallGroup | None = None  # of the task that is running
         self._pool = pool
         self._repeatable = repeatable
 
     def call(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
-        answer = self.answers.pop((scope.row, scope.stage is Stage.MAP), None)
-        if answer is None:
+        group, is_map = self.group, scope.stage is Stage.MAP
+        # Each answer serves once, so a retry or a filler makes a new call.
+        made = (
+            None
+            if group is None
+            else (group.mapped if is_map else group.fetched).pop(scope.row, None)
+        )
+        if made is None:
             given = function(*arguments)
-            return self.wait_for(settled(given), scope) if is_pending(given) else given
-        scope.source, scope.first_index = answer.scope.source, answer.scope.first_index
-        if answer.error is not None:
-            raise answer.error
-        return answer.value
+            return self.wait_for(_copied(given), scope) if is_pending(given) else given
+        scope.source, scope.first_index = made.scope.source, made.scope.first_index
+        if made.error is not None and (is_map or made.scope.stage is scope.stage):
+            raise made.error
+        return made.mapped if is_map else made.item
 
     def wait_for(self, awaitable: Awaitable[T], scope: Scope | None) -> T:
-        future = asyncio.run_coroutine_threadsafe(_caught(awaitable, scope), self._pool.loop)
+        future = asyncio.run_coroutine_threadsafe(self._caught(awaitable, scope), self._pool.loop)
         try:
-            while not concurrent.futures.wait([future], _LOOK_INTERVAL).done:
+            while not concurrent.futures.wait([future], LOOK_INTERVAL).done:
                 if scope is not None and scope.abandoned and self._repeatable:
                     raise Abandoned
         finally:
@@ -80,6 +91,15 @@ class LoopAwaiter(Awaiter):
             raise error
         return value  # type: ignore[no-any-return]
 
+    async def _caught(self, awaitable: Awaitable[Any], scope: Scope | None) -> tuple[Any, Any]:
+        """Its value and its error, as a future would change the class of some errors."""
+        set_variables(self._pool.own_variables)
+        awaited_scope.set(scope)
+        try:
+            return await awaitable, None
+        except BaseException as error:
+            return None, error if scope is None else reportable(error, scope)
+
     def close_with(self, awaitable: Awaitable[None]) -> None:
         if shared_loop.is_current:
             self._closing = asyncio.ensure_future(awaitable)
@@ -87,13 +107,8 @@ class LoopAwaiter(Awaiter):
             self.wait_for(awaitable, None)
 
 
-async def _caught(awaitable: Awaitable[Any], scope: Scope | None) -> tuple[Any, Any]:
-    """Its value and its error, as a future would change the class of some errors."""
-    awaited_scope.set(scope)
-    try:
-        return await awaitable, None
-    except BaseException as error:
-        return None, error if scope is None else reportable(error, scope)
+async def _copied(pending: Any) -> Any:
+    return snapshot(await settled(pending))
 
 
 class AwaitingExecutor(LocalExecutor):
@@ -104,15 +119,15 @@ class AwaitingExecutor(LocalExecutor):
         super().__init__(scope)
         scope.awaiter = self._awaiter = LoopAwaiter(pool, repeatable)
         self._pool = pool
-        self._has_joined = False
+        self._entered: concurrent.futures.Future[Any] | None = None
 
     def enter(self, code: UserCode) -> Failure | None:
         self.scope.stage = Stage.WORKER_CONTEXT
         try:
-            if self._has_joined:  # Ctrl-C struck the last try
-                self._pool.leave()
-            self._has_joined = True
-            self.scope.resource = self._pool.join(code.worker_context, _variables_of(code))
+            with ctrl_c_deferred():
+                if self._entered is None:  # or else Ctrl-C struck the wait for it
+                    self._entered = self._pool.join(code.worker_context, self._variables(code))
+            self.scope.resource = self._entered.result()
         except BaseException as error:
             return Failure.caught(error, self.scope.describe())
         return None
@@ -123,7 +138,7 @@ class AwaitingExecutor(LocalExecutor):
         if (calls := task.calls(code, scope)) is None:
             on_ready()
             return
-        group = CallGroup(calls, code, self._pool, _variables_of(code), on_ready)
+        group = CallGroup(calls, code, self._pool, self._variables(code), on_ready)
         group.begin(scope)
         scope.group = group
         if scope.abandoned:
@@ -133,23 +148,27 @@ class AwaitingExecutor(LocalExecutor):
     def is_ready(self) -> bool:
         return self.scope.group is None or self.scope.group.done
 
+    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
+        loop = self._pool.loop
+        loop.call_soon_threadsafe(loop.call_later, seconds, function)
+
     def run(self, task: Task, code: UserCode) -> Outcome:
         group, self.scope.group = self.scope.group, None
         if group is None:
             return super().run(task, code)
         try:
-            self._awaiter.answers = group.answers
+            self._awaiter.group = group
             return Abandoned() if group.cancelled else super().run(task, code)
         finally:
-            group.answers.clear()  # an error's traceback may refer to the group
+            self._awaiter.group = None
 
     def close(self) -> None:
         try:
             super().close()
         finally:
             self.scope.group = self.scope.resource = None
-            if self._has_joined:
-                self._has_joined = False
+            if self._entered is not None:
+                self._entered = None
                 self._pool.leave()
 
     def stack(self, thread_id: int) -> str:
@@ -166,7 +185,14 @@ class AwaitingExecutor(LocalExecutor):
     def remote_cpu_seconds(self) -> float:
         return 0.0 if self.scope.worker_id else self._pool.cpu_seconds
 
+    def _variables(self, code: UserCode) -> contextvars.Context:
+        given = code.settings
+        variables = contextvars.copy_context() if given is None else given.variables_for_thread()
+        variables.run(set_variables, self._pool.own_variables)
+        return variables
 
-def _variables_of(code: UserCode) -> contextvars.Context:
-    given = code.settings
-    return contextvars.copy_context() if given is None else given.variables_for_thread()
+    def _follow(self, given: Settings | None) -> None:
+        """Settings belong to a thread, and this worker has no thread of its own."""
+        if given is not None and given.values is not getattr(_thread, "adopted", None):
+            self._adopt(given)
+            _thread.adopted = given.values

@@ -14,6 +14,7 @@ from dataworkers.core.protocols import Executor, PreparingExecutor
 from dataworkers.core.scope import Scope
 from dataworkers.environment.settings import Settings
 from dataworkers.executors.local import LocalExecutor, SeededExecutor
+from dataworkers.hazards.reach import find_generator
 from dataworkers.options import Backend, Options
 from dataworkers.sources.source import Source
 from dataworkers.work.user_code import UserCode
@@ -75,6 +76,11 @@ class Executors:
         self._move.has_begun, self._sent_for = True, position
 
     def _copy_for_move(self, move: Move, store: PayloadStore, code: UserCode) -> None:
+        if (path := find_generator(self._source.parallel_code())) is not None:
+            move.rule_out(
+                f"{path} is a random generator, whose copies would all draw alike; use dw.rng()"
+            )
+            return
         try:
             store.put(*store.pack(code))
         except pickle.PicklingError as error:

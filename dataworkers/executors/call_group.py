@@ -5,16 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+import math
+import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType
-from typing import Any, NamedTuple
+from typing import Any
 
 from dataworkers.assembly.copies import copy_for_map, snapshot
 from dataworkers.core.protocols import Calls
 from dataworkers.core.results import Abandoned
-from dataworkers.core.retries import pause_before_retry, retrying
+from dataworkers.core.retries import LOOK_INTERVAL, pause_before_retry, retrying
 from dataworkers.core.scope import Scope, Stage, awaited_scope, current
 from dataworkers.errors import WorkerError
 from dataworkers.executors.call_pool import CallPool
@@ -23,24 +26,25 @@ from dataworkers.work.user_code import UserCode
 _FETCH, _MAP = Stage.FETCH, Stage.MAP
 
 
-class Answer(NamedTuple):
-    scope: Scope  # the call's own
-    value: Any
-    error: BaseException | None = None
+@dataclass(slots=True, eq=False)
+class ItemCall:
+    """One row's way through the source and `map`."""
 
-
-Answers = dict[tuple[int, bool], Answer]  # by row, and whether it is of `map`
+    scope: Scope
+    item: Any = None  # what the source gave, which at first may be yet to be awaited
+    mapped: Any = None
+    error: BaseException | None = None  # in the stage at which `scope` stands
 
 
 def is_pending(value: Any) -> bool:
     return type(value) in (CoroutineType, AsyncGeneratorType) or inspect.isawaitable(value)
 
 
-async def settled(pending: Any) -> Any:
-    """A copy of what it gives, taken before any other call can refill the same buffer."""
-    if isinstance(pending, AsyncIterator):
-        return [snapshot(sample) async for sample in pending]
-    return snapshot(await pending)
+async def settled(given: Any) -> Any:
+    """What it gives. The caller copies that before any other call can refill the same buffer."""
+    if isinstance(given, AsyncIterator):
+        return [snapshot(sample) async for sample in given]
+    return await given if is_pending(given) else given
 
 
 def reportable(error: BaseException, scope: Scope) -> BaseException:
@@ -63,17 +67,18 @@ class CallGroup:
         variables: contextvars.Context,
         on_done: Callable[[], None],
     ) -> None:
-        self.answers: Answers = {}
-        self.done = self.cancelled = False
+        self.fetched: dict[int, ItemCall] = {}  # by row
+        self.mapped: dict[int, ItemCall] = {}
+        self.done = self.cancelled = self._is_abandoned = False
         self._calls = calls
         self._code = code
         self._pool = pool
         self._variables = variables
         self._on_done = on_done
         self._maps = code.awaits_map and not calls.only_waits
-        # A call's scope, and what the source gave for it, which may be yet to be awaited.
-        self._unstarted: deque[tuple[Scope, Any]] = deque()
-        self._running: dict[asyncio.Task[None], tuple[Scope, Any]] = {}
+        self._first_failed = math.inf
+        self._unstarted: deque[ItemCall] = deque()
+        self._running: dict[ItemCall, asyncio.Task[None]] = {}
 
     # On the worker's thread
 
@@ -96,34 +101,33 @@ class CallGroup:
             if scope.abandoned and self._calls.repeatable:
                 raise Abandoned
             scope.row = row
-            own = current.scope = scope.for_row(row)
+            call = self.fetched[row] = ItemCall(scope.for_row(row))
+            current.scope = call.scope
             try:
-                given = retrying(scope, retries, partial(self._fetch, own))
-                if not is_pending(given):
-                    given = snapshot(given)
-                    if not self._maps:
-                        self.answers[row, False] = Answer(own, given)
-                        continue
+                given = retrying(scope, retries, partial(self._fetch, call))
+                call.item = given if (pending := is_pending(given)) else snapshot(given)
             except Abandoned:
                 raise
             except BaseException as error:
-                self.answers[row, False] = Answer(own, None, error)
+                call.error = error
             else:
-                self._unstarted.append((own, given))
+                if pending or self._maps:
+                    self._unstarted.append(call)
 
-    def _fetch(self, own: Scope) -> Any:
-        own.restart_draws()
-        return self._calls.fetch(own.row)
+    def _fetch(self, call: ItemCall) -> Any:
+        call.scope.restart_draws()
+        return self._calls.fetch(call.scope.row)
 
     # On any thread
 
     def abandon(self) -> None:
+        self._is_abandoned = True
         if self._calls.repeatable and not self.done:
             self._pool.loop.call_soon_threadsafe(self._cancel)
 
     def oldest(self) -> tuple[Scope, asyncio.Task[None]] | None:
         """The call that has been running for longest."""
-        return next(((own, task) for task, (own, _) in self._running.copy().items()), None)
+        return next(((call.scope, task) for call, task in self._running.copy().items()), None)
 
     # On the loop
 
@@ -138,67 +142,88 @@ class CallGroup:
     def start_next(self) -> bool:
         if not self._unstarted:
             return False
-        call = self._unstarted.popleft()
-        task = self._pool.loop.create_task(self._call(*call), context=self._variables.copy())
-        self._running[task] = call
-        task.add_done_callback(self._end_call)
+        call, variables = self._unstarted.popleft(), self._variables.copy()
+        self._running[call] = self._pool.loop.create_task(self._make(call), context=variables)
         return True
 
-    async def _call(self, own: Scope, value: Any) -> None:
+    async def _make(self, call: ItemCall) -> None:
+        own = call.scope
         awaited_scope.set(own)
         try:
-            if is_pending(value):
-                value = await self._settled_with_retries(own, value, self._fetch)
-            self.answers[own.row, False] = Answer(own, value)
-            if self._maps and (value is not None or self._calls.maps_none):
-                own.stage = _MAP
-                call_map = partial(self._map, value)
-                mapped = await self._settled_with_retries(own, call_map(own), call_map)
-                self.answers[own.row, True] = Answer(own, mapped)
+            if is_pending(call.item):
+                call.item = snapshot(await self._awaitable(call, call.item, CallGroup._fetch))
+            if self._maps and (call.item is not None or self._calls.maps_none):
+                own.stage, self.mapped[own.row] = _MAP, call
+                call.mapped = snapshot(await self._awaitable(call, self._map(call), CallGroup._map))
         except BaseException as error:
-            self.answers[own.row, own.stage is _MAP] = Answer(own, None, reportable(error, own))
-
-    def _map(self, item: Any, own: Scope) -> Any:
-        assert self._code.map is not None
-        own.restart_draws()
-        return self._code.map(copy_for_map(item))
-
-    async def _settled_with_retries(
-        self, own: Scope, pending: Any, call_again: Callable[[Scope], Any]
-    ) -> Any:
-        failures = 0
-        while True:
-            try:
-                given = call_again(own) if failures else pending
-                return await settled(given) if is_pending(given) else snapshot(given)
-            except OSError as error:
-                failures += 1
-                pause = pause_before_retry(error, failures, self._code.retries)
-                if pause is None or self.cancelled:
-                    raise
-            await asyncio.sleep(pause)
-
-    def _end_call(self, task: asyncio.Task[None]) -> None:
-        _close(self._running.pop(task)[1])
+            call.error = reportable(error, own)
+            if not self._code.max_skips:
+                self._end_calls_after(call)
+        del self._running[call]
         if not self._calls.only_waits:
             self._pool.free()
         if not self._running and not self._unstarted:
             self._finish()
+
+    def _map(self, call: ItemCall) -> Any:
+        assert self._code.map is not None
+        call.scope.restart_draws()
+        return self._code.map(copy_for_map(call.item))
+
+    def _awaitable(self, call: ItemCall, given: Any, again: _Step) -> Awaitable[Any]:
+        """Unwrapped if possible: with many in flight, collecting garbage is the main cost."""
+        if self._code.retries:
+            return self._with_retries(call, given, again)
+        return given if type(given) is CoroutineType else settled(given)
+
+    async def _with_retries(self, call: ItemCall, given: Any, again: _Step) -> Any:
+        failures = 0
+        while True:
+            try:
+                return await settled(again(self, call) if failures else given)
+            except Exception as error:
+                failures += 1
+                pause = pause_before_retry(error, failures, self._code.retries)
+                if pause is None or self.cancelled:
+                    raise
+            until = time.monotonic() + pause
+            while (left := until - time.monotonic()) > 0:
+                if self._is_abandoned and call.scope.stage is _FETCH:  # it has nothing to lose
+                    self.cancelled = True
+                    raise Abandoned
+                await asyncio.sleep(min(left, LOOK_INTERVAL))
+
+    def _end_calls_after(self, failed: ItemCall) -> None:
+        """They can make no batch now, and one that is stuck would hold back the error."""
+        if self._first_failed <= failed.scope.row:
+            return
+        self._first_failed = failed.scope.row
+        while self._unstarted:
+            call = self._unstarted.pop()
+            _close(call.item)
+            call.error, self.mapped[call.scope.row] = WorkerError("an earlier item failed"), call
+        for call, task in self._running.items():
+            if call.scope.row > failed.scope.row:
+                self._pool.loop.call_soon(task.cancel)
 
     def _cancel(self) -> None:
         if self.done:
             return
         self.cancelled = True
         while self._unstarted:
-            _close(self._unstarted.pop()[1])
-        for task in self._running:
-            task.cancel()
+            _close(self._unstarted.pop().item)
+        for task in self._running.values():
+            # In turn, as a task that is cancelled before its first step runs none of its code.
+            self._pool.loop.call_soon(task.cancel)
         if not self._running:
             self._finish()
 
     def _finish(self) -> None:
         self.done = True
         self._on_done()
+
+
+_Step = Callable[[CallGroup, ItemCall], Any]
 
 
 def _close(given: Any) -> None:

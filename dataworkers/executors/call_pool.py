@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
+from dataworkers.environment.settings import changed_variables
 from dataworkers.executors.event_loop import shared_loop
 
 MakeContext = Callable[[int], object]
@@ -27,6 +28,7 @@ class CallPool:
     def __init__(self, most_calls: int) -> None:
         self.loop: asyncio.AbstractEventLoop  # from the first `join`
         self.cpu_seconds = 0.0  # of the loop's thread, since then
+        self.own_variables: list[tuple[contextvars.ContextVar[Any], Any]] = []  # the context's
         self._free = most_calls
         self._queued: deque[QueuedCalls] = deque()
         self._cpu_before = 0.0
@@ -38,8 +40,8 @@ class CallPool:
 
     # On a worker's thread
 
-    def join(self, make_context: MakeContext | None, variables: contextvars.Context) -> Any:
-        """The resource. Even if this raises, the worker must `leave`."""
+    def join(self, make_context: MakeContext | None, variables: contextvars.Context) -> Future[Any]:
+        """The resource, once it is entered. Even if that fails, the worker must `leave`."""
         with self._lock:
             if not self._members:
                 self.loop, self._leaving = shared_loop.acquire(), asyncio.Event()
@@ -47,8 +49,7 @@ class CallPool:
                 holding = self._hold([make_context], self._entered, self._leaving)
                 self._left = variables.run(asyncio.run_coroutine_threadsafe, holding, self.loop)
             self._members += 1
-            entered = self._entered
-        return entered.result()
+            return self._entered
 
     def leave(self) -> None:
         with self._lock:
@@ -74,7 +75,9 @@ class CallPool:
         """One task enters and leaves, as anyio demands. It keeps nothing that is `given`."""
         self._cpu_before = time.thread_time() - self.cpu_seconds
         try:
+            before = contextvars.copy_context()
             async with _context_of(given.pop()) as resource:
+                self.own_variables = changed_variables(before, contextvars.copy_context())
                 entered.set_result(resource)
                 await leaving.wait()
         except BaseException as error:

@@ -12,8 +12,30 @@ import atexit
 import logging
 import os
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 log = logging.getLogger("dataworkers")
+
+
+class _ThreadPerCall(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. A pool has few threads, which stay and can hold up the exit."""
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **named: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*arguments, **named))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=run, name="dataworkers-to-thread", daemon=True).start()
+        return future
 
 
 class SharedLoop:
@@ -31,7 +53,9 @@ class SharedLoop:
     def acquire(self) -> asyncio.AbstractEventLoop:
         """The loop, which runs until the matching `release`."""
         with self._lock:
-            loop = self._loop = self._loop or asyncio.new_event_loop()
+            if (loop := self._loop) is None:
+                loop = self._loop = asyncio.new_event_loop()
+                loop.set_default_executor(_ThreadPerCall())
             if self._thread is None:
                 name = "dataworkers-event-loop"
                 thread = threading.Thread(target=self._run, args=(loop,), name=name, daemon=True)

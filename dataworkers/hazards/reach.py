@@ -8,6 +8,7 @@ import io
 import itertools
 import mmap
 import os
+import random
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -48,6 +49,15 @@ def find_unsafe(roots: dict[str, Any]) -> tuple[str, str] | None:
         # A file that is kept beside its memory map is read through that.
         if (what := _what_is_unsafe(value)) and _size_of_file(value) not in mapped - {None}:
             return path, what
+    return None
+
+
+def find_generator(roots: dict[str, Any]) -> str | None:
+    """The path to the nearest random generator of the user's own."""
+    kinds = (random.Random, np.random.Generator, np.random.RandomState)
+    for path, value in within_reach(roots):
+        if issubclass(type(value), kinds) or is_kind_of(type(value), "torch", "Generator"):
+            return path
     return None
 
 

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from dataworkers.assembly.kinds import is_kind_of
 from dataworkers.formats.problems import damaged
 from dataworkers.images.boxes import Extent
 from dataworkers.images.files import FileBytes, read_file
@@ -45,15 +46,18 @@ class Picture(Protocol):
 def open_picture(image: Any) -> Picture:
     if isinstance(image, np.ndarray):
         return _ArrayPicture(image)
+    if is_kind_of(type(image), "PIL.Image", "Image"):
+        with _named_errors(getattr(image, "filename", "") or "a Pillow image"):
+            return _ArrayPicture(np.asarray(image.convert("RGB")))
     if isinstance(image, (str, os.PathLike)):
         image = read_file(image)
     elif isinstance(image, (bytearray, memoryview)):
         image = bytes(image)
     elif not isinstance(image, bytes):
         raise TypeError(
-            "an image must be encoded bytes, a path or a uint8 NumPy array, or a tuple that begins "
-            f"with one, not {type(image).__name__}. Pick out the image, or convert it, in a "
-            "function of your own"
+            "an image must be encoded bytes, a path, a Pillow image or a uint8 NumPy array, or a "
+            f"tuple that begins with one, not {type(image).__name__}. Pick out the image, or "
+            "convert it, in a function of your own"
         )
     name = image.path if isinstance(image, FileBytes) else f"an image of {len(image):,} bytes"
     picture = _as_jpeg(image, name) or _PillowPicture(image, name)
@@ -109,29 +113,30 @@ class _JpegPicture:
 class _PillowPicture:
     def __init__(self, data: bytes, name: str) -> None:
         self._name = name
-        with self._named_errors():
+        with _named_errors(self._name):
             self._image = libraries().pillow.open(io.BytesIO(data))
         self.size = Extent(self._image.height, self._image.width)
 
     def pixels(self, most_reduction: float, exact: bool) -> tuple[Pixels, int]:
         image = self._image
-        with self._named_errors():
+        with _named_errors(self._name):
             return np.array(image if image.mode == "RGB" else image.convert("RGB")), 1
 
-    @contextlib.contextmanager
-    def _named_errors(self) -> Iterator[None]:
-        """Pillow reports damage in many ways, mostly as an `OSError`, which would be retried."""
-        pillow = libraries().pillow
-        try:
-            yield
-        except MemoryError:
-            raise
-        except pillow.DecompressionBombError as error:
-            raise _too_large(self._name, str(error).rstrip(".")) from None
-        except pillow.UnidentifiedImageError:
-            raise damaged(self._name, "it has no header of a known image format") from None
-        except Exception as error:
-            raise damaged(self._name, str(error)) from error
+
+@contextlib.contextmanager
+def _named_errors(name: str) -> Iterator[None]:
+    """Pillow reports damage in many ways, mostly as an `OSError`, which would be retried."""
+    pillow = libraries().pillow
+    try:
+        yield
+    except MemoryError:
+        raise
+    except pillow.DecompressionBombError as error:
+        raise _too_large(name, str(error).rstrip(".")) from None
+    except pillow.UnidentifiedImageError:
+        raise damaged(name, "it has no header of a known image format") from None
+    except Exception as error:
+        raise damaged(name, str(error)) from error
 
 
 class _ArrayPicture:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -9,6 +10,9 @@ from typing import Any, NoReturn
 from dataworkers.core.checks import check_callable
 from dataworkers.images.files import read_file
 
+log = logging.getLogger("dataworkers")
+
+_OTHER_IMAGES = (".gif", ".jfif", ".avif", ".heic")
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _LAYOUT = "Give a folder that has a subfolder of images for each class, as in root/cat/1.jpg"
 
@@ -37,6 +41,17 @@ class Folder:
             for path in _images_in(os.path.join(self.root, name))
         ]
         self.targets = [label for _, label in self.samples]
+        self._warn_of_hidden_files()
+
+    def _warn_of_hidden_files(self) -> None:
+        """They are kept, as the labels and the order must be torchvision's."""
+        hidden = [path for path, _ in self.samples if f"{os.sep}." in path[len(self.root) - 1 :]]
+        if hidden:
+            log.warning(
+                "Folder counts %d hidden files as images, such as %s, and a hidden folder as a "
+                "class. Remove those that Jupyter or macOS has left",
+                *(len(hidden), hidden[0]),
+            )
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -45,6 +60,13 @@ class Folder:
         path, label = self.samples[index]
         image = read_file(path)
         return image if self.transform is None else self.transform(image), label
+
+    def __dataworkers_contents__(self) -> list[object]:
+        """What its items depend on, apart from the files' bytes. It names a cache's file."""
+        listing = [
+            f"{path.removeprefix(self.root).lstrip(os.sep)} {label}" for path, label in self.samples
+        ]
+        return [self.transform, "\n".join(listing)]
 
     def __repr__(self) -> str:
         return f"Folder({self.root!r}, transform={self.transform!r})"
@@ -61,12 +83,17 @@ def _classes_in(root: str) -> list[str]:
 
 
 def _images_in(folder: str) -> list[str]:
-    paths = [
+    files = [
         os.path.join(parent, name)
         for parent, _, names in sorted(os.walk(folder, onerror=_fail, followlinks=True))
         for name in sorted(names)
-        if name.lower().endswith(_EXTENSIONS)
     ]
+    paths = [path for path in files if path.lower().endswith(_EXTENSIONS)]
+    if others := [path for path in files if path.lower().endswith(_OTHER_IMAGES)]:
+        log.warning(
+            "Folder leaves out %d images for their extension, as torchvision does, such as %s",
+            *(len(others), others[0]),
+        )
     if not paths:
         raise FileNotFoundError(
             f"{folder!r} counts as a class, but no file in it ends in {', '.join(_EXTENSIONS)}. "

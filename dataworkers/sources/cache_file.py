@@ -146,6 +146,8 @@ class CacheFile:
         is_in_memory = self._path.startswith("/proc/")
         path = f"/proc/self/fd/{self._descriptor}" if is_in_memory else self._path
         with open(path, "r+b") as file:
+            if not os.path.sameopenfile(file.fileno(), self._descriptor):
+                raise FileNotFoundError(f"{path} has been replaced")
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
                 yield file

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import io
 import operator
@@ -16,11 +17,12 @@ from typing import Any, NamedTuple
 from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.kinds import is_kind_of
+from dataworkers.assembly.likeness import are_alike
 from dataworkers.core.checks import whole_number
 from dataworkers.core.functions import is_async
 from dataworkers.core.scope import scope_in_hand
 from dataworkers.environment.global_generators import fingerprints
-from dataworkers.errors import StateError
+from dataworkers.errors import EndOfData, StateError
 from dataworkers.hazards.alerts import Alerts
 from dataworkers.options import Options
 from dataworkers.sources.cache_file import CacheFile
@@ -56,12 +58,14 @@ class Cached:
         most = whole_number("max_bytes", max_bytes, 0)
         if not isinstance(folder, str | os.PathLike | None):
             raise TypeError(f"folder must be a path or None, not {folder!r}")
-        self.source = source
+        self.source, self._terms = source, (most, folder)
         self._dataset = None if isinstance(source, Chunks) else indexed_form(source)
         if isinstance(source, Chunks):
             fetch, name = source.fn, f"{_name_of(source.fn)}-{source.count}"
         elif self._dataset is not None:
             fetch, name = self._dataset.__getitem__, f"{_name_of(source)}-{len(self._dataset)}"
+            if folder is not None and hasattr(type(source), "__dataworkers_contents__"):
+                name += f"-{checksum(source.__dataworkers_contents__()):08x}"
         else:
             raise TypeError(
                 f"Cached takes an indexed source or dw.Chunks, but a {type(source).__name__} has "
@@ -73,6 +77,10 @@ class Cached:
     @property
     def __dataworkers_wrapped__(self) -> Callable[[int], Any]:
         return self._items
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Cached:
+        """The copy's source may then be changed, so it does not take this one's items on trust."""
+        return Cached(copy.deepcopy(self.source, memo), *self._terms)
 
     def __len__(self) -> int:
         if self._dataset is None:
@@ -126,10 +134,8 @@ class _ItemCache:
             return kept.value
         try:
             fresh = self._fetch_watching_draws(index) if kept is None else self._fetch(index)
-        except Exception:
-            if kept is None:
-                raise
-            fresh = kept.value  # the cache may be there because the source is out of reach
+        except Exception as error:
+            fresh = _in_place_of(error, kept)
         return self._take(index, fresh, kept)
 
     async def _awaited(self, index: int) -> Any:
@@ -138,10 +144,8 @@ class _ItemCache:
             return kept.value
         try:
             fresh = await self._fetch(index)
-        except Exception:
-            if kept is None:
-                raise
-            fresh = kept.value
+        except Exception as error:
+            fresh = _in_place_of(error, kept)
         return self._take(index, fresh, kept)
 
     def _look_up(self, index: int) -> _Kept | None:
@@ -163,7 +167,7 @@ class _ItemCache:
         before, fresh = fingerprints(), self._fetch(index)
         if fingerprints() != before:  # which may have been another thread's doing
             fresh = snapshot(fresh)
-            if checksum(fresh) != checksum(self._fetch(index)):
+            if not are_alike(fresh, self._fetch(index)):
                 self._alerts.warn("draws", _RANDOM)
         return fresh
 
@@ -171,7 +175,7 @@ class _ItemCache:
         if kept is None:
             if self._keeps:
                 self._keep(index, fresh)
-        elif checksum(fresh) == checksum(kept.value):
+        elif are_alike(fresh, kept.value):
             self._checks[kept.unchecked_writer] += 1
         else:
             self._refusal = (
@@ -189,7 +193,7 @@ class _ItemCache:
             item = snapshot(item)  # a view of a tensor would take all its storage along
             parts = _pickled(item)
             if self._checks[None] < _CHECKS:
-                if checksum(_unpickled(parts)) != checksum(item):
+                if not are_alike(_unpickled(parts), item):
                     raise pickle.PicklingError("it is not the same after pickling")
                 self._checks[None] += 1
             self._misfits = 0 if self._file.add(index, parts) else self._misfits + 1
@@ -199,6 +203,13 @@ class _ItemCache:
             self._alerts.warn(
                 "keep", f"item {index} cannot be kept ({error!r}), so no more will be added"
             )
+
+
+def _in_place_of(error: Exception, kept: _Kept | None) -> Any:
+    """The cache may be there because the source is out of reach. But its end is an answer."""
+    if kept is None:
+        raise error
+    return error if isinstance(error, EndOfData) else kept.value
 
 
 class _ItemPickler(pickle.Pickler):

@@ -216,9 +216,12 @@ class CallFetcher(Task):
             if value is None:
                 return Fetched([], idle=True)
             if code.map is not None or scope.samples_to_show:
+                scope.has_only_copy = True
                 value = code.retried(scope, code.mapped, scope, value)
         except Exception as error:
             return skipped(error, scope, None)
+        finally:
+            scope.has_only_copy = False
         if self.batch_size is None:
             return as_batch(code, scope, value, self.copy, None)
         chunk = checked_chunk(code, value, self.copy)

@@ -225,6 +225,8 @@ async def _awaited_records(read: Callable[[], Any]) -> AsyncGenerator[Any, None]
 def _checked(records: Any) -> Iterable[Any]:
     if isinstance(records, (str, bytes, Mapping)):  # these would give letters or keys
         raise TypeError(f"read must yield samples, not return {type(records).__name__}")
+    if isinstance(records, AsyncIterable) or inspect.isawaitable(records):
+        raise TypeError("read gave something async; write read itself with `async def`")
     if tables.is_frame(records):  # these would give their columns
         raise TypeError(
             f"read must yield samples, not return {type(records).__name__}; return its rows, as by "

@@ -18,6 +18,7 @@ from dataworkers.core.position import Position
 from dataworkers.core.protocols import Pipeline
 from dataworkers.core.results import Origin
 from dataworkers.core.state_format import Json
+from dataworkers.environment.machine import threads_beside_event_loop
 from dataworkers.options import Options
 from dataworkers.sources.batchers import collator_for, name_of_batching
 from dataworkers.splits.records import Deal
@@ -104,6 +105,10 @@ class Source(abc.ABC):
     def fit_to_async_code(self) -> None:
         """If it has any, `workers` counts calls, and the engine needs enough tasks to make them."""
         options = self.options
+        if is_async(options.collate) or is_async(options.transform):
+            self.code.alerts.warn(
+                "coroutine", "collate and transform are not awaited; do the awaiting in map"
+            )
         if not any(map(is_async, [options.map, *self.fetching_code()])):
             return
         if not options.on_threads:
@@ -111,9 +116,11 @@ class Source(abc.ABC):
                 f"async code runs on an event loop in this process, not with backend="
                 f"{options.backend!r}; leave that out"
             )
-        calls = _DEFAULT_CALLS if options.stated_workers in (None, "auto") else options.workers
+        is_stated = options.stated_workers not in (None, "auto")
+        calls = options.calls or (options.workers if is_stated else _DEFAULT_CALLS)
         # Twice as many as it takes, so that some can wait for their slowest call or their thread.
-        tasks = min(calls, 2 * -(-calls // self.calls_per_task()))
+        wanted = max(2 * -(-calls // self.calls_per_task()), threads_beside_event_loop())
+        tasks = options.workers and min(calls, wanted)
         self.options = replace(
             options, workers=tasks, calls=max(calls, 1), tuned=False, backend="thread"
         )

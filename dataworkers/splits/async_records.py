@@ -45,7 +45,7 @@ class AsyncRecords:
         if not self._ready:
             self._awaiter.wait_for(self.read_on(_RECORDS_PER_WAIT), self._worker_scope)
         if type(ending := self._ready[0]) is _Ending:
-            raise ending.error or StopIteration
+            raise StopIteration if ending.error is None else ending.error
         return self._ready.popleft()
 
     def would_wait(self) -> bool:

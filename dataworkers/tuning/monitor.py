@@ -26,6 +26,8 @@ class Monitor:
         self._name = options.name
         self._cores = usable_cores()
         self._tuner = Tuner(options.workers, self._cores) if options.tuned else None
+        # Each worker may then hold a connection, of which a server allows only so many.
+        self._has_context = options.worker_context is not None
         self._checking = threading.RLock()  # nobody waits for it: one consumer's check serves all
         self._clock: tuple[float, float | None] = (0.0, None)  # earlier seconds, and running since
         self._probing = HAS_GIL and options.workers > 0
@@ -64,7 +66,8 @@ class Monitor:
                 return None
             if backend != "thread":
                 return self._cores
-            return self._tuner.observe(totals, counters.running_tasks, counters.fetches_that_fit)
+            fitting = 0 if self._has_context else counters.fetches_that_fit
+            return self._tuner.observe(totals, counters.running_tasks, fitting)
         finally:
             self._checking.release()
 
@@ -72,7 +75,13 @@ class Monitor:
         """Whether Python code is the limit, in tasks that are worth sending to a process."""
         span = self._totals(counters).since(self._marks[0])
         is_worthwhile = span.worker_cpu > _WORTHWHILE_TASK * span.tasks and self._cores > 1
-        return span.probes >= _PROBES_TO_MOVE and is_worthwhile and holds_the_gil(span)
+        # More threads than cores have paid only if the code also waits, as processes would too.
+        is_enough = self._tuner is None or self._tuner.count <= self._cores
+        is_held = span.late_probes >= max(0.7 * span.probes, _PROBES_TO_MOVE)
+        # Python between many short native calls lets go too often for a probe to see it.
+        is_hungry = span.seconds > 1 and span.share(span.waited) > 0.1
+        is_capped = HAS_GIL and is_hungry and 0.85 < span.share(span.worker_cpu) < 1.3
+        return is_worthwhile and is_enough and (is_capped or (is_held and holds_the_gil(span)))
 
     def _probe(self, now: float, counters: Counters) -> None:
         """Let go of the GIL. Python code gives it back only when the switch interval is up."""

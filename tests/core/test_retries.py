@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import PATIENCE, Items, rows
+from support import PATIENCE, Items, optional, rows
 
 import dataworkers as dw
 from dataworkers.core import retries
@@ -13,6 +13,18 @@ from dataworkers.core import retries
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(retries, "_FIRST_PAUSE", 1e-5)
+
+
+def test_errors_of_httpx():
+    httpx = optional("httpx")
+
+    def answer(status):
+        return httpx.HTTPStatusError("", request=None, response=httpx.Response(status))
+
+    errors = [httpx.ReadTimeout(""), httpx.ConnectError(""), answer(503), answer(429)]
+    errors += [answer(404), httpx.UnsupportedProtocol(""), ValueError()]
+    is_retried = [retries.pause_before_retry(error, 1, 1) is not None for error in errors]
+    assert is_retried == [True] * 4 + [False] * 3
 
 
 class Flaky:

@@ -323,16 +323,17 @@ def test_a_fetcher_that_has_nothing_yet_is_asked_again():
 
 @pytest.mark.parametrize("workers", [0, 50])
 def test_all_calls_share_one_worker_context(workers):
-    events = []
+    events, offset = [], contextvars.ContextVar("offset")
 
     @contextlib.asynccontextmanager
     async def client(worker_id):
         events.append(task := asyncio.current_task())
-        yield 7
+        offset.set(3)
+        yield 4
         events.append(asyncio.current_task() is task)
 
     async def add(number):
-        return number + dw.context().resource
+        return number + dw.context().resource + offset.get()
 
     with dw.Loader(range(90), 4, map=add, worker_context=client, workers=workers) as loader:
         assert rows(loader) == list(range(7, 97))
@@ -398,6 +399,61 @@ def test_slow_ordinary_code_does_not_run_on_the_loop(gate):
     assert epoch.result() == list(range(16))
 
 
+def test_a_thread_that_is_stuck_holds_up_no_later_epoch(gate):
+    def decode(index):
+        if (dw.context().epoch, index) == (0, 0):
+            gate.hold()
+        return index
+
+    loader = dw.Loader(AsyncItems(200, out_of_order(int)), 1, map=decode, timeout=PATIENCE)
+    loader.start()
+    gate.wait_for()
+    for epoch in range(1, 8):
+        loader.set_epoch(epoch)
+        assert rows(loader) == list(range(200))
+
+
+@pytest.mark.parametrize("options", [{}, {"splits": 1}, {"workers": 2}])
+def test_an_error_does_not_wait_for_later_calls(options):
+    async def make(index):
+        await asyncio.sleep(0 if index < 2 else 1000)
+        return 1 // (1 - index)
+
+    with pytest.raises(ZeroDivisionError):
+        list(dw.Loader(AsyncItems(8, make), 8, timeout=PATIENCE, **options))
+
+
+@pytest.mark.parametrize("wrap", [out_of_order, lambda function: function])
+def test_a_stop_ends_a_fetchers_retries_unless_it_has_rows_in_hand(wrap):
+    numbers, tries = counting_fetcher(2, 6), Counter()
+
+    def flaky(name, most, function):
+        def call(*arguments):
+            tries[name] += 1
+            if tries[name] <= most:
+                raise ConnectionResetError
+            return function(*arguments)
+
+        return wrap(call)
+
+    with dw.Loader(dw.Fetcher(flaky("fetch", 99, numbers)), workers=1, retries=99) as loader:
+        until(lambda: tries["fetch"])
+        assert loader.stop(PATIENCE)
+    loader = dw.Loader(dw.Fetcher(numbers), map=flaky("map", 3, abs), workers=1, retries=9)
+    loader.start()
+    until(lambda: tries["map"])
+    assert loader.stop(PATIENCE)
+    assert rows(loader) == list(range(6))
+
+
+def test_an_ordinary_getitems_does_its_own_awaiting():
+    class Together(AsyncItems):
+        def __getitems__(self, indices):
+            return [asyncio.run(self[index]) for index in indices]
+
+    assert rows(dw.Loader(Together(6, out_of_order(int)), 2, backend="fork")) == list(range(6))
+
+
 def test_a_dropped_loader_ends_its_threads_and_calls(no_gc):
     stuck = Stuck()
     loader = dw.Loader(AsyncItems(40, stuck), 4)
@@ -422,10 +478,16 @@ def test_idle_workers_keep_no_user_object_alive():
     until(lambda: gc.collect() >= 0 and reference() is None)
 
 
-def test_a_real_http_client():
+def test_a_real_http_client(caplog):
+    asked = Counter()
     aiohttp, web = optional("aiohttp"), optional("aiohttp.web")
 
     async def square(request):
+        asked[request.path] += 1
+        if asked[request.path] == 1 and request.path == "/7":
+            request.transport.abort()
+        if request.path == "/8" or (asked[request.path] == 1 and request.path == "/9"):
+            return web.Response(status=404 if request.path == "/8" else 503)
         return web.Response(text=str(int(request.match_info["number"]) ** 2))
 
     @contextlib.asynccontextmanager
@@ -434,7 +496,8 @@ def test_a_real_http_client():
         app.router.add_get("/{number}", square)
         await (runner := web.AppRunner(app)).setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        async with aiohttp.ClientSession(f"http://127.0.0.1:{runner.addresses[0][1]}") as session:
+        url, headers = f"http://127.0.0.1:{runner.addresses[0][1]}", {"Authorization": "secret"}
+        async with aiohttp.ClientSession(url, headers=headers, raise_for_status=True) as session:
             yield session
         await runner.cleanup()
 
@@ -442,8 +505,12 @@ def test_a_real_http_client():
         async with dw.context().resource.get(f"/{number}") as response:
             return int(await response.text())
 
-    with dw.Loader(range(200), 16, map=download, worker_context=client) as loader:
-        assert rows(loader) == [number**2 for number in range(200)]
+    with dw.Loader(
+        range(200), 16, map=download, worker_context=client, retries=1, max_skips=1
+    ) as loader:
+        assert rows(loader) == [number**2 for number in range(200) if number != 8]
+    assert (asked["/7"], asked["/8"], asked["/9"]) == (2, 1, 2)
+    assert "404" in caplog.text and "secret" not in caplog.text
 
 
 def test_a_fork_has_its_own_loop_and_stuck_calls_do_not_hold_up_the_exit():
@@ -451,7 +518,7 @@ def test_a_fork_has_its_own_loop_and_stuck_calls_do_not_hold_up_the_exit():
         """
         import asyncio
         async def fetch(number):
-            return await asyncio.sleep(0 if number < 8 else 1000, number)
+            return await asyncio.to_thread(time.sleep, 0 if number < 8 else 1000) or number
         loader = dw.Loader(range(100), 4, map=fetch)
         loader.get()
         if not (child := os.fork()):

@@ -1,22 +1,39 @@
 """`backend="auto"` moves to processes only where they give what threads would."""
 
+import importlib
 import os
 import random
+import sys
 import threading
 import time
 
+import cloudpickle
 import numpy as np
 import pytest
-from support import PATIENCE, Items, assert_same, rows, source_of
+from support import PATIENCE, assert_same, rows, source_of
 
 import dataworkers as dw
 from dataworkers.environment.machine import HAS_GIL, usable_cores
 from dataworkers.tuning.monitor import Monitor
 
+# As a script is, so that workers do not import `support`, whose variables differ in each process.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
 
 @pytest.fixture
 def at_once(monkeypatch):
     monkeypatch.setattr(Monitor, "processes_would_help", lambda *_: True)
+
+
+class Items:
+    def __init__(self, length, make):
+        self.length, self.make = length, make
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.make(index)
 
 
 def interpreting(index):
@@ -52,7 +69,9 @@ def test_moving_changes_no_batch(at_once, kind, tmp_path):
         return value + dw.rng().random()
 
     def make(**options):
-        source = dw.Shards([20, 40], range) if kind == "shards" else source_of(kind, 60)
+        source = {"shards": dw.Shards([20, 40], range), "indexed": range(60)}.get(
+            kind
+        ) or source_of(kind, 60)
         return dw.Loader(source, 4, map=note, transform=np.negative, workers=1, **options)
 
     plain, moved = make(), make(backend="auto")
@@ -82,6 +101,34 @@ def test_a_module_that_differs_in_a_process_stays(at_once, caplog, monkeypatch):
     found = stays(caplog, Items(40, lambda n: n + getattr(np, "offset", 0)))
     assert rows(found) == list(range(5, 45))
     assert "a process gave other values" in caplog.text
+
+
+@pytest.mark.parametrize("change", ["", "LABELS[39] = -1", "Rare.index = 39", "label = abs"])
+def test_a_variable_that_only_a_rare_item_needs_is_seen(
+    at_once, caplog, tmp_path, monkeypatch, change
+):
+    (tmp_path / "labels.py").write_text(
+        "LABELS = dict(enumerate(range(40)))\n"
+        "class Rare: index = None\n"
+        "def label(n): return n\n"
+        "def make(n): return -1 if n == Rare.index else label(LABELS[n])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "labels", raising=False)
+    labels = importlib.import_module("labels")
+    exec(change, vars(labels))
+    with dw.Loader(
+        range(40), 2, map=labels.make, backend="auto", workers=1, buffer_batches=1
+    ) as loader:
+        assert rows(loader) == list(map(labels.make, range(40)))
+    assert loader.stats().backend == ("thread" if change else "process")
+    assert ("has changed since it was imported" in caplog.text) == bool(change)
+
+
+def test_a_generator_that_is_rarely_drawn_from_stays(at_once, caplog):
+    own = random.Random(0)
+    stays(caplog, Items(40, lambda n: own.random() if n == 39 else 0.0))
+    assert "variable own is a random generator" in caplog.text
 
 
 def test_global_draws_stay(at_once, caplog):

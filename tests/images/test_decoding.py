@@ -129,3 +129,10 @@ def test_the_path_survives_a_pickle(root):
     (root / "a" / "0.jpg").write_bytes(b"?")
     with pytest.raises(ValueError, match=r"0\.jpg is truncated"):
         Decode()(pickle.loads(pickle.dumps(Folder(root)[0])))
+
+
+def test_a_pillow_image_is_converted_as_its_file_is(photograph, encode):
+    data = encode(photograph.convert("P"), "PNG")
+    assert np.array_equal(Decode()(Image.open(io.BytesIO(data))), Decode()(data))
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        Decode()(Image.open(io.BytesIO(data[:5000])))

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import dataworkers as dw
-from dataworkers.images import Folder
+from dataworkers.images import Decode, Folder
 
 
 @pytest.fixture
@@ -42,3 +42,25 @@ def test_a_subfolder_that_cannot_be_listed_is_not_left_out(files, monkeypatch):
     monkeypatch.setattr(os, "scandir", scandir)
     with pytest.raises(PermissionError, match="locked"):
         Folder(files)
+
+
+def test_hidden_files_and_other_images_are_warned_of(files, caplog):
+    Folder(files)
+    assert not caplog.text
+    (files / "cat/._2.jpg").touch()
+    (files / "dog/3.gif").touch()
+    assert len(Folder(files)) == 4
+    assert "._2.jpg" in caplog.text and "3.gif" in caplog.text
+
+
+def test_a_cache_is_not_used_for_other_labels_or_another_transform(root, tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+
+    def labels(max_side):
+        cached = dw.Cached(Folder(root, Decode(max_side)), 1e9, cache)
+        return [label for _, label in dw.Loader(cached)]
+
+    assert labels(500) == labels(500) == labels(600) == [0] * 4 + [1] * 4
+    (root / "a/3.jpg").rename(root / "b/3.jpg")
+    assert labels(500) == [0] * 3 + [1] * 5
+    assert len(list(cache.iterdir())) == 3

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import copy
 import io
 import json
 import pickle
@@ -116,13 +117,32 @@ def test_later_runs_use_the_folder_after_checking_two_items(tmp_path):
     assert_same(epochs(dw.Cached(out_of_reach, 1e9, tmp_path / "new"), 1), first)
 
 
-def test_a_folder_of_other_data_is_refused_before_any_of_it_is_delivered(tmp_path):
-    list(dw.Loader(dw.Cached(Items(24), 1e9, tmp_path), 4))
+@pytest.mark.parametrize(
+    "other", [float, lambda n: np.full((2, 1), n), lambda n: np.full(2, n, "u8")]
+)
+def test_a_folder_of_other_data_is_refused_before_any_of_it_is_delivered(tmp_path, other):
+    list(dw.Loader(dw.Cached(Items(24, lambda n: np.full(2, n)), 1e9, tmp_path), 4))
     found = []
     with pytest.raises(dw.StateError, match="delete that file"):
-        found.extend(dw.Loader(dw.Cached(Items(24, float), 1e9, tmp_path), 4, max_skips=3))
+        found.extend(dw.Loader(dw.Cached(Items(24, other), 1e9, tmp_path), 4, max_skips=99))
     assert found == []
     assert rows(dw.Loader(dw.Cached(Items(9, float), 1e9, tmp_path), 4)) == list(range(9))
+
+
+def test_a_file_that_was_replaced_is_left_alone(tmp_path):
+    old = dw.Cached(Items(9), 1e9, tmp_path)
+    (path,) = tmp_path.iterdir()
+    path.unlink()
+    list(dw.Loader(dw.Cached(Items(9, float), 1e9, tmp_path)))
+    whole = path.read_bytes()
+    assert (old[3], path.read_bytes()) == (3, whole)
+
+
+def test_a_deep_copy_has_its_own_items():
+    cached = dw.Cached(Items(4), 1e9)
+    twin = copy.deepcopy(cached)
+    twin.source.make = str
+    assert (cached[1], twin[1], cached[1]) == (1, "1", 1)
 
 
 def test_ranks_fill_one_folder_side_by_side(tmp_path):

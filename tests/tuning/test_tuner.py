@@ -1,5 +1,6 @@
 """The tuner against models of machines, and then in a real loader."""
 
+import contextlib
 import statistics
 import threading
 
@@ -8,6 +9,9 @@ from support import PATIENCE, Items, rows, source_of
 
 import dataworkers as dw
 from dataworkers.environment.machine import usable_cores
+from dataworkers.options import Options
+from dataworkers.stats import Counters
+from dataworkers.tuning.monitor import Monitor
 from dataworkers.tuning.span import Span
 from dataworkers.tuning.tuner import Tuner, most_workers
 
@@ -126,6 +130,13 @@ def test_blocked_workers_are_multiplied_and_the_rows_stay_the_same():
 
     assert rows(dw.Loader(Items(500, make), 1)) == list(range(500))
     assert 12 <= len(callers) <= most_workers(usable_cores())
+
+
+@pytest.mark.parametrize(("context", "most"), [(None, 256), (contextlib.nullcontext, 32)])
+def test_workers_that_may_each_hold_a_connection_stay_few(context, most):
+    monitor = Monitor(Options(name="loader", workers=2, tuned=True, worker_context=context))
+    monitor.check(0, 0, Counters(fetches_that_fit=1e9), "thread")
+    assert monitor._tuner._most == max(most, 2 * usable_cores())
 
 
 @pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])

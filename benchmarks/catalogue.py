@@ -1,0 +1,31 @@
+"""Every workload of the comparison by name, and the libraries that can run it."""
+
+import async_workloads
+import contestants
+import image_workloads
+import workloads
+
+WORKLOADS: dict[str, type[workloads.Workload]] = {
+    "images": image_workloads.Images,
+    "photos": image_workloads.Photos,
+    "cached": image_workloads.CachedImages,
+    "cached-photos": image_workloads.CachedPhotos,
+    "far-storage": workloads.FarStorage,
+    "async": async_workloads.AsyncStorage,
+    "http": async_workloads.HttpStorage,
+    "storage": workloads.SlowStorage,
+    "python": workloads.PurePython,
+    "large-processes": workloads.LargeInProcesses,
+    "jpeg": workloads.Jpeg,
+    "large": workloads.Large,
+    "arrays": workloads.Gather,
+    "tiny": workloads.Tiny,
+}
+
+
+def libraries_for(name: str) -> dict:
+    if issubclass(WORKLOADS[name], image_workloads.Images):
+        return image_workloads.LIBRARIES
+    if issubclass(WORKLOADS[name], async_workloads.AsyncStorage):
+        return async_workloads.LIBRARIES
+    return contestants.LIBRARIES

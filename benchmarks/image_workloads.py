@@ -1,0 +1,165 @@
+"""ImageNet-style training: JPEG files to cropped, flipped and normalised float32 batches."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from contestants import Epochs, Plan, Ways
+from workloads import Workload
+
+MEAN, STD, SIDE, CLASSES = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 224, 8
+
+
+class Images(Workload):
+    title = "JPEGs of 500 x 375"
+    rows = 2048
+    size = (500, 375)
+    step_seconds = 0.032
+    has_numbered_rows = False
+    max_side: int | None = None  # of what is cached, if anything is
+    is_cached = False
+
+    def __init__(self) -> None:
+        from image_files import make_folder
+
+        width, height = self.size
+        self.root = Path(tempfile.gettempdir(), f"dataworkers-jpegs-{width}x{height}-{self.rows}")
+        if not self.root.exists():
+            unfinished = self.root.with_suffix(".unfinished")
+            shutil.rmtree(unfinished, ignore_errors=True)
+            make_folder(unfinished, self.rows, self.size, classes=CLASSES)
+            unfinished.rename(self.root)
+
+    def sorted_labels(self) -> Any:
+        return np.arange(CLASSES).repeat(self.rows // CLASSES)
+
+
+class Photos(Images):
+    title = "JPEGs of 1600 x 1200"
+    rows = 512
+    size = (1600, 1200)
+    step_seconds = 0.128
+
+
+class CachedImages(Images):
+    title = "JPEGs of 500 x 375, cached"
+    step_seconds = 0.016
+    is_cached = True
+
+
+class CachedPhotos(Photos):
+    title = "JPEGs of 1600 x 1200, cached at 500"
+    step_seconds = 0.0
+    is_cached = True
+    max_side = 500
+
+
+def dataworkers(workload: Images) -> Ways:
+    import dataworkers as dw
+    from dataworkers.images import Decode, Folder, Normalize, RandomCrop
+
+    def make() -> Epochs:
+        source: Any = Folder(workload.root)
+        if workload.is_cached:
+            source = dw.Cached(Folder(workload.root, Decode(workload.max_side)), 2**31)
+        crop, normalize = RandomCrop(SIDE), Normalize(MEAN, STD)
+        return dw.Loader(source, 32, shuffle=True, map=crop, transform=normalize).__iter__
+
+    return {"defaults": make}
+
+
+def _normalised(images: Any) -> Any:
+    import torch
+
+    mean, std = (255 * torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
+    return images.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
+
+
+def _under_torch(workload: Images, **options: Any) -> Any:
+    from torch.utils.data import DataLoader
+    from torchvision.datasets import ImageFolder
+
+    folder = ImageFolder(workload.root, **options)
+    return DataLoader(folder, 32, shuffle=True, num_workers=2, persistent_workers=True)
+
+
+def torch(workload: Images) -> Ways:
+    from torchvision import transforms as t
+
+    steps = [
+        t.RandomResizedCrop(SIDE),
+        t.RandomHorizontalFlip(),
+        t.ToTensor(),
+        t.Normalize(MEAN, STD),
+    ]
+    return {
+        "2 workers, as usual": lambda: _under_torch(workload, transform=t.Compose(steps)).__iter__
+    }
+
+
+def torchvision_v2(workload: Images) -> Ways:
+    import torch
+    from torchvision.io import decode_image
+    from torchvision.transforms import v2
+
+    crop = [v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()]
+
+    def on_workers() -> Epochs:
+        steps = [*crop, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+        return _under_torch(workload, loader=decode_image, transform=v2.Compose(steps)).__iter__
+
+    def by_batch() -> Epochs:
+        torch.set_num_threads(1)  # its pool would spin on the workers' cores
+        loader = _under_torch(workload, loader=decode_image, transform=v2.Compose(crop))
+        return lambda: ((_normalised(images), labels) for images, labels in loader)
+
+    return {"normalised on the workers": on_workers, "uint8, normalised by batch": by_batch}
+
+
+def spdl(workload: Images) -> Ways:
+    import spdl.io
+    import torch
+    from spdl.pipeline import PipelineBuilder
+    from torchvision.datasets import ImageFolder
+    from torchvision.transforms import RandomResizedCrop
+
+    samples = ImageFolder(workload.root).samples
+    shape = torch.empty((3, *reversed(workload.size)), device="meta")  # it is spared the headers
+
+    def frame(path: str) -> Any:
+        top, left, height, width = RandomResizedCrop.get_params(shape, [0.08, 1], [3 / 4, 4 / 3])
+        flip = "hflip," if np.random.random() < 0.5 else ""
+        scale = f"scale={SIDE}:{SIDE}:flags=bilinear"
+        filters = f"crop={width}:{height}:{left}:{top},{scale},{flip}format=pix_fmts=rgb24"
+        return spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=filters)
+
+    def batch(indices: list[int]) -> tuple[Any, Any]:
+        paths, labels = zip(*(samples[index] for index in indices), strict=True)
+        images = spdl.io.to_torch(spdl.io.convert_frames(list(map(frame, paths))))
+        return _normalised(images.permute(0, 3, 1, 2)), np.array(labels)
+
+    def epoch(threads: int, plan: Plan) -> Iterator[Any]:
+        builder = PipelineBuilder().add_source(plan).pipe(batch, concurrency=threads)
+        pipeline = builder.add_sink(8).build(num_threads=threads)
+        with pipeline.auto_stop():
+            yield from pipeline
+
+    def make(threads: int) -> Epochs:
+        torch.set_num_threads(1)
+        return functools.partial(epoch, threads, Plan(workload))
+
+    return {f"{n} threads, its own decoding": functools.partial(make, n) for n in (2, 3, 4)}
+
+
+LIBRARIES: Any = {
+    "dataworkers": dataworkers,
+    "torch": torch,
+    "torchvision v2": torchvision_v2,
+    "SPDL": spdl,
+}
