@@ -7,7 +7,6 @@ that it lists are first made on the event loop, and it then finds their answers 
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextvars
 import threading
 import traceback
@@ -23,7 +22,7 @@ from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.environment.settings import Settings, set_variables
 from dataworkers.executors.call_group import CallGroup, is_pending, reportable, settled
 from dataworkers.executors.call_pool import CallPool
-from dataworkers.executors.event_loop import shared_loop
+from dataworkers.executors.event_loop import Reply, shared_loop
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.work.user_code import UserCode
 
@@ -79,30 +78,37 @@ class LoopAwaiter(Awaiter):
         return made.mapped if is_map else made.item
 
     def wait_for(self, awaitable: Awaitable[T], scope: Scope | None) -> T:
-        future = asyncio.run_coroutine_threadsafe(self._caught(awaitable, scope), self._pool.loop)
+        loop, reply = self._pool.loop, Reply()
+        tasks: list[asyncio.Task[None]] = []
+
+        def start() -> None:
+            tasks.append(self._pool.start_task(self._answer(awaitable, scope, reply)))
+
+        def cancel() -> None:
+            for task in tasks:
+                loop.call_soon(task.cancel)  # after its first step, or it would run no clean-up
+
         try:
-            while not concurrent.futures.wait([future], LOOK_INTERVAL).done:
+            loop.call_soon_threadsafe(start)
+            while not reply.wait(LOOK_INTERVAL):
                 if scope is not None and scope.abandoned and self._repeatable:
                     raise Abandoned
-        finally:
-            future.cancel()
-        value, error = future.result()
-        if error is not None:
-            raise error
-        return value  # type: ignore[no-any-return]
+        except BaseException:
+            loop.call_soon_threadsafe(cancel)
+            raise
+        return reply.result()  # type: ignore[no-any-return]
 
-    async def _caught(self, awaitable: Awaitable[Any], scope: Scope | None) -> tuple[Any, Any]:
-        """Its value and its error, as a future would change the class of some errors."""
+    async def _answer(self, awaitable: Awaitable[Any], scope: Scope | None, reply: Reply) -> None:
         set_variables(self._pool.own_variables)
         awaited_scope.set(scope)
         try:
-            return await awaitable, None
+            reply.set(await awaitable)
         except BaseException as error:
-            return None, error if scope is None else reportable(error, scope)
+            reply.set(None, error if scope is None else reportable(error, scope))
 
     def close_with(self, awaitable: Awaitable[None]) -> None:
         if shared_loop.is_current:
-            self._closing = asyncio.ensure_future(awaitable)
+            self._pool.start_task(self._answer(awaitable, None, Reply()))
         else:
             self.wait_for(awaitable, None)
 
@@ -119,7 +125,7 @@ class AwaitingExecutor(LocalExecutor):
         super().__init__(scope)
         scope.awaiter = self._awaiter = LoopAwaiter(pool, repeatable)
         self._pool = pool
-        self._entered: concurrent.futures.Future[Any] | None = None
+        self._entered: Reply | None = None
 
     def enter(self, code: UserCode) -> Failure | None:
         self.scope.stage = Stage.WORKER_CONTEXT

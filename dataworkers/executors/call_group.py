@@ -73,19 +73,20 @@ class CallGroup:
         self._calls = calls
         self._code = code
         self._pool = pool
-        self._variables = variables
+        self.variables = variables
+        self.settings: object = code.settings
         self._on_done = on_done
         self._maps = code.awaits_map and not calls.only_waits
         self._first_failed = math.inf
         self._unstarted: deque[ItemCall] = deque()
-        self._running: dict[ItemCall, asyncio.Task[None]] = {}
+        self._running: dict[ItemCall, asyncio.Task[Any]] = {}
 
     # On the worker's thread
 
     def begin(self, scope: Scope) -> None:
         """A source that is not async is called here, where it may block."""
         try:
-            self._variables.run(self._call_source, scope)
+            self.variables.copy().run(self._call_source, scope)
         except Abandoned:
             self.cancelled = True
         finally:
@@ -96,7 +97,7 @@ class CallGroup:
             self._finish()
 
     def _call_source(self, scope: Scope) -> None:
-        retries = self._code.retries
+        retries, fetch = self._code.retries, self._calls.fetch
         for row in self._calls.rows:
             if scope.abandoned and self._calls.repeatable:
                 raise Abandoned
@@ -104,7 +105,9 @@ class CallGroup:
             call = self.fetched[row] = ItemCall(scope.for_row(row))
             current.scope = call.scope
             try:
-                given = retrying(scope, retries, partial(self._fetch, call))
+                given = (
+                    retrying(scope, retries, partial(self._fetch, call)) if retries else fetch(row)
+                )
                 call.item = given if (pending := is_pending(given)) else snapshot(given)
             except Abandoned:
                 raise
@@ -125,7 +128,7 @@ class CallGroup:
         if self._calls.repeatable and not self.done:
             self._pool.loop.call_soon_threadsafe(self._cancel)
 
-    def oldest(self) -> tuple[Scope, asyncio.Task[None]] | None:
+    def oldest(self) -> tuple[Scope, asyncio.Task[Any]] | None:
         """The call that has been running for longest."""
         return next(((call.scope, task) for call, task in self._running.copy().items()), None)
 
@@ -135,20 +138,22 @@ class CallGroup:
         if self.cancelled:
             self._cancel()
         elif self._calls.only_waits:
-            self.start_next()
+            self._pool.start_task(self.make_next(), self.variables)
         else:
             self._pool.submit(self)
 
-    def start_next(self) -> bool:
-        if not self._unstarted:
-            return False
-        call, variables = self._unstarted.popleft(), self._variables.copy()
-        self._running[call] = self._pool.loop.create_task(self._make(call), context=variables)
-        return True
+    @property
+    def waiting(self) -> int:
+        return len(self._unstarted)
 
-    async def _make(self, call: ItemCall) -> None:
-        own = call.scope
+    async def make_next(self) -> bool:
+        if not self._unstarted:
+            return True
+        call, task = self._unstarted.popleft(), asyncio.current_task(self._pool.loop)
+        assert task is not None
+        self._running[call], own = task, call.scope
         awaited_scope.set(own)
+        variables = contextvars.copy_context()
         try:
             if is_pending(call.item):
                 call.item = snapshot(await self._awaitable(call, call.item, CallGroup._fetch))
@@ -160,10 +165,12 @@ class CallGroup:
             if not self._code.max_skips:
                 self._end_calls_after(call)
         del self._running[call]
-        if not self._calls.only_waits:
-            self._pool.free()
         if not self._running and not self._unstarted:
             self._finish()
+        try:
+            return not task.cancelling() and variables == contextvars.copy_context()
+        except Exception:  # the call has set a variable to something that cannot be compared
+            return False
 
     def _map(self, call: ItemCall) -> Any:
         assert self._code.map is not None
@@ -204,7 +211,7 @@ class CallGroup:
             call.error, self.mapped[call.scope.row] = WorkerError("an earlier item failed"), call
         for call, task in self._running.items():
             if call.scope.row > failed.scope.row:
-                self._pool.loop.call_soon(task.cancel)
+                task.cancel()
 
     def _cancel(self) -> None:
         if self.done:
@@ -213,8 +220,7 @@ class CallGroup:
         while self._unstarted:
             _close(self._unstarted.pop().item)
         for task in self._running.values():
-            # In turn, as a task that is cancelled before its first step runs none of its code.
-            self._pool.loop.call_soon(task.cancel)
+            task.cancel()
         if not self._running:
             self._finish()
 

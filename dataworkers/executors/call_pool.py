@@ -8,20 +8,27 @@ import contextvars
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from dataworkers.environment.settings import changed_variables
-from dataworkers.executors.event_loop import shared_loop
+from dataworkers.executors.event_loop import Reply, shared_loop
 
+T = TypeVar("T")
 MakeContext = Callable[[int], object]
 
 
 class QueuedCalls(Protocol):
-    def start_next(self) -> bool:
-        """Start one call, and `free` the pool's place when it ends. False if none is left."""
+    variables: contextvars.Context
+    settings: object  # those with the same have the same variables
+
+    @property
+    def waiting(self) -> int:
+        """How many of them have not begun."""
+
+    async def make_next(self) -> bool:
+        """False if the call has left something in the asyncio task that the next must not find."""
 
 
 class CallPool:
@@ -31,84 +38,103 @@ class CallPool:
         self.own_variables: list[tuple[contextvars.ContextVar[Any], Any]] = []  # the context's
         self._free = most_calls
         self._queued: deque[QueuedCalls] = deque()
+        self._tasks: set[asyncio.Task[Any]] = set()  # which the loop holds only weakly
         self._cpu_before = 0.0
         self._lock = threading.RLock()  # guards what follows
         self._members = 0
-        self._entered: Future[Any]
-        self._left: Future[None]
-        self._leaving: asyncio.Event
+        self._stay: _Stay
 
     # On a worker's thread
 
-    def join(self, make_context: MakeContext | None, variables: contextvars.Context) -> Future[Any]:
+    def join(self, make_context: MakeContext | None, variables: contextvars.Context) -> Reply:
         """The resource, once it is entered. Even if that fails, the worker must `leave`."""
         with self._lock:
             if not self._members:
-                self.loop, self._leaving = shared_loop.acquire(), asyncio.Event()
-                self._entered = Future()
-                holding = self._hold([make_context], self._entered, self._leaving)
-                self._left = variables.run(asyncio.run_coroutine_threadsafe, holding, self.loop)
+                self.loop = shared_loop.acquire()
+                self._stay = _Stay(make_context)
+                self.loop.call_soon_threadsafe(self.start_task, self._hold(self._stay), variables)
             self._members += 1
-            return self._entered
+            return self._stay.entered
 
     def leave(self) -> None:
         with self._lock:
             self._members -= 1
             if self._members:
                 return
-            left = self._left
-            del self._entered, self._left  # an error in them may refer to the loader
-            self.loop.call_soon_threadsafe(self._leaving.set)
-        if shared_loop.is_current:
-            left.add_done_callback(lambda _: shared_loop.release())
-            return
-        try:
-            left.result()
-        finally:
-            shared_loop.release()
+            stay = self._stay
+            del self._stay  # an error in it may refer to the loader
+            self.loop.call_soon_threadsafe(stay.leaving.set)
+        if not shared_loop.is_current:
+            stay.left.result()
 
     # On the loop
 
-    async def _hold(
-        self, given: list[MakeContext | None], entered: Future[Any], leaving: asyncio.Event
-    ) -> None:
-        """One task enters and leaves, as anyio demands. It keeps nothing that is `given`."""
+    def start_task(
+        self, coroutine: Coroutine[Any, Any, T], variables: contextvars.Context | None = None
+    ) -> asyncio.Task[T]:
+        self._tasks.add(task := self.loop.create_task(coroutine, context=variables))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _hold(self, stay: _Stay) -> None:
+        """One task both enters and leaves the `worker_context`, as anyio demands."""
         self._cpu_before = time.thread_time() - self.cpu_seconds
+        before, failure = contextvars.copy_context(), None
         try:
-            before = contextvars.copy_context()
-            async with _context_of(given.pop()) as resource:
+            async with stay.context() as resource:
                 self.own_variables = changed_variables(before, contextvars.copy_context())
-                entered.set_result(resource)
-                await leaving.wait()
+                stay.entered.set(resource)
+                await stay.leaving.wait()
         except BaseException as error:
-            if entered.done():
-                raise
-            entered.set_exception(error)
+            failure = error
+        if not stay.entered.is_set:
+            stay.entered.set(None, failure)
+            failure = None
+        await stay.leaving.wait()
+        shared_loop.release()
+        stay.left.set(None, failure)
 
     def submit(self, calls: QueuedCalls) -> None:
         self.cpu_seconds = time.thread_time() - self._cpu_before
         self._queued.append(calls)
-        self._start_calls()
+        self._start_callers(calls, calls.waiting)
 
-    def free(self) -> None:
+    def _start_callers(self, calls: QueuedCalls, count: int) -> None:
+        for _ in range(min(count, self._free)):
+            self._free -= 1
+            self.start_task(self._call_in_turn(calls.settings), calls.variables.copy())
+
+    async def _call_in_turn(self, settings: object) -> None:
+        """One asyncio task makes many calls, as starting a task costs as much as a quick call."""
+        while (calls := self._earliest()) is not None and calls.settings is settings:
+            if not await calls.make_next():
+                break
         self._free += 1
-        self._start_calls()
+        if (calls := self._earliest()) is not None:
+            self._start_callers(calls, 1)
 
-    def _start_calls(self) -> None:
-        """In the order of their tasks, so that the earliest batch is finished first."""
+    def _earliest(self) -> QueuedCalls | None:
         queued = self._queued
-        while self._free and queued:
-            if queued[0].start_next():
-                self._free -= 1
-            else:
-                queued.popleft()
+        while queued and not queued[0].waiting:
+            queued.popleft()
+        return queued[0] if queued else None
 
 
-def _context_of(make_context: MakeContext | None) -> AbstractAsyncContextManager[Any]:
-    manager = contextlib.nullcontext() if make_context is None else make_context(0)
-    if not isinstance(manager, AbstractAsyncContextManager):
-        raise TypeError(
-            "with async code, all calls share one resource, so worker_context must give an async "
-            f"context manager, not a {type(manager).__name__}; use contextlib.asynccontextmanager"
-        )
-    return manager
+class _Stay:
+    """From the first worker's `join` to the last one's `leave`."""
+
+    def __init__(self, make_context: MakeContext | None) -> None:
+        self.entered, self.leaving, self.left = Reply(), asyncio.Event(), Reply()
+        self._make_context = make_context
+
+    def context(self) -> AbstractAsyncContextManager[Any]:
+        """The function is not kept, as it may refer to the loader."""
+        make_context, self._make_context = self._make_context, None
+        manager = contextlib.nullcontext() if make_context is None else make_context(0)
+        if not isinstance(manager, AbstractAsyncContextManager):
+            raise TypeError(
+                "with async code, all calls share one resource, so worker_context must give an "
+                f"async context manager, not a {type(manager).__name__}; use "
+                "contextlib.asynccontextmanager"
+            )
+        return manager

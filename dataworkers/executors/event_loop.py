@@ -9,16 +9,45 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
 import logging
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 log = logging.getLogger("dataworkers")
+
+
+class Reply:
+    """A result from the loop. Ctrl-C in a wait for a `Future` can leave its lock held for good."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._wakeup: SimpleQueue[None] = SimpleQueue()
+
+    def set(self, value: Any, error: BaseException | None = None) -> None:
+        self._value, self._error = value, error
+        self.is_set = True
+        self._wakeup.put(None)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        if not self.is_set:
+            with contextlib.suppress(Empty):
+                self._wakeup.put(self._wakeup.get(True, seconds))  # for any other that waits
+        return self.is_set
+
+    def result(self) -> Any:
+        self.wait()
+        if self._error is not None:
+            raise self._error
+        return self._value
 
 
 class _ThreadPerCall(ThreadPoolExecutor):

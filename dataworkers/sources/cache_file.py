@@ -56,6 +56,7 @@ class CacheFile:
         # Threads update these without a lock. At worst they read a header, or check a CRC, twice.
         self._places: dict[int, tuple[int, int]] = {}  # each item's offset and size
         self._checked: set[tuple[int, int]] = set()
+        self._damaged: set[tuple[int, int]] = set()
         self._end = 0
         label = f"dataworkers-cache-{self._writer:x}"
         if self._is_lasting:
@@ -81,9 +82,9 @@ class CacheFile:
 
     def read(self, item: int) -> Stored | None:
         """In memory of the caller's own."""
-        if item not in self._places:
+        if self._place_of(item) is None:
             self._catch_up()
-        if (place := self._places.get(item)) is None:
+        if (place := self._place_of(item)) is None:
             return None
         offset, size = place
         data = np.empty(_HEADER.size + size, np.uint8).data
@@ -97,11 +98,15 @@ class CacheFile:
             or record[:2] != (item, size)
             or (needs_check and crc32(contents) != record.crc)
         ):
-            self._places.pop(item, None)  # it is fetched again, and a later record stands for it
+            self._damaged.add(place)  # it is fetched again, and a later record stands for it
             return None
         if needs_check:
             self._checked.add(place)
         return Stored(_split(contents), None if record.writer == self._writer else record.writer)
+
+    def _place_of(self, item: int) -> tuple[int, int] | None:
+        place = self._places.get(item)
+        return None if place in self._damaged else place
 
     def _read_into(self, data: memoryview, offset: int) -> bool:
         while data and (count := os.preadv(self._descriptor, [data], offset)):
@@ -110,13 +115,14 @@ class CacheFile:
 
     def _catch_up(self) -> int:
         """Note the records that others have added, and say where the last whole one ends."""
-        end, file_size = self._end, os.fstat(self._descriptor).st_size
+        end, file_size, found = self._end, os.fstat(self._descriptor).st_size, {}
         while end + _HEADER.size <= file_size:
             record = _record_in(os.pread(self._descriptor, _HEADER.size, end))
             if record is None or end + _HEADER.size + record.size > file_size:
                 break
-            self._places[record.item] = (end, record.size)
+            found[record.item] = (end, record.size)
             end += _HEADER.size + record.size
+        self._places.update(found)  # at once, so that no thread sees a record that was replaced
         self._end = end
         return end
 
@@ -128,7 +134,7 @@ class CacheFile:
         header = fields + crc32(fields).to_bytes(4, "little")
         with self._locked() as file:
             end = self._catch_up()
-            if item in self._places:
+            if self._place_of(item) is not None:
                 return True
             if end + len(header) + len(contents) > self._max_bytes:
                 return False
