@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import logging
 import multiprocessing
 import resource
 import socket
@@ -36,6 +37,7 @@ class HttpStorage(AsyncStorage):
     _session: Any = None
 
     def begin_run(self) -> None:
+        logging.getLogger("asyncio").disabled = True  # the session ends with the run's process
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         listener = socket.create_server(("127.0.0.1", 0), backlog=4 * CALLS)

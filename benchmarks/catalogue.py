@@ -9,6 +9,7 @@ WORKLOADS: dict[str, type[workloads.Workload]] = {
     "images": image_workloads.Images,
     "photos": image_workloads.Photos,
     "cached": image_workloads.CachedImages,
+    "cached-smaller": image_workloads.CachedSmaller,
     "cached-photos": image_workloads.CachedPhotos,
     "far-storage": workloads.FarStorage,
     "async": async_workloads.AsyncStorage,

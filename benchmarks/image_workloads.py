@@ -49,8 +49,14 @@ class Photos(Images):
 
 class CachedImages(Images):
     title = "JPEGs of 500 x 375, cached"
-    step_seconds = 0.016
+    step_seconds = 0.0
     is_cached = True
+
+
+class CachedSmaller(CachedImages):
+    title = "JPEGs of 500 x 375, cached at 320"
+    step_seconds = 0.0
+    max_side = 320
 
 
 class CachedPhotos(Photos):

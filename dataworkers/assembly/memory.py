@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 _MOST_SPARE_BLOCKS = 32
 _MOST_SPARE_BYTES = 2**29
+_MOST_SLACK = 4
 
 
 LARGE = 2**17  # bytes; below this, the C allocator reuses memory by itself
@@ -66,14 +67,16 @@ class Recycler:
         return np.ndarray(shape, dtype, lease)
 
     def _block(self, size: int) -> memoryview:
-        for _ in range(len(self._spare)):
-            try:
-                block = self._spare.pop()  # the latest is the likeliest to be in the cache
-            except IndexError:
-                break
-            if len(block) == size:
-                return block
-            self._spare.appendleft(block)
+        """A larger one will do, or each size would need spares of its own."""
+        for slack in (1,) if self._exact else (1, _MOST_SLACK):
+            for _ in range(len(self._spare)):
+                try:
+                    block = self._spare.pop()  # the latest is the likeliest to be in the cache
+                except IndexError:
+                    break
+                if size <= len(block) <= slack * size:
+                    return block
+                self._spare.appendleft(block)
         return self._allocate(size)
 
     def _take_back(self, block: memoryview) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-_QUICK_BATCH_SECONDS, _DEEP_BATCHES, _DEEP_BYTES = 0.001, 64, 2**24
+_QUICK_BATCH_SECONDS, _DEEP_BATCHES, _DEEP_BYTES = 0.001, 64, 2**22
 
 
 @dataclass(slots=True)

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from dataworkers.assembly.copies import copy_for_map
 from dataworkers.assembly.kinds import is_kind_of
 from dataworkers.formats.problems import damaged
 from dataworkers.images.boxes import Extent
@@ -47,8 +48,9 @@ def open_picture(image: Any) -> Picture:
     if isinstance(image, np.ndarray):
         return _ArrayPicture(image)
     if is_kind_of(type(image), "PIL.Image", "Image"):
+        # A copy is converted, or the source would hold the pixels of every image that it opened.
         with _named_errors(getattr(image, "filename", "") or "a Pillow image"):
-            return _ArrayPicture(np.asarray(image.convert("RGB")))
+            return _ArrayPicture(np.asarray(copy_for_map(image).convert("RGB")))
     if isinstance(image, (str, os.PathLike)):
         image = read_file(image)
     elif isinstance(image, (bytearray, memoryview)):

@@ -1,6 +1,7 @@
 """The functions for `map`, from bytes, a path or an array to a new uint8 [height, width, 3].
 
 Given a tuple, they change its first field. They hold no state, so threads can share them.
+They never change their input, and say so, which spares the loader a copy of it.
 """
 
 from __future__ import annotations
@@ -34,6 +35,8 @@ class RandomCrop:
     `size` is a side or `(height, width)`. `scale` bounds the box's share of the image's area, and
     `ratio` its width over its height.
     """
+
+    __dataworkers_only_reads__ = True
 
     def __init__(
         self,
@@ -72,6 +75,8 @@ class CenterCrop:
     Without `resize` it only crops. As there, an image that is too small gets a black border.
     """
 
+    __dataworkers_only_reads__ = True
+
     def __init__(self, size: int | Sequence[int], resize: int | None = None) -> None:
         self.size = _checked_size(size)
         self.resize = None if resize is None else whole_number("resize", resize, 1, ", or None")
@@ -97,6 +102,8 @@ class CenterCrop:
 
 class Decode:
     """The whole image, scaled down if its longer side exceeds `max_side`. It draws nothing."""
+
+    __dataworkers_only_reads__ = True
 
     def __init__(self, max_side: int | None = None) -> None:
         if max_side is not None:

@@ -19,6 +19,7 @@ from dataworkers.work.user_code import UserCode
 
 _WORTHWHILE_SECONDS = 0.001  # of work, beside which handing it to a thread costs little
 _ROWS_BEFORE_TRUST = 32
+_COPIED_PER_SECOND = 2**30  # bytes, into fresh memory, as the samples of a shared fetch are
 _MOST_PARALLEL_GROUPS = 16  # more threads than this gain nothing on such quick work
 _LARGEST_GROUP = 2**22  # bytes; one batch that is kept may hold on to its whole group
 
@@ -201,7 +202,8 @@ class PlanReader(Reader):
         """Only slow fetches near either end of an epoch are split: there, workers would idle."""
         workers, pace, rows = self._limits.workers, self._limits.pace, len(task.indices)
         from_an_end = min(number + 1, len(self._tasks) + 1 if self._planned_all else workers)
-        worthwhile = int(rows * pace.seconds_per_row / _WORTHWHILE_SECONDS) if pace.rows else rows
+        gain = pace.seconds_per_row - pace.bytes_per_row / _COPIED_PER_SECOND
+        worthwhile = int(rows * gain / _WORTHWHILE_SECONDS) if pace.rows else rows
         count = min(-(-workers // from_an_end), rows, worthwhile)
         if count < 2:
             return Assignment(FETCH, task, number)

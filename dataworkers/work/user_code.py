@@ -50,6 +50,8 @@ class UserCode:
 
     def __post_init__(self) -> None:
         self.awaits_map = is_async(self.map)
+        # Only of that very class, as a subclass may do more.
+        self._map_only_reads = "__dataworkers_only_reads__" in vars(type(self.map))
         self.memory = Recycler()
         self.alerts = Alerts(self.name)
         self.reuse = ReuseWatch(self.alerts)
@@ -137,7 +139,7 @@ class UserCode:
         if self.awaits_map:  # a call that is cancelled must leave its item as it was
             item = self.fetched(scope, _call_on_copy, function, item)
         else:
-            item = function(item if private else copy_for_map(item))
+            item = function(item if private or self._map_only_reads else copy_for_map(item))
         if scope.samples_to_show:
             self.reuse.look(item, scope, from_source=False)
         return item

@@ -166,7 +166,7 @@ def test_without_shared_memory_it_uses_pipes_and_warns_once(trouble, monkeypatch
     if trouble == "full":
         monkeypatch.setattr(arena, "SIZE", 2**20)
     else:
-        monkeypatch.setattr("dataworkers.executors.memory_file.create", refuse)
+        monkeypatch.setattr("dataworkers.environment.memory_file.create", refuse)
     data = np.arange(40 * 2**14).reshape(40, -1)
     assert np.array_equal(np.concatenate(list(loader(data, 2, 2))), data)
     assert caplog.text.count("go through pipes") == 1
@@ -218,7 +218,7 @@ def test_what_cannot_be_pickled_is_named():
         loader(range(2), map=lambda _: threading.Lock()).get()
     with pytest.raises(dw.WorkerError, match="item 0 cannot be pickled"):
         loader(iter([lock]), map=str).get()
-    with pytest.raises(ValueError, match='"process", "fork" or "ray"'):
+    with pytest.raises(ValueError, match='"fork", "ray" or "auto"'):
         dw.Loader([], backend="spawn")
 
 
