@@ -61,7 +61,7 @@ MUTANTS = {  # the file, the right text and the wrong
     ),
     "let map change the source": (
         "work/user_code.py",
-        "item if private else copy_for_map(item)",
+        "item if private or self._map_only_reads else copy_for_map(item)",
         "item",
     ),
     "lose the caller's settings": ("engine/controller.py", "        code.settings = new\n", ""),

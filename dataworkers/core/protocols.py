@@ -29,6 +29,7 @@ class Calls(NamedTuple):
     rows: Iterable[int]
     repeatable: bool = True  # whether nothing is lost if they are cancelled, and made again
     maps_none: bool = True  # or else None means that there is no item
+    in_order: bool = True  # whether the rows after one that fails can be in no earlier batch
     only_waits: bool = False  # for calls that are made elsewhere; it is not mapped or counted
 
 

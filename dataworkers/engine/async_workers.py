@@ -94,6 +94,8 @@ class AsyncWorker(BackgroundWorker):
     def _step_ends_it(self) -> bool:
         current.scope, began = self.state.scope, time.thread_time()
         self._thread_id = threading.get_ident()
+        # Or a stop that came early would enter and leave the worker_context for each worker.
+        self._entered |= self.state.dismissed
         if not self._work():
             self.state.idle = False
             self._close_executor()

@@ -63,12 +63,8 @@ class LoopAwaiter(Awaiter):
 
     def call(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
         group, is_map = self.group, scope.stage is Stage.MAP
-        # Each answer serves once, so a retry or a filler makes a new call.
-        made = (
-            None
-            if group is None
-            else (group.mapped if is_map else group.fetched).pop(scope.row, None)
-        )
+        answers = {} if group is None else group.mapped if is_map else group.fetched
+        made = answers.pop(scope.row, None)  # once, so that a retry or a filler makes a new call
         if made is None:
             given = function(*arguments)
             return self.wait_for(_copied(given), scope) if is_pending(given) else given

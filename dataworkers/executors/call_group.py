@@ -70,11 +70,11 @@ class CallGroup:
         self.fetched: dict[int, ItemCall] = {}  # by row
         self.mapped: dict[int, ItemCall] = {}
         self.done = self.cancelled = self._is_abandoned = False
+        self.variables = variables
+        self.settings: object = code.settings
         self._calls = calls
         self._code = code
         self._pool = pool
-        self.variables = variables
-        self.settings: object = code.settings
         self._on_done = on_done
         self._maps = code.awaits_map and not calls.only_waits
         self._first_failed = math.inf
@@ -162,7 +162,7 @@ class CallGroup:
                 call.mapped = snapshot(await self._awaitable(call, self._map(call), CallGroup._map))
         except BaseException as error:
             call.error = reportable(error, own)
-            if not self._code.max_skips:
+            if self._calls.in_order and not self._code.max_skips:
                 self._end_calls_after(call)
         del self._running[call]
         if not self._running and not self._unstarted:

@@ -67,7 +67,8 @@ class MapRecords(Task):
         if self.values is not None and not code.awaits_map:
             return None
         self.label.begin(code, scope, self.records, self.indices)
-        return Calls(partial(self.record_at, code), range(len(self.records)))
+        of_one_split = len({record % self.parts for record in self.records}) == 1
+        return Calls(partial(self.record_at, code), range(len(self.records)), in_order=of_one_split)
 
     def record_at(self, code: UserCode, row: int) -> Any:
         if self.values is not None:
