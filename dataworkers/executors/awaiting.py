@@ -22,7 +22,7 @@ from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.environment.settings import Settings, set_variables
 from dataworkers.executors.call_group import CallGroup, is_pending, reportable, settled
 from dataworkers.executors.call_pool import CallPool
-from dataworkers.executors.event_loop import Reply, shared_loop
+from dataworkers.executors.event_loop import LoopReply, shared_loop
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.work.user_code import UserCode
 
@@ -74,7 +74,7 @@ class LoopAwaiter(Awaiter):
         return made.mapped if is_map else made.item
 
     def wait_for(self, awaitable: Awaitable[T], scope: Scope | None) -> T:
-        loop, reply = self._pool.loop, Reply()
+        loop, reply = self._pool.loop, LoopReply()
         tasks: list[asyncio.Task[None]] = []
 
         def start() -> None:
@@ -94,7 +94,9 @@ class LoopAwaiter(Awaiter):
             raise
         return reply.result()  # type: ignore[no-any-return]
 
-    async def _answer(self, awaitable: Awaitable[Any], scope: Scope | None, reply: Reply) -> None:
+    async def _answer(
+        self, awaitable: Awaitable[Any], scope: Scope | None, reply: LoopReply
+    ) -> None:
         set_variables(self._pool.own_variables)
         awaited_scope.set(scope)
         try:
@@ -104,7 +106,7 @@ class LoopAwaiter(Awaiter):
 
     def close_with(self, awaitable: Awaitable[None]) -> None:
         if shared_loop.is_current:
-            self._pool.start_task(self._answer(awaitable, None, Reply()))
+            self._pool.start_task(self._answer(awaitable, None, LoopReply()))
         else:
             self.wait_for(awaitable, None)
 
@@ -121,7 +123,7 @@ class AwaitingExecutor(LocalExecutor):
         super().__init__(scope)
         scope.awaiter = self._awaiter = LoopAwaiter(pool, repeatable)
         self._pool = pool
-        self._entered: Reply | None = None
+        self._entered: LoopReply | None = None
 
     def enter(self, code: UserCode) -> Failure | None:
         self.scope.stage = Stage.WORKER_CONTEXT

@@ -13,7 +13,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
 
 from dataworkers.environment.settings import changed_variables
-from dataworkers.executors.event_loop import Reply, shared_loop
+from dataworkers.executors.event_loop import LoopReply, shared_loop
 
 T = TypeVar("T")
 MakeContext = Callable[[int], object]
@@ -46,7 +46,7 @@ class CallPool:
 
     # On a worker's thread
 
-    def join(self, make_context: MakeContext | None, variables: contextvars.Context) -> Reply:
+    def join(self, make_context: MakeContext | None, variables: contextvars.Context) -> LoopReply:
         """The resource, once it is entered. Even if that fails, the worker must `leave`."""
         with self._lock:
             if not self._members:
@@ -124,7 +124,7 @@ class _Stay:
     """From the first worker's `join` to the last one's `leave`."""
 
     def __init__(self, make_context: MakeContext | None) -> None:
-        self.entered, self.leaving, self.left = Reply(), asyncio.Event(), Reply()
+        self.entered, self.leaving, self.left = LoopReply(), asyncio.Event(), LoopReply()
         self._make_context = make_context
 
     def context(self) -> AbstractAsyncContextManager[Any]:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 log = logging.getLogger("dataworkers")
 
 
-class Reply:
+class LoopReply:
     """A result from the loop. Ctrl-C in a wait for a `Future` can leave its lock held for good."""
 
     def __init__(self) -> None:
