@@ -10,7 +10,6 @@ WORKLOADS: dict[str, type[workloads.Workload]] = {
     "photos": image_workloads.Photos,
     "cached": image_workloads.CachedImages,
     "cached-smaller": image_workloads.CachedSmaller,
-    "cached-photos": image_workloads.CachedPhotos,
     "far-storage": workloads.FarStorage,
     "async": async_workloads.AsyncStorage,
     "http": async_workloads.HttpStorage,

@@ -59,13 +59,6 @@ class CachedSmaller(CachedImages):
     max_side = 320
 
 
-class CachedPhotos(Photos):
-    title = "JPEGs of 1600 x 1200, cached at 500"
-    step_seconds = 0.0
-    is_cached = True
-    max_side = 500
-
-
 def dataworkers(workload: Images) -> Ways:
     import dataworkers as dw
     from dataworkers.images import Decode, Folder, Normalize, RandomCrop
@@ -129,6 +122,8 @@ def torchvision_v2(workload: Images) -> Ways:
 
 
 def spdl(workload: Images) -> Ways:
+    if workload.is_cached:  # no peer caches, and it is not the fastest of them on these files
+        return {}
     import spdl.io
     import torch
     from spdl.pipeline import PipelineBuilder

@@ -121,7 +121,7 @@ def draw(results: Results, path: str) -> None:
     axes.set_xscale("log")
     axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5x", "level", "2x", "5x", "10x", "20x"])
     axes.set_yticks(range(len(results)), [WORKLOADS[name].title for name in results])
-    axes.set(xlim=(0.45, 1.3 * axes.get_xlim()[1]), ylim=(len(results) - 0.4, -0.6))
+    axes.set(xlim=(0.38, 1.3 * axes.get_xlim()[1]), ylim=(len(results) - 0.4, -0.6))
     axes.set_xlabel("our speed as a multiple of theirs")
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
