@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md, checked on the package's source text."""
 
 import ast
+import functools
 from collections import Counter
 
 from support import ROOT
@@ -18,8 +19,13 @@ def layer_of(path):
     return path.parts[0].removesuffix(".py")
 
 
+@functools.cache
+def walked(tree):
+    return list(ast.walk(tree))
+
+
 def nodes(tree, *kinds):
-    return [node for node in ast.walk(tree) if isinstance(node, kinds)]
+    return [node for node in walked(tree) if isinstance(node, kinds)]
 
 
 def imports(tree):

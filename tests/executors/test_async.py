@@ -27,7 +27,7 @@ from support import (
 
 import dataworkers as dw
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # of a coroutine never awaited
+pytestmark = pytest.mark.filterwarnings("error:coroutine .* was never awaited")
 
 
 class AsyncItems(Items):
