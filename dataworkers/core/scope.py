@@ -231,6 +231,24 @@ class Scope:
         return self._generator
 
 
+class ForwardingScope(Scope):
+    """For a worker whose calls run elsewhere, where they too must learn that it is abandoned."""
+
+    __slots__ = ("_abandoned",)
+
+    @property
+    def abandoned(self) -> bool:
+        return self._abandoned
+
+    @abandoned.setter
+    def abandoned(self, value: bool) -> None:
+        self._abandoned = value
+        self._forward(value)
+
+    def _forward(self, abandoned: bool) -> None:
+        raise NotImplementedError
+
+
 def name_items(noun: str, indices: Indices) -> str:
     if len(indices) == 1:
         return f"{noun} {indices[0]}"
@@ -252,7 +270,7 @@ def scope_in_hand() -> Scope | None:
 
 
 def _scope(caller: str) -> Scope:
-    if (scope := current.scope or awaited_scope.get()) is None:
+    if (scope := scope_in_hand()) is None:
         raise RuntimeError(
             f"dw.{caller}() works only in code that a loader calls: the source, map, collate or "
             "transform. To try that code on your own thread, use dw.Loader(..., workers=0)"

@@ -80,38 +80,28 @@ class AutoExecutor(RemoteExecutor):
             return LocalExecutor.run(self, task, code)
         if move.trusted is move.copy:
             self._tasks += 1
-            run = (
-                self._run_in_process if self._tasks % _TASKS_BETWEEN_CHECKS else self._run_both_ways
-            )
-            return code.moved(run(task, code))
+            compare = self._tasks % _TASKS_BETWEEN_CHECKS == 0
+            return code.moved(self._run_in_process(task, code, compare))
         if not move.checking.acquire(False):
             self._call(None, code)  # its process starts while another worker makes the check
             return LocalExecutor.run(self, task, code)
         try:
-            return code.moved(self._run_both_ways(task, code))
+            return code.moved(self._run_in_process(task, code, compare=True))
         finally:
             move.checking.release()
 
-    def _run_in_process(self, task: Task, code: UserCode) -> Outcome:
-        there = self._call(task, code, *task.describe())
-        assert there is not None
-        if (failure := _failure_in(there)) is None:
-            return there
-        here = self._run_on_thread(task, code)
-        if type(here) is not Abandoned and _failure_in(here) is None:
-            self._move.rule_out(f"{failure.where} failed only in a process: {failure.error!r}")
-        return here
-
-    def _run_both_ways(self, task: Task, code: UserCode) -> Outcome:
+    def _run_in_process(self, task: Task, code: UserCode, compare: bool) -> Outcome:
+        """It is run on the thread too, whose outcome then counts, to `compare` or if it fails."""
         move, copy = self._move, self._move.copy
         there = self._call(task, code, *task.describe())  # first, as it changes only a copy
         assert there is not None
-        if type(there) is Abandoned:
+        failure = _failure_in(there)
+        if type(there) is Abandoned or (failure is None and not compare):
             return there
         here = self._run_on_thread(task, code)
         if type(here) is Abandoned or _failure_in(here) is not None:
             return here
-        if (failure := _failure_in(there)) is not None:
+        if failure is not None:
             move.rule_out(f"{failure.where} failed only in a process: {failure.error!r}")
         elif not are_alike(list(_values_in(here)), list(_values_in(there))):
             doubt = ", and may have for earlier batches too" if move.trusted is copy else ""

@@ -17,7 +17,7 @@ from dataworkers.assembly.copies import snapshot
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Abandoned, Failure, Outcome
 from dataworkers.core.retries import LOOK_INTERVAL
-from dataworkers.core.scope import Awaiter, Scope, Stage, awaited_scope
+from dataworkers.core.scope import Awaiter, ForwardingScope, Scope, Stage, awaited_scope
 from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.environment.settings import Settings, set_variables
 from dataworkers.executors.call_group import CallGroup, is_pending, reportable, settled
@@ -31,23 +31,17 @@ T = TypeVar("T")
 _thread = threading.local()
 
 
-class AwaitingScope(Scope):
+class AwaitingScope(ForwardingScope):
     """Cancels its calls when it is abandoned, and describes the oldest of them."""
 
-    __slots__ = ("_abandoned", "group")
+    __slots__ = ("group",)
 
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
         self.group: CallGroup | None = None
         super().__init__(worker_id, seed, rank)
 
-    @property
-    def abandoned(self) -> bool:
-        return self._abandoned
-
-    @abandoned.setter
-    def abandoned(self, value: bool) -> None:
-        self._abandoned = value
-        if value and (group := self.group) is not None:
+    def _forward(self, abandoned: bool) -> None:
+        if abandoned and (group := self.group) is not None:
             group.abandon()
 
     def describe(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Abandoned, Failure, Outcome
-from dataworkers.core.scope import Scope, Stage
+from dataworkers.core.scope import ForwardingScope, Stage
 from dataworkers.environment.machine import usable_cores
 from dataworkers.errors import WorkerError
 from dataworkers.executors import host, wire
@@ -96,25 +96,19 @@ class OnDemand(Launcher):
         return self.kind(setup, self.store, overdue)
 
 
-class RelayScope(Scope):
+class RelayScope(ForwardingScope):
     """Passes `abandoned` on, and describes what the far end is doing."""
 
-    __slots__ = ("_abandoned", "far_task", "link")
+    __slots__ = ("far_task", "link")
 
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
         self.link: Link | None = None
         self.far_task: tuple[str, str] | None = None  # its noun, and its items in words
         super().__init__(worker_id, seed, rank)
 
-    @property
-    def abandoned(self) -> bool:
-        return self._abandoned
-
-    @abandoned.setter
-    def abandoned(self, value: bool) -> None:
-        self._abandoned = value
+    def _forward(self, abandoned: bool) -> None:
         if (link := self.link) is not None:
-            link.abandon(value)
+            link.abandon(abandoned)
 
     def describe(self) -> str:
         link, task = self.link, self.far_task
