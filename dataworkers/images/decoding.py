@@ -1,6 +1,7 @@
-"""Reads an image's size from its header, and later its pixels, as `convert("RGB")` gives them.
+"""Reads an image's size, and its pixels as `convert("RGB")` gives them.
 
-Common JPEGs go to simplejpeg, which can decode them at a reduced size. Pillow reads the rest.
+Common JPEGs go to simplejpeg, which can decode them at a reduced size once the crop is known.
+Pillow reads the rest.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import io
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -62,10 +64,7 @@ def open_picture(image: Any) -> Picture:
             "convert it, in a function of your own"
         )
     name = image.path if isinstance(image, FileBytes) else f"an image of {len(image):,} bytes"
-    picture = _as_jpeg(image, name) or _PillowPicture(image, name)
-    if picture.size.height * picture.size.width > MAX_PIXELS:
-        raise _too_large(name, f"It has {picture.size.width} x {picture.size.height}")
-    return picture
+    return _as_jpeg(image, name) or _ArrayPicture(_by_pillow(image, name))
 
 
 def _as_jpeg(data: bytes, name: str) -> _JpegPicture | None:
@@ -75,7 +74,13 @@ def _as_jpeg(data: bytes, name: str) -> _JpegPicture | None:
         height, width, colours, _ = libraries().simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):  # the second for chroma subsampling that it has no name for
         return None
+    _check_size(name, Extent(height, width))
     return _JpegPicture(data, name, Extent(height, width), colours)
+
+
+def _check_size(name: str, size: Extent) -> None:
+    if size.height * size.width > MAX_PIXELS:
+        raise _too_large(name, f"It has {size.width} x {size.height}")
 
 
 def _too_large(name: str, evidence: str) -> ValueError:
@@ -87,14 +92,15 @@ class _JpegPicture:
         self._data, self._name, self.size, self._colours = data, name, size, colours
 
     def pixels(self, most_reduction: float, exact: bool) -> tuple[Pixels, int]:
-        # An RGB file may be lossless, which cannot be reduced. simplejpeg infers the reduction
-        # from a size, and that is ambiguous below 8 pixels.
-        can_reduce = self._colours != "RGB" and min(self.size) >= 8
+        # Asked to reduce a lossless file, libjpeg writes past the end of the array. It refuses
+        # such a file if it must convert the colours, so those two kinds are safe.
+        # simplejpeg infers the reduction from a size, and that is ambiguous below 8 pixels.
+        can_reduce = self._colours in ("YCbCr", "Gray") and min(self.size) >= 8
         reduction = next((n for n in _REDUCTIONS if can_reduce and n <= most_reduction), 1)
         pixels = self._decode(reduction, exact)
         # simplejpeg converts CMYK in its own way, so it has only checked such a file for damage.
         if pixels is None or self._colours in ("CMYK", "YCCK"):
-            return _PillowPicture(self._data, self._name).pixels(most_reduction, exact)
+            return _by_pillow(self._data, self._name), 1
         return pixels, reduction
 
     def _decode(self, reduction: int, exact: bool) -> Pixels | None:
@@ -112,17 +118,20 @@ class _JpegPicture:
         return pixels
 
 
-class _PillowPicture:
-    def __init__(self, data: bytes, name: str) -> None:
-        self._name = name
-        with _named_errors(self._name):
-            self._image = libraries().pillow.open(io.BytesIO(data))
-        self.size = Extent(self._image.height, self._image.width)
-
-    def pixels(self, most_reduction: float, exact: bool) -> tuple[Pixels, int]:
-        image = self._image
-        with _named_errors(self._name):
-            return np.array(image if image.mode == "RGB" else image.convert("RGB")), 1
+def _by_pillow(data: bytes, name: str) -> Pixels:
+    """It is decoded at once, since a header may not have the final size, as in a rotated TIFF."""
+    pillow = libraries().pillow
+    # Left to load its formats on demand, Pillow overlooks those that another thread is loading.
+    pillow.preinit()
+    pillow.init()
+    with _named_errors(name):
+        image = pillow.open(io.BytesIO(data))
+    _check_size(name, Extent(image.height, image.width))
+    with _named_errors(name):
+        # Decoding ignores a PNG's checksums, and makes up pixels where its end has been zeroed.
+        if image.format == "PNG" and not sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES:
+            pillow.open(io.BytesIO(data)).verify()
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 @contextlib.contextmanager

@@ -50,7 +50,8 @@ class Folder:
             log.warning(
                 "Folder counts %d hidden files as images, such as %s, and a hidden folder as a "
                 "class. Remove those that Jupyter or macOS has left",
-                *(len(hidden), hidden[0]),
+                len(hidden),
+                hidden[0],
             )
 
     def __len__(self) -> int:
@@ -92,7 +93,8 @@ def _images_in(folder: str) -> list[str]:
     if others := [path for path in files if path.lower().endswith(_OTHER_IMAGES)]:
         log.warning(
             "Folder leaves out %d images for their extension, as torchvision does, such as %s",
-            *(len(others), others[0]),
+            len(others),
+            others[0],
         )
     if not paths:
         raise FileNotFoundError(

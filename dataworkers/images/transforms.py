@@ -1,4 +1,4 @@
-"""The functions for `map`, from bytes, a path or an array to a new uint8 [height, width, 3].
+"""The functions for `map`, from any kind of image to a new uint8 [height, width, 3].
 
 Given a tuple, they change its first field. They hold no state, so threads can share them.
 They never change their input, and say so, which spares the loader a copy of it.

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from support import installed, optional
+from support import installed, optional, run_script
 
 import dataworkers as dw
 from dataworkers.images import CenterCrop, Decode, Folder, RandomCrop
@@ -83,6 +83,7 @@ DAMAGE = {
     "cut in the header": lambda data: data[:30],
     "cut in half": lambda data: data[: len(data) // 2],
     "cut near the end": lambda data: data[:-100],
+    "end zeroed": lambda data: data[: len(data) // 2].ljust(len(data), b"\0"),
     "middle lost": lambda data: data[: len(data) // 2] + data[-100:],
 }
 
@@ -90,12 +91,68 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("kind", ["jpeg", "progressive", "cmyk", "rgb jpeg", "png", "webp"])
 def test_damage_is_an_error_that_names_the_file(photograph, encode, tmp_path, kind, damage):
+    if (kind, damage) == ("webp", "end zeroed"):
+        pytest.skip("WebP has neither a checksum nor an end marker")
     mode, format, options = KINDS[kind]
     data = encode(photograph.resize((160, 120)).convert(mode), format, **options)
     (tmp_path / "bad.jpg").write_bytes(DAMAGE[damage](data))
     for function in (Decode(), Decode(10)):
         with pytest.raises(ValueError, match=r"bad\.jpg is truncated or damaged"):
             function(tmp_path / "bad.jpg")
+
+
+def test_pillows_setting_for_truncated_images_is_obeyed(photograph, encode, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    data = encode(photograph.resize((30, 20)), "PNG")[:-200]
+    assert np.array_equal(Decode()(data), by_pillow(data))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+def test_only_a_tiff_is_rotated(photograph, encode, format):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a quarter turn
+    data = encode(photograph.resize((30, 20)), format, exif=exif)
+    assert Decode()(data).shape == ((30, 20, 3) if format == "TIFF" else (20, 30, 3))
+    np.testing.assert_allclose(Decode()(data), by_pillow(data), atol=1)
+
+
+def lossless_jpeg(channels, side):
+    """Every value is 128, as each is coded by one bit that means no change."""
+    ids = range(1, channels + 1)
+    segments = {
+        0xC3: struct.pack(">BHHB", 8, side, side, channels)
+        + b"".join(bytes([n, 0x11, 0]) for n in ids),
+        0xC4: b"\0\1" + bytes(16),
+        0xDA: bytes([channels, *(byte for n in ids for byte in (n, 0)), 1, 0, 0]),
+    }
+    header = b"".join(
+        struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body for marker, body in segments.items()
+    )
+    return b"\xff\xd8" + header + bytes(side * side * channels // 8) + b"\xff\xd9"
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_a_lossless_jpeg_is_not_reduced(channels):
+    """If it is, the process crashes."""
+    pixels = Decode(8)(lossless_jpeg(channels, 512))
+    assert pixels.shape == (8, 8, 3) and pixels.min() == pixels.max() > 0
+
+
+def test_a_format_is_known_while_another_thread_loads_it(photograph, encode):
+    """The other thread is played by the last check that `open` makes of the common formats."""
+    result = run_script(f"""
+        from PIL import Image
+        from dataworkers.images import Decode
+
+        class Formats(list):
+            def __iter__(self):
+                yield from self[:]
+                Image.init()
+
+        Image.ID = Formats()
+        print(Decode()({encode(photograph.resize((3, 2)), "WEBP")!r}).shape)
+    """)
+    assert result.stdout == "(2, 3, 3)\n", result.stderr
 
 
 def test_a_harmless_fault_does_not_hide_a_cut(photograph, encode):
