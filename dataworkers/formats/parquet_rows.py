@@ -55,12 +55,13 @@ def parquet(
 def _check_columns(name: str, reader: ParquetFile, columns: Sequence[str] | None) -> None:
     """pyarrow ignores an unknown column, and a dict would hide one that has another's name."""
     names = reader.schema_arrow.names
+    # A dot may be part of a name, so the paths are taken in their parts.
+    paths = reader.reader.column_paths
+    known = {".".join(path[: end + 1]) for path in paths for end in range(len(path))}
     for column in names if columns is None else columns:
         if names.count(column) > 1:
             raise ValueError(f"{name} has several columns called {column!r}; rename them")
-        if column not in names and not any(
-            f"{leaf.path}.".startswith(f"{column}.") for leaf in reader.schema
-        ):
+        if column not in known:
             raise ValueError(f"{name} has no column {column!r}; its columns are {names}")
 
 

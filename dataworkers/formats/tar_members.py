@@ -83,6 +83,10 @@ def tar_members(name: str, chunks: Iterator[bytes]) -> Iterator[TarMember | None
                 f"{path} in {name} has {size:,} bytes, which is over the limit of "
                 f"{MAX_MEMBER_BYTES:,}. Split it, or store its path in its place"
             )
+        has_more_holes = kind == _SPARSE and header[482]
+        while has_more_holes:  # GNU lists them in blocks that the size does not count
+            has_more_holes = any(take(_BLOCK)[504:505])
+            position += _BLOCK
         data, padding = take(size), -size % _BLOCK
         if len(data) < size or len(take(padding)) < padding:
             raise damaged(name, f"it ends in the middle of {path}")

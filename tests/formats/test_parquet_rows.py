@@ -35,6 +35,13 @@ def test_columns(path):
             next(formats.parquet(path, columns))
 
 
+def test_a_dot_in_a_name_makes_no_nested_column(path):
+    pq.write_table(pa.table({"meta.a": [1]}), path)
+    assert list(formats.parquet(path, ["meta.a"])) == [{"meta.a": 1}]
+    with pytest.raises(ValueError, match="has no column 'meta'"):
+        next(formats.parquet(path, ["meta"]))
+
+
 def test_no_rows(path):
     pq.write_table(pa.table({"n": pa.array([], pa.int64())}), path)
     assert list(formats.parquet(path)) == []

@@ -92,6 +92,19 @@ def test_a_bad_sample_is_named_and_skipped_whole(member, cause, format, save, as
     assert len(skipped) == 1
 
 
+def test_a_sparse_file_with_many_holes_is_skipped(save, as_loader):
+    info = tarfile.TarInfo("a.x")
+    info.type, info.size = tarfile.GNUTYPE_SPARSE, 512
+    header = bytearray(info.tobuf(tarfile.GNU_FORMAT))
+    header[482] = 1  # the list of holes goes on in the next block
+    header[148:155] = b"%06o\0" % (int(header[148:154], 8) + 1)
+    holes = bytes(504) + b"\1" + bytes(7 + 512)
+    skipped = as_loader()
+    path = save("a.tar", header + holes + b"x" * 512 + archive("b.x"))
+    assert list(formats.tar(path)) == [sample("b", "x")]
+    assert ["is a sparse file" in str(error) for error in skipped] == [True]
+
+
 def test_joined_archives(save):
     data = archive("a.x", "b.x") + archive() + archive("b.x")
     assert list(formats.tar(save("a.tar", data))) == [sample(key, "x") for key in "abb"]
