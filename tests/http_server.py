@@ -20,12 +20,15 @@ class Fault(NamedTuple):
     cut_after: int | None = None  # so many bytes of the body
     stall: bool = False  # at the cut, keep the connection open and say nothing
     delay: float = 0.0
+    headers: tuple = ()  # pairs to send with `status`
+    body: bytes = b""  # to send with `status`
 
 
 class Request(NamedTuple):
     path: str
     range: str | None
     headers: dict
+    target: str  # as it was sent, with its query
 
 
 def in_turn(*faults):
@@ -54,6 +57,7 @@ class FileServer:
         self.folder = Path(folder)
         self.faults = faults or in_turn()
         self.ranges = ranges
+        self.version_header = "ETag"
         self.requests = []
         self.bytes_sent = 0
         self.connections = set()
@@ -107,12 +111,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         owner, name = self.server.owner, unquote(urlsplit(self.path).path)[1:]
-        fault = owner._fault_for(Request(name, self.headers["Range"], dict(self.headers)))
+        request = Request(name, self.headers["Range"], dict(self.headers), self.path)
+        fault = owner._fault_for(request)
         time.sleep(fault.delay)
         if fault.hang_up:
             self.close_connection = True
             return
-        status, headers, body = (fault.status, {}, b"") if fault.status else self._answer(name)
+        instead = fault.status, dict(fault.headers), fault.body
+        status, headers, body = instead if fault.status else self._answer(name)
         self.send_response(status)
         for header in {**headers, "Content-Length": len(body)}.items():
             self.send_header(*header)
@@ -137,7 +143,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not path.is_file():
             return 404, {}, b""
         body = memoryview(path.read_bytes())
-        headers = {"ETag": f'"{path.stat().st_mtime_ns}"'}
+        headers = {self.server.owner.version_header: f'"{path.stat().st_mtime_ns}"'}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         if not (wanted and self.server.owner.ranges):
             return 200, headers, body

@@ -8,8 +8,9 @@ from contextlib import closing, contextmanager
 from typing import NamedTuple, Protocol
 
 from dataworkers.formats.compression import MAGIC_BYTES, compression_of, decompress
-from dataworkers.formats.filesystems import StoredBytes, filesystem_of, retry_listing
+from dataworkers.formats.filesystems import StoredBytes
 from dataworkers.formats.problems import File, name_of
+from dataworkers.formats.store_listing import find_in_store
 from dataworkers.formats.web import WebBytes, is_web
 from dataworkers.formats.web_listing import find_on_web
 
@@ -95,38 +96,4 @@ def expand(pattern: str) -> list[str]:
     A folder means the files directly in it, apart from hidden ones. A listing that fails
     is an error, and never a shorter list.
     """
-    if is_web(pattern):
-        return sorted(set(find_on_web(pattern)))
-    return sorted(set(retry_listing(lambda: _find_in_store(pattern))))
-
-
-def _find_in_store(pattern: str) -> list[str]:
-    filesystem, path = filesystem_of(pattern)
-    filesystem.invalidate_cache()  # an earlier listing may lack files that were written since
-    try:
-        if filesystem.info(path)["type"] != "directory":
-            return [pattern]
-        entries = filesystem.ls(path, detail=True)
-    except FileNotFoundError:
-        entries = filesystem.glob(path, detail=True).values()
-    names = [entry["name"] for entry in entries if entry["type"] != "directory"]
-    return [
-        _url_like(pattern, path, name) or filesystem.unstrip_protocol(name)
-        for name in names
-        if _is_hidden(path) or not _is_hidden(name)
-    ]
-
-
-def _is_hidden(path: str) -> bool:
-    return path.rpartition("/")[2].startswith(".")
-
-
-def _url_like(pattern: str, path: str, found: str) -> str | None:
-    """`found` with what fsspec stripped from `pattern` to get `path`, such as a host or a chain."""
-    first, chain, rest = pattern.partition("::")
-    if chain and "://" not in first:  # as in "simplecache::s3://bucket/*"
-        first, chain, rest = pattern, "", ""
-    if not path.strip("/"):  # the root, as in "zip://::all.zip"
-        return first + found.lstrip("/") + chain + rest if first.endswith("/") else None
-    first, path = first.rstrip("/"), path.rstrip("/")
-    return first.removesuffix(path) + found + chain + rest if first.endswith(path) else None
+    return sorted(set(find_on_web(pattern) if is_web(pattern) else find_in_store(pattern)))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from dataworkers.core.reading import with_retries
 from dataworkers.core.retries import retrying
 from dataworkers.core.scope import Scope
-from dataworkers.formats.problems import name_of, require
+from dataworkers.formats.problems import changed, name_of, require
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _LISTING_RETRIES = 6
+_VERSION_KEYS = ("size", "ETag", "etag", "generation", "mtime")  # each store has its own
 
 # fsspec drops its file systems in a forked child. Their finalisers would then wait for an event
 # loop that has no thread there, and take the parent's sockets out of the selector that both share.
@@ -44,6 +45,7 @@ class StoredBytes:
         self._name = name_of(url)
         self._filesystem, self._path = filesystem_of(url)
         self._file: BinaryIO | None = None
+        self._version: list[object] | None = None
         self._pid = os.getpid()
 
     def size(self) -> int | None:
@@ -56,7 +58,7 @@ class StoredBytes:
     def _read_once(self, position: int, count: int) -> bytes:
         try:
             if self._file is None:
-                self._file = self._filesystem.open(self._path, "rb")
+                self._file = self._open()
             if self._file.tell() != position:
                 self._file.seek(position)
             data = self._file.read(count)
@@ -66,6 +68,35 @@ class StoredBytes:
             self.close()
             raise
         return data
+
+    def _open(self) -> BinaryIO:
+        # A file is read only up to the size that a cached listing gives, which may be out of date.
+        self._filesystem.invalidate_cache(self._path)
+        file: BinaryIO = self._filesystem.open(self._path, "rb")
+        with ExitStack() as on_failure:
+            on_failure.callback(file.close)
+            self._check_version(file)
+            self._check_cached_copy(file)
+            on_failure.pop_all()
+        return file
+
+    def _check_version(self, file: BinaryIO) -> None:
+        details = getattr(file, "details", {})
+        version = [details.get(key) for key in _VERSION_KEYS]
+        if self._version not in (None, version):
+            raise changed(self._name)
+        self._version = version
+
+    def _check_cached_copy(self, file: BinaryIO) -> None:
+        """With "simplecache::", fsspec takes a broken or unfinished download for the whole file."""
+        cache = require("fsspec.implementations.cached", "Reading a URL").WholeFileCacheFileSystem
+        if isinstance(self._filesystem, cache) and not self._filesystem.compression:
+            size = self._filesystem.fs.size(self._path) or 0
+            if os.fstat(file.fileno()).st_size < size:
+                raise OSError(
+                    f"the cached copy of {self._name} is incomplete. Delete {file.name}, unless "
+                    "another process is still writing it"
+                )
 
     def close(self) -> None:
         file, self._file = self._file, None

@@ -23,6 +23,13 @@ def damaged(name: str, evidence: str) -> ValueError:
     return ValueError(f"{name} is truncated or damaged: {evidence}. Copy or write it again")
 
 
+def changed(name: str) -> ValueError:
+    """To read on would join the start of one file to the end of another."""
+    return ValueError(
+        f"{name} changed on the server while it was being read. Give new data a new name"
+    )
+
+
 def require(module: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)

@@ -1,7 +1,8 @@
 """Reads a file over HTTP, going on from the byte where a connection broke.
 
-It uses the session and the settings of fsspec's file system, but not its files. Those report every
-failure to open as a missing file, time out after five minutes, and cannot resume a stream.
+It uses aiohttp with the session and the settings of fsspec's file system, but not fsspec's files.
+Those report every failure to open as a missing file, time out after five minutes, cannot resume a
+stream, and do not notice that a file was replaced between two requests.
 """
 
 from __future__ import annotations
@@ -12,13 +13,15 @@ from typing import TYPE_CHECKING
 
 from dataworkers.core.reading import with_retries
 from dataworkers.formats.filesystems import filesystem_of
-from dataworkers.formats.problems import name_of, require
+from dataworkers.formats.problems import changed, name_of, require
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
 
 SILENCE_SECONDS = 60.0  # after which a server counts as gone
 _BUFFER_BYTES = 2**19
+# A URL with escapes, and nothing left that needs one.
+_QUOTED_URL = re.compile(r"(?=.*%)([\w.~:/?@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+", re.ASCII)
 
 # A forked child must never finalise a response, as that would disturb the parent's connection.
 _open_responses: set[ClientResponse] = set()
@@ -33,6 +36,8 @@ async def _new_session(**options: object) -> ClientSession:
     # Each open shard holds a connection, so under the usual limit the 101st would wait for ever.
     if "connector" not in options:
         options["connector"] = aiohttp.TCPConnector(limit=0)
+    # A redirect often leads to a signed URL, whose signature covers the way that it is quoted.
+    options.setdefault("requote_redirect_url", False)
     session: ClientSession = aiohttp.ClientSession(**options)
     return session
 
@@ -121,16 +126,17 @@ class WebBytes:
             "Range": f"bytes={position}-{last}",
             "Accept-Encoding": "identity",
         }
-        options.setdefault(
-            "timeout",
-            self._aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS),
+        silence = self._aiohttp.ClientTimeout(
+            sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS
         )
+        options.setdefault("timeout", self._filesystem.client_kwargs.get("timeout", silence))
         # Positions count stored bytes, so a Content-Encoding is undone later, like a ".gz".
         options.update(auto_decompress=False, raise_for_status=False, read_bufsize=_BUFFER_BYTES)
         session = await self._filesystem.set_session()
-        response: ClientResponse = await session.get(
-            self._filesystem.encode_url(self._url), **options
-        )
+        # Quoting it afresh would undo some escapes, and so spoil a signature.
+        is_quoted = self._filesystem.encoded or bool(_QUOTED_URL.fullmatch(self._url))
+        url = require("yarl", "Reading over HTTP").URL(self._url, encoded=is_quoted)
+        response: ClientResponse = await session.get(url, **options)
         self._response, self._has_delivered = response, False
         _open_responses.add(response)
         try:
@@ -155,10 +161,11 @@ class WebBytes:
             self._position, self._end, size = position, None, position
         else:
             raise _error_for_status(self._name, response.status, response.reason)
-        tag = response.headers.get("ETag") if response.status != 416 else None
+        headers = response.headers
+        tag = None if response.status == 416 else headers.get("ETag", headers.get("Last-Modified"))
         for old, new in ((self._size, size), (self._tag, tag)):
             if old is not None and new is not None and old != new:
-                raise ValueError(f"{self._name} changed on the server while it was being read")
+                raise changed(self._name)
         self._size = self._size if size is None else size
         self._tag = tag or self._tag
         self._takes_ranges = response.status == 206
@@ -170,10 +177,13 @@ class WebBytes:
         if isinstance(error, (aiohttp.InvalidURL, aiohttp.TooManyRedirects)):
             return ValueError(f"{self._name} cannot be fetched ({kind}); check the URL")
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
-            return PermissionError(f"{self._name} cannot be fetched: {error}")
+            return PermissionError(
+                f"{self._name} cannot be fetched: {error}. If you trust the certificate's issuer, "
+                "name its file in SSL_CERT_FILE before Python starts"
+            )
         if isinstance(error, TimeoutError):  # which fsspec would replace by one with no message
             return ConnectionError(f"the server of {self._name} fell silent at byte {position}")
-        detail = str(error).replace(self._url, self._name)
+        detail = re.sub(r"https?://\S+", lambda url: name_of(url[0]), str(error))
         return ConnectionError(f"reading {self._name} failed at byte {position}: {detail or kind}")
 
 

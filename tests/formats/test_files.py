@@ -1,4 +1,4 @@
-"""What holds for every format: paths, compression, closing, and finding files."""
+"""What holds for every format: paths, compression and closing."""
 
 import gzip
 import os
@@ -9,7 +9,6 @@ import pytest
 from support import optional, run_script
 
 from dataworkers import formats
-from dataworkers.formats.files import expand
 
 
 def test_every_compression_of_every_format(kind, codec, save):
@@ -118,30 +117,3 @@ def test_a_store_is_opened_again_at_the_byte_where_it_failed(save, as_loader, mo
     path = save("a.gz", gzip.compress(b"1\n2\n"))
     assert list(formats.jsonl(f"file://{path}")) == [1, 2]
     assert positions[1] == positions[2] > 0
-
-
-def test_expand_in_a_store(save, tmp_path):
-    optional("fsspec")
-    for name in ("b.jsonl", "a.jsonl", "c[1].txt", ".hidden.jsonl", "sub/d.jsonl"):
-        save(name, b"1\n")
-    root = f"file://{tmp_path}"
-
-    def found(pattern):
-        return [url.removeprefix(f"{root}/") for url in expand(root + pattern)]
-
-    assert found("") == found("/") == found("/*") == ["a.jsonl", "b.jsonl", "c[1].txt"]
-    assert found("/**/*.jsonl") == ["a.jsonl", "b.jsonl", "sub/d.jsonl"]
-    assert found("/c[1].txt") == ["c[1].txt"]
-    assert found("/*.tar") == found("/absent") == found("/absent/*") == []
-
-
-def test_expand_keeps_a_chain_of_urls(tmp_path):
-    optional("fsspec")
-    import zipfile
-
-    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
-        archive.writestr("b.jsonl", "2\n")
-        archive.writestr("a.jsonl", "1\n")
-    for pattern in ("*.jsonl", ""):
-        urls = expand(f"zip://{pattern}::file://{tmp_path}/all.zip")
-        assert [list(formats.jsonl(url)) for url in urls] == [[1], [2]]

@@ -10,7 +10,7 @@ from dataworkers import formats
 from dataworkers.formats import web
 from dataworkers.formats.files import expand
 
-fsspec, _ = optional("fsspec"), optional("aiohttp")
+fsspec, aiohttp = optional("fsspec"), optional("aiohttp")
 
 NUMBERS = list(range(1000))
 LINES = "".join(f"{number}\n" for number in NUMBERS).encode()
@@ -102,7 +102,9 @@ def test_a_slow_reader_that_is_hung_up_on_needs_no_retries(ranges, server):
     assert [first, *records] == NUMBERS
 
 
-def test_a_file_that_is_replaced_is_not_spliced(server, save):
+@pytest.mark.parametrize("header", ["ETag", "Last-Modified"])
+def test_a_file_that_is_replaced_is_not_spliced(header, server, save):
+    server.version_header = header
     server.faults = in_turn(Fault(cut_after=100, stall=True))
     records = formats.jsonl(server.url("a.jsonl"))
     next(records)
@@ -148,6 +150,31 @@ def test_the_settings_of_fsspec_apply(server, monkeypatch):
     assert server.requests[0].headers["Authorization"] == "Bearer x"
 
 
+def test_a_timeout_that_is_set_for_the_session_applies(server, monkeypatch):
+    timeout = aiohttp.ClientTimeout(sock_read=0.02)
+    monkeypatch.setitem(fsspec.config.conf, "http", {"client_kwargs": {"timeout": timeout}})
+    server.faults = lambda *_: Fault(cut_after=0, stall=True)
+    with pytest.raises(ConnectionError, match="fell silent"):
+        next(formats.jsonl(server.url("a.jsonl")))
+
+
+def test_a_signed_url_is_sent_as_it_is(server, save):
+    signed = "a.jsonl?type=text%2Fplain&signature=a%7Eb%3a"
+    server.faults = in_turn(Fault(status=302, headers=(("Location", f"/{signed}&hop=2"),)))
+    assert list(formats.jsonl(server.url(signed))) == NUMBERS
+    assert [request.target for request in server.requests] == [f"/{signed}", f"/{signed}&hop=2"]
+    server.faults = in_turn()
+    save("\u00e9 100%", b"1\n")
+    assert list(formats.jsonl(server.url("\u00e9 100%"))) == [1]
+
+
+def test_an_answer_that_is_not_http_shows_no_key(server):
+    server.faults = lambda *_: Fault(status=200, headers=(("not a name", ""),))
+    with pytest.raises(ConnectionError, match=r"a\.jsonl") as caught:
+        next(formats.jsonl(server.url("a.jsonl?key=secret [1]")))
+    assert "secret" not in str(caught.value)
+
+
 def test_a_fork_reads_on_its_own_and_leaves_the_parent_alone(server, save):
     save("large", (b'"' + b"x" * 1000 + b'"\n') * 10_000)
     result = run_script(f"""
@@ -188,8 +215,18 @@ def test_expand(faults, server, save):
     assert found("d/*.tar") == found("absent") == found("absent/*") == []
 
 
-def test_a_listing_that_fails_is_not_taken_for_an_empty_one(server, save):
+def test_the_links_of_an_index_page(server):
+    page = b"""
+        <a href=a>a</a> <A data-href="no" HREF='b&amp;c'>b</A> <!-- <a href="gone"> -->
+        <a href="/k%3d1/d#top">d</a> <a href="?sort=name"></a> <a href="/k=2/e"></a> <a name="f">
+    """
+    server.faults = lambda *_: Fault(200, headers=(("Content-Type", "text/html"),), body=page)
+    assert expand(server.url("k=1/")) == [server.url(f"k=1/{name}") for name in ("a", "b&c", "d")]
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_listing_that_fails_is_not_taken_for_an_empty_one(status, server, save):
     save("d/b.jsonl", b"1\n")
-    server.faults = lambda path, number: Fault(status=503) if path == "d/" else None
-    with pytest.raises(OSError, match="503"):
+    server.faults = lambda path, number: Fault(status) if path == "d/" else None
+    with pytest.raises(OSError, match=str(status)):
         expand(server.url("**/*.jsonl"))

@@ -1,0 +1,140 @@
+"""Finding and reading files through fsspec's file systems."""
+
+import io
+import tarfile
+import zipfile
+
+import pytest
+from support import optional
+
+from dataworkers import formats
+from dataworkers.formats import files
+from dataworkers.formats.files import expand
+
+fsspec = optional("fsspec")
+
+
+class Bucket(fsspec.AbstractFileSystem):
+    """Acts as s3fs does: it caches listings, shows folders' markers, and guards an open file."""
+
+    protocol = ("bucket", "s3")
+    cachable = False
+    objects = listings = denied = None
+
+    def ls(self, path, detail=True, **_):
+        if path in self.denied:
+            raise PermissionError(path)
+        if path not in self.listings:
+            entries = {}
+            for key, data in self.objects.items():
+                if key.startswith(f"{path}/"):
+                    name, slash, _ = key.removeprefix(f"{path}/").partition("/")
+                    kind = "directory" if slash else "file"
+                    entries[name] = {"name": f"{path}/{name}", "type": kind}
+                    entries[name] |= {"size": len(data), "ETag": hash(data)}
+            self.listings[path] = list(entries.values())
+        return self.listings[path]
+
+    def find(self, path, maxdepth=None, **options):
+        if maxdepth or options:
+            return super().find(path, maxdepth, **options)
+        return [key for key in self.objects if key.startswith(f"{path}/")]
+
+    def invalidate_cache(self, path=None):
+        self.listings.clear()
+
+    def _open(self, path, **_):
+        return BucketFile(self, path, cache_type="none")
+
+
+class BucketFile(fsspec.spec.AbstractBufferedFile):
+    def _fetch_range(self, start, end):
+        data = self.fs.objects[self.path]
+        if hash(data) != self.details["ETag"]:
+            raise OSError("the file has expired")
+        return data[start:end]
+
+
+@pytest.fixture
+def objects(monkeypatch):
+    fsspec.register_implementation("bucket", Bucket, clobber=True)
+    for name in ("objects", "listings", "denied"):
+        monkeypatch.setattr(Bucket, name, {})
+    return Bucket.objects
+
+
+def test_expand(save, tmp_path):
+    for name in ("b.jsonl", "a.jsonl", "c[1].txt", ".hidden.jsonl", "sub/d.jsonl", ".old/d.jsonl"):
+        save(name, b"1\n")
+    (tmp_path / "link").symlink_to("sub")
+    root = f"file://{tmp_path}"
+
+    def found(pattern):
+        return [url.removeprefix(f"{root}/") for url in expand(root + pattern)]
+
+    assert found("") == found("/") == found("/*") == ["a.jsonl", "b.jsonl", "c[1].txt"]
+    assert found("/**/*.jsonl") == ["a.jsonl", "b.jsonl", "link/d.jsonl", "sub/d.jsonl"]
+    assert found("/.*/?.jsonl") == found("/.old") == [".old/d.jsonl"]
+    assert found("/c[1].txt") == ["c[1].txt"]
+    assert found("/*.tar") == found("/absent") == found("/absent/*") == []
+    assert found("/*/d.jsonl/*") == found("/*/d.jsonl/x/*") == []
+
+
+def test_expand_keeps_a_chain_of_urls(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("b.jsonl", "2\n")
+        archive.writestr("a.jsonl", "1\n")
+    for pattern in ("*.jsonl", ""):
+        urls = expand(f"zip://{pattern}::file://{tmp_path}/all.zip")
+        assert [list(formats.jsonl(url)) for url in urls] == [[1], [2]]
+
+
+def test_the_dot_that_begins_an_archives_paths_is_not_hidden(tmp_path):
+    with tarfile.open(tmp_path / "all.tar", "w") as archive:
+        member = tarfile.TarInfo("./a.jsonl")
+        member.size = 2
+        archive.addfile(member, io.BytesIO(b"1\n"))
+    urls = expand(f"tar://**/*.jsonl::file://{tmp_path}/all.tar")
+    assert [list(formats.jsonl(url)) for url in urls] == [[1]]
+
+
+def test_the_marker_of_a_folder_is_no_file(objects):
+    objects |= dict.fromkeys(["b/d/", "b/d/a", "b/d/e/", "b/d/e/f", "b/d/.g/h"], b"")
+    assert expand("bucket://b/d") == expand("bucket://b/*/*") == ["bucket://b/d/a"]
+    assert expand("bucket://b/**") == ["bucket://b/d/a", "bucket://b/d/e/f"]
+
+
+def test_a_folder_that_cannot_be_listed_is_not_left_out(objects):
+    objects |= {"b/1/a": b"", "b/2/a": b""}
+    Bucket.denied = {"b/2"}
+    with pytest.raises(PermissionError, match="b/2"):
+        expand("bucket://b/*/a")
+
+
+def test_a_file_is_not_cut_to_the_size_that_it_was_listed_with(objects):
+    objects["b/a"] = b""
+    Bucket().ls("b")
+    objects["b/a"] = b"1\n2\n"
+    assert list(formats.jsonl("bucket://b/a")) == [1, 2]
+
+
+def test_a_file_that_is_replaced_is_not_spliced(objects, as_loader, monkeypatch):
+    monkeypatch.setattr(files, "_READ_BYTES", 10)
+    objects["b/a"] = b"1\n" * 50
+    as_loader(retries=1)
+    records = formats.jsonl("bucket://b/a")
+    next(records)
+    objects["b/a"] = b"2\n" * 50
+    with pytest.raises(ValueError, match="b/a changed on the server"):
+        list(records)
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_broken_download_is_not_read_from_a_cache(cache, save, tmp_path, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, cache, {"cache_storage": str(tmp_path / "cache")})
+    url = f"{cache}::file://" + str(save("a", b"1\n2\n"))
+    assert list(formats.jsonl(url)) == [1, 2]
+    (copy,) = (path for path in (tmp_path / "cache").iterdir() if path.name != "cache")
+    copy.write_bytes(b"1\n")
+    with pytest.raises(OSError, match=f"is incomplete. Delete {copy}"):
+        list(formats.jsonl(url))
