@@ -19,6 +19,7 @@ def test_it_gives_torchs_batches_and_resumes_at_the_exact_one(tmp_path, library,
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(processes)]
+    assert [rank.pop("failures") for rank in ranks] == [{}] * processes
 
     for case in ranks[0]:
         first_epoch = [
@@ -53,6 +54,8 @@ def test_prepare_says_so_if_it_replaces_a_loader():
             ours.integrate(accelerator)
         with pytest.raises(TypeError, match="Accelerator or a Trainer"):
             ours.integrate("accelerator")
+        with pytest.raises(TypeError, match="needs the Trainer of transformers.*has no"):
+            ours.integrate(type("Older", (), {"accelerator": accelerator})())
 
         ours.integrate(accelerator := Accelerator(cpu=True))
         loader = accelerator.prepare(ours.DataLoader(range(6), 2))
