@@ -14,8 +14,9 @@ from dataworkers.core.checks import check_flag, seconds, whole_number, word
 from dataworkers.core.results import Batch
 from dataworkers.device import mover_for
 from dataworkers.engine import lifetime
+from dataworkers.engine.consumer import Consumer
 from dataworkers.engine.controller import Controller
-from dataworkers.engine.even import EvenController
+from dataworkers.engine.even import consumer_for
 from dataworkers.engine.loops import EpochLoop, StepLoop
 from dataworkers.errors import EndOfData
 from dataworkers.hazards.ranks import warn_if_unsplit_under_accelerate
@@ -155,7 +156,8 @@ class Loader(Generic[B]):
             mover=mover_for(device, world_size),
         )
         self._dataset = source
-        self._controller = (EvenController if options.even else Controller)(make_source, options)
+        self._controller = Controller(make_source, options)
+        self._consumer = consumer_for(self._controller)
 
     def __iter__(self) -> Iterator[B]:
         """One epoch. After a `break`, the next loop begins the next epoch.
@@ -192,12 +194,12 @@ class Loader(Generic[B]):
     def _describe(self) -> Callable[[Batch], Info]:
         return partial(info_of, self._controller.source)
 
-    def _for_a_loop(self) -> Controller:
+    def _for_a_loop(self) -> Consumer:
         controller, options = self._controller, self._controller.options
         if not options.sharded:
             given = (self._dataset, options.sampler, options.batching)
             warn_if_unsplit_under_accelerate(controller.source.code.alerts, given)
-        return controller
+        return self._consumer
 
     def get(self, timeout: float | None = None) -> B:
         """The next batch. Safe from several threads; starts the workers if they never ran.
@@ -215,9 +217,7 @@ class Loader(Generic[B]):
         return batch.value, self._describe(batch)
 
     def _next_batch(self, timeout: float | None) -> Batch:
-        batch = self._controller.read(
-            None, None if timeout is None else seconds("timeout", timeout)
-        )
+        batch = self._consumer.read(None, None if timeout is None else seconds("timeout", timeout))
         if batch is None:
             raise EndOfData(f"{self.name} is at the end of an epoch; set_epoch(n) begins another")
         return batch
@@ -333,4 +333,5 @@ def controller_of(loader: Loader) -> Controller:
 def loader_of(controller: Controller) -> Loader:
     loader: Loader = Loader.__new__(Loader)
     loader._controller, loader._dataset = controller, controller.source.code.source
+    loader._consumer = consumer_for(controller)
     return loader

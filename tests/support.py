@@ -150,7 +150,7 @@ def wait_until_idle(loader, held=0):
 
 
 def scheduler_of(loader):
-    return getattr(loader, "_controller", loader)._scheduler
+    return getattr(loader, "_controller", loader).scheduler
 
 
 def wait_until_blocked(loader, consumers=1):

@@ -1,1 +1,1 @@
-"""The buffer of an epoch, the scheduler that locks it, the workers, and their controller."""
+"""The buffer of an epoch, the scheduler that locks it, the workers, and what drives them."""

@@ -1,4 +1,4 @@
-"""Starts, stops and changes a loader, and waits for its batches."""
+"""Starts, stops and changes a loader."""
 
 from __future__ import annotations
 
@@ -8,28 +8,26 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import perf_counter
 
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import FINISH, READ
-from dataworkers.core.results import Batch, Failure, Skip, add_note
+from dataworkers.core.results import Failure, add_note
 from dataworkers.core.state_format import Json
 from dataworkers.engine import lifetime, state
-from dataworkers.engine.buffer import End
 from dataworkers.engine.epochs import Epochs
 from dataworkers.engine.pool import WorkerPool
-from dataworkers.engine.records import EpochRun, Wakeup, sleep
-from dataworkers.engine.scheduler import Scheduler, Wait
+from dataworkers.engine.records import EpochRun
+from dataworkers.engine.scheduler import Scheduler
 from dataworkers.engine.timeline import Timeline
 from dataworkers.environment.interrupts import release_leaked
 from dataworkers.environment.settings import Settings
-from dataworkers.errors import BatchError, FetchTimeout, Stopped
+from dataworkers.errors import BatchError, Stopped
 from dataworkers.executors.backends import Executors
 from dataworkers.hazards.threads import ThreadWatch
 from dataworkers.options import Options, parse_count
 from dataworkers.sources.source import MakeSource, ReadBy, Source
-from dataworkers.stats import PATIENCE, Stats
+from dataworkers.stats import Stats
 from dataworkers.tuning.monitor import Monitor
 
 log = logging.getLogger("dataworkers")
@@ -47,7 +45,7 @@ class Controller:
         self.name = options.name
         self.make_source = make_source
         self._stopped = False
-        self._stops = 0  # so that a waiting consumer notices a stop that a start has followed
+        self.stops = 0  # so that a waiting consumer notices a stop that a start has followed
         self._set_up(options)
         self.source.check(self.options)
         self._executors.check(self.source.code)
@@ -59,27 +57,27 @@ class Controller:
         limits = Limits(options.workers, options.buffer_batches, options.buffer_bytes)
         self.running = False
         self._lock = threading.RLock()
-        self._scheduler = Scheduler(limits)
-        self.epochs = Epochs(source, self._scheduler, limits)
+        self.scheduler = Scheduler(limits)
+        self.epochs = Epochs(source, self.scheduler, limits)
         self._executors = Executors(source, lifetime.quiet)
-        self._monitor = Monitor(options)
-        self._watch = _watch_for(source)
+        self.monitor = Monitor(options)
+        self.watch = _watch_for(source)
         self._holds_stopped_work = False
         self._settings_due = True  # until the first read since a start, or in another epoch
-        self._pool = WorkerPool(source, self._scheduler, self._executors)
+        self.pool = WorkerPool(source, self.scheduler, self._executors)
 
     def __del__(self) -> None:
-        if hasattr(self, "_pool"):
+        if hasattr(self, "pool"):
             self.dismiss()
 
     def dismiss(self) -> None:
         """End the workers for good. It takes no lock, so a finaliser may call it."""
-        self._scheduler.close_readers()
-        self._pool.dismiss()
+        self.scheduler.close_readers()
+        self.pool.dismiss()
 
     def after_fork(self) -> object:
         """Start afresh in a child process, and give back what belongs to the parent."""
-        inherited, run = (self.epochs, self._pool), self.epochs.run_after_fork()
+        inherited, run = (self.epochs, self.pool), self.epochs.run_after_fork()
         self._set_up(self.options)
         self.epochs.current = run
         return inherited
@@ -95,7 +93,7 @@ class Controller:
             if self._stopped:
                 self._replace_failed_workers()
             self._stopped = False
-            if not self._scheduler.is_serving:
+            if not self.scheduler.is_serving:
                 self._take_settings()
                 self._settings_due = True
                 self._serve()
@@ -103,7 +101,7 @@ class Controller:
     def begin_loop(self, loop: object) -> EpochRun:
         with self._lock:
             self.set_epoch(self.epochs.upcoming)
-            self._watch.begin_loop()
+            self.watch.begin_loop()
             self._start_within_settings()
             current, self._settings_due = self.epochs.current, False
             current.claimed, current.loop = True, weakref.ref(loop)
@@ -116,7 +114,7 @@ class Controller:
             self._start_within_settings()
 
     def _start_within_settings(self) -> None:
-        if self._scheduler.is_serving:  # or else `start` takes them
+        if self.scheduler.is_serving:  # or else `start` takes them
             self._take_settings()
         self.start()
 
@@ -124,12 +122,12 @@ class Controller:
         """Put the workers to work on the current epoch."""
         current, buffers = self.epochs.current, self.epochs.open()
         self.running = True
-        self._monitor.start_clock()
-        if buffers and self._scheduler.failure is None:
+        self.monitor.start_clock()
+        if buffers and self.scheduler.failure is None:
             self._executors.send_code(self.source.code, current.position)
-            self._pool.replace_reading_thread_if_stuck(buffers)
-            self._pool.grow_to(self.options.workers)
-        self._scheduler.serve(current, buffers)
+            self.pool.replace_reading_thread_if_stuck(buffers)
+            self.pool.grow_to(self.options.workers)
+        self.scheduler.serve(current, buffers)
 
     def _take_settings(self) -> None:
         """Have the workers run within this thread's settings from now on."""
@@ -153,21 +151,21 @@ class Controller:
         """Tell the workers to end, without waiting for them."""
         token = object()
         try:
-            self._pool.waiting_stops.add(token)
+            self.pool.waiting_stops.add(token)
             with self._lock:
-                self._pool.waiting_stops.discard(token)
-                self._pool.dismiss()
+                self.pool.waiting_stops.discard(token)
+                self.pool.dismiss()
                 self._stopped, self.running = True, False
-                self._stops += 1
-                self._monitor.stop_clock()
-                self._scheduler.halt()
+                self.stops += 1
+                self.monitor.stop_clock()
+                self.scheduler.halt()
                 self._free_stopped_work()
         finally:
-            self._pool.waiting_stops.discard(token)
+            self.pool.waiting_stops.discard(token)
 
     def wait(self, deadline: float) -> bool:
         """Whether the workers that were told to end did so by `deadline`."""
-        stuck = self._pool.wait(deadline)
+        stuck = self.pool.wait(deadline)
         if self._holds_stopped_work:
             with self._lock:
                 if self._stopped:
@@ -178,33 +176,33 @@ class Controller:
 
     def _free_stopped_work(self) -> None:
         """That needs the scheduler's lock, for which thousands of workers can queue for seconds."""
-        self._holds_stopped_work = self._pool.many_are_leaving
+        self._holds_stopped_work = self.pool.many_are_leaving
         if not self._holds_stopped_work:
             self._free_workers_and_buffers()
 
     def _free_workers_and_buffers(self) -> None:
         with self._paused():
-            self._pool.dismiss()
+            self.pool.dismiss()
             self.epochs.drop_refetchable()
         self.source.code.memory.trim()
 
     def _replace_failed_workers(self) -> None:
-        if self._scheduler.failure is not None:
+        if self.scheduler.failure is not None:
             with self._paused():
-                self._scheduler.clear_failure()
-            self._pool.dismiss()
+                self.scheduler.clear_failure()
+            self.pool.dismiss()
 
     # Forking
 
     def hold(self, held: bool) -> None:
-        self._scheduler.hold(held)
+        self.scheduler.hold(held)
 
     def is_in_user_code(self, since: float) -> bool:
         """Whether another thread of this process is in a task that it began after `since`."""
         on_threads = self.options.on_threads or not self.options.workers
-        if on_threads and self.options.workers and self._scheduler.has_starting(since):
+        if on_threads and self.options.workers and self.scheduler.has_starting(since):
             return True
-        return self._scheduler.has_running(since, FINISH if on_threads else READ)
+        return self.scheduler.has_running(since, FINISH if on_threads else READ)
 
     # Changing
 
@@ -212,10 +210,10 @@ class Controller:
     def _paused(self) -> Iterator[None]:
         """Hold consumers and workers off. Work resumes at the next read, or at `_serve`."""
         with self._lock:
-            buffers = self._scheduler.buffers  # freeing one may run user code, so not in `serve`
-            self._scheduler.serve(None, ())
+            buffers = self.scheduler.buffers  # freeing one may run user code, so not in `serve`
+            self.scheduler.serve(None, ())
             yield
-            self._scheduler.abandon_all_but(self.epochs.open_buffers)
+            self.scheduler.abandon_all_but(self.epochs.open_buffers)
             del buffers
 
     def set_epoch(self, epoch: int) -> None:
@@ -239,7 +237,7 @@ class Controller:
                 return
             options = dataclasses.replace(self.options, batch_size=batch_size)
             self.source.check(options)
-            was_working = bool(self._scheduler.buffers) and not self._stopped
+            was_working = bool(self.scheduler.buffers) and not self._stopped
             try:
                 with self._paused():
                     self.epochs.resize(options)
@@ -250,21 +248,17 @@ class Controller:
     def set_workers(self, count: int, hungry_for_rows: int = 0) -> None:
         """Start workers up to `count`, and park any beyond it."""
         with self._lock:
-            self._scheduler.set_workers(count, hungry_for_rows)
+            self.scheduler.set_workers(count, hungry_for_rows)
             if count == self.options.workers:
                 return
             options = dataclasses.replace(self.options, workers=count, stated_workers=count)
             self.source.options = options
             try:
-                if self._scheduler.is_serving and self._scheduler.failure is None:
-                    self._pool.grow_to(count)
+                if self.scheduler.is_serving and self.scheduler.failure is None:
+                    self.pool.grow_to(count)
             except BaseException:  # all were dismissed, so the next read must start them again
-                self._scheduler.halt()
+                self.scheduler.halt()
                 raise
-
-    def wake_workers(self) -> None:
-        """For a source that has been given tasks from outside."""
-        self._scheduler.wake()
 
     def save(self) -> dict[str, Json]:
         with self._lock:
@@ -287,16 +281,13 @@ class Controller:
 
     # Reports
 
-    def copy_of(self, position: Position) -> Position:
-        return self._scheduler.copy_of(position)
-
     def stats(self) -> Stats:
-        counters, skipped = self._pool.counters(), self._scheduler.skipped()
-        return self._monitor.stats(self.source, counters, skipped, self._executors.backend)
+        counters, skipped = self.pool.counters(), self.scheduler.skipped()
+        return self.monitor.stats(self.source, counters, skipped, self._executors.backend)
 
     @contextmanager
     def recording(self) -> Iterator[Timeline]:
-        scheduler, timeline = self._scheduler, Timeline()
+        scheduler, timeline = self.scheduler, Timeline()
         if not scheduler.record(timeline):
             raise RuntimeError(f"{self.name} is already recording a timeline")
         try:
@@ -304,152 +295,36 @@ class Controller:
         finally:
             scheduler.record(None)
 
-    # Reading
+    # For a `Consumer`
 
-    def read(self, loop: EpochRun | None, timeout: float | None = None) -> Batch | None:
-        """The next batch of `loop`, or of whichever epoch is current. None at its end.
-
-        Taking the batch is the last thing that it does, so that Ctrl-C does not lose one.
-        """
-        stops = self._stops
-        try:
-            if loop is None:
-                self._follow_settings()
-            if watching := self._watch.active:
-                self._watch.begin_read()
-            if (now := perf_counter()) >= self._monitor.due:
-                self._tune(now, 0.0)
-            run, waited = loop or self.epochs.current, None
-            too_early = watching and self._look_for_draws(run)
-            # With no workers, the usual read makes its batch at once, and never has to sleep.
-            if self._pool.inline and self._scheduler.awaits_work(run) and self._work_inline():
-                waited = (now, perf_counter(), True)
-            outcome = self._scheduler.take(run, None, waited, too_early)
-            if type(outcome) is not Batch:
-                outcome = self._wait(loop, stops, timeout, outcome, waited or (now, now, False))
-            if type(outcome) is Batch:
-                if (mover := self.source.code.mover) is not None:
-                    outcome.value = mover.hand_over(outcome.value)
-                return outcome
-            self._free_finished_epoch()
-        except BaseException:
-            self._scheduler.release_leaked_lock()
-            release_leaked(self._lock)
-            raise
-        if type(outcome) is Failure:
-            raise outcome.error.with_traceback(outcome.traceback)
-        return None
-
-    def _wait(
-        self,
-        loop: EpochRun | None,
-        stops: int,
-        timeout: float | None,
-        outcome: Batch | End | Failure | list[Skip] | None,
-        waited: Wait,
-    ) -> Batch | End | Failure:
-        """Go on from a first `outcome` that was no batch."""
-        scheduler, wakeup, (began, now, has_waited) = self._scheduler, Wakeup(), waited
-        timeout = self.options.timeout if timeout is None else timeout
-        warn_at, nap, is_listed = began + PATIENCE, 0.0, False
-        run = loop or self.epochs.current
-        try:
-            while True:
-                if isinstance(outcome, list):  # before the batch is taken, as a handler may raise
-                    self._log_skips(run, outcome)
-                    outcome = scheduler.take(run)
-                    continue
-                outcome = outcome or self._obstacle(run, loop, stops)
-                if outcome is not None:
-                    return self._explained(outcome, run) if type(outcome) is Failure else outcome
-                if has_waited:
-                    warn_at = self._check_patience(now, now - began, timeout, warn_at)
-                    nap = max(min(began + timeout, warn_at, self._monitor.due) - now, 1e-6)
-                self._work_or_sleep(stops, wakeup, nap if is_listed else 0.0)
-                run = loop or self.epochs.current
-                too_early = self._watch.is_looking and self._look_for_draws(run)
-                since, now = now, perf_counter()
-                if stops == self._stops:
-                    outcome = scheduler.take(run, wakeup, (since, now, not has_waited), too_early)
-                has_waited = is_listed = True
-                if type(outcome) is Batch:
-                    return outcome
-        except BaseException:
-            scheduler.stop_waiting(wakeup)
-            raise
-
-    def _look_for_draws(self, run: EpochRun) -> bool:
-        """Whether that came too early to see every draw that goes into the next batch."""
-        too_early = self._watch.is_looking and self._scheduler.awaits_work(run)
-        self._watch.look_for_draws()
-        return too_early
-
-    def _obstacle(self, run: EpochRun, loop: EpochRun | None, stops: int) -> End | Failure | None:
-        if run.failure is not None:
-            return run.failure
-        if self._stopped or stops != self._stops:
+    def check_not_stopped(self, stops: int) -> None:
+        """`stops` is the count of them when the read began."""
+        if self._stopped or stops != self.stops:
             raise Stopped(f"{self.name} was stopped; call start(), or begin a loop, to go on")
-        if run.ended:
-            return End(0)
-        if loop is not None and loop is not self.epochs.current:
-            raise RuntimeError(
-                f"this loop over {self.name} was replaced by another loop, epoch or state; a "
-                "loader serves one loop at a time, so make a second loader for a second loop"
-            )
-        return self._scheduler.failure
 
-    def _work_or_sleep(self, stops: int, wakeup: Wakeup, nap: float) -> None:
-        if not self._scheduler.is_serving:
-            with self._lock:
-                if not self._scheduler.is_serving and stops == self._stops and not self._stopped:
-                    self._serve()
-        inline, buffer = self._pool.inline, self.epochs.current.buffer
-        if inline is not None:
-            if self._work_inline():
-                return
-            nap = min(nap, nap if inline.state.delay is None else inline.state.delay)
-        # Batches that were cut again must not wait for workers that are blocked in a fetch.
-        elif buffer is not None and buffer.was_resized and self._pool.finish_batch_inline():
-            return
-        if nap:
-            self._scheduler.release_leaked_lock()  # by another call, such as `stats`
-            sleep(wakeup, nap)
+    def serve_unless_stopped(self, stops: int) -> None:
+        with self._lock:
+            if not self.scheduler.is_serving and stops == self.stops and not self._stopped:
+                self._serve()
 
-    def _work_inline(self) -> bool:
-        inline = self._pool.inline
-        try:
-            return inline is not None and inline.work(self._scheduler, self.source.code)
-        except KeyboardInterrupt:
-            with self._paused():  # it may have struck anywhere in the buffer
-                self.epochs.recover_from_interrupt()
-            raise
+    def recover_from_interrupt(self) -> None:
+        with self._paused():
+            self.epochs.recover_from_interrupt()
 
-    def _check_patience(self, now: float, waited: float, timeout: float, warn_at: float) -> float:
-        """Raise or warn of a long wait, and say when to warn next."""
-        if waited >= timeout:
-            raise FetchTimeout(
-                f"{self.name}: no batch within {timeout:g} s; waiting for "
-                f"{self._scheduler.awaited()}. Nothing is lost: read again, or raise the "
-                "timeout.\n" + "\n".join(self._pool.report())
-            )
-        if now >= self._monitor.due:
-            self._tune(now, waited)
-        if now < warn_at:
-            return warn_at
-        awaited = self._scheduler.awaited()
-        log.warning("%s: no data for %.0f s; waiting for %s", self.name, waited, awaited)
-        return now + 2 * waited
+    def release_leaked_locks(self) -> None:
+        self.scheduler.release_leaked_lock()
+        release_leaked(self._lock)
 
-    def _follow_settings(self) -> None:
+    def follow_settings(self) -> None:
         """For reads outside a loop. One look under `no_grad` must not hold for the epoch."""
         known = self.source.code.settings
         if self._settings_due or (known is not None and known.autograd_has_changed()):
             with self._lock:
                 self._take_settings()
 
-    def _tune(self, now: float, waited: float) -> None:
-        counters, options, executors = self._pool.counters(), self.options, self._executors
-        count = self._monitor.check(now, waited, counters, executors.backend)
+    def tune(self, now: float, waited: float) -> None:
+        counters, options, executors = self.pool.counters(), self.options, self._executors
+        count = self.monitor.check(now, waited, counters, executors.backend)
         if count is not None and self.source.read_by is ReadBy.FIRST_WORKER:
             # It reads ahead, so another must stay to take the tasks if a read blocks.
             count = max(count, min(options.workers, 2))
@@ -458,16 +333,16 @@ class Controller:
             try:
                 if count is not None:
                     self.set_workers(count, options.block_size if counters.waits > 2 else 0)
-                if executors.may_move and self._monitor.processes_would_help(counters):
+                if executors.may_move and self.monitor.processes_would_help(counters):
                     executors.move_to_processes(self.source.code, self.epochs.current.position)
             finally:
                 self._lock.release()
-        if options.workers and (warning := self._monitor.hunger_warning(counters)):
+        if options.workers and (warning := self.monitor.hunger_warning(counters)):
             log.warning("%s %s", warning, self.stats().advice)
 
-    def _free_finished_epoch(self) -> None:
+    def free_finished_epoch(self) -> None:
         with self._lock:
-            current, scheduler = self.epochs.current, self._scheduler
+            current, scheduler = self.epochs.current, self.scheduler
             if scheduler.failure or (current.failure and self.options.on_threads):
                 # The error's traceback will refer to the loader, and may be kept for long.
                 self._free_workers_and_buffers()
@@ -478,19 +353,14 @@ class Controller:
                 scheduler.serve(None, [b for b in scheduler.buffers if b is not current.buffer])
                 current.buffer = None
 
-    def _explained(self, failure: Failure, run: EpochRun) -> Failure:
+    def explain(self, failure: Failure, run: EpochRun) -> None:
+        """Add a note to its error: once, though several consumers may be given it."""
         error = failure.error
         where = f"{failure.where}, epoch {run.position.epoch}, loader {self.name!r}"
         note = f"dataworkers: raised in {where}\n{failure.remark}".rstrip()
         with self._lock:
             if add_note(error, note) and type(error) is BatchError:
                 error.args = (f"{self.name}: {str(error).removeprefix(f'{self.name}: ')}",)
-        return failure
-
-    def _log_skips(self, run: EpochRun, skips: list[Skip]) -> None:
-        for skip in skips:
-            where, error, epoch = skip.failure.where, skip.failure.summary, run.position.epoch
-            log.warning("%s: skipped %s in epoch %d: %s", self.name, where, epoch, error)
 
 
 _SETTINGS_CHANGED = (

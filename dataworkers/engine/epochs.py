@@ -117,17 +117,17 @@ class Epochs:
                 run.buffer = None
 
     def recover_from_interrupt(self) -> None:
-        """Splits hold too much that could be half changed, so even their stream is read again."""
-        self.drop_refetchable()
-        current = self.current
-        if self._source.is_elastic and current.buffer is not None:
-            current.buffer = None
-            if (role := self._source.used_up()) is not None:
-                error = WorkerError(
-                    f"Ctrl-C interrupted the work on the {role}, and an iterator cannot be read "
-                    "again; load this loader's state into one with a fresh iterator"
-                )
-                current.failure = Failure(error, None, "an interrupt")
+        """With no workers, Ctrl-C may leave the buffer, or a sample in `map`, half changed."""
+        current, source = self.current, self._source
+        if not source.reopens or current.buffer is None:
+            return
+        current.buffer, source.turn.taken = None, False
+        if not source.refetches and (role := source.used_up()) is not None:
+            error = WorkerError(
+                f"Ctrl-C interrupted the work on the {role}, and an iterator cannot be read "
+                "again; load this loader's state into one with a fresh iterator"
+            )
+            current.failure = Failure(error, None, "an interrupt")
 
     def resize(self, options: Options) -> None:
         current, source = self.current, self._source

@@ -93,7 +93,8 @@ def quiet() -> Iterator[None]:
                 holds.callback(loader.hold, False)
         while any(each.is_in_user_code(time.perf_counter() - _QUIET_SECONDS) for each in loaders):
             time.sleep(0.001)
-        with ctrl_c_deferred():  # a fork's hooks would swallow it, and could keep their locks
+        # A fork's hooks would swallow Ctrl-C, and every loader would stay held if it struck after.
+        with ctrl_c_deferred(), holds:
             yield
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from dataworkers.core.results import Batch
-from dataworkers.engine.controller import Controller
+from dataworkers.engine.consumer import Consumer
 from dataworkers.engine.records import EpochRun
 from dataworkers.errors import EndOfData, FetchTimeout, Stopped
 
@@ -15,8 +15,8 @@ Describe = Callable[[Batch], object]  # if given, each value comes in a pair wit
 
 
 class EpochLoop:
-    def __init__(self, controller: Controller, describe: Describe | None = None) -> None:
-        self._controller = controller
+    def __init__(self, consumer: Consumer, describe: Describe | None = None) -> None:
+        self._consumer = consumer
         self._describe = describe
         self._run: EpochRun | None = None
 
@@ -26,11 +26,11 @@ class EpochLoop:
     def __next__(self) -> Any:
         run = self._run
         if run is None:
-            run = self._run = self._controller.begin_loop(self)
+            run = self._run = self._consumer.controller.begin_loop(self)
         elif run.ended:
             raise StopIteration
         try:
-            batch = self._controller.read(run)
+            batch = self._consumer.read(run)
         except (FetchTimeout, Stopped, KeyboardInterrupt):
             run.claimed = False  # this was no `break`, so another loop takes up the same epoch
             raise
@@ -41,10 +41,8 @@ class EpochLoop:
 
 
 class StepLoop:
-    def __init__(
-        self, controller: Controller, count: int | None, describe: Describe | None
-    ) -> None:
-        self._controller = controller
+    def __init__(self, consumer: Consumer, count: int | None, describe: Describe | None) -> None:
+        self._consumer = consumer
         self._left = math.inf if count is None else count
         self._describe = describe
         self._begun = False
@@ -53,7 +51,7 @@ class StepLoop:
         return self
 
     def __next__(self) -> Any:
-        controller = self._controller
+        controller = self._consumer.controller
         if not self._left:
             raise StopIteration
         if not self._begun:
@@ -62,7 +60,7 @@ class StepLoop:
         moved_on = False
         while True:
             run = controller.epochs.current
-            if (batch := controller.read(None)) is not None:
+            if (batch := self._consumer.read(None)) is not None:
                 break
             progress = run.position.progress
             is_empty = not run.position.step and not (progress and progress.has_head_start)

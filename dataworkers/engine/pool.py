@@ -12,9 +12,10 @@ from dataworkers.core.protocols import FINISH, Executor, Role
 from dataworkers.core.scope import Scope
 from dataworkers.engine.async_workers import AsyncWorker, SharedThreads
 from dataworkers.engine.buffer import EpochBuffer
+from dataworkers.engine.inline import CarefulInlineWorker, InlineWorker
 from dataworkers.engine.records import WorkerState
 from dataworkers.engine.scheduler import Scheduler
-from dataworkers.engine.workers import InlineWorker, ThreadWorker, Worker, wake_next
+from dataworkers.engine.workers import ThreadWorker, Worker, wake_next
 from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.environment.machine import threads_beside_event_loop
 from dataworkers.executors.backends import Executors
@@ -58,7 +59,8 @@ class WorkerPool:
                     self._workers.append(worker := self._new_thread(name, role, executor))
                     self._start(worker)
                 else:
-                    self._workers.append(inline := InlineWorker(name, executor))
+                    kind = InlineWorker if self._source.reopens else CarefulInlineWorker
+                    self._workers.append(inline := kind(name, executor))
                     self._scheduler.add_worker(inline.state, is_reading_thread=False)
                     self.inline = inline
             if read_by is ReadBy.OWN_THREAD and self._reading_thread is None:

@@ -231,6 +231,11 @@ class Scheduler:
                 self._idle[worker] = None
         return assignment
 
+    def withdraw(self, worker: WorkerState) -> None:
+        """Its task gets no outcome, as the buffer that gave it is about to be dropped."""
+        with self._lock:
+            worker.buffer = worker.assignment = None
+
     def add_worker(self, worker: WorkerState, is_reading_thread: bool) -> None:
         with self._lock:
             self._workers[worker] = None
@@ -316,7 +321,7 @@ class Scheduler:
 
     def serve(self, run: EpochRun | None, buffers: Sequence[EpochBuffer]) -> None:
         """From now on, consumers take from `run`, and workers work on `buffers`."""
-        with self._lock:
+        with ctrl_c_deferred(), self._lock:  # or the workers could sleep through it
             self._serving = run if run is not None and run.under_way else None
             for buffer in self._buffers:  # while the caller still holds the earlier one
                 buffer.earlier = None

@@ -1,4 +1,4 @@
-"""A worker: a thread, or the consumer's own thread when there are none."""
+"""What every worker has, and the usual kind: a thread."""
 
 from __future__ import annotations
 
@@ -9,21 +9,19 @@ import time
 import weakref
 from collections import deque
 
-from dataworkers.core.protocols import READ, Executor, Role
+from dataworkers.core.protocols import Executor, Role
 from dataworkers.core.results import Abandoned, Failure
 from dataworkers.core.scope import current
-from dataworkers.engine.lifetime import join_by, live_threads, seconds_until
+from dataworkers.engine.lifetime import join_by, live_threads
 from dataworkers.engine.records import Wakeup, WorkerState, sleep
 from dataworkers.engine.scheduler import Scheduler
-from dataworkers.environment.interrupts import ctrl_c_deferred
-from dataworkers.errors import WorkerError
 from dataworkers.work.tasks import drain
 from dataworkers.work.user_code import UserCode
 
 log = logging.getLogger("dataworkers")
 
 _CPU_READING_INTERVAL = 0.005  # the thread's clock is a system call, too slow for every tiny task
-_NO_OUTCOME = Abandoned()
+NO_OUTCOME = Abandoned()
 
 
 class Worker(abc.ABC):
@@ -139,7 +137,7 @@ class ThreadWorker(BackgroundWorker):
 
     def _run_tasks(self, scheduler: Scheduler, code: UserCode) -> None:
         state, exchange, run = self.state, scheduler.exchange, self.executor.run
-        assignment = exchange(state, _NO_OUTCOME)
+        assignment = exchange(state, NO_OUTCOME)
         read_at = state.began + _CPU_READING_INTERVAL
         while assignment is not None:
             assignment = exchange(state, run(assignment.task, code))
@@ -166,92 +164,3 @@ def wake_next(sleeping: deque[WorkerState]) -> None:
         state.wakeup.put(None)
         if will_wake_next:
             return
-
-
-class InlineWorker(Worker):
-    """With `workers=0`, a waiting consumer runs one task at a time itself."""
-
-    def __init__(self, name: str, executor: Executor, entered: bool = False) -> None:
-        super().__init__(name, Role(0, reads=True), executor)
-        self._turn = threading.RLock()
-        self._at_work = False
-        self._entered = entered
-
-    @property
-    def alive(self) -> bool:
-        return self._at_work
-
-    def work(self, scheduler: Scheduler, code: UserCode, furthest: int = READ) -> bool:
-        """Take one task as far towards the consumer as it goes. False if there was none."""
-        if self._at_work or not self._turn.acquire(False):
-            return False  # another consumer is at it, and will wake this one when it is done
-        outer, worked, began = current.scope, True, time.thread_time()
-        try:
-            self._at_work, current.scope = True, self.state.scope
-            if not self._entered and not self.state.dismissed:
-                self._enter(scheduler, code)
-            if self._entered:
-                worked = self._run_tasks(scheduler, code, furthest)
-        finally:
-            self._at_work, current.scope = False, outer
-            self._turn.release()
-            self.cpu_seconds += time.thread_time() - began
-            if self.state.dismissed:
-                self.dismiss()
-            if worked:
-                scheduler.wake_consumers()
-        return worked
-
-    def _enter(self, scheduler: Scheduler, code: UserCode) -> None:
-        failure = self.executor.enter(code)
-        if failure is None:
-            with ctrl_c_deferred():
-                self._entered = True
-                scheduler.worker_started(self.state)
-        elif isinstance(failure.error, KeyboardInterrupt):
-            raise failure.error
-        else:
-            scheduler.remove_worker(self.state, failure)
-
-    def _run_tasks(self, scheduler: Scheduler, code: UserCode, furthest: int) -> bool:
-        state = self.state
-        try:
-            assignment = scheduler.exchange(state, _NO_OUTCOME, furthest)
-            if assignment is None:
-                return False
-            while assignment is not None:
-                outcome = self.executor.run(assignment.task, code)
-                if type(outcome) is Failure and isinstance(outcome.error, KeyboardInterrupt):
-                    raise outcome.error
-                assignment = scheduler.exchange(state, outcome, assignment.phase - 1)
-        except KeyboardInterrupt:
-            reading = state.assignment is not None and state.assignment.phase == READ
-            scheduler.exchange(state, self._broken_iterator() if reading else _NO_OUTCOME, -1)
-            raise
-        return True
-
-    def _broken_iterator(self) -> Failure:
-        where = self.state.scope.describe()
-        error = WorkerError(
-            f"Ctrl-C interrupted {where}, and an iterator cannot go on after that; call "
-            "loader.load_state_dict(loader.state_dict()) to replay it, or use workers=1"
-        )
-        return Failure(error, None, where)
-
-    def dismiss(self) -> None:
-        super().dismiss()
-        if self._turn.acquire(False):
-            try:
-                if not self._at_work:
-                    self._close_executor()
-            finally:
-                self._turn.release()
-
-    def join(self, deadline: float) -> None:
-        if self._turn.acquire(True, seconds_until(deadline)):
-            self._turn.release()
-            self.dismiss()
-
-    def report(self) -> str:
-        doing = f"is in {self.state.scope.describe()}" if self._at_work else "is idle"
-        return f"{self.name}, on a consumer's thread, {doing}"

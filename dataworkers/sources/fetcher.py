@@ -66,6 +66,7 @@ class Fetcher:
 
 class FetcherSource(Source):
     kind = "fetcher"
+    reopens = False
     after_break = AfterBreak.MORE_ROWS
 
     def __init__(self, options: Options, fetcher: Fetcher) -> None:

@@ -21,7 +21,7 @@ from dataworkers.sources.index_deal import IndexDealer
 from dataworkers.sources.iteration import Stream
 from dataworkers.sources.order_plan import OrderPlan
 from dataworkers.sources.orders import ListOrder, Order, SamplerOrder, seeded_order
-from dataworkers.sources.plan_reader import PlanReader, Turn
+from dataworkers.sources.plan_reader import PlanReader
 from dataworkers.sources.source import AfterBreak, Dealer, ReadBy, Source, steps_for
 from dataworkers.sources.split_source import needs_splits
 from dataworkers.sources.stream_deal import StreamDealer
@@ -51,7 +51,6 @@ class IndexedSource(Source):
             self.after_break = AfterBreak.SAME_ITERATOR
         # An epoch may be opened again, and a second pass over a sampler might give other indices.
         self._recorded: WeakKeyDictionary[Position, SamplerOrder] = WeakKeyDictionary()
-        self._turn = Turn()
 
     def dealer(self) -> Dealer | None:
         options = self.options
@@ -157,7 +156,7 @@ class IndexedSource(Source):
             queue_for(options),
             position,
             limits,
-            turn=self._turn if self._sampler else None,
+            turn=self.turn if self._sampler else None,
             splits=self._may_split(),
             group=self.make_group if groups else None,
         )

@@ -21,6 +21,7 @@ from dataworkers.core.state_format import Json
 from dataworkers.environment.machine import threads_beside_event_loop
 from dataworkers.options import Options
 from dataworkers.sources.batchers import collator_for, name_of_batching
+from dataworkers.sources.plan_reader import Turn
 from dataworkers.splits.records import Deal
 from dataworkers.work.collators import Collator
 from dataworkers.work.user_code import UserCode
@@ -56,6 +57,7 @@ class Source(abc.ABC):
 
     kind: ClassVar[str]  # its name in saved states, so it must never change
     refetches = False  # whether work in flight may be dropped, as any item can be fetched again
+    reopens = True  # whether `open` can go on from any position, if need be by a replay
     shares_steps = False  # whether ranks take slices of each step, and so can share one position
     after_break = AfterBreak.NEXT_EPOCH
     read_by = ReadBy.NOBODY
@@ -68,6 +70,7 @@ class Source(abc.ABC):
     ) -> None:
         """Tasks find `data` as `code.source`. It is pickled for workers in other processes."""
         self.options = options  # replaced when the batch size or the worker count changes
+        self.turn = Turn()  # for plans that read the same object of the user's in every epoch
         self.code = UserCode(
             name=options.name,
             source=data,

@@ -12,7 +12,7 @@ from dataworkers.hazards.ranks import check_same_on_every_rank, counts_its_own_e
 from dataworkers.options import Options
 from dataworkers.sources.batchers import pipeline_of_samples, queue_for
 from dataworkers.sources.iteration import Stream
-from dataworkers.sources.plan_reader import PlanReader, Turn
+from dataworkers.sources.plan_reader import PlanReader
 from dataworkers.sources.source import AfterBreak, Dealer, ReadBy, Source
 from dataworkers.sources.split_source import needs_splits
 from dataworkers.sources.stream_deal import StreamDealer
@@ -28,8 +28,6 @@ class StreamSource(Source):
     def __init__(self, options: Options, origin: Any) -> None:
         super().__init__(options)  # its plan reads the stream, so tasks and workers never see it
         self._stream = Stream(origin)
-        # Each call of a function gives an iterator of its own, but an object may be in use.
-        self._turn = None if self._stream.is_function else Turn()
         if self._stream.one_shot:
             self.after_break = AfterBreak.SAME_ITERATOR
         # On threads, the stream may rely on what a worker's `worker_context` gives it.
@@ -71,5 +69,7 @@ class StreamSource(Source):
         options, stream = self.options, self._stream
         stream.used_up = stream.one_shot
         plan = StreamPlan(options, stream, position.copy(), self.code.reuse)
-        reader = PlanReader(plan, queue_for(options), position, limits, turn=self._turn)
+        # Each call of a function gives an iterator of its own, but an object may be in use.
+        turn = None if stream.is_function else self.turn
+        reader = PlanReader(plan, queue_for(options), position, limits, turn=turn)
         return pipeline_of_samples(reader, options, position)

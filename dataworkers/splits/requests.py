@@ -186,8 +186,7 @@ class Requests:
 
     def accept(self, done: Assignment, outcome: Outcome, seconds: float) -> int:
         """Says how many samples have come."""
-        if (running := self._running.get(done.number)) is None:
-            return 0  # Ctrl-C struck an earlier call, and the buffer is about to be dropped
+        running = self._running[done.number]
         if isinstance(running, _Order) and isinstance(outcome, Abandoned):
             self._to_map.appendleft(done)
             return 0

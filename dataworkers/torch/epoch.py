@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset
 from dataworkers.core.checks import seconds
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.position import Position, Ranges
+from dataworkers.engine.consumer import Consumer
 from dataworkers.engine.controller import Controller
 from dataworkers.engine.lifetime import stop_all
 from dataworkers.engine.loops import EpochLoop
@@ -89,7 +90,7 @@ class Engine:
         self._pass.tasks, self._position, self._progress = tasks, position, progress
         self._pass.number += 1
         self.controller.resume(position)
-        return EpochLoop(self.controller)
+        return EpochLoop(Consumer(self.controller))
 
     def check_current(self, progress: Progress) -> None:
         if progress is not self._progress:
@@ -100,7 +101,7 @@ class Engine:
 
     def update_progress(self) -> None:
         if self._progress is not None:
-            self._progress.adopt(self.controller.copy_of(self._position), self.rank)
+            self._progress.adopt(self.controller.scheduler.copy_of(self._position), self.rank)
 
 
 @dataclass

@@ -15,7 +15,7 @@ from dataworkers.environment.settings import Isolation
 from dataworkers.options import Options
 from dataworkers.sources.batchers import pipeline_of_batches, queue_for
 from dataworkers.sources.iteration import Iteration
-from dataworkers.sources.plan_reader import Hints, Plan, PlanReader, Turn
+from dataworkers.sources.plan_reader import Hints, Plan, PlanReader
 from dataworkers.sources.source import ReadBy, Source
 from dataworkers.torch.fetch import DatasetCode, FetchKeys
 
@@ -30,6 +30,7 @@ class NextPass:
 
 class TorchSource(Source):
     kind = "torch DataLoader"
+    reopens = False
 
     def __init__(self, options: Options, work: DatasetCode, next_pass: NextPass) -> None:
         super().__init__(options, work)
@@ -39,7 +40,6 @@ class TorchSource(Source):
             self.advice = "An IterableDataset is read by one thread."
         self._work = work
         self._next_pass = next_pass
-        self._turn = Turn()
         self._in_a_pass = False
 
     def used_up(self) -> str | None:
@@ -50,7 +50,7 @@ class TorchSource(Source):
         self._in_a_pass = True
         isolation = Isolation(own_variables=self.options.workers > 0)
         plan = _TaskPlan(given.tasks or iter(()), given.number, isolation, self._work.is_iterable)
-        reader = PlanReader(plan, queue_for(self.options), position, limits, turn=self._turn)
+        reader = PlanReader(plan, queue_for(self.options), position, limits, turn=self.turn)
         return pipeline_of_batches(reader, self.options)
 
     def parallel_code(self) -> dict[str, object]:

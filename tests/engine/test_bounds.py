@@ -87,7 +87,7 @@ def test_no_user_code_runs_under_the_lock(way, workers):
     decides_when_to_free = HAS_GIL or workers == 1
 
     def note():
-        calls[loaders[0]._controller._scheduler._lock._is_owned()] += 1
+        calls[loaders[0]._controller.scheduler._lock._is_owned()] += 1
 
     class Sample(collections.UserDict):
         def __iter__(self):
@@ -137,7 +137,7 @@ def test_a_stop_of_many_workers_does_not_queue_for_the_lock(gate):
     loader = dw.Loader(Items(200, holding_at(0, gate)), workers=100)
     loader.start()
     wait_until_idle(loader, held=1)
-    with loader._controller._scheduler._lock:
+    with loader._controller.scheduler._lock:
         assert in_thread(loader.stop, 0).result(20) is False
     gate.open()
     with pytest.raises(dw.Stopped):

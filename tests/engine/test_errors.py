@@ -11,7 +11,7 @@ import pytest
 from support import KINDS, Items, failing_at, holding_at, lists, rows, source_of, wait_until_idle
 
 import dataworkers as dw
-from dataworkers.engine import controller as feed
+from dataworkers.engine import consumer
 
 STAGES = [(kind, stage) for kind in KINDS for stage in ("source", "map", "transform")]
 STAGES += [("indexed", "collate"), ("stream", "collate")]
@@ -152,7 +152,7 @@ def test_a_fetcher_that_never_gives_rows_times_out(workers, nothing):
         dw.Loader(dw.Fetcher(lambda *_: nothing), 2, workers=workers).get(0.05)
 
 
-@pytest.mark.parametrize("kind", ["indexed", "chunks"])
+@pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
 def test_ctrl_c_in_user_code_with_no_workers_loses_nothing(kind):
     once = [KeyboardInterrupt()]
 
@@ -169,7 +169,7 @@ def test_ctrl_c_in_user_code_with_no_workers_loses_nothing(kind):
 
 
 def test_a_long_wait_is_logged(monkeypatch, caplog):
-    monkeypatch.setattr(feed, "PATIENCE", 0.01)
+    monkeypatch.setattr(consumer, "PATIENCE", 0.01)
     loader = dw.Loader(dw.Fetcher(lambda *_: np.ones(1) if "None" in caplog.text else None), 1)
     loader.get(20)
     assert "no data for" in caplog.text

@@ -177,7 +177,7 @@ def test_a_loop_keeps_its_loader_running():
 def test_idle_workers_sleep_with_no_timer(kind):
     with dw.Loader(source_of(kind, 1000), 2, workers=3) as loader:
         wait_until_idle(loader)
-        pauses = [worker.delay for worker in loader._controller._scheduler._workers]
+        pauses = [worker.delay for worker in loader._controller.scheduler._workers]
         assert pauses == [None] * (3 + (kind == "stream"))
 
 
@@ -213,7 +213,7 @@ def test_ctrl_c_during_the_wait_is_prompt_and_loses_nothing():
         go = threading.Event()
         def chunk(index):
             if index == 3:
-                while not loader._controller._scheduler._consumers or len(found) < 2:
+                while not loader._controller.scheduler._consumers or len(found) < 2:
                     time.sleep(0.001)
                 print("waiting", flush=True)
                 go.wait()
@@ -252,7 +252,7 @@ def test_a_forked_child_works_afresh_or_refuses():
             loader.get()
         held, done = threading.Event(), threading.Event()
         def hold():
-            with loaders[0]._controller._scheduler._lock:
+            with loaders[0]._controller.scheduler._lock:
                 held.set()
                 done.wait()
         threading.Thread(target=hold).start()
@@ -315,12 +315,12 @@ def test_ctrl_c_while_a_thread_starts_comes_after_it_and_loses_nothing():
 def test_a_lock_that_ctrl_c_left_held_is_given_back():
     loader = dw.Loader(range(100), 1, workers=2)
     loader.get()
-    loader._controller._scheduler._lock.acquire()
+    loader._controller.scheduler._lock.acquire()
     assert len([loader.get(20) for _ in range(99)]) == 99
 
 
 def test_a_stop_wakes_the_consumer_rather_than_leave_it_to_its_timer(gate, monkeypatch):
-    monkeypatch.setattr("dataworkers.engine.controller.sleep", lambda bell, seconds: bell.get())
+    monkeypatch.setattr("dataworkers.engine.consumer.sleep", lambda bell, seconds: bell.get())
     loader = dw.Loader(Items(2, holding_at(0, gate)), workers=1)
     read = in_thread(loader.get)
     gate.wait_for()
@@ -350,7 +350,7 @@ def test_an_abandoned_epoch_is_not_freed_under_the_lock():
 
     locked = []
     loader = dw.Loader(range(4), 1, transform=lambda _: Noting(), prefetch_next_epoch=True)
-    lock = loader._controller._scheduler._lock
+    lock = loader._controller.scheduler._lock
     next(iter(loader))
     wait_until_idle(loader)
     list(loader)

@@ -15,6 +15,7 @@ from dataworkers.core.checks import seconds
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.protocols import FETCH, Assignment
 from dataworkers.device import Mover
+from dataworkers.engine.consumer import Consumer
 from dataworkers.engine.controller import Controller
 from dataworkers.engine.lifetime import stop_all
 from dataworkers.errors import FetchTimeout
@@ -75,7 +76,7 @@ class WorkerTeam:
         self._sent = 0
         make_source = functools.partial(RequestSource, recipe=recipe, inboxes=self._inboxes)
         self._controller = controller = Controller(make_source, options)
-        self._run = controller.epochs.current
+        self._consumer, self._run = Consumer(controller), controller.epochs.current
         self.tally = Tally(controller)
         alerts = controller.source.code.alerts
         alerts.given, alerts.remedies = warned, _REMEDIES
@@ -106,11 +107,11 @@ class WorkerTeam:
         self._sent += 1
         inbox.append(assignment)
         if self._controller.options.workers:
-            self._controller.wake_workers()
+            self._controller.scheduler.wake()
 
     def receive(self) -> Reply:
         try:
-            batch = self._controller.read(self._run)
+            batch = self._consumer.read(self._run)
         except FetchTimeout as error:
             raise DataLoaderTimeout(f"DataLoader timed out. {error}") from None
         except Exception:

@@ -1,0 +1,121 @@
+"""Ctrl-C at each call that the library makes, as a loop begins, runs and ends."""
+
+import itertools
+import signal
+import sys
+
+import numpy as np
+import pytest
+from support import PATIENCE, counting_fetcher, rows, wait_until_idle
+
+import dataworkers as dw
+from dataworkers.engine import lifetime
+
+# Python prints and drops what is raised in a generator that it is freeing.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+@pytest.fixture(autouse=True)
+def usual_handler():
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, outer)
+
+
+def interrupted(action, call, within):
+    """Whether it got as far as that call, counting those under a function named `within`."""
+    calls, struck = itertools.count(), []
+
+    def profile(frame, event, argument):
+        outer = frame
+        while outer is not None and outer.f_code.co_qualname != within:
+            outer = outer.f_back
+        if event == "call" and outer is not None and next(calls) == call:
+            struck.append(True)
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+    try:
+        sys.setprofile(profile)
+        action()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return bool(struck)
+
+
+def each_call(check):
+    assert len(list(itertools.takewhile(check, itertools.count()))) > 5
+
+
+def add_one_in_place(row):
+    row += 1
+    return row
+
+
+SOURCES = {
+    "stream": lambda: {"source": lambda: (np.array(n) for n in range(3)), "map": add_one_in_place},
+    "iterable": lambda: {"source": {1, 2, 3}},
+    "sampler": lambda: {"source": range(5), "sampler": [1, 2, 3]},
+    "shards": lambda: {"source": dw.Shards([4], lambda stop: range(1, stop)), "splits": 1},
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_with_no_workers_nothing_is_lost_or_mapped_twice(kind):
+    stride = 11 if kind == "shards" else 2  # which make many more calls
+
+    def check(call):
+        loader, found = dw.Loader(batch_size=2, workers=0, timeout=PATIENCE, **SOURCES[kind]()), []
+        struck = interrupted(lambda: found.append(loader.get()), stride * call, "InlineWorker.work")
+        if kind == "sampler":  # one that was interrupted asks for this
+            loader.load_state_dict(loader.state_dict())
+        assert rows([*found, *loader]) == [1, 2, 3]
+        return struck
+
+    each_call(check)
+
+
+def test_with_no_workers_a_fetcher_keeps_the_rows_that_it_has_given():
+    def check(call):
+        fetcher = dw.Fetcher(counting_fetcher(1, 4))
+        loader, found = dw.Loader(fetcher, 2, workers=0, timeout=PATIENCE), []
+        struck = interrupted(lambda: found.append(loader.get()), call, "Scheduler.exchange")
+        assert rows([*found, *loader]) == [0, 1, 2, 3]
+        return struck
+
+    each_call(check)
+
+
+def test_with_no_workers_an_iterator_fails_rather_than_lose_rows():
+    loader = dw.Loader(iter(range(9)), 2, workers=0)
+    loader.get()
+    assert interrupted(loader.get, 1, "FixedBatcher.add")
+    with pytest.raises(dw.WorkerError, match="Ctrl-C interrupted"):
+        loader.get()
+
+
+def test_idle_workers_are_woken_for_a_new_epoch():
+    loader = dw.Loader(range(2), 2, workers=1, timeout=5)
+
+    def check(call):
+        assert rows(loader) == [0, 1]
+        wait_until_idle(loader)
+        loader.rewind()
+        return interrupted(loader.start, call, "Scheduler.serve")
+
+    each_call(check)
+
+
+def test_workers_that_were_held_for_a_fork_are_let_go():
+    loader = dw.Loader(range(2), 2, workers=1, timeout=5)
+
+    def hold():
+        with lifetime.quiet():
+            pass
+
+    def check(call):
+        assert rows(loader) == [0, 1]
+        return interrupted(hold, call, "ExitStack.__exit__")
+
+    each_call(check)
