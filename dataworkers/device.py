@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import logging
 import math
 import sys
 from collections.abc import Hashable, Mapping
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,23 +15,13 @@ from numpy.typing import NDArray
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import with_new_members
 from dataworkers.assembly.kinds import is_dense
+from dataworkers.core.libraries import require
 from dataworkers.errors import BatchError
 
 log = logging.getLogger("dataworkers")
 
 
 FieldPath = tuple[Hashable, ...]  # The keys that lead to a field in a batch.
-
-
-def extra(module: str, needed_by: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != module:
-            raise
-        message = f"{needed_by} needs {module}: pip install {module}"
-        raise ModuleNotFoundError(message, name=module) from None
 
 
 class Mover:
@@ -237,7 +225,7 @@ def mover_for(device: Any, world_size: int) -> Mover | None:
         # Each process has the whole batch. JAX compares them by a collective, so order matters.
         return OnConsumer(ToJax(device))
     if isinstance(device, str):
-        torch = extra("torch", f"device={device!r}")
+        torch = require("torch", "torch", f"device={device!r}")
     elif torch is None or not isinstance(device, torch.device):
         raise TypeError(
             'device must be a torch device or its name, such as "cuda:0", a JAX device or '

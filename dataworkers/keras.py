@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from dataworkers.device import extra
+from dataworkers.core.libraries import require
 from dataworkers.loader import Info, Loader
 
 __all__ = ["Dataset"]
 
-keras = extra("keras", "dataworkers.keras")
+keras = require("keras", "keras", "dataworkers.keras")
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,9 @@ from dataworkers.assembly.kinds import (
     is_arrow,
     is_cached_property,
     is_dense,
-    is_kind_of,
     is_unread_image,
 )
+from dataworkers.core.libraries import is_kind_of
 
 _WHOLE_UP_TO = 4096  # bytes; for more, a CRC would cost many times as much as the sample's copy
 _SPREAD = 256  # how many of a larger array's elements go into the CRC

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import stacking_axis
-from dataworkers.assembly.kinds import TEXT, is_dense, is_kind_of
+from dataworkers.assembly.kinds import TEXT, is_dense
 from dataworkers.assembly.memory import LARGE, aligned_empty
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.scope import Indices
 from dataworkers.errors import BatchError
 

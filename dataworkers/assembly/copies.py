@@ -17,13 +17,8 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.images import cannot_share_frames, copy_image
-from dataworkers.assembly.kinds import (
-    IMMUTABLE,
-    attributes,
-    is_arrow,
-    is_dense,
-    is_kind_of,
-)
+from dataworkers.assembly.kinds import IMMUTABLE, attributes, is_arrow, is_dense
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.errors import BatchError
 
 

@@ -7,17 +7,12 @@ import logging
 import sys
 from typing import Any
 
+from dataworkers.core.libraries import is_kind_of
+
 log = logging.getLogger("dataworkers")
 
 TEXT = frozenset({str, bytes})
 IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None)})
-
-
-def is_kind_of(kind: type, module: str, *names: str) -> bool:
-    """Whether `kind` derives from one of these classes. None can if `module` was never imported."""
-    found = sys.modules.get(module)
-    bases = [getattr(found, name, None) for name in names] if found else []
-    return any(isinstance(base, type) and issubclass(kind, base) for base in bases)
 
 
 def attributes(value: Any) -> dict[str, Any]:

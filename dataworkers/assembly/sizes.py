@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.kinds import IMMUTABLE, TEXT, attributes, is_dense, is_kind_of
+from dataworkers.assembly.kinds import IMMUTABLE, TEXT, attributes, is_dense
+from dataworkers.core.libraries import is_kind_of
 
 # Inside an object, which may refer to anything, the search is cut short.
 _OBJECT_DEPTH, _OBJECT_MEMBERS, _OBJECT_VISITS = 6, 32, 512

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.column import EXACT_IN_FLOAT64, refuse_masked, refuse_rounding
-from dataworkers.assembly.kinds import is_arrow, is_kind_of, warn_once
+from dataworkers.assembly.kinds import is_arrow, warn_once
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.errors import BatchError
 
 Path = tuple[Any, ...]

@@ -13,7 +13,7 @@ from dataworkers.coordination.coordinator import Coordinator, Member, member_nam
 from dataworkers.coordination.data_input import InitFun, WorkerIds, checked_threads
 from dataworkers.coordination.reporter import Reporter, Totals, checked_loggers
 from dataworkers.core.checks import check_callable
-from dataworkers.engine.lifetime import join_by
+from dataworkers.environment.threads import join_by
 
 __all__ = ["global_coordinator", "init_workers"]
 

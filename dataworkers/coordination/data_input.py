@@ -197,7 +197,7 @@ def init_data_input_workers(
     `fetch_fun(worker_id, batch_size)` returns a list with one array for each name, of any number
     of rows. These are cut and joined to `batch_size` rows, field `i` along `batch_columns[i]`,
     unless `dont_rebatch` is set. Nets that give the same `input_source_name` share one pool, and
-    each row goes to exactly one of them. docs/caffe2.md describes every argument.
+    each row goes to exactly one of them. docs/reference/caffe2.md describes every argument.
     """
     net = net_of(net)
     fields = _checked_fields(input_blob_names, batch_columns, dont_rebatch)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from dataworkers.engine.lifetime import join_by
+from dataworkers.environment.threads import join_by
 
 log = logging.getLogger("dataworkers")
 

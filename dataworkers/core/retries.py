@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.results import Abandoned, add_note
 from dataworkers.core.scope import Scope
 
@@ -22,10 +23,14 @@ _LASTING = (
     PermissionError,
     gzip.BadGzipFile,
 )
-# Those of the async HTTP clients, which are not OSErrors, by package and name.
+# The network errors that are not OSErrors, by module.
 _OF_CLIENTS = {
-    "aiohttp": {"ClientConnectionError", "ClientPayloadError", "ClientResponseError"},
-    "httpx": {"NetworkError", "TimeoutException", "RemoteProtocolError", "HTTPStatusError"},
+    "http.client": ("IncompleteRead",),
+    "asyncio": ("IncompleteReadError",),
+    "aiohttp": ("ClientConnectionError", "ClientPayloadError", "ClientResponseError"),
+    "httpx": ("NetworkError", "TimeoutException", "RemoteProtocolError", "HTTPStatusError"),
+    "urllib3.exceptions": ("ProtocolError", "TimeoutError", "MaxRetryError"),
+    "botocore.exceptions": ("ConnectionError", "HTTPClientError", "IncompleteReadError"),
 }
 _GAVE_UP = "dataworkers: every one of the retries failed too"
 
@@ -64,15 +69,15 @@ def pause_before_retry(error: BaseException, failures: int, retries: int) -> flo
 
 
 def _may_pass(error: BaseException) -> bool:
-    is_of_client = any(
-        kind.__name__ in _OF_CLIENTS.get(kind.__module__.partition(".")[0], ())
-        for kind in type(error).__mro__
-    )
+    if _GAVE_UP in getattr(error, "__notes__", ()):
+        return False
+    if isinstance(error, BaseExceptionGroup):  # as from a TaskGroup
+        return all(map(_may_pass, error.exceptions))
+    is_of_client = any(is_kind_of(type(error), at, *names) for at, names in _OF_CLIENTS.items())
     if not (is_of_client or isinstance(error, OSError)) or isinstance(error, _LASTING):
         return False
     # Clients raise one class whatever the status, and each keeps that in a place of its own.
     status = getattr(error, "status", None) or getattr(error, "code", None)
     status = status or getattr(getattr(error, "response", None), "status_code", None)
     is_refusal = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
-    has_given_up = _GAVE_UP in getattr(error, "__notes__", ())
-    return not (is_refusal or has_given_up or getattr(error, "errno", None) == errno.ENAMETOOLONG)
+    return not (is_refusal or getattr(error, "errno", None) == errno.ENAMETOOLONG)

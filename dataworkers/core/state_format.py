@@ -1,4 +1,4 @@
-"""States as plain JSON, with a format number and a checksum. See docs/state-format.md."""
+"""States as plain JSON, with a format number and a checksum. See docs/reference/state-format.md."""
 
 from __future__ import annotations
 

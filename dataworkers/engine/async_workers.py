@@ -10,9 +10,9 @@ from queue import SimpleQueue
 from dataworkers.core.protocols import PreparingExecutor, Role
 from dataworkers.core.results import Abandoned, Outcome
 from dataworkers.core.scope import current
-from dataworkers.engine.lifetime import join_by, live_threads
 from dataworkers.engine.scheduler import Scheduler
 from dataworkers.engine.workers import BackgroundWorker
+from dataworkers.environment.threads import join_by, run_as_worker
 from dataworkers.work.tasks import drain
 from dataworkers.work.user_code import UserCode
 
@@ -24,21 +24,17 @@ class SharedThreads:
         self.workers: list[AsyncWorker] = []  # all are added before the threads start
         self.woken: SimpleQueue[int] = SimpleQueue()
         self.threads = [
-            threading.Thread(target=self._run, name=f"{name}-{number}", daemon=True)
+            threading.Thread(
+                target=run_as_worker, args=(self._run,), name=f"{name}-{number}", daemon=True
+            )
             for number in range(min(threads, workers))
         ]
         # So many workers end before the first thread does. Then each takes a thread with it.
         self._surplus = deque(range(workers - len(self.threads)))
 
     def _run(self) -> None:
-        live_threads.add(thread := threading.current_thread())
-        try:
-            while not (self.workers[self.woken.get()].take_turn() and self._is_spare()):
-                pass
-        except Abandoned:  # the interpreter is exiting, and has waited long enough
+        while not (self.workers[self.woken.get()].take_turn() and self._is_spare()):
             pass
-        finally:
-            live_threads.discard(thread)
 
     def _is_spare(self) -> bool:
         return next(drain(self._surplus), None) is None

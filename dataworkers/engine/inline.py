@@ -8,10 +8,10 @@ import time
 from dataworkers.core.protocols import READ, Assignment, Executor, Role
 from dataworkers.core.results import Failure, Outcome
 from dataworkers.core.scope import current
-from dataworkers.engine.lifetime import seconds_until
 from dataworkers.engine.scheduler import Scheduler
 from dataworkers.engine.workers import NO_OUTCOME, Worker
 from dataworkers.environment.interrupts import ctrl_c_deferred
+from dataworkers.environment.threads import seconds_until
 from dataworkers.errors import WorkerError
 from dataworkers.work.user_code import UserCode
 

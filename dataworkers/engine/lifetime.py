@@ -4,34 +4,19 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
 import os
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from dataworkers.core.results import Abandoned
 from dataworkers.environment.interrupts import ctrl_c_deferred
+from dataworkers.environment.threads import end_computing_threads
 from dataworkers.stats import Stats
 
-_EXIT_SECONDS, _MOST_SECONDS_FOR_NATIVE_CODE = 1.0, 5.0
+_EXIT_SECONDS = 1.0
 _QUIET_SECONDS = 2.0  # a task that takes longer may be blocked for good
-
-live_threads: set[threading.Thread] = set()  # of every loader, also of those that were dropped
-
-
-def seconds_until(deadline: float) -> float:
-    return min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
-
-
-def join_by(thread: threading.Thread, deadline: float) -> bool:
-    """Whether `thread` ended by `deadline`."""
-    if thread.is_alive() and thread is not threading.current_thread():
-        thread.join(seconds_until(deadline))
-    return not thread.is_alive()
 
 
 class Stoppable(Protocol):
@@ -101,57 +86,12 @@ def quiet() -> Iterator[None]:
 def _stop_at_exit() -> None:
     deadline = time.monotonic() + _EXIT_SECONDS
     stop_all(running(), _EXIT_SECONDS)
-    _end_computing_threads(deadline)
-
-
-def _end_computing_threads(patient_until: float) -> None:
-    """Python ends a thread that returns from native code during the exit, which aborts in torch.
-
-    So each is made to leave user code at its next line, and is waited for while it computes. One
-    that is blocked uses no CPU, and is left where it is.
-    """
-    deadline, interrupted = patient_until + _MOST_SECONDS_FOR_NATIVE_CODE, False
-    while (threads := list(live_threads)) and (now := time.monotonic()) < deadline:
-        if now >= patient_until and not interrupted:
-            interrupted = True
-            _interrupt(threads)
-        clocks = [_cpu_clock(thread) for thread in threads]
-        cpu_before = _cpu_seconds(clocks)
-        if not join_by(threads[0], now + 0.1) and abs(_cpu_seconds(clocks) - cpu_before) < 0.002:
-            return
-
-
-def _interrupt(threads: list[threading.Thread]) -> None:
-    """It may strike in a finaliser or as a thread ends, where Python would print a traceback."""
-    unraisable, uncaught = sys.unraisablehook, threading.excepthook
-    sys.unraisablehook = lambda error: error.exc_type is Abandoned or unraisable(error)
-    threading.excepthook = lambda error: error.exc_type is Abandoned or uncaught(error)
-    for thread in threads:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Abandoned)
-        )
-
-
-def _cpu_clock(thread: threading.Thread) -> int | None:
-    """The id that pthread_getcpuclockid would give, which is unsafe if the thread has ended."""
-    return ~(thread.native_id or 0) << 3 | 6 if sys.platform == "linux" else None
-
-
-def _cpu_seconds(clocks: list[int | None]) -> float:
-    """Of these threads where that can be had, since the user's own may be busy too."""
-    total = 0.0
-    for clock in clocks:
-        if clock is None:
-            return time.process_time()
-        with contextlib.suppress(OSError):  # it has ended
-            total += time.clock_gettime(clock)
-    return total
+    end_computing_threads(deadline)
 
 
 def _reset_in_child() -> None:
     global _lock
     _lock = threading.RLock()
-    live_threads.clear()
     _inherited.extend([loader.after_fork() for loader in list(_tracked)])
 
 

@@ -1,4 +1,4 @@
-"""A loader's position as a state. docs/state-format.md describes the fields."""
+"""A loader's position as a state. docs/reference/state-format.md describes the fields."""
 
 from __future__ import annotations
 

@@ -12,9 +12,9 @@ from collections import deque
 from dataworkers.core.protocols import Executor, Role
 from dataworkers.core.results import Abandoned, Failure
 from dataworkers.core.scope import current
-from dataworkers.engine.lifetime import join_by, live_threads
 from dataworkers.engine.records import Wakeup, WorkerState, sleep
 from dataworkers.engine.scheduler import Scheduler
+from dataworkers.environment.threads import join_by, run_as_worker
 from dataworkers.work.tasks import drain
 from dataworkers.work.user_code import UserCode
 
@@ -106,19 +106,12 @@ class ThreadWorker(BackgroundWorker):
         self.state.wakeup = self._wakeup = Wakeup()
         self.to_wake: deque[WorkerState] = deque()  # those dismissed with it that still sleep
         # A daemon, so that a worker that is stuck in user code cannot hold up the exit.
-        self.thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self.thread = threading.Thread(
+            target=run_as_worker, args=(self._run,), name=name, daemon=True
+        )
 
     def _run(self) -> None:
         current.scope, self._thread_id = self.state.scope, threading.get_ident()
-        live_threads.add(self.thread)
-        try:
-            self._work_until_dismissed()
-        except Abandoned:  # the interpreter is exiting, and has waited long enough
-            pass
-        finally:
-            live_threads.discard(self.thread)
-
-    def _work_until_dismissed(self) -> None:
         try:
             while self._work():
                 self._close_readers()

@@ -35,7 +35,15 @@ def create(label: str) -> int:
     function = getattr(_libc(), "memfd_create", None) if os.name == "posix" else None
     if function is None:
         raise OSError("this system has no memfd_create")
+    _fill_standard_descriptors()
     return _checked(function(label.encode(), _CLOSE_ON_EXEC))
+
+
+def _fill_standard_descriptors() -> None:
+    """If one was closed, the file would get its number, and a worker's `print` would change it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def map_shared(descriptor: int, size: int) -> int:

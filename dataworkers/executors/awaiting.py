@@ -20,6 +20,7 @@ from dataworkers.core.retries import LOOK_INTERVAL
 from dataworkers.core.scope import Awaiter, ForwardingScope, Scope, Stage, awaited_scope
 from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.environment.settings import Settings, set_variables
+from dataworkers.errors import WorkerError
 from dataworkers.executors.call_group import CallGroup, is_pending, reportable, settled
 from dataworkers.executors.call_pool import CallPool
 from dataworkers.executors.event_loop import LoopReply, shared_loop
@@ -127,7 +128,7 @@ class AwaitingExecutor(LocalExecutor):
                     self._entered = self._pool.join(code.worker_context, self._variables(code))
             self.scope.resource = self._entered.result()
         except BaseException as error:
-            return Failure.caught(error, self.scope.describe())
+            return Failure.caught(reportable(error, self.scope), self.scope.describe())
         return None
 
     def prepare(self, task: Task, code: UserCode, on_ready: Callable[[], None]) -> None:
@@ -152,13 +153,19 @@ class AwaitingExecutor(LocalExecutor):
 
     def run(self, task: Task, code: UserCode) -> Outcome:
         group, self.scope.group = self.scope.group, None
-        if group is None:
-            return super().run(task, code)
         try:
             self._awaiter.group = group
-            return Abandoned() if group.cancelled else super().run(task, code)
+            outcome = Abandoned() if group and group.cancelled else super().run(task, code)
         finally:
             self._awaiter.group = None
+        if (cause := self._pool.lost_by) is None:
+            return outcome
+        error = WorkerError(
+            "the worker_context ended while calls were using its resource, as when a task of its "
+            "TaskGroup fails or its timeout passes; handle that inside it"
+        )
+        error.__cause__ = cause
+        return Failure(error, None, "the worker_context")
 
     def close(self) -> None:
         try:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import pickle
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
+from dataworkers.core.libraries import require
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Executor, PreparingExecutor
 from dataworkers.core.scope import Scope
@@ -82,7 +82,7 @@ class Executors:
             )
             return
         try:
-            store.put(*store.pack(code))
+            store.put(code)
         except pickle.PicklingError as error:
             move.rule_out(str(error).partition("; open it")[0])
         move.copy = object()
@@ -90,7 +90,9 @@ class Executors:
     def check(self, code: UserCode) -> None:
         """Refuse now what could not be sent later."""
         if self._store is not None and self._related is None and self._move is None:
-            self._store.pack(code)
+            from dataworkers.executors.payload import pack
+
+            pack(code)
 
     def send_code(self, code: UserCode, position: Position) -> None:
         """Copy the user's objects for the epoch of `position`.
@@ -104,7 +106,7 @@ class Executors:
             if self._move is not None:
                 self._copy_for_move(self._move, self._store, code)
             elif self._related is None:
-                self._store.put(*self._store.pack(code))
+                self._store.put(code)
             else:
                 self._related.start_all(code)
                 self._sent_settings = code.settings
@@ -160,8 +162,8 @@ class Executors:
 
 
 def _check_available(options: Options) -> None:
-    if options.backend == "ray" and importlib.util.find_spec("ray") is None:
-        raise ModuleNotFoundError('backend="ray" needs Ray: pip install ray', name="ray")
+    if options.backend == "ray":
+        require("ray", "ray", 'backend="ray"')
     if options.backend == "process" and os.name != "posix":
         raise ValueError('backend="process" needs Linux or macOS; use backend="thread"')
     if options.backend == "fork" and options.process_context is None and not hasattr(os, "fork"):

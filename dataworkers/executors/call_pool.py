@@ -17,6 +17,7 @@ from dataworkers.executors.event_loop import LoopReply, shared_loop
 
 T = TypeVar("T")
 MakeContext = Callable[[int], object]
+_CLOSING_SECONDS = 1.0
 
 
 class QueuedCalls(Protocol):
@@ -36,6 +37,7 @@ class CallPool:
         self.loop: asyncio.AbstractEventLoop  # from the first `join`
         self.cpu_seconds = 0.0  # of the loop's thread, since then
         self.own_variables: list[tuple[contextvars.ContextVar[Any], Any]] = []  # the context's
+        self.lost_by: BaseException | None = None  # what ended the context while it was in use
         self._free = most_calls
         self._queued: deque[QueuedCalls] = deque()
         self._tasks: set[asyncio.Task[Any]] = set()  # which the loop holds only weakly
@@ -51,7 +53,7 @@ class CallPool:
         with self._lock:
             if not self._members:
                 self.loop = shared_loop.acquire()
-                self._stay = _Stay(make_context)
+                self._stay, self.lost_by = _Stay(make_context), None
                 self.loop.call_soon_threadsafe(self.start_task, self._hold(self._stay), variables)
             self._members += 1
             return self._stay.entered
@@ -84,9 +86,15 @@ class CallPool:
             async with stay.context() as resource:
                 self.own_variables = changed_variables(before, contextvars.copy_context())
                 stay.entered.set(resource)
-                await stay.leaving.wait()
+                try:
+                    await stay.leaving.wait()
+                except asyncio.CancelledError as error:  # by its own timeout or group of tasks
+                    self.lost_by = error
+                    raise
+                await _generators_closed()
         except BaseException as error:
             failure = error
+            self.lost_by = self.lost_by and error
         if not stay.entered.is_set:
             stay.entered.set(None, failure)
             failure = None
@@ -118,6 +126,22 @@ class CallPool:
         while queued and not queued[0].waiting:
             queued.popleft()
         return queued[0] if queued else None
+
+
+async def _generators_closed() -> None:
+    """asyncio closes each that was dropped in a task of its own, and the loop may stop next."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_CLOSING_SECONDS):
+            while True:
+                await asyncio.sleep(0)  # in which it makes those tasks
+                tasks = [task for task in asyncio.all_tasks() if _closes_a_generator(task)]
+                if not tasks:
+                    return
+                await asyncio.wait(tasks)
+
+
+def _closes_a_generator(task: asyncio.Task[Any]) -> bool:
+    return type(task.get_coro()).__name__ == "async_generator_athrow"
 
 
 class _Stay:

@@ -17,6 +17,7 @@ BOARD_BYTES = 24
 NO_STAGE, NO_INDEX = -100, -1
 
 _LENGTH = struct.Struct("<Q")
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the program may have let that signal kill it
 
 
 class Ends(NamedTuple):
@@ -44,7 +45,7 @@ class Channel:
     def send(self, message: Any, buffers: Sequence[Any] = ()) -> None:
         head = pickle.dumps((message, [len(buffer) for buffer in buffers]), 5)
         for data in (_LENGTH.pack(len(head)) + head, *buffers):
-            self._transfer(self.socket.send, memoryview(data))
+            self._transfer(lambda part: self.socket.send(part, _NO_SIGPIPE), memoryview(data))
 
     def receive(self) -> tuple[Any, list[Any]]:
         # One call, and so one wait for the GIL, gets most messages whole.

@@ -18,6 +18,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from dataworkers.environment.threads import run_as_worker
+
 T = TypeVar("T")
 
 log = logging.getLogger("dataworkers")
@@ -60,10 +62,15 @@ class _ThreadPerCall(ThreadPoolExecutor):
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function(*arguments, **named))
+                except StopIteration as error:  # which an asyncio future cannot hold
+                    failure = RuntimeError("a call of to_thread raised StopIteration")
+                    failure.__cause__ = error
+                    future.set_exception(failure)
                 except BaseException as error:
                     future.set_exception(error)
 
-        threading.Thread(target=run, name="dataworkers-to-thread", daemon=True).start()
+        name = "dataworkers-to-thread"
+        threading.Thread(target=run_as_worker, args=(run,), name=name, daemon=True).start()
         return future
 
 

@@ -26,7 +26,7 @@ log = logging.getLogger("dataworkers")
 _PIECE = 2**18
 
 
-def _pack(code: UserCode) -> tuple[bytes, list[memoryview]]:
+def pack(code: UserCode) -> tuple[bytes, list[memoryview]]:
     """One pickle for all of it, so that objects which the functions share stay shared."""
     try:
         return wire.dumps(code, wire.CodePickler)
@@ -131,16 +131,14 @@ class PayloadStore:
         # For each worker of a Fetcher that has run: its objects as it left them, if they came back.
         self.left_by: dict[int, Payload | None] = {}
 
-    def pack(self, code: UserCode) -> tuple[bytes, list[memoryview]]:
-        return _pack(code)
-
     def put_settings(self, settings: Settings, alerts: Alerts) -> None:
         latest = Surroundings.of_this_thread(settings, alerts)
         if latest != self.surroundings:  # workers tell a change by identity
             self.surroundings = latest
 
-    def put(self, pickled: bytes, buffers: list[memoryview]) -> None:
+    def put(self, code: UserCode) -> None:
         """Workers keep their copy, and whatever it has cached, unless something has changed."""
+        pickled, buffers = pack(code)
         try:
             if not self.latest.holds(pickled, buffers):
                 self.latest = Payload(pickled, buffers, self._shared)

@@ -38,15 +38,18 @@ _EXIT_SECONDS = 1.0  # for the finalisers of multiprocessing, which flush the us
 _SET_SIGNAL = 10  # F_SETSIG
 
 _starting = threading.RLock()  # so that no fork inherits the far ends of another
+_workers: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
 
 
-def _renew_lock() -> None:
+def _reset_in_child() -> None:
     global _starting
     _starting = threading.RLock()
+    # At the child's exit, multiprocessing would kill these, though they are the parent's.
+    getattr(multiprocessing.process, "_children", set()).difference_update(_workers)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    os.register_at_fork(after_in_child=_reset_in_child)
 
 
 class RelatedLauncher(Launcher):
@@ -131,6 +134,7 @@ class RelatedLink(ProcessLink):
         arguments = (ends, lifeline, setup, code, forks)
         name = f"dataworkers-{setup.worker_id}"
         process = self._context.Process(target=_main, args=arguments, name=name, daemon=True)
+        _workers.add(process)
         with lifeline, arena.sharing_with_child() as batches:
             process.start()
         self._inherited_batches = batches if forks else ()

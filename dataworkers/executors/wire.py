@@ -17,7 +17,7 @@ import cloudpickle
 import numpy as np
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.kinds import is_kind_of
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.results import Batch, Coverage, Failure, Fetched, add_note
 from dataworkers.errors import WorkerError
 from dataworkers.executors import arrays, variables

@@ -13,7 +13,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from dataworkers.formats.problems import damaged, require
+from dataworkers.core.libraries import require
+from dataworkers.formats.problems import damaged
 
 MAGIC_BYTES = 10  # enough to recognise any of them
 _OUTPUT_BYTES = 2**20
@@ -51,7 +52,7 @@ def _xz() -> tuple[Decompressor, type[Exception]]:
 
 def _zstd() -> tuple[Decompressor, type[Exception]]:
     package = "compression" if sys.version_info >= (3, 14) else "backports"
-    zstd = require(f"{package}.zstd", "Reading Zstandard")
+    zstd = require(f"{package}.zstd", "formats", "Reading Zstandard")
     # Large dumps are often made with `zstd --long=31`, which the default would refuse.
     window = zstd.DecompressionParameter.window_log_max
     return zstd.ZstdDecompressor(options={window: window.bounds()[1]}), zstd.ZstdError

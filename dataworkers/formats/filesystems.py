@@ -7,10 +7,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
+from dataworkers.core.libraries import require
 from dataworkers.core.reading import with_retries
 from dataworkers.core.retries import retrying
 from dataworkers.core.scope import Scope
-from dataworkers.formats.problems import changed, name_of, require
+from dataworkers.formats.problems import changed, name_of
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -27,7 +28,7 @@ _kept_for_forks: dict[int, AbstractFileSystem] = {}
 
 def filesystem_of(url: str, **options: object) -> tuple[AbstractFileSystem, str]:
     """This process's file system for `url`, and the path in it. No pattern is expanded."""
-    filesystem, path = require("fsspec", "Reading a URL").core.url_to_fs(url, **options)
+    filesystem, path = require("fsspec", "formats", "Reading a URL").core.url_to_fs(url, **options)
     if filesystem.async_impl and filesystem.cachable:
         _kept_for_forks[id(filesystem)] = filesystem
     return filesystem, path
@@ -89,7 +90,9 @@ class StoredBytes:
 
     def _check_cached_copy(self, file: BinaryIO) -> None:
         """With "simplecache::", fsspec takes a broken or unfinished download for the whole file."""
-        cache = require("fsspec.implementations.cached", "Reading a URL").WholeFileCacheFileSystem
+        cache = require(
+            "fsspec.implementations.cached", "formats", "Reading a URL"
+        ).WholeFileCacheFileSystem
         if isinstance(self._filesystem, cache) and not self._filesystem.compression:
             size = self._filesystem.fs.size(self._path) or 0
             if os.fstat(file.fileno()).st_size < size:

@@ -7,9 +7,10 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
+from dataworkers.core.libraries import require
 from dataworkers.formats.compression import MAGIC_BYTES, compression_of, decompress
 from dataworkers.formats.files import ByteSource, open_bytes, read_fully, read_on
-from dataworkers.formats.problems import File, damaged, name_of, require
+from dataworkers.formats.problems import File, damaged, name_of
 
 if TYPE_CHECKING:
     from pyarrow.parquet import ParquetFile
@@ -27,8 +28,8 @@ def parquet(
     """
     if isinstance(columns, str) or (columns is not None and not len(columns)):
         raise ValueError(f"columns must be a list of one or more names, or None, not {columns!r}")
-    arrow = require("pyarrow", "Reading Parquet")
-    reader_class = require("pyarrow.parquet", "Reading Parquet").ParquetFile
+    arrow = require("pyarrow", "formats", "Reading Parquet")
+    reader_class = require("pyarrow.parquet", "formats", "Reading Parquet").ParquetFile
     name = name_of(file)
     with ExitStack() as stack:
         seekable = _open_seekable(file, stack)

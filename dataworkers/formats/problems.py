@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import re
-from types import ModuleType
 
 File = str | os.PathLike[str]
 
@@ -28,12 +26,3 @@ def changed(name: str) -> ValueError:
     return ValueError(
         f"{name} changed on the server while it was being read. Give new data a new name"
     )
-
-
-def require(module: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"{purpose} needs {module}: pip install 'dataworkers[formats]'"
-        ) from error

@@ -11,9 +11,10 @@ import os
 import re
 from typing import TYPE_CHECKING
 
+from dataworkers.core.libraries import require
 from dataworkers.core.reading import with_retries
 from dataworkers.formats.filesystems import filesystem_of
-from dataworkers.formats.problems import changed, name_of, require
+from dataworkers.formats.problems import changed, name_of
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
@@ -32,7 +33,7 @@ def is_web(url: str) -> bool:
 
 
 async def _new_session(**options: object) -> ClientSession:
-    aiohttp = require("aiohttp", "Reading over HTTP")
+    aiohttp = require("aiohttp", "formats", "Reading over HTTP")
     # Each open shard holds a connection, so under the usual limit the 101st would wait for ever.
     if "connector" not in options:
         options["connector"] = aiohttp.TCPConnector(limit=0)
@@ -49,8 +50,8 @@ class WebBytes:
     """
 
     def __init__(self, url: str, *, streaming: bool) -> None:
-        self._aiohttp = require("aiohttp", "Reading over HTTP")
-        self._sync = require("fsspec.asyn", "Reading a URL").sync
+        self._aiohttp = require("aiohttp", "formats", "Reading over HTTP")
+        self._sync = require("fsspec.asyn", "formats", "Reading a URL").sync
         # Only the scheme is given, since fsspec would split a URL at any "::" in it.
         scheme = url.partition("://")[0]
         self._filesystem, _ = filesystem_of(f"{scheme}://", get_client=_new_session)
@@ -135,7 +136,7 @@ class WebBytes:
         session = await self._filesystem.set_session()
         # Quoting it afresh would undo some escapes, and so spoil a signature.
         is_quoted = self._filesystem.encoded or bool(_QUOTED_URL.fullmatch(self._url))
-        url = require("yarl", "Reading over HTTP").URL(self._url, encoded=is_quoted)
+        url = require("yarl", "formats", "Reading over HTTP").URL(self._url, encoded=is_quoted)
         response: ClientResponse = await session.get(url, **options)
         self._response, self._has_delivered = response, False
         _open_responses.add(response)

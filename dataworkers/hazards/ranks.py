@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from dataworkers.assembly.kinds import attributes, is_kind_of
+from dataworkers.assembly.kinds import attributes
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.hazards.alerts import Alerts
 from dataworkers.hazards.reach import within_reach
 

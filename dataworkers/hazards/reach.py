@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from dataworkers.assembly.kinds import IMMUTABLE, attributes, is_kind_of
+from dataworkers.assembly.kinds import IMMUTABLE, attributes
+from dataworkers.core.libraries import is_kind_of
 
 _MOST_OBJECTS, _MOST_MEMBERS, _DEPTH = 400, 8, 7
 _UNSAFE = {

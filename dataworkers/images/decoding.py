@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly.copies import copy_for_map
-from dataworkers.assembly.kinds import is_kind_of
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.formats.problems import damaged
 from dataworkers.images.boxes import Extent
 from dataworkers.images.files import FileBytes, read_file

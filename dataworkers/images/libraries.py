@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from types import ModuleType
 from typing import NamedTuple
+
+from dataworkers.core.libraries import require
 
 
 class ImageLibraries(NamedTuple):
@@ -16,10 +17,5 @@ class ImageLibraries(NamedTuple):
 
 @functools.cache
 def libraries() -> ImageLibraries:
-    try:
-        return ImageLibraries(*map(importlib.import_module, ("cv2", "PIL.Image", "simplejpeg")))
-    except ImportError as error:
-        raise ImportError(
-            "dataworkers.images needs OpenCV, Pillow and simplejpeg: "
-            f"pip install 'dataworkers[images]' ({error})"
-        ) from error
+    modules = ("cv2", "PIL.Image", "simplejpeg")
+    return ImageLibraries(*(require(module, "images", "dataworkers.images") for module in modules))

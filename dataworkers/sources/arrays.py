@@ -11,9 +11,10 @@ import numpy as np
 from dataworkers.assembly import nest, tables, traits
 from dataworkers.assembly.axes import Axes, axis_per_field, stacking_axis
 from dataworkers.assembly.copies import snapshot
-from dataworkers.assembly.kinds import is_dense, is_kind_of
+from dataworkers.assembly.kinds import is_dense
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.sizes import size_of
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.results import Batch, Fetched
 from dataworkers.core.scope import Indices, Scope, Stage
 from dataworkers.options import Options

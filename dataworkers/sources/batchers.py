@@ -29,18 +29,16 @@ def collator_for(options: Options) -> Collator:
     return StackingCollator(axes) if options.collate is None else UserCollator(options.collate)
 
 
-def name_of_batching(options: Options, collator: Collator) -> str | None:
+def name_of_batching(options: Options, collator: Collator, rows_may_change: bool) -> str | None:
     """For a state. It is the same for a user's subclass."""
-    batching = options.batching
     if isinstance(collator, BucketCollator):
         return collator.identity
-    fields = options.sequences and options.sequences.fields
-    named = f", fields={fields}" if fields else ""
-    if isinstance(batching, Lanes):
-        return f"Lanes(rows={batching.rows}, steps={batching.steps}{named})"
-    if isinstance(batching, Pack):
-        rows, length, too_long = batching.rows, batching.length, batching.too_long
-        return f"Pack(rows={rows}, length={length}, too_long={too_long!r}{named})"
+    if isinstance(batching := options.batching, (Lanes, Pack)):
+        rows = "" if rows_may_change else f"rows={batching.rows}, "
+        named = f", fields={batching.fields}" if batching.fields else ""
+        if isinstance(batching, Lanes):
+            return f"Lanes({rows}steps={batching.steps}{named})"
+        return f"Pack({rows}length={batching.length}, too_long={batching.too_long!r}{named})"
     return None if batching is None else "lists"
 
 

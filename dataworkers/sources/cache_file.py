@@ -1,7 +1,7 @@
-"""The file behind `Cached`, to which any thread or process appends. docs/state-format.md has it.
+"""The file behind `Cached`, to which any thread or process appends.
 
 Writers take turns by a lock on the file. Readers take none: a record never changes, and counts only
-once the file is long enough to hold it.
+once the file is long enough to hold it. docs/reference/state-format.md has its layout.
 """
 
 from __future__ import annotations

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.copies import snapshot
-from dataworkers.assembly.kinds import is_kind_of
 from dataworkers.assembly.likeness import are_alike
 from dataworkers.core.checks import whole_number
 from dataworkers.core.functions import is_async
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.scope import scope_in_hand
 from dataworkers.environment.global_generators import fingerprints
 from dataworkers.errors import EndOfData, StateError

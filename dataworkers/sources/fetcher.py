@@ -198,13 +198,16 @@ class CallFetcher(Task):
     def describe(self) -> tuple[str, str]:
         return "chunk", f"a chunk on worker {self.worker_id}"
 
-    def calls(self, code: UserCode, scope: Scope) -> Calls:
+    def _begin(self, scope: Scope) -> None:
         scope.begin(self.epoch, _FETCH, (self.call,), (), "chunk", self.worker_id)
+
+    def calls(self, code: UserCode, scope: Scope) -> Calls:
+        self._begin(scope)
         call = partial(code.source, self.worker_id, self.batch_size)
         return Calls(lambda _: call(), (0,), repeatable=False, maps_none=False)
 
     def run(self, code: UserCode, scope: Scope) -> Fetched:
-        scope.begin(self.epoch, _FETCH, (self.call,), (), "chunk", self.worker_id)
+        self._begin(scope)
         try:
             if scope.fatal:
                 scope.check_fatal()

@@ -84,6 +84,7 @@ class IndexedMixSource(IndexedSource):
     def __init__(self, options: Options, datasets: Sequence[Any], terms: MixTerms) -> None:
         self._items = EndToEnd(terms.names, datasets)
         self._terms, self.names = terms, terms.names
+        self.is_endless = terms.until == "never"
         collator = CountingCollator(collator_for(options), self._items)
         super().__init__(replace(options, shuffle_buffer=0), self._items, collator)
 
@@ -92,11 +93,6 @@ class IndexedMixSource(IndexedSource):
 
     def fetching_code(self) -> Sequence[Any]:
         return self._items.datasets
-
-    def check(self, options: Options) -> None:
-        if self._terms.until == "never" and options.batch_size and not options.stated_last:
-            options = replace(options, stated_last="keep")  # no batch is the last
-        super().check(options)
 
     def check_order(self, options: Options) -> None:
         if options.sampler is not None or options.batching is not None:
@@ -112,7 +108,7 @@ class IndexedMixSource(IndexedSource):
         return super().steps(position) if self._closes_gaps else steps_for(length, self.options)
 
     def rows_in_last_step(self, options: Options) -> int | None:
-        if self._terms.until == "never":
+        if self.is_endless:
             return 0
         if self._closes_gaps or len(self._terms.stages) > 1:
             return None

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from dataworkers.assembly import nest, tables
-from dataworkers.assembly.kinds import is_kind_of
 from dataworkers.core.checks import check_callable
 from dataworkers.core.functions import is_async
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.options import Options
 from dataworkers.sources.arrays import Arrays
 from dataworkers.sources.indexed import IndexedSource

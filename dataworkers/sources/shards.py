@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import inspect
+import logging
 import os
 from collections.abc import (
     AsyncGenerator,
@@ -37,6 +38,8 @@ from dataworkers.splits.mapping import Label
 from dataworkers.splits.reading import CHECKED_EVERY, OpenShards, ReadPass, ReadRecords
 from dataworkers.splits.records import Deal, Pointer, RecordRequest, Visit, Want
 from dataworkers.work.user_code import UserCode
+
+log = logging.getLogger("dataworkers")
 
 _MOST_SKIPPED_AT_ONCE = 256  # records, on the way to where a resume goes on
 
@@ -245,10 +248,20 @@ def _matches(given: str | os.PathLike[str]) -> list[str] | list[Path]:
         elif os.path.exists(pattern):  # its name may have brackets
             pattern = glob.escape(pattern)
         names = sorted(set(glob.glob(pattern, recursive=True)))  # `**` can find a file twice
+        _warn_of_unreadable_folders(pattern)
     if not names:
         hint = "; braces are not expanded, so use * or a list" if "{" in pattern else ""
         raise FileNotFoundError(f"Shards found no files at {os.fspath(given)!r}{hint}")
     return names if isinstance(given, str) else [Path(name) for name in names]
+
+
+def _warn_of_unreadable_folders(pattern: str) -> None:
+    """`glob` takes them for empty."""
+    for parent in filter(glob.has_magic, map(str, Path(pattern, "*").parents)):
+        is_searched = parent != str(Path(pattern)) or parent.endswith("**")
+        for folder in glob.glob(parent + os.sep, recursive=True) if is_searched else ():
+            if not os.access(folder, os.R_OK | os.X_OK):
+                log.warning("Shards cannot read %s, so any files in it are left out", folder)
 
 
 def _plain(file: Any) -> Any:

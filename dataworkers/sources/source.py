@@ -63,6 +63,7 @@ class Source(abc.ABC):
     read_by = ReadBy.NOBODY
     advice = ""  # for a user whose loader is slow
     is_elastic = False  # whether `load_progress` decides which ranks a state serves
+    is_endless = False  # whether an epoch has no last batch
     names: Sequence[str] = ()  # of the sources that it mixes
 
     def __init__(
@@ -134,7 +135,7 @@ class Source(abc.ABC):
 
     def check(self, options: Options) -> None:
         """Refuse options that it cannot honour. It is also asked before a change of batch size."""
-        if options.sharded and options.batch_size and options.stated_last is None:
+        if options.sharded and options.batch_size and not (options.stated_last or self.is_endless):
             raise ValueError(
                 'with shard and batch_size, say what the short final batch becomes: last="pad" '
                 '(every row; use info.mask), "drop", "keep" or "even". The first two give all '
@@ -202,7 +203,7 @@ class Source(abc.ABC):
             "shuffle": options.shuffle,
             "shuffle_buffer": options.shuffle_buffer,
             "sampler": options.sampler is not None,
-            "batching": name_of_batching(options, self.code.collator),
+            "batching": name_of_batching(options, self.code.collator, self.is_elastic),
         }
 
     def upgrade_identity(self, stored: Mapping[str, Json]) -> Mapping[str, Json]:

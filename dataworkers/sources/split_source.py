@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -51,7 +50,7 @@ class SplitSource(Source):
         super().__init__(options)
         self._dealers, self._terms = dealers, terms or MixTerms()
         self._first = first = dealers[0]  # a Mix has only kinds that agree in what is read from it
-        self.names = self._terms.names
+        self.names, self.is_endless = self._terms.names, self._terms.until == "never"
         self.refetches, self.after_break = first.refetches, first.after_break
         self.read_by, self.advice = first.read_by, first.advice
         data, expands = [dealer.data for dealer in dealers], options.expands and not first.in_chunks
@@ -80,8 +79,6 @@ class SplitSource(Source):
                 'last="even" reads one sample again to shape its filler, which a one-shot iterator '
                 "cannot give; pass a generator function"
             )
-        if self._terms.until == "never" and options.batch_size and not options.stated_last:
-            options = replace(options, stated_last="keep")  # no batch is the last
         super().check(options)
 
     def check_order(self, options: Options) -> None:
@@ -108,10 +105,7 @@ class SplitSource(Source):
     def identity(self) -> dict[str, Json]:
         terms, identities = self._terms, [dealer.identity() for dealer in self._dealers]
         mix = {"names": list(terms.names), "by": terms.by, "until": terms.until}
-        own = {**super().identity(), "mix": mix if terms.names else None, "data": identities}
-        if self.options.sequences:  # the rows of a batch may change with the ranks
-            own["batching"] = re.sub(r"rows=\d+, ", "", str(own["batching"]), count=1)
-        return own
+        return {**super().identity(), "mix": mix if terms.names else None, "data": identities}
 
     def _progress_of(self, position: Position) -> SplitProgress:
         if isinstance(position.progress, SplitProgress):

@@ -1,8 +1,8 @@
 """Drop-ins for torch's DataLoader: `from dataworkers.torch.data import DataLoader`."""
 
-from dataworkers.device import extra
+from dataworkers.core.libraries import require
 
-extra("torch", "dataworkers.torch")
+require("torch", "torch", "dataworkers.torch")
 
 from dataworkers.torch.loader import DataLoader  # noqa: E402
 

@@ -37,7 +37,7 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
     """torch's DataLoader, with its arguments and its batches, on the dataworkers engine.
 
     Its workers are threads unless `backend` says otherwise, so it differs from torch's in more ways
-    than `dataworkers.torch.data.DataLoader` does. docs/torch-threads.md lists them.
+    than `dataworkers.torch.data.DataLoader` does. docs/reference/torch-threads.md lists them.
     """
 
     under_accelerate = "import DataLoader from dataworkers.torch.data, and call its integrate"

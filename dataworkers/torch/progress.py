@@ -1,4 +1,4 @@
-"""How far a DataLoader has got, and that as plain JSON. docs/state-format.md describes it."""
+"""How far a DataLoader has got, and that as the JSON of docs/reference/state-format.md."""
 
 from __future__ import annotations
 

@@ -1,3 +1,5 @@
+import asyncio
+import http.client
 import threading
 import urllib.error
 from collections import Counter
@@ -25,6 +27,13 @@ def test_errors_of_httpx():
     errors += [answer(404), httpx.UnsupportedProtocol(""), ValueError()]
     is_retried = [retries.pause_before_retry(error, 1, 1) is not None for error in errors]
     assert is_retried == [True] * 4 + [False] * 3
+
+
+def test_cut_answers_and_groups_of_errors():
+    errors = [http.client.IncompleteRead(b""), asyncio.IncompleteReadError(b"", 1)]
+    errors += [ExceptionGroup("", [OSError()]), ExceptionGroup("", [OSError(), KeyError()])]
+    is_retried = [retries.pause_before_retry(error, 1, 1) is not None for error in errors]
+    assert is_retried == [True, True, True, False]
 
 
 class Flaky:

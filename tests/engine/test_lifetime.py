@@ -384,13 +384,14 @@ def test_a_busy_thread_of_the_users_does_not_hold_up_the_exit():
     done = run_script("""
         import atexit, sys, threading, time
         from dataworkers.engine import lifetime
+        from dataworkers.environment import threads
 
         def compute():
             while True:
                 sum(range(1000))
 
-        arrived, looks, join_by = threading.Event(), [], lifetime.join_by
-        lifetime.join_by = lambda *given: looks.append(1) or join_by(*given)
+        arrived, looks, join_by = threading.Event(), [], threads.join_by
+        threads.join_by = lambda *given: looks.append(1) or join_by(*given)
         threading.Thread(target=compute, daemon=True).start()
         loader = dw.Loader(range(1), map=lambda _: arrived.set() or time.sleep(100), workers=1)
         loader.start()

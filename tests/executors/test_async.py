@@ -6,6 +6,7 @@ import contextvars
 import functools
 import gc
 import itertools
+import threading
 import weakref
 from collections import Counter
 
@@ -26,6 +27,7 @@ from support import (
 )
 
 import dataworkers as dw
+from dataworkers.environment import threads
 
 pytestmark = pytest.mark.filterwarnings("error:coroutine .* was never awaited")
 
@@ -529,3 +531,82 @@ def test_a_fork_has_its_own_loop_and_stuck_calls_do_not_hold_up_the_exit():
         "ignore::DeprecationWarning",
     )
     assert (result.stdout, result.stderr) == ("4 4\n", "")
+
+
+async def same(number):
+    await asyncio.sleep(0)
+    return number
+
+
+def test_a_context_that_ends_by_itself_fails_the_epoch_before_its_resource_is_misused():
+    is_used, is_closed = asyncio.Event(), asyncio.Event()
+
+    async def heartbeat():
+        await is_used.wait()
+        raise ConnectionError
+
+    @contextlib.asynccontextmanager
+    async def connect(worker_id):
+        store = {0: 100}
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(heartbeat())
+                yield store
+        finally:
+            store.clear()
+            is_closed.set()
+
+    async def look_up(key):
+        is_used.set()
+        await is_closed.wait()
+        return dw.context().resource.get(key, -1)
+
+    with pytest.raises(dw.WorkerError, match="the worker_context ended") as caught:
+        dw.Loader([0], 1, map=look_up, worker_context=connect, max_skips=1).get()
+    assert isinstance(caught.value.__cause__.exceptions[0], ConnectionError)
+
+
+def test_a_context_that_is_cancelled_as_it_enters_does_not_cancel_the_consumer():
+    @contextlib.asynccontextmanager
+    async def connect(worker_id):
+        raise asyncio.CancelledError
+        yield
+
+    with pytest.raises(dw.WorkerError, match="was cancelled"):
+        dw.Loader(range(4), 2, map=same, worker_context=connect).get()
+
+
+def test_stop_iteration_in_to_thread_is_an_error():
+    async def first_of_nothing(number):
+        return await asyncio.to_thread(next, iter(()))
+
+    with pytest.raises(dw.WorkerError, match="StopIteration"):
+        dw.Loader(range(1), 1, map=first_of_nothing).get(PATIENCE)
+
+
+def test_a_stop_lets_a_generator_within_a_read_clean_up():
+    closed = []
+
+    async def lines():
+        try:
+            for number in itertools.count():
+                yield number
+        finally:
+            for _ in range(50):
+                await asyncio.sleep(0)
+            closed.append(True)
+
+    async def read(shard):
+        async for number in lines():
+            yield number
+
+    with dw.Loader(dw.Shards(["a"], read), 2, workers=1, splits=1) as loader:
+        loader.get()
+    assert closed == [True]
+
+
+def test_the_exit_knows_of_a_call_in_to_thread():
+    async def is_known(number):
+        return await asyncio.to_thread(lambda: threading.current_thread() in threads._live_threads)
+
+    assert dw.Loader(range(1), map=is_known).get()

@@ -147,3 +147,35 @@ def test_a_killed_worker_is_named_with_its_item_or_replaced():
         rows(forking(range(8), map=fatal))
     loader = forking(range(8), map=fatal, max_skips=1)
     assert rows(loader) == [0, 1, 2, 3, 4, 6, 7]
+
+
+def test_a_program_that_closes_its_output_and_forks():
+    done = run_script("""
+        def noisy(number):
+            os.write(1, b"x" * 64)
+            return np.zeros(2**17, np.uint8)
+
+        os.close(1)
+        with dw.Loader(range(99), 1, map=noisy, backend="fork", workers=1) as loader:
+            first = loader.get()
+            if not (child := os.fork()):
+                sys.exit()
+            os.waitpid(child, 0)
+            batches = [first, *loader.steps(98)]
+            assert not any(batch.any() for batch in batches), "a print went into a batch"
+        sys.stderr.write("survived")
+    """)
+    assert done.stderr.endswith("survived"), done.stderr
+
+
+def test_writing_to_a_dead_worker_does_not_kill_a_program_that_allows_sigpipe():
+    done = run_script("""
+        import socket
+        from dataworkers.executors.channel import Channel
+
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        own, workers = socket.socketpair()
+        workers.close()
+        Channel(own, print).send("a task")
+    """)
+    assert "BrokenPipeError" in done.stderr

@@ -258,7 +258,7 @@ def test_a_module_that_trains_as_it_is_imported_is_told_to_add_a_guard(tmp_path)
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ImportError, match="pip install ray"):
+    with pytest.raises(ImportError, match=r"needs ray: pip install 'dataworkers\[ray\]'"):
         dw.Loader([], backend="ray")
 
 

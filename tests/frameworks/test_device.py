@@ -81,7 +81,7 @@ def test_a_wrong_device_is_refused_when_the_loader_is_made():
 @pytest.mark.parametrize("use", ["import dataworkers.torch", "dw.Loader([], device='cpu')"])
 def test_a_missing_extra_is_named(use):
     done = run_script(f"sys.modules['torch'] = None; {use}")
-    assert "needs torch: pip install torch" in done.stderr
+    assert "needs torch: pip install 'dataworkers[torch]'" in done.stderr
 
 
 def test_cuda_batches_keep_their_values_while_the_consumers_stream_lags():

@@ -1,4 +1,4 @@
-"""A graph as a zip of JSON and .npy files. docs/tracing.md describes the format."""
+"""A graph as a zip of JSON and .npy files. docs/reference/tracing.md describes the format."""
 
 from __future__ import annotations
 

@@ -103,7 +103,8 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
 
     def unsupported(self, name: str) -> NoReturn:
         self.recorder.refuse(
-            f"{name} is not supported in this form; docs/tracing.md lists what is. Rewrite it with "
+            f"{name} is not supported in this form; docs/reference/tracing.md lists what is. "
+            "Rewrite it with "
             "those, or do it before or after the net"
         )
 

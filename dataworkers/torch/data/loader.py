@@ -29,7 +29,7 @@ Sample = TypeVar("Sample", covariant=True)
 class DataLoader(BaseDataLoader, Generic[Sample]):
     """torch's DataLoader, with its arguments and the same bytes, on the dataworkers engine.
 
-    It adds `state_dict`, `load_state_dict` and `stats`. docs/torch.md lists every difference.
+    It adds `state_dict`, `load_state_dict` and `stats`. See docs/reference/torch.md.
 
     Args:
         snapshot_every_n_steps: How often a worker takes an iterable dataset's own `state_dict`.

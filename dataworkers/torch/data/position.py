@@ -1,4 +1,4 @@
-"""Where a DataLoader stands, and that as a state. docs/state-format.md describes it."""
+"""Where a DataLoader stands, and that as a state. docs/reference/state-format.md describes it."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataworkers.assembly.kinds import is_kind_of
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.hazards.reach import within_reach
 
 
