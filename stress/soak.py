@@ -1,295 +1,112 @@
 """Runs random loaders through random troubles, and checks every row. Linux only.
 
-    python stress/soak.py --minutes 20 [--seed N]
-    scripts/loopback-only python stress/soak.py --ray
+    python stress/soak.py one_rank ranks --lifecycles 10000 [--seed N]
+    python stress/soak.py drop_in --lifecycles 1000
+    scripts/loopback-only python stress/soak.py one_rank ranks --ray
 
-A lifecycle is one loader from its making to its end. Its number and the seed fix everything about
-it but the timing, so `--only NUMBER` repeats one that failed.
+A lifecycle is one job from its first loader's making to its last one's end. The kinds take turns.
+Its kind, number and the seed fix all but its timing, so `--only NUMBER` repeats one that failed.
 """
 
 from __future__ import annotations
 
 import argparse
-import collections
-import contextlib
 import faulthandler
 import gc
-import itertools
-import json
+import importlib
 import logging
 import os
 import random
-import signal
 import socket
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from lifecycles.troubles import Troubles, children
 
-import dataworkers as dw
-
-totals: collections.Counter[str] = collections.Counter()
-
-
-class Damaged(Exception):
-    pass
-
-
-class Data:
-    """Row i is the number i. Items are rows, or chunks of rows."""
-
-    def __init__(self, rng: random.Random, kind: str, backend: str) -> None:
-        self.kind, self.seed = kind, rng.getrandbits(32)
-        large = kind in ("arrays", "chunks", "fetcher") and rng.random() < 0.1
-        self.scale = 500 if large else 1
-        items = rng.randrange(60)
-        sizes = [rng.randrange(8 * self.scale) for _ in range(items)]
-        chunked = kind in ("chunks", "fetcher")
-        self.edges = np.cumsum([0, *sizes]) if chunked else np.arange(items * self.scale + 1)
-        troubled = kind != "arrays" and rng.random() < 0.3
-        self.bad = set(rng.sample(range(items), min(items, 3))) if troubled else set()
-        self.kills = backend in ("process", "fork") and kind != "fetcher" and rng.random() < 0.5
-        self.slow = rng.random() < 0.3
-        self.calls: collections.Counter[int] = collections.Counter()
-        self.workers = 1
-
-    def __len__(self) -> int:
-        return len(self.edges) - 1
-
-    def __getitem__(self, index: int) -> Any:
-        if self.slow and (delay := hash((self.seed, index)) % 64) < 8:
-            time.sleep(delay / 10_000)
-        if index in self.bad:
-            if self.kills:
-                os.kill(os.getpid(), signal.SIGKILL)
-            raise Damaged(index)
-        chunked = self.kind in ("chunks", "fetcher")
-        return np.arange(*self.edges[index : index + 2]) if chunked else index
-
-    def fetch(self, worker_id: int, batch_size: int) -> Any:
-        index = self.calls[worker_id] * self.workers + worker_id
-        self.calls[worker_id] += 1
-        if index >= len(self):
-            raise dw.EndOfData
-        return self[index]
-
-    def source(self) -> tuple[Any, Any]:
-        """With its `map`."""
-        return {
-            "arrays": (np.arange(len(self)), None),
-            "indexed": (self, None),
-            "chunks": (dw.Chunks(self.__getitem__, len(self)), None),
-            "stream": (lambda: iter(range(len(self))), self.__getitem__),
-            "fetcher": (dw.Fetcher(self.fetch), None),
-        }[self.kind]
-
-    def good_rows(self, items: Any) -> Any:
-        if self.kind not in ("chunks", "fetcher"):
-            return items[~np.isin(items, list(self.bad))] if self.bad else items
-        parts = [np.arange(*self.edges[n : n + 2]) for n in items if n not in self.bad]
-        return np.concatenate([np.zeros(0, int), *parts])
-
-
-class Interrupter:
-    """Ctrl-C, at a random moment of a read."""
-
-    def __init__(self) -> None:
-        self.armed = self.while_asleep = False
-        signal.signal(signal.SIGINT, self._strike)
-        signal.signal(signal.SIGALRM, lambda *call: signal.getsignal(signal.SIGINT)(*call))
-
-    def _strike(self, number: int, frame: Any) -> None:
-        names = []
-        while frame is not None:
-            names.append(frame.f_code.co_qualname)
-            frame = frame.f_back
-        # Python would swallow an exception in a finaliser.
-        finalising = any(
-            name.endswith(("__del__", "returned", "remove", "__call__")) for name in names
-        )
-        if self.armed and "Controller.read" in names and not finalising:
-            self.armed, self.while_asleep = False, names[0] == "sleep"
-            raise KeyboardInterrupt
-
-
-class Lifecycle:
-    def __init__(self, rng: random.Random, interrupter: Interrupter, ray: bool) -> None:
-        self.rng, self.interrupter = rng, interrupter
-        kind = rng.choice(["arrays", "indexed", "chunks", "stream", "fetcher"])
-        others = ["process", "fork", *["ray"] * ray]
-        self.backend = "thread" if rng.random() > 0.005 else rng.choice(others)
-        self.data = data = Data(rng, kind, self.backend)
-        self.size = rng.randint(1, 9) * data.scale
-        self.fatal = bool(data.bad) and rng.random() < 0.3
-        shuffle = kind != "fetcher" and rng.random() < 0.5
-        self.options: dict[str, Any] = {
-            "shuffle": 5 if shuffle and kind == "stream" else shuffle,
-            "seed": rng.getrandbits(32),
-            "ordered": rng.random() < 0.7,
-            "buffer_batches": rng.choice([None, 1, 3]),
-            "buffer_bytes": rng.choice([2**30, 64]),
-            "max_skips": 0 if self.fatal else len(data.bad),
-        }
-        self.loader = self.build()
-        self.found: list[Any] = [np.zeros(0, int)]
-        self.spare = 0  # the most rows that Ctrl-C caught between the loader and this program
-        self.short = False
-
-    def build(self) -> dw.Loader:
-        thread = self.backend == "thread"
-        workers: Any = self.rng.choice([0, 1, 2, 3, 8, "auto"] if thread else [1, 2])
-        self.workers = workers = 2 if workers == "auto" and self.data.kind == "fetcher" else workers
-        self.data.workers = workers or 1
-        source, mapper = self.data.source()
-        return dw.Loader(
-            source, self.size, map=mapper, workers=workers, backend=self.backend, **self.options
-        )
-
-    def run(self) -> None:
-        ended = failed = False
-        try:
-            while self.rng.random() > 0.005:  # or else it is dropped where it stands
-                self.disturb()
-                self.read()
-        except dw.EndOfData:
-            ended = True
-            assert not self.fatal, "a failure passed for the end"
-        except (Damaged, dw.WorkerError) as error:
-            if not self.fatal or isinstance(error, dw.WorkerError) != self.data.kills:
-                raise
-            with contextlib.suppress(type(error)):
-                self.loader.get(30)
-                raise AssertionError("a failure was raised only once") from None
-            failed = True
-            totals["errors raised"] += 1
-        self.check(ended, failed)
-
-    def disturb(self) -> None:
-        if (
-            self.loader._controller.epochs.current.failure
-        ):  # Ctrl-C came first; the next read raises it
-            return
-        chance = self.rng.random() * (1 if self.backend == "thread" else 3)
-        if chance < 0.03:
-            assert self.loader.stop(30)
-            self.loader.start()
-            totals["restarts"] += 1
-        elif chance < 0.06:
-            self.loader.batch_size = self.size = self.rng.randint(1, 9) * self.data.scale
-        elif chance < 0.09 and self.data.kind != "fetcher":
-            state = json.loads(json.dumps(self.loader.state_dict()))
-            self.loader = self.build()
-            self.loader.load_state_dict(state)
-            totals["resumes"] += 1
-
-    def read(self) -> None:
-        # With no workers, Ctrl-C strikes user code, which a Fetcher or a stream cannot undo.
-        safe = self.workers != 0 or self.data.kind not in ("fetcher", "stream")
-        position = self.loader._controller.epochs.current.position
-        step = position.step
-        try:
-            if safe and self.rng.random() < 0.05:
-                self.interrupter.armed = True
-                signal.setitimer(signal.ITIMER_REAL, self.rng.uniform(1e-6, 3e-4))
-            self.found.append(self.loader.get(self.rng.choice([0, 1e-4, 30, 30, 30, 30])))
-            assert not (self.short and self.options["ordered"]), "a short batch was not the last"
-            assert len(self.found[-1]) <= self.size
-            self.short = len(self.found[-1]) < self.size
-        except dw.FetchTimeout as timeout:
-            assert "within 30 s" not in str(timeout), timeout
-            totals["timeouts"] += 1
-        except KeyboardInterrupt:
-            totals["interrupts"] += 1
-            if self.loader.epoch and not self.fatal:  # it struck after the end was taken
-                raise dw.EndOfData from None
-            if position.step != step:
-                assert not self.interrupter.while_asleep, "Ctrl-C during the wait lost a batch"
-                totals["interrupts after a batch was taken"] += 1
-                self.spare += self.size
-        finally:
-            self.interrupter.armed = False
-
-    def check(self, ended: bool, failed: bool) -> None:
-        data, found = self.data, np.concatenate(self.found)
-        items = np.arange(len(data))
-        if self.options["shuffle"] and len(data):
-            source = (lambda: iter(range(len(data)))) if data.kind == "stream" else items
-            order = {name: self.options[name] for name in ("shuffle", "seed")}
-            items = dw.Loader(source, len(data), workers=0, **order).get()
-        expected = data.good_rows(items)
-        places = np.full(data.edges[-1], -1)
-        places[expected] = np.arange(len(expected))
-        places = places[found]
-        assert (places >= 0).all() and np.bincount(places).max(initial=1) == 1, "a row came twice"
-        assert not ended or len(found) + self.spare >= len(expected), "a row was lost"
-        if data.kind == "fetcher":
-            owners = (np.searchsorted(data.edges, found, "right") - 1) % data.workers
-            assert all((np.diff(found[owners == n]) > 0).all() for n in range(data.workers)), (
-                "order"
-            )
-        elif self.options["ordered"]:
-            assert (np.diff(places) > 0).all(), "rows came out of order"
-            assert places.max(initial=-1) < len(found) + self.spare, "a row was passed"
-            if failed and not data.kills:  # a killed worker takes its whole task with it
-                before = data.good_rows(items[: np.isin(items, list(data.bad)).argmax()])
-                missing = len(before) - len(found)
-                assert 0 <= missing < self.size + self.spare, "a failure came out of turn"
-        totals.update({"lifecycles": 1, "rows": len(found), f"on {self.backend}": 1})
-        totals["with killed workers"] += bool(data.kills and data.bad)
+_READINGS, _MOST_FAILURES = 5, 10
+_HUNG_SECONDS = 120
+_MOST_GROWTH_IN_MIB = 30
 
 
 def resources() -> dict[str, int]:
     """Once the workers of dropped loaders have ended."""
     gc.collect()
+    deadline = time.monotonic() + 30
     for thread in threading.enumerate():
         if thread.name.startswith("dataworkers"):
-            thread.join(30)
+            thread.join(max(deadline - time.monotonic(), 0))
     gc.collect()
     return {
         "threads": sum(thread.name.startswith("dataworkers") for thread in threading.enumerate()),
+        "processes": len(children()),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "shared mappings": Path("/proc/self/maps").read_text().count("memfd:dataworkers"),
         "RSS in MiB": int(Path("/proc/self/statm").read_text().split()[1]) * 4096 >> 20,
     }
 
 
+def check_flat(first: dict[str, int], last: dict[str, int], ray: bool) -> None:
+    assert last["threads"] == last["shared mappings"] == 0
+    assert ray or last["processes"] == 0
+    assert last["descriptors"] <= first["descriptors"] + 20 * ray  # Ray keeps connections
+    assert last["RSS in MiB"] <= first["RSS in MiB"] + _MOST_GROWTH_IN_MIB
+
+
+def start_ray() -> None:
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit("Ray probes the network: run this through scripts/loopback-only")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    importlib.import_module("ray").init(include_dashboard=False, log_to_driver=False)
+
+
+def passes(kind: str, number: int, seed: int, troubles: Troubles) -> bool:
+    run = importlib.import_module(f"lifecycles.{kind}").run
+    faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
+    rng = random.Random(f"{seed} {number}")
+    sys.setswitchinterval(rng.choice([1e-6, 1e-5, 5e-3]))
+    troubles.struck_in.clear()
+    try:
+        troubles.totals.update(["lifecycles", f"on {run(rng, troubles)}"])
+    except Exception:
+        print(*(f"Ctrl-C struck {calls}" for calls in troubles.struck_in), sep="\n")
+        print(f"{traceback.format_exc()}FAILED: {kind} --seed {seed} --only {number}", flush=True)
+        return False
+    return True
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=1)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("kinds", nargs="+", choices=["one_rank", "ranks", "drop_in"])
+    parser.add_argument("--lifecycles", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", type=int)
     parser.add_argument("--ray", action="store_true")
     arguments = parser.parse_args()
     if arguments.ray:
-        if [name for _, name in socket.if_nameindex()] != ["lo"]:
-            sys.exit("Ray probes the network: run this through scripts/loopback-only")
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        __import__("ray").init(include_dashboard=False, log_to_driver=False)
+        start_ray()
     logging.getLogger("dataworkers").setLevel(logging.ERROR)
-    interrupter, began, readings = Interrupter(), time.monotonic(), []
-    for number in itertools.count() if arguments.only is None else itertools.repeat(arguments.only):
-        faulthandler.dump_traceback_later(120, exit=True)
-        rng = random.Random(f"{arguments.seed} {number}")
-        sys.setswitchinterval(rng.choice([1e-6, 1e-5, 5e-3]))
-        try:
-            Lifecycle(rng, interrupter, arguments.ray).run()
-        except BaseException as error:
-            error.add_note(f"in lifecycle {number} of seed {arguments.seed}")
-            raise
-        if time.monotonic() - began > arguments.minutes * 12 * (len(readings) + 1):
+    troubles, began, readings, failures = Troubles(arguments.ray), time.monotonic(), [], 0
+    for turn in range(arguments.lifecycles):
+        kind = arguments.kinds[turn % len(arguments.kinds)]
+        number = turn if arguments.only is None else arguments.only
+        failures += not passes(kind, number, arguments.seed, troubles)
+        if failures == _MOST_FAILURES:
+            break
+        if (turn + 1) * _READINGS >= arguments.lifecycles * (len(readings) + 1):
             readings.append(resources())
-            print(f"{totals['lifecycles']:>9,} lifecycles: {readings[-1]}", flush=True)
-            if len(readings) == 5:
-                break
-    print(", ".join(f"{count:,} {name}" for name, count in totals.items()))
-    assert arguments.only is not None or totals["interrupts"], "Ctrl-C never struck a read"
-    first, last = readings[0], readings[-1]
-    assert last["threads"] == last["shared mappings"] == 0
-    assert last["descriptors"] <= first["descriptors"] + 20 * arguments.ray  # Ray keeps connections
-    assert last["RSS in MiB"] <= first["RSS in MiB"] + 30
+            print(
+                f"{turn + 1:>9,} in {time.monotonic() - began:,.0f} s: {readings[-1]}", flush=True
+            )
+    print(", ".join(f"{count:,} {name}" for name, count in sorted(troubles.totals.items())))
+    if failures:
+        sys.exit(f"{failures} lifecycles failed")
+    assert arguments.only is not None or troubles.totals["Ctrl-Cs"], "Ctrl-C never struck a read"
+    check_flat(readings[0], readings[-1], arguments.ray)
 
 
 if __name__ == "__main__":

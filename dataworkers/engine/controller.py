@@ -75,6 +75,12 @@ class Controller:
         self.scheduler.close_readers()
         self.pool.dismiss()
 
+    def dismiss_with(self, owner: object) -> None:
+        """End the workers when `owner` is freed, even if something else keeps this controller."""
+        # A finaliser is a root, and a stored error's traceback leads from here back to `owner`.
+        dismiss = weakref.WeakMethod(self.dismiss)
+        weakref.finalize(owner, lambda: (method := dismiss()) and method()).atexit = False
+
     def after_fork(self) -> object:
         """Start afresh in a child process, and give back what belongs to the parent."""
         inherited, run = (self.epochs, self.pool), self.epochs.run_after_fork()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -127,7 +126,7 @@ class Epoch:
         self._begun = self._ended = False
         self._iterable = isinstance(loader.dataset, IterableDataset)
         if not loader.persistent_workers:  # the loader keeps the engine, for its stats
-            weakref.finalize(self, engine.controller.dismiss).atexit = False
+            engine.controller.dismiss_with(self)
         # Lightning calls set_epoch only after it has made the first iterator.
         waits = any(hasattr(sampler, "set_epoch") for sampler in samplers_of(loader))
         if loader.num_workers and not waits and self._progress.latest is None:

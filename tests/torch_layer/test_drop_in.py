@@ -1,7 +1,9 @@
 """The drop-in's errors, states and lifetime. test_same_bytes.py compares it with torch's loader."""
 
 import collections
+import contextlib
 import copy
+import gc
 import json
 import multiprocessing
 import os
@@ -9,6 +11,7 @@ import signal
 import subprocess
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -236,6 +239,22 @@ def test_workers_end_when_they_are_dropped(no_gc, persistent):
         assert next(iter(loader)) == workers[0]
         del loader
     until(lambda: not any(map(is_running, workers)))
+
+
+def test_a_loader_whose_worker_died_is_freed():
+    def fail():
+        loader = DataLoader(Calls(lambda _: os._exit(1)), 2, num_workers=1)
+        with contextlib.suppress(dw.WorkerError):
+            next(iter(loader))
+            pytest.fail("the worker did not die")
+        return weakref.ref(loader)
+
+    def is_freed():
+        gc.collect()
+        return loader() is None
+
+    loader = fail()
+    until(is_freed)
 
 
 def test_arguments_that_cannot_be_honoured_raise_or_warn():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import weakref
 from collections import deque
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -80,7 +79,7 @@ class WorkerTeam:
         self.tally = Tally(controller)
         alerts = controller.source.code.alerts
         alerts.given, alerts.remedies = warned, _REMEDIES
-        weakref.finalize(self, controller.dismiss).atexit = False
+        controller.dismiss_with(self)
 
     @property
     def name(self) -> str:
