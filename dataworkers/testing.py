@@ -14,6 +14,7 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.core.checks import check_callable, whole_number
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.engine.controller import Controller
 from dataworkers.hazards.switching import switching_threads
 from dataworkers.loader import Info, Loader, controller_of, loader_of
@@ -169,11 +170,11 @@ def _difference(wanted: Any, found: Any, path: tuple[Any, ...]) -> str | None:
     if nest.is_tensor(wanted):
         if wanted.dtype != found.dtype:
             return f"{name} has dtype {found.dtype}, not {wanted.dtype}"
-        # NumPy has no bfloat16
+        # Floats are widened first, because NumPy has no bfloat16.
         wanted, found = (
             (t.double() if t.is_floating_point() else t).numpy(force=True) for t in (wanted, found)
         )
-    if isinstance(wanted, (np.ndarray, np.generic, float)):
+    if _compares_as_array(wanted):
         return _array_difference(np.asarray(wanted), np.asarray(found), path)
     inside = _members(wanted), _members(found)
     if inside[0] is None or inside[1] is None:
@@ -184,7 +185,18 @@ def _difference(wanted: Any, found: Any, path: tuple[Any, ...]) -> str | None:
     return next(filter(None, differences), None)
 
 
+def _compares_as_array(value: Any) -> bool:
+    """Whether `==` would fail on it, by giving an array or by finding a NaN unequal to itself."""
+    return (
+        isinstance(value, (np.ndarray, np.generic, float))
+        or is_kind_of(type(value), "jax", "Array")
+        or is_kind_of(type(value), "pandas", "Series")
+    )
+
+
 def _members(value: Any) -> dict[Any, Any] | None:
+    if is_kind_of(type(value), "pandas", "DataFrame"):
+        return dict(value.items())
     if isinstance(value, list):
         return dict(enumerate(value))
     if (inside := nest.members(value)) is not None:

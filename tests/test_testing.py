@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import Items
+from support import Items, optional
 
 import dataworkers as dw
 
@@ -40,3 +40,23 @@ def test_a_check_that_could_not_fail_is_refused():
         dw.testing.check_loader(lambda workers: dw.Loader([], workers=workers))
     with pytest.raises(ValueError, match="ordered=True"):
         dw.testing.check_loader(lambda workers: dw.Loader([1], ordered=False))
+
+
+@pytest.mark.parametrize("library", ["jax", "pandas"])
+def test_jax_arrays_and_data_frames_are_compared_by_their_values(library):
+    module = optional(library)
+
+    def collate(rows):
+        return (
+            {"x": module.numpy.array(rows)} if library == "jax" else module.DataFrame({"x": rows})
+        )
+
+    def check(source):
+        dw.testing.check_loader(
+            lambda workers: dw.Loader(source, 2, collate=collate, workers=workers), workers=[0]
+        )
+
+    check(range(4))
+    calls = itertools.count()
+    with pytest.raises(AssertionError, match=r"field 'x' has \d+, not 0, at \[0\]"):
+        check(Items(4, lambda _: next(calls)))
