@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import logging
 import threading
 import time
@@ -13,7 +14,8 @@ from dataworkers.coordination.coordinator import Coordinator, Member, member_nam
 from dataworkers.coordination.data_input import InitFun, WorkerIds, checked_threads
 from dataworkers.coordination.reporter import Reporter, Totals, checked_loggers
 from dataworkers.core.checks import check_callable
-from dataworkers.environment.threads import join_by
+from dataworkers.core.results import Abandoned
+from dataworkers.environment.threads import join_by, run_as_worker
 
 __all__ = ["global_coordinator", "init_workers"]
 
@@ -48,7 +50,8 @@ class _Group:
     def start(self) -> None:
         for worker_id in self.ids[len(self.threads) :]:
             name = f"dataworkers-{self.name}-{worker_id}"
-            self.threads.append(threading.Thread(None, self._run, name, (worker_id,), daemon=True))
+            run = functools.partial(self._run, worker_id)
+            self.threads.append(threading.Thread(None, run_as_worker, name, (run,), daemon=True))
             self.threads[-1].start()
 
     def _run(self, worker_id: int) -> None:
@@ -58,13 +61,15 @@ class _Group:
                 self._worker_fun(worker_id)
                 self.seconds[worker_id] += time.perf_counter() - began
                 self.calls[worker_id] += 1
+        except Abandoned:  # The interpreter is exiting, which is no failure.
+            raise
         except BaseException:  # there is no consumer to raise it to
             log.exception("%s: worker %d failed, so its group stops", self.name, worker_id)
             self._halted.set()
 
     def halt(self) -> None:
         self._halted.set()
-        # Before the threads are awaited, as it may be what lets them return.
+        # `shutdown_fun` runs before the threads are awaited, as it may be what lets them return.
         if self._shutdown_fun is not None and self.threads:
             try:
                 self._shutdown_fun()

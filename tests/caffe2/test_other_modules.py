@@ -77,6 +77,27 @@ def test_a_parallel_worker_that_fails_or_hangs_is_reported(caplog, gate):
     assert "dataworkers-hanging" in caplog.text
 
 
+def test_the_exit_ends_a_parallel_worker_that_is_computing():
+    """One that was left to return from torch during the exit would abort the process."""
+    result = run_script("""
+        from dataworkers.caffe2 import parallel_workers
+        computing = threading.Event()
+
+        def compute(worker_id):
+            try:
+                computing.set()
+                while True:
+                    sum(range(1000))
+            finally:
+                print("ended")
+
+        parallel_workers.init_workers(compute, 1).start()
+        computing.wait()
+    """)
+    assert (result.returncode, result.stdout) == (0, "ended\n")
+    assert "Traceback" not in result.stderr
+
+
 def test_the_guard_is_disarmed_however_the_block_ends():
     with pytest.raises(ZeroDivisionError), timeout_guard.CompleteInTimeOrDie(30):
         raise ZeroDivisionError
