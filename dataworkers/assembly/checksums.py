@@ -32,9 +32,11 @@ from dataworkers.assembly.kinds import (
 )
 from dataworkers.core.libraries import is_kind_of
 
-_WHOLE_UP_TO = 4096  # bytes; for more, a CRC would cost many times as much as the sample's copy
-_SPREAD = 256  # how many of a larger array's elements go into the CRC
-_SUMS = 251  # and how many sums of its words; a prime, so that it divides no row's length
+# A CRC of more bytes than this would cost many times as much as the sample's copy.
+_WHOLE_UP_TO = 4096
+# So the CRC of a larger array covers only this many of its elements, and this many sums of its
+# words. The second number is a prime, so that it is unlikely to divide the length of a row.
+_SPREAD, _SUMS = 256, 251
 # Inside an object, which may refer to a whole dataset, the search is cut short.
 _OBJECT_DEPTH, _OBJECT_MEMBERS, _OBJECT_BYTES = 4, 16, 2**20
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
@@ -58,8 +60,8 @@ def checksum(value: Any, crc: int = 0, within: int = 0) -> int:
     if kind is tuple or kind is list:
         return _of_members(value, crc, within)
     if isinstance(value, dict if within else Mapping):
-        # A sum, since keys that came from a set have another order in each process.
-        # They are listed at one go, as a worker may be changing a dict that an object refers to.
+        # The items' checksums are added, since keys that came from a set have another order in
+        # each process. The items are listed first, as a worker may be changing the dict.
         items = list(itertools.islice(value.items(), _OBJECT_MEMBERS if within else None))
         deeper = within and within + 1
         total = sum([checksum(member, checksum(key, 0, deeper), deeper) for key, member in items])
@@ -138,9 +140,9 @@ def _of_other(value: Any, crc: int, within: int) -> int:
 
 
 def _of_object(value: Any, crc: int, within: int) -> int:
-    """Its own data. Another object that it refers to may be a reader that all samples share."""
+    """Leaves out the objects that it refers to, as one may be a reader that all samples share."""
     kind: Any = type(value)
-    if _is_told_by_repr(value):
+    if _is_described_by_repr(value):
         try:
             return checksum(_ADDRESS.sub("", repr(value)), crc)
         except Exception:
@@ -157,8 +159,8 @@ def _of_object(value: Any, crc: int, within: int) -> int:
     return crc
 
 
-def _is_told_by_repr(value: Any) -> bool:
-    """Such as a path, a date or a Decimal."""
+def _is_described_by_repr(value: Any) -> bool:
+    """Whether its `repr` shows all that it holds, as that of a path, a date or a Decimal does."""
     kind: Any = type(value)
     if kind.__repr__ is object.__repr__:
         return False
@@ -177,11 +179,11 @@ def _is_reference(value: Any) -> bool:
         or is_kind_of(kind, "pandas", "DataFrame", "Series")
         or is_kind_of(kind, "jax", "Array")
     )
-    return not is_data and bool(attributes(value)) and not _is_told_by_repr(value)
+    return not is_data and bool(attributes(value)) and not _is_described_by_repr(value)
 
 
 def _contents_of_foreign_array(value: Any, within: int) -> Any:
-    """Of JAX or Arrow, whose `repr` leaves out the middle."""
+    """The values of a JAX or Arrow array. Its `repr` will not do, as that omits the middle."""
     try:
         if not is_arrow(type(value)):
             return np.asarray(value)

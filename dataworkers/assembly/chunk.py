@@ -43,7 +43,8 @@ class Layout(NamedTuple):
     structure: nest.Structure
     types: tuple[FieldType, ...]
     rows_first: bool  # every batch axis is 0
-    plain: bool  # and every field is an array of numbers, which `np.concatenate` leaves as they are
+    # Rows come first, and every field is an array of numbers, whose dtype `np.concatenate` keeps.
+    plain: bool
 
 
 class Chunk:
@@ -247,7 +248,7 @@ def join(layout: Layout, parts: Sequence[list[Any]]) -> list[Any]:
             fields.append(np.concatenate(column, kind.axis, out))
         elif type(first) is np.ndarray:
             joined = np.concatenate(column, kind[0]) if len(column) > 1 else first.copy()
-            # concatenate follows the memory order of its inputs
+            # `concatenate` follows the memory order of its inputs, which need not be C order.
             fields.append(np.ascontiguousarray(joined, widest_dtype(column)))
         elif type(first) is list:
             fields.append([row for rows in column for row in rows])

@@ -134,13 +134,13 @@ def as_arrays(column: Column) -> list[Any] | None:
     values = column.values
     if values and TEXT.issuperset(map(type, values)):
         return None
-    # An empty list has no dtype of its own, so it has no say.
-    telling = [row for row, value in enumerate(values) if not is_empty_list(value)]
-    if not telling:
+    # An empty list has no dtype of its own, so it takes that of the other rows.
+    typed_rows = [row for row, value in enumerate(values) if not is_empty_list(value)]
+    if not typed_rows:
         return [np.zeros(0) for _ in values]
-    first = telling[0]
+    first = typed_rows[0]
     kind = _kind(values[first])
-    for row in telling:
+    for row in typed_rows:
         if _kind(values[row]) != kind:
             column.refuse(
                 (first, row),
@@ -148,20 +148,21 @@ def as_arrays(column: Column) -> list[Any] | None:
                 _in_words(values[row]),
                 "return the same kind of value in every item, or pass your own collate",
             )
-    if kind == "a nest":  # the first row is an empty list, or the batch would be a nest too
+    if kind == "a nest":
+        # The structure came from row 0, so that row is an empty list, which counted as a field.
         outline = nest.structure_of(values[first]).outline()
         column.refuse((0, first), "is an empty list", outline, UNEVEN_LISTS)
     if kind == "an object":
         return None
     arrays = list(values) if kind == "a tensor" else _convert(column)
     model = arrays[first]
-    for row in telling:
+    for row in typed_rows:
         dtype = arrays[row].dtype
         if dtype != model.dtype and not widens(dtype, model.dtype):
             column.refuse(
                 (first, row), f"has dtype {model.dtype}", str(dtype), "cast it to one dtype"
             )
-    if len(telling) < len(values):
+    if len(typed_rows) < len(values):
         shape = (0, *model.shape[1:])
         empty = model.new_zeros(shape) if kind == "a tensor" else np.zeros(shape, model.dtype)
         arrays = [empty if is_empty_list(v) else a for v, a in zip(values, arrays, strict=True)]
@@ -226,5 +227,5 @@ def stack(column: Column, axis: int) -> Any:
         out = aligned_empty((*shape[:axis], len(arrays), *shape[axis:]), dtype)
         return np.stack(arrays, axis, out)
     if axis == 0 and dtype.kind != "O":
-        return np.array(list(arrays), dtype, order="C")  # several times sooner than np.stack
+        return np.array(list(arrays), dtype, order="C")  # several times faster than np.stack
     return np.ascontiguousarray(np.stack(arrays, axis), dtype)

@@ -126,15 +126,11 @@ def _copier_for(kind: type) -> Callable[[Any, Inner], Any] | None:
 
 def _copy_array(value: Any, inner: Inner) -> Any:
     twin = np.array(value, order="C") if type(value) is np.memmap else value.copy()
-    if twin.dtype.kind == "O" and not IMMUTABLE.issuperset(
-        map(type, cells := np.asarray(twin).flat)
-    ):
-        for number, cell in enumerate(cells.copy()):
+    if twin.dtype.kind == "O" and not IMMUTABLE.issuperset(map(type, np.asarray(twin).flat)):
+        for number, cell in enumerate(np.asarray(twin).flat.copy()):
             np.asarray(twin).reshape(-1)[number] = inner(cell)
     if type(twin) is not np.ndarray:
-        # Private attributes that the class has set for the copy, such as a mask, are its own.
-        own = {name for name in attributes(twin) if name.startswith("_")}
-        _set_attributes(twin, {n: inner(a) for n, a in attributes(value).items() if n not in own})
+        _copy_attributes(value, twin, inner)
     return twin
 
 
@@ -146,9 +142,14 @@ def _copy_tensor(value: Any, inner: Inner) -> Any:
     if type(twin) is not type(value):
         twin = twin.as_subclass(type(value))
     if type(value) is not torch.Tensor or vars(value):
-        own = {name for name in attributes(twin) if name.startswith("_")}
-        _set_attributes(twin, {n: inner(a) for n, a in attributes(value).items() if n not in own})
+        _copy_attributes(value, twin, inner)
     return twin
+
+
+def _copy_attributes(value: Any, twin: Any, inner: Inner) -> None:
+    """`twin` keeps the private attributes that its class has set for it, such as a mask."""
+    own = {name for name in attributes(twin) if name.startswith("_")}
+    _set_attributes(twin, {n: inner(a) for n, a in attributes(value).items() if n not in own})
 
 
 def _copy_record(value: Any, inner: Inner) -> Any:

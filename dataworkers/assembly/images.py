@@ -9,17 +9,15 @@ import threading
 import weakref
 from typing import Any
 
-from dataworkers.assembly.kinds import (
-    IMMUTABLE,
-    is_unread_image,
-)
+from dataworkers.assembly.kinds import IMMUTABLE, is_unread_image
 
 _MAPPED_FORMATS = ("BMP", "PPM", "TGA", "TIFF")
-_LARGE_IMAGE_FILE = 2**27  # bytes, from which a copy opens the file again and does not hold it
+# From this many bytes on, a copy opens the file again rather than hold its contents in memory.
+_LARGE_IMAGE_FILE = 2**27
 
 
 def copy_image(image: Any) -> Any:
-    """One that has yet to be decoded, or has more frames, gets its own copy of its file.
+    """An image that has yet to be decoded, or has more frames, gets its own copy of its file.
 
     So the decoding is left to whoever uses the copy, and the source may seek or close its own.
     """

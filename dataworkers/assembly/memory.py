@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 
 _MOST_SPARE_BLOCKS = 32
 _MOST_SPARE_BYTES = 2**29
-_MOST_SLACK = 4
-
+_MOST_SLACK = 4  # A spare block may serve for an array that is this many times smaller.
 
 LARGE = 2**17  # bytes; below this, the C allocator reuses memory by itself
 
 
 def _aligned(size: int) -> memoryview:
-    """For vector code, and because JAX adopts no other memory."""
+    """Memory that is aligned to 64 bytes, which suits vector code, and which JAX need not copy."""
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw.data[start : start + size]
@@ -56,10 +55,10 @@ class Recycler:
         block = self._block(-(-nbytes // grain) * grain)
         # NumPy makes the base of a view the first array that does not itself view an array.
         lease = np.frombuffer(block, np.uint8)
-        key, home = id(block), weakref.ref(self)
+        key, owner = id(block), weakref.ref(self)
 
         def returned(_: Any) -> None:
-            if (recycler := home()) is not None:
+            if (recycler := owner()) is not None:
                 del recycler._leases[key]
                 recycler._take_back(block)
 
@@ -67,7 +66,7 @@ class Recycler:
         return np.ndarray(shape, dtype, lease)
 
     def _block(self, size: int) -> memoryview:
-        """A larger one will do, or each size would need spares of its own."""
+        """A spare block or a new one. A larger spare will do, or each size would need its own."""
         for slack in (1,) if self._exact else (1, _MOST_SLACK):
             for _ in range(len(self._spare)):
                 try:

@@ -76,7 +76,7 @@ def is_record_class(kind: type) -> bool:
 
 
 def is_cyclic(value: Any, above: tuple[int, ...] = ()) -> bool:
-    """Whether a value leads back to itself or has no end in sight, as a record's parent does."""
+    """Whether a value leads back to itself, as a record's parent does, or is nested very deep."""
     kind = type(value)
     if kind is np.ndarray or kind in IMMUTABLE:
         return False
@@ -117,7 +117,7 @@ def rebuild(kind: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
         return _rebuild_mapping(kind, dict(zip(keys, values, strict=True)))
     if issubclass(kind, tuple):
         return tuple.__new__(kind, values)
-    # Not through __init__: its checks and conversions were written for one row.
+    # `__init__` is not called, as its checks and conversions were written for one row.
     instance = object.__new__(kind)
     for name, value in zip(keys, values, strict=True):
         object.__setattr__(instance, name, value)
@@ -125,7 +125,10 @@ def rebuild(kind: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
 
 
 def _rebuild_mapping(kind: Any, plain: dict[Any, Any]) -> Any:
-    """By its constructor if that takes a dict as `dict` does, or else around it if that can be."""
+    """Use the class's constructor if that takes a dict as `dict` does.
+
+    Otherwise a dict or `UserDict` is filled without it, and any other mapping becomes a plain dict.
+    """
     with contextlib.suppress(Exception):
         built = kind(dict(plain))
         if list(built) == list(plain) and all(_stands_for(built[k], v) for k, v in plain.items()):

@@ -26,12 +26,13 @@ from dataworkers.core.items import Items
 from dataworkers.core.results import Abandoned
 from dataworkers.core.scope import Stage
 
-_SMALL_ARRAY = 1024  # bytes; up to here, joining bytes beats assigning rows
+_SMALL_ARRAY = 1024  # Up to this many bytes, joining bytes is faster than assigning rows.
 _NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
 
 # How a field is collected.
 _BYTES, _ROWS, _NUMBER, _OTHER = range(4)
-_Field = tuple[int, type, tuple[int, ...], Any, int]  # that, its type, shape, dtype and batch axis
+# One of those four ways, and then the field's type, shape, dtype and batch axis.
+_Field = tuple[int, type, tuple[int, ...], Any, int]
 _NO_BYTES, _COLLATE = bytearray(), Stage.COLLATE
 
 
@@ -54,7 +55,7 @@ class Stacker:
 
     def stack(self, first: Any, rest: Items, memory: Recycler) -> tuple[Any, int] | None:
         """The batch and its bytes. None, with `rest` untouched, if `first` is unlike the model."""
-        if self._has_traits:  # each row's must be compared, which the loop does not do
+        if self._has_traits:  # The rows' traits must be compared, which the loop does not do.
             return self._stack_generally([], first, rest)
         if not self.exact and nest.structure_of(first) != self._structure:
             return None
@@ -145,7 +146,7 @@ def _moved(array: Any, source: int, target: int) -> Any:
 
 
 def _write_loop(structure: nest.Structure, fields: list[_Field]) -> Callable[..., Any]:
-    """A function that collects samples until one is odd, and then returns its row and itself.
+    """A function that collects samples until one is unlike the model, and returns its row and it.
 
     Nothing of the user's goes into its text: types, keys and shapes are passed in as constants.
     """

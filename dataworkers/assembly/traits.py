@@ -6,8 +6,6 @@ a quantity's unit is an attribute.
 
 from __future__ import annotations
 
-import functools
-import logging
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,9 +15,7 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import snapshot
-from dataworkers.assembly.kinds import attributes, is_cached_property, is_dense
-
-log = logging.getLogger("dataworkers")
+from dataworkers.assembly.kinds import attributes, is_cached_property, is_dense, warn_once
 
 Path = tuple[Any, ...]
 
@@ -41,7 +37,7 @@ def traits_of(value: Any, path: Path = ()) -> Traits:
         return {} if trait is None else {path: trait}
     nest.check_depth(len(path))
     found: Traits = {}
-    if type(value) not in (tuple, list, dict) and (extra := _extra_attributes(value, *inside)):
+    if type(value) not in (tuple, list, dict) and (extra := _extra_attributes(value, inside[0])):
         found[path] = Trait(type(value), extra)
     for key, member in zip(*inside, strict=True):
         found |= traits_of(member, (*path, key))
@@ -68,7 +64,7 @@ def _given_attributes(value: Any) -> dict[str, Any]:
     return {n: held for n, held in attributes(value).items() if not is_cached_property(kind, n)}
 
 
-def _extra_attributes(value: Any, keys: Sequence[Any], members: Sequence[Any]) -> dict[str, Any]:
+def _extra_attributes(value: Any, keys: Sequence[Any]) -> dict[str, Any]:
     def holds_members(held: Any) -> bool:
         return isinstance(held, dict) and held.keys() == set(keys)
 
@@ -116,7 +112,7 @@ def as_rows_were(joined: Any, rows: Sequence[Traits], path: Path) -> Any:
     if len(shared) < len(trait.attributes) or any(
         _kind(row, path) is not trait.kind for row in rows
     ):
-        _warn_once(nest.name_field(path), f"class, {trait.kind.__name__},")
+        _warn_of_loss(path, f"class, {trait.kind.__name__},")
         return joined
     joined = getattr(joined, "view" if is_numpy else "as_subclass")(trait.kind)
     for name, held in shared.items():
@@ -135,7 +131,7 @@ def _shared_attributes(rows: Sequence[Traits], path: Path) -> dict[str, Any]:
         if all(name in other and _equal(held, other[name]) for other in others):
             shared[name] = snapshot(held)
         elif name != "default_factory":
-            _warn_once(nest.name_field(path), f"attribute {name!r}")
+            _warn_of_loss(path, f"attribute {name!r}")
     return shared
 
 
@@ -148,11 +144,9 @@ def _equal(one: Any, other: Any) -> bool:
         return False
 
 
-@functools.lru_cache(maxsize=256)
-def _warn_once(field: str, lost: str) -> None:
-    log.warning(
-        "the rows of %s differ in their class or attributes, so their batch does not keep its %s "
-        "and may be misread; use that in map, return it as a field, or pass your own collate",
-        field,
-        lost,
+def _warn_of_loss(path: Path, lost: str) -> None:
+    warn_once(
+        f"the rows of {nest.name_field(path)} differ in their class or attributes, so their batch "
+        f"does not keep its {lost} and may be misread; use that in map, return it as a field, or "
+        "pass your own collate"
     )

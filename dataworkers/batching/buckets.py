@@ -147,7 +147,7 @@ class BucketCollator(Collator):
         padded = [n for n in named_fields(self.pad, structure) if fields.is_sequence(values[n])]
         cutting = stated > self.limit and self.buckets.too_long == "cut"
         if self._collate is not None and not cutting:
-            # It may measure any field, or text that it has yet to tokenise.
+            # The user's collate may measure any field, or text that it has yet to tokenise.
             lengths = [len(values[n]) for n in padded]
             has_text = any(isinstance(value, (str, bytes)) for value in values)
             if self.buckets.pool or not lengths or stated in lengths or has_text:
@@ -164,7 +164,7 @@ class BucketCollator(Collator):
             )
         if not cutting:
             return sample
-        for number in padded:  # all of them, so that targets stay beside their inputs
+        for number in padded:  # All are cut, so that targets stay beside their inputs.
             values[number] = values[number][: self.limit]
         return traits.build(structure, values, [traits.traits_of(sample)])
 

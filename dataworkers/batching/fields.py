@@ -112,10 +112,10 @@ def checked_edges(edges: Any) -> tuple[int, ...] | None:
 
 def sequences_in(column: Column, padding: Any = 0) -> list[Any] | None:
     """A field's values as arrays that differ only in length, or None if it holds no sequences."""
-    if all(map(is_empty_list, column.values)):  # a list most often holds tokens
-        return [np.zeros(0, np.float64 if type(padding) is float else np.int64)] * len(
-            column.values
-        )
+    if all(map(is_empty_list, column.values)):
+        # Empty lists have no dtype. The guess is int64, as a list most often holds tokens.
+        dtype = np.float64 if type(padding) is float else np.int64
+        return [np.zeros(0, dtype)] * len(column.values)
     if not any(is_sequence(value) and not is_empty_list(value) for value in column.values):
         return None
     for value in column.values:

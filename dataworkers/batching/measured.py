@@ -29,8 +29,8 @@ class Measured(NamedTuple):
     length: int
     traits: traits.Traits
     digest: Digest | None
-    start: int = 0  # of the steps that are wanted, of which there are `length`
-    cut: int = 0  # the steps after those that are left out
+    start: int = 0  # The steps that are wanted are the `length` from here on.
+    cut: int = 0  # This many further steps are left out.
 
     def cover(self, coverage: Coverage, whole: bool = True) -> None:
         if whole:
@@ -43,7 +43,7 @@ class Measured(NamedTuple):
         return traits.build(self.structure, fields, [self.traits])
 
     def emptied(self) -> Measured:
-        """With no steps. A list becomes an array, as an empty one would have no dtype."""
+        """The sample with no steps. A list becomes an array, as an empty list has no dtype."""
         values = [
             np.asarray(value) if number in self.timed and type(value) is list and value else value
             for number, value in enumerate(self.values)
@@ -62,9 +62,10 @@ class MeasuringCollator(Collator):
         self.value = value
 
     def prepare(self, block: Samples) -> Samples:
-        return block._replace(values=[self._in_turn(block, row) for row in range(block.rows)])
+        values = [self._measure_or_error(block, row) for row in range(block.rows)]
+        return block._replace(values=values)
 
-    def _in_turn(self, block: Samples, row: int) -> Measured | BatchError:
+    def _measure_or_error(self, block: Samples, row: int) -> Measured | BatchError:
         """An error is returned, so that it is raised only once the sample's turn has come."""
         try:
             return self.measure(
@@ -139,7 +140,7 @@ def fill_grid(
     assert isinstance(collator, MeasuringCollator)
     structure, columns = columns_of(samples, items)
     fills = fields.fills_of(collator.value, structure, "Pack")
-    values, leads = [], []
+    values, sequences = [], []
     blank = [all(map(is_empty_list, column.values)) for column in columns]
     has_steps = any(fields.is_sequence(v) and len(v) for column in columns for v in column.values)
     timed = [not (empty and has_steps) for empty in blank]
@@ -154,5 +155,5 @@ def fill_grid(
         else:
             swapped = fields.time_major(axis, column.path)
             values.append(fields.lay_out(arrays, starts, shape, swapped, fill, column.path))
-            leads.append((values[-1], swapped))
-    return Grid(traits.build(structure, values, traits.traits_of_rows(samples)), *leads[0])
+            sequences.append((values[-1], swapped))
+    return Grid(traits.build(structure, values, traits.traits_of_rows(samples)), *sequences[0])

@@ -75,6 +75,7 @@ class PackBatcher(Batcher):
         self._queue: deque[Measured] = deque()
         self._pool: OrderedDict[int, Measured] = OrderedDict()  # by place, oldest first
         self._by_length: list[tuple[int, int]] = []  # length and -place, sorted
+        # The pool needs this many more steps before a batch can be cut.
         self._lacking = max(_POOL_BATCHES * pack.rows, _POOL_ROWS) * pack.length
         self._coverage = Coverage()
         self._dropped = 0
@@ -131,7 +132,9 @@ class PackBatcher(Batcher):
             sequence = self._pool.pop(-self._by_length.pop(at)[1])
             self._lacking += max(sequence.length, 1)
             row.append(sequence)
-            room -= max(sequence.length, 1)  # as in the pool, which so never runs dry early
+            # An empty sequence counts as one step, as in `_admit`. Otherwise the rows of one batch
+            # could use up the whole pool before the data has ended.
+            room -= max(sequence.length, 1)
             at = bisect.bisect_left(self._by_length, (room + 1,)) - 1 if room else -1
         # Empty sequences go last, so that the segments that have cells count from 1 with no gap.
         return sorted(row, key=lambda sequence: not sequence.length)

@@ -50,7 +50,8 @@ class Pad:
     field, and `side="left"` puts the padding before the values.
     """
 
-    side: Literal["right", "left"] = "right"  # those that the first release pickled have none
+    # A Pad that the first release pickled has no `side` of its own, and so gets this one.
+    side: Literal["right", "left"] = "right"
 
     def __init__(
         self,

@@ -15,7 +15,8 @@ from dataworkers.core.permutation import Permutation
 from dataworkers.core.protocols import Batcher, Task
 from dataworkers.core.results import Block, Coverage, Piece
 
-_CHECKSUMS_OF_A_POOL = 8  # only a few of its chunks' go into a state, which so stays small
+# A state holds the checksums of only this many of a pool's chunks, so that it stays small.
+_CHECKSUMS_OF_A_POOL = 8
 
 
 class Pool:

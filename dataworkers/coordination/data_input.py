@@ -52,7 +52,7 @@ class Fields:
 
 
 @dataclass(eq=False)
-class Tap:
+class Feed:
     """One call of `init_data_input_workers`: its function, and the queue that its nets read."""
 
     pool: DataInput
@@ -85,26 +85,27 @@ class DataInput(Member):
         super().__init__(name, loader)
         self.fields = fields
         self.reporter = Reporter(name, self._totals)
-        self._taps: list[Tap] = []
-        self._workers: list[tuple[int, Tap]] = []  # by the loader's own numbers
+        self._feeds: list[Feed] = []
+        # For each of the loader's workers, the id that `fetch_fun` sees, and whose function it is.
+        self._workers: list[tuple[int, Feed]] = []
         self._initialisers: list[InitFun] = []
         self._initialised = 0
         self._started = self._halted = False
         self._starting = threading.RLock()
         self._resizing = threading.Lock()
 
-    def attach(self, tap: Tap, ids: range, init_fun: InitFun | None) -> None:
-        self._taps.append(tap)
+    def attach(self, feed: Feed, ids: range, init_fun: InitFun | None) -> None:
+        self._feeds.append(feed)
         if init_fun is not None and init_fun not in self._initialisers:
             self._initialisers.append(init_fun)
-        self._workers += [(number, tap) for number in ids]
+        self._workers += [(number, feed) for number in ids]
 
     def get_worker_ids(self) -> list[int]:
         return [number for number, _ in self._workers]
 
     def _fetch(self, worker: int, _: int | None) -> dict[str, Any] | None:
-        worker_id, tap = self._workers[worker]
-        arrays = tap.fetch_fun(worker_id, tap.batch_size)
+        worker_id, feed = self._workers[worker]
+        arrays = feed.fetch_fun(worker_id, feed.batch_size)
         if arrays is None:
             return None
         names = self.fields.names
@@ -136,7 +137,7 @@ class DataInput(Member):
             self.reporter.start()
             self.loader.start()
             self._started = True
-            if self._halted:  # by another thread, meanwhile
+            if self._halted:  # Another thread stopped it while it was starting.
                 self.halt()
 
     def halt(self) -> None:
@@ -147,29 +148,29 @@ class DataInput(Member):
     def wait(self, deadline: float) -> bool:
         return super().wait(deadline) & self.reporter.wait(deadline)
 
-    def get(self, tap: Tap) -> Any:
+    def get(self, feed: Feed) -> Any:
         if not self._started:
             self.start()
-        size = tap.batch_size
-        agreed = self.loader.batch_size == size and all(t.batch_size == size for t in self._taps)
+        size = feed.batch_size
+        agreed = self.loader.batch_size == size and all(f.batch_size == size for f in self._feeds)
         if agreed or self.fields.dont_rebatch:
-            return self.loader.get(tap.timeout)
+            return self.loader.get(feed.timeout)
         with self._resizing:
             self.loader.batch_size = size
-            return self.loader.get(tap.timeout)
+            return self.loader.get(feed.timeout)
 
     def redirect(self, namescope: str | None, net: Net, batch_size: int) -> None:
         batch_size = whole_number("batch_size", batch_size, 1)
-        taps = [tap for tap in self._taps if tap.namescope == naming.as_prefix(namescope)]
-        if not taps:
+        feeds = [feed for feed in self._feeds if feed.namescope == naming.as_prefix(namescope)]
+        if not feeds:
             raise KeyError(
                 f"source {self.name!r} was not registered in the name scope {namescope!r}, but in "
-                f"{[tap.namescope for tap in self._taps]}"
+                f"{[feed.namescope for feed in self._feeds]}"
             )
-        for tap in taps:
-            tap.batch_size = batch_size
-        with naming.name_scope(taps[0].namescope, reset=True):
-            net.dequeue(taps[0], self.fields.names)
+        for feed in feeds:
+            feed.batch_size = batch_size
+        with naming.name_scope(feeds[0].namescope, reset=True):
+            net.dequeue(feeds[0], self.fields.names)
 
     def _totals(self) -> Totals:
         stats = self.loader.stats()
@@ -220,10 +221,10 @@ def init_data_input_workers(
                 f"source {input_source_name!r} has {has}, so it cannot also give {fields}; use "
                 "another input_source_name, or stop that source first"
             )
-        tap = Tap(pool, naming.current_prefix(), fetch_fun, batch_size, patience)
-        pool.attach(tap, worker_ids.take(threads), init_fun)
+        feed = Feed(pool, naming.current_prefix(), fetch_fun, batch_size, patience)
+        pool.attach(feed, worker_ids.take(threads), init_fun)
         pool.reporter.add(loggers)
-    net.dequeue(tap, fields.names)
+    net.dequeue(feed, fields.names)
     return global_coordinator
 
 

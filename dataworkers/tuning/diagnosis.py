@@ -21,7 +21,7 @@ def diagnose(
     """`advice` is the source's own, which is added if the loader is too slow."""
     workers, cores_used = options.shown_workers, span.share(span.worker_cpu)
     advice = advice and f" {advice}"
-    # First, because it slows a consumer that never has to wait for a batch.
+    # The GIL is checked first, because it slows even a consumer that never waits for a batch.
     if backend == "thread" and holds_the_gil(span):
         remedy = "Do less in Python for each row" if options.calls else 'Pass backend="process"'
         return "gil", (

@@ -16,8 +16,8 @@ from dataworkers.tuning.tuner import Tuner
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 1.0
 _PROBES_TO_MOVE = 5
-_WORTHWHILE_TASK = 0.002  # seconds, several times what a process costs for each
-_MEMORY = 30.0  # a diagnosis covers the last one to two times this many seconds
+_WORTHWHILE_TASK = 0.002  # In seconds. It is several times the cost of sending a task to a process.
+_DIAGNOSIS_SECONDS = 30.0  # A diagnosis looks back between one and two times this long.
 
 
 class Monitor:
@@ -26,7 +26,7 @@ class Monitor:
         self._name = options.name
         self._cores = usable_cores()
         self._tuner = Tuner(options.workers, self._cores) if options.tuned else None
-        # Each worker may then hold a connection, of which a server allows only so many.
+        # With a worker_context each worker may hold a connection, and a server allows only so many.
         self._has_context = options.worker_context is not None
         self._checking = threading.RLock()  # nobody waits for it: one consumer's check serves all
         self._clock: tuple[float, float | None] = (0.0, None)  # earlier seconds, and running since
@@ -41,7 +41,7 @@ class Monitor:
 
     @property
     def seconds(self) -> float:
-        """For which the loader has been running."""
+        """How long the loader has been running."""
         earlier, since = self._clock
         return earlier if since is None else earlier + time.monotonic() - since
 
@@ -58,7 +58,7 @@ class Monitor:
             return None
         try:
             totals = self._totals(counters)
-            if totals.seconds - self._marks[1].seconds > _MEMORY:
+            if totals.seconds - self._marks[1].seconds > _DIAGNOSIS_SECONDS:
                 self._marks = (self._marks[1], totals)
             if self._probing and now >= self._probe_at:
                 self._probe(now, counters)
@@ -78,9 +78,10 @@ class Monitor:
         # More threads than cores have paid only if the code also waits, as processes would too.
         is_enough = self._tuner is None or self._tuner.count <= self._cores
         is_held = span.late_probes >= max(0.7 * span.probes, _PROBES_TO_MOVE)
-        # Python between many short native calls lets go too often for a probe to see it.
-        is_hungry = span.seconds > 1 and span.share(span.waited) > 0.1
-        is_capped = HAS_GIL and is_hungry and 0.85 < span.share(span.worker_cpu) < 1.3
+        # Python code between many short native calls releases the GIL too often for a probe to
+        # see it. It shows as workers that use about one core while the consumer waits.
+        consumer_waits = span.seconds > 1 and span.share(span.waited) > 0.1
+        is_capped = HAS_GIL and consumer_waits and 0.85 < span.share(span.worker_cpu) < 1.3
         return is_worthwhile and is_enough and (is_capped or (is_held and holds_the_gil(span)))
 
     def _probe(self, now: float, counters: Counters) -> None:

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 class Span(NamedTuple):
     seconds: float = 0.0
-    waited: float = 0.0  # by the consumer
-    tasks: float = 0  # that were finished, with their rows and their seconds
+    waited: float = 0.0  # The seconds for which the consumer waited.
+    tasks: float = 0  # This and the next two count only the tasks that have finished.
     rows: float = 0
     task_seconds: float = 0.0
-    busy_seconds: float = 0.0  # of the workers, with tasks that are still running
+    busy_seconds: float = 0.0  # Like `task_seconds`, but with the tasks that are still running.
     worker_cpu: float = 0.0
     process_cpu: float = 0.0
-    probes: float = 0  # of the GIL, and those that found a worker holding on to it
-    late_probes: float = 0
-    calls: float = 0  # into the source, also by tasks that are still running
+    probes: float = 0  # How often the consumer let go of the GIL, to time its return.
+    late_probes: float = 0  # How often a worker then held on to it.
+    calls: float = 0  # The calls into the source, with those of tasks that are still running.
 
     def since(self, earlier: Span) -> Span:
         return Span(*(now - then for now, then in zip(self, earlier, strict=True)))

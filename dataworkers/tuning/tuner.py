@@ -12,16 +12,18 @@ from typing import NamedTuple
 
 from dataworkers.tuning.span import Span
 
-_MOST_WORKERS, _MOST_UNTRIED = 256, 32
-_HUNGRY = 0.03  # the share of its time that the consumer must wait for anything to change
+_MOST_WORKERS = 256
+_MOST_UNTRIED = 32  # Workers that are stuck are multiplied up to this count without a trial.
+_LEAST_WAIT = 0.03  # Nothing changes unless the consumer waits for over this share of its time.
 _SHORTEST_SPAN = 0.06
-_ROUNDS = 3  # of calls or tasks by each worker, for one measurement
+_ROUNDS = 3  # One measurement takes this many calls or tasks of each worker.
 _CHEAP_TASK, _SLOW_CALL = 0.002, 0.0005
-# By whether the workers mostly wait. Their count is then doubled or halved, and is noisier.
+# A trial is kept if it multiplies the rate by at least this. The key is whether the workers mostly
+# wait, in which case their count is doubled or halved, and the measurements are noisier.
 _GAIN_FOR_MORE = {False: 1.1, True: 1.2}
 _GAIN_FOR_FEWER = {False: 0.98, True: 0.9}
 _LATENCY_SHIFT = 1.5
-_FIRST_REST, _LONGEST_REST = 0.25, 30.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 
 
 def most_workers(cores: int, tasks_that_fit: float = math.inf) -> int:
@@ -31,7 +33,7 @@ def most_workers(cores: int, tasks_that_fit: float = math.inf) -> int:
 
 class _Trial(NamedTuple):
     earlier_count: int
-    rate: float  # to beat
+    rate: float  # The trial's own rate is compared with this.
     waiting: bool  # whether the workers mostly waited then, which decides how a rate is measured
 
 
@@ -44,15 +46,15 @@ class Tuner:
         self._trial: _Trial | None = None
         self._settling = False  # tasks from before a change are still running
         self._upward = False
-        self._rest = _FIRST_REST
+        self._pause = _FIRST_PAUSE
         self._next_trial = 0.0
         self._waiting = False  # whether the workers mostly wait, as on a store
-        self._latency: float | None = None  # of their calls, when the count was settled
-        self._may_queue = False  # for the store, so that fewer might do as well
+        self._latency: float | None = None  # How long a call took when the count was settled.
+        self._may_queue = False  # If calls queue at the store, fewer workers might do as well.
         self._next_fewer = 0.0
 
     def observe(self, totals: Span, running: int, tasks_that_fit: float) -> int:
-        """The count to go on with. So many tasks are `running` now."""
+        """The count to go on with. `running` is the number of tasks that are running now."""
         span = totals.since(self._start)
         self._most = most_workers(self._cores, tasks_that_fit)
         if self.count < _MOST_UNTRIED and self._is_stuck(span):
@@ -70,7 +72,7 @@ class Tuner:
         if self._trial is not None or span.seconds < max(10 * (self._latency or 0), 0.01):
             return False
         is_idle = span.share(span.process_cpu) < 0.5 and span.calls < _ROUNDS * self.count
-        return is_idle and _hungry(span) and self._busy(span)
+        return is_idle and _consumer_waits(span) and self._busy(span)
 
     def _busy(self, span: Span) -> bool:
         return span.share(span.busy_seconds) > 0.8 * self.count
@@ -81,21 +83,22 @@ class Tuner:
             return max(span.tasks / self.count, span.seconds)
         # Calls are counted, as a task of slow ones takes long. A trial that slows them ends early.
         is_adding = self._trial is not None and self.count > self._trial.earlier_count
-        longest = 2 * self._latency if is_adding and self._latency else _LONGEST_REST / _ROUNDS
+        longest = 2 * self._latency if is_adding and self._latency else _LONGEST_PAUSE / _ROUNDS
         return max(span.calls / self.count, span.seconds / longest)
 
     def _mostly_wait(self, span: Span) -> bool:
         cores_used = span.share(span.process_cpu)
-        may_be_full = 0.9 < cores_used < 1.15 or cores_used > 0.85 * self._cores  # the GIL, or all
+        # Workers also seem to wait if the GIL holds them to one core, or if all cores are in use.
+        may_be_full = 0.9 < cores_used < 1.15 or cores_used > 0.85 * self._cores
         is_slow = span.busy_seconds > _SLOW_CALL * span.calls
         return is_slow and not may_be_full and span.process_cpu < 0.25 * span.busy_seconds
 
     def _decide(self, span: Span, totals: Span) -> None:
         if self._waiting != self._mostly_wait(span):  # the work has changed, so learn it afresh
             self._waiting = self._upward = not self._waiting
-            self._rest, self._latency = _FIRST_REST, None
+            self._pause, self._latency = _FIRST_PAUSE, None
             self._next_trial = min(self._next_trial, totals.seconds + 1)
-        if not _hungry(span):
+        if not _consumer_waits(span):
             self._trial = None
         elif self._trial is not None:
             self._judge(self._trial, span, totals)
@@ -111,7 +114,7 @@ class Tuner:
         if max(latency / usual, usual / latency) > _LATENCY_SHIFT:
             self._latency, self._upward = latency, latency < usual
             self._may_queue = not self._upward
-            self._rest, self._next_trial = _FIRST_REST, 0.0
+            self._pause, self._next_trial = _FIRST_PAUSE, 0.0
             if self._may_queue:
                 self._next_fewer = 0.0
 
@@ -125,17 +128,21 @@ class Tuner:
                 return
         else:
             self._may_queue = upward and self._busy(span)
-            if trial.waiting and not upward:  # that cost much of the speed, and would again
-                self._next_fewer = totals.seconds + _LONGEST_REST
+            if trial.waiting and not upward:
+                # Halving the workers cost much of the speed, so it is not tried again soon.
+                self._next_fewer = totals.seconds + _LONGEST_PAUSE
             self._change(trial.earlier_count, totals)
             self._upward = not upward
-        self._next_trial = totals.seconds + self._rest
-        self._rest = min(3 * self._rest, _LONGEST_REST)
+        self._next_trial = totals.seconds + self._pause
+        self._pause = min(3 * self._pause, _LONGEST_PAUSE)
 
     def _try(
         self, span: Span, totals: Span, directions: tuple[bool, ...], best_rate: float = 0.0
     ) -> bool:
-        """Begin a trial in the first direction that has one. A run of them has a `best_rate`."""
+        """Begin a trial in the first direction in which the count can change.
+
+        If it follows straight on from other trials, `best_rate` is the best rate among those.
+        """
         for upward in directions:
             count = self._more(span) if upward else self._fewer(span, totals)
             if count != self.count:
@@ -160,23 +167,27 @@ class Tuner:
         if self._waiting:
             is_due = self._may_queue and totals.seconds >= self._next_fewer
             return max(1, self.count // 2) if is_due else self.count
-        # A trial of long tasks is dear, and they only gain if they fight for something.
-        fighting = 0.9 < span.share(span.process_cpu) <= 0.8 * self.count
+        # A trial takes long if the tasks do. So with long tasks, fewer workers are tried only if
+        # they seem to contend for something, as they use fewer cores than their count.
+        contending = 0.9 < span.share(span.process_cpu) <= 0.8 * self.count
         cheap = span.task_seconds < _CHEAP_TASK * span.tasks
         fewer = self.count // 2 if self.count > _MOST_UNTRIED else 2 * self.count // 3
-        return max(1, fewer) if cheap or fighting else self.count
+        return max(1, fewer) if cheap or contending else self.count
 
     def _change(self, count: int, totals: Span) -> None:
         self._settling = count != self.count
         self.count, self._start = count, totals
 
 
-def _hungry(span: Span) -> bool:
-    return span.share(span.waited) > _HUNGRY
+def _consumer_waits(span: Span) -> bool:
+    return span.share(span.waited) > _LEAST_WAIT
 
 
 def _rate(span: Span, waiting: bool) -> float:
-    """Calls a second; or rows, by Little's law, which a few long tasks do not make lumpy."""
+    """Calls a second if the workers mostly wait, and otherwise rows a second.
+
+    The rows are estimated by Little's law, since a count would jump each time a long task ended.
+    """
     if waiting:
         return span.share(span.calls)
     return span.rows / (span.task_seconds or math.inf) * span.share(span.busy_seconds)

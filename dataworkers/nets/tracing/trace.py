@@ -183,9 +183,8 @@ def _record(
 
 def _output(field: Any, tracer: Tracer, fn: Callable[..., Any]) -> str:
     if isinstance(field, (np.ndarray, np.generic)):
-        field = tracer.record(
-            "astype", field, dtype=field.dtype, order="K"
-        )  # Each call gets a new copy.
+        # A constant output is copied by an op, so that each call of the net gets its own.
+        field = tracer.record("astype", field, dtype=field.dtype, order="K")
     if not isinstance(field, Tracer):
         tracer.recorder.refuse(
             f"it returned a {type(field).__name__}; return arrays, or a nest of them",

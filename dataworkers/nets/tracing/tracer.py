@@ -104,8 +104,7 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
     def unsupported(self, name: str) -> NoReturn:
         self.recorder.refuse(
             f"{name} is not supported in this form; docs/reference/tracing.md lists what is. "
-            "Rewrite it with "
-            "those, or do it before or after the net"
+            "Rewrite it with those, or do it before or after the net"
         )
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
