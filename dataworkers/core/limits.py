@@ -32,13 +32,13 @@ class Limits:
         self._stated_batches = stated_batches
         self.fit(workers)
 
-    def fit(self, workers: int, hungry_for_rows: int = 0) -> None:
+    def fit(self, workers: int, awaited_rows: int = 0) -> None:
         """Set the depth of the buffer.
 
-        A consumer that keeps waiting for small, quick batches of `hungry_for_rows` rows gets a
+        A consumer that keeps waiting for small, quick batches of `awaited_rows` rows gets a
         deeper one, since threads are switched each time that the buffer fills or empties.
         """
-        batches, rows = max(4 * workers, 8), hungry_for_rows
+        batches, rows = max(4 * workers, 8), awaited_rows
         if 0 < rows * self.pace.seconds_per_row < _QUICK_BATCH_SECONDS:
             fitting = int(_DEEP_BYTES / (rows * self.pace.bytes_per_row + 1))
             batches = max(batches, min(fitting, _DEEP_BATCHES))

@@ -25,7 +25,7 @@ class Consumer:
     def read(self, loop: EpochRun | None, timeout: float | None = None) -> Batch | None:
         """The next batch of `loop`, or of whichever epoch is current. None at its end.
 
-        Taking the batch is the last thing that it does, so that Ctrl-C does not lose one.
+        It takes the batch as late as it can, as Ctrl-C after that counts the batch as delivered.
         """
         controller = self.controller
         scheduler, stops = controller.scheduler, controller.stops
@@ -68,7 +68,8 @@ class Consumer:
         controller = self.controller
         scheduler, wakeup, (began, now, has_waited) = controller.scheduler, Wakeup(), waited
         timeout = controller.options.timeout if timeout is None else timeout
-        warn_at, nap, is_listed = began + PATIENCE, 0.0, False
+        warn_at, nap = began + PATIENCE, 0.0
+        is_listed = False  # it may sleep only once a `take` has given the scheduler its wake-up
         run = loop or controller.epochs.current
         try:
             while True:

@@ -251,10 +251,10 @@ class Controller:
                 if was_working:
                     self._serve()
 
-    def set_workers(self, count: int, hungry_for_rows: int = 0) -> None:
+    def set_workers(self, count: int, awaited_rows: int = 0) -> None:
         """Start workers up to `count`, and park any beyond it."""
         with self._lock:
-            self.scheduler.set_workers(count, hungry_for_rows)
+            self.scheduler.set_workers(count, awaited_rows)
             if count == self.options.workers:
                 return
             options = dataclasses.replace(self.options, workers=count, stated_workers=count)
@@ -343,7 +343,7 @@ class Controller:
                     executors.move_to_processes(self.source.code, self.epochs.current.position)
             finally:
                 self._lock.release()
-        if options.workers and (warning := self.monitor.hunger_warning(counters)):
+        if options.workers and (warning := self.monitor.wait_warning(counters)):
             log.warning("%s %s", warning, self.stats().advice)
 
     def free_finished_epoch(self) -> None:

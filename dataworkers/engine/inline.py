@@ -10,7 +10,7 @@ from dataworkers.core.results import Failure, Outcome
 from dataworkers.core.scope import current
 from dataworkers.engine.scheduler import Scheduler
 from dataworkers.engine.workers import NO_OUTCOME, Worker
-from dataworkers.environment.interrupts import ctrl_c_deferred
+from dataworkers.environment.interrupts import ctrl_c_deferred, release_leaked
 from dataworkers.environment.threads import seconds_until
 from dataworkers.errors import WorkerError
 from dataworkers.work.user_code import UserCode
@@ -31,9 +31,15 @@ class InlineWorker(Worker):
 
     def work(self, scheduler: Scheduler, code: UserCode, furthest: int = READ) -> bool:
         """Take one task as far towards the consumer as it goes. False if there was none."""
-        if self._at_work or not self._turn.acquire(False):
+        if self._at_work:
             return False  # another consumer is at it, and will wake this one when it is done
         outer, worked, began = current.scope, True, time.thread_time()
+        try:
+            if not self._turn.acquire(False):
+                return False
+        except KeyboardInterrupt:  # it struck as `acquire` returned
+            release_leaked(self._turn)
+            raise
         try:
             self._at_work, current.scope = True, self.state.scope
             if not self._entered and not self.state.dismissed:

@@ -79,6 +79,7 @@ def quiet() -> Iterator[None]:
         while any(each.is_in_user_code(time.perf_counter() - _QUIET_SECONDS) for each in loaders):
             time.sleep(0.001)
         # A fork's hooks would swallow Ctrl-C, and every loader would stay held if it struck after.
+        # So `holds` is entered again, to release them while Ctrl-C is still deferred.
         with ctrl_c_deferred(), holds:
             yield
 

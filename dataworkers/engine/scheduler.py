@@ -85,7 +85,7 @@ class Scheduler:
         """The next outcome of `run`, or first the skips before it, which the caller must log.
 
         If there is none, `wakeup` is woken when there may be. If it is `too_early`, a batch is
-        left for the next call. Nothing that Ctrl-C could strike comes after a batch is taken.
+        left for the next call. It does all else before it takes a batch, as Ctrl-C may strike.
         """
         if self._contenders:
             self._give_way()
@@ -367,10 +367,10 @@ class Scheduler:
         with self._lock:
             self.failure = None
 
-    def set_workers(self, count: int, hungry_for_rows: int = 0) -> None:
+    def set_workers(self, count: int, awaited_rows: int = 0) -> None:
         """Park the workers beyond `count`, and fit the buffer's depth to the rest."""
         with self._lock:
-            self._limits.fit(count, hungry_for_rows)
+            self._limits.fit(count, awaited_rows)
             if count != self._active:
                 self._active = count
                 for worker in self._workers:

@@ -82,7 +82,8 @@ class LoopAwaiter(Awaiter):
         try:
             loop.call_soon_threadsafe(start)
             while not reply.wait(LOOK_INTERVAL):
-                if scope is not None and scope.abandoned and self._repeatable:
+                is_unwanted = scope is not None and scope.abandoned and self._repeatable
+                if is_unwanted or (scope is not None and self._pool.lost_by is not None):
                     raise Abandoned
         except BaseException:
             loop.call_soon_threadsafe(cancel)

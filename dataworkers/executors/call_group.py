@@ -155,6 +155,9 @@ class CallGroup:
         awaited_scope.set(own)
         variables = contextvars.copy_context()
         try:
+            if self._pool.lost_by is not None:  # the executor reports that
+                _close(call.item)
+                raise Abandoned
             if is_pending(call.item):
                 call.item = snapshot(await self._awaitable(call, call.item, CallGroup._fetch))
             if self._maps and (call.item is not None or self._calls.maps_none):

@@ -94,13 +94,21 @@ class CallPool:
                 await _generators_closed()
         except BaseException as error:
             failure = error
-            self.lost_by = self.lost_by and error
+            if self.lost_by is not None:
+                self.lost_by = error  # a group of tasks raises the real cause only as it exits
+        if self.lost_by is not None:
+            self._cancel_calls()
         if not stay.entered.is_set:
             stay.entered.set(None, failure)
             failure = None
         await stay.leaving.wait()
         shared_loop.release()
         stay.left.set(None, failure)
+
+    def _cancel_calls(self) -> None:
+        """They may be waiting for a resource that will never answer."""
+        for task in self._tasks - {asyncio.current_task()}:
+            self.loop.call_soon(task.cancel)  # after its first step, or it would run no clean-up
 
     def submit(self, calls: QueuedCalls) -> None:
         self.cpu_seconds = time.thread_time() - self._cpu_before

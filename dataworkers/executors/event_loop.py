@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -93,8 +94,8 @@ class SharedLoop:
                 loop = self._loop = asyncio.new_event_loop()
                 loop.set_default_executor(_ThreadPerCall())
             if self._thread is None:
-                name = "dataworkers-event-loop"
-                thread = threading.Thread(target=self._run, args=(loop,), name=name, daemon=True)
+                name, run = "dataworkers-event-loop", functools.partial(self._run, loop)
+                thread = threading.Thread(target=run_as_worker, args=(run,), name=name, daemon=True)
                 thread.start()
                 self._thread = thread
             self._users += 1

@@ -36,8 +36,8 @@ class Monitor:
         self._probe_interval = _SHORTEST_INTERVAL
         self._cpu_before = time.process_time()
         self._marks = (Span(), Span())
-        self._hunger_mark = (0.0, Counters())
-        self._hunger_seconds = PATIENCE
+        self._warning_mark = (0.0, Counters())
+        self._warning_seconds = PATIENCE
 
     @property
     def seconds(self) -> float:
@@ -109,17 +109,17 @@ class Monitor:
             counters.calls,
         )
 
-    def hunger_warning(self, counters: Counters) -> str | None:
+    def wait_warning(self, counters: Counters) -> str | None:
         """A warning if the queue keeps being empty, ever more rarely."""
-        seconds, (since, before) = self.seconds, self._hunger_mark
-        if seconds - since < self._hunger_seconds:
+        seconds, (since, before) = self.seconds, self._warning_mark
+        if seconds - since < self._warning_seconds:
             return None
-        self._hunger_mark = (seconds, counters)
+        self._warning_mark = (seconds, counters)
         waits, batches = counters.waits - before.waits, counters.batches - before.batches
         share = (counters.wait_seconds - before.wait_seconds) / (seconds - since)
         if waits < 10 or share < 0.5:
             return None
-        self._hunger_seconds *= 4
+        self._warning_seconds *= 4
         return (
             f"{self._name}: the queue keeps being empty: {waits} of the last {max(batches, waits)} "
             f"reads waited, for {share:.0%} of the time."

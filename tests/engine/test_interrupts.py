@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import PATIENCE, counting_fetcher, rows, wait_until_idle
+from support import PATIENCE, counting_fetcher, in_thread, rows, wait_until_idle
 
 import dataworkers as dw
 from dataworkers.engine import lifetime
@@ -22,7 +22,7 @@ def usual_handler():
     signal.signal(signal.SIGINT, outer)
 
 
-def interrupted(action, call, within):
+def interrupted(action, call, within, moment="call"):
     """Whether it got as far as that call, counting those under a function named `within`."""
     calls, struck = itertools.count(), []
 
@@ -30,7 +30,7 @@ def interrupted(action, call, within):
         outer = frame
         while outer is not None and outer.f_code.co_qualname != within:
             outer = outer.f_back
-        if event == "call" and outer is not None and next(calls) == call:
+        if event == moment and outer is not None and next(calls) == call:
             struck.append(True)
             signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
 
@@ -93,6 +93,16 @@ def test_with_no_workers_an_iterator_fails_rather_than_lose_rows():
     assert interrupted(loader.get, 1, "FixedBatcher.add")
     with pytest.raises(dw.WorkerError, match="Ctrl-C interrupted"):
         loader.get()
+
+
+def test_with_no_workers_another_thread_can_read_afterwards():
+    def check(call):
+        loader = dw.Loader(range(4), 2, workers=0, timeout=5)
+        assert interrupted(loader.get, call, "InlineWorker.work", "c_return")
+        assert in_thread(lambda: rows(loader)).result(PATIENCE) == [0, 1, 2, 3]
+
+    for call in range(6):
+        check(call)
 
 
 def test_idle_workers_are_woken_for_a_new_epoch():

@@ -566,6 +566,20 @@ def test_a_context_that_ends_by_itself_fails_the_epoch_before_its_resource_is_mi
     assert isinstance(caught.value.__cause__.exceptions[0], ConnectionError)
 
 
+def test_calls_that_wait_for_a_context_that_has_ended_fail_at_once():
+    @contextlib.asynccontextmanager
+    async def connect(worker_id):
+        async with asyncio.timeout(None) as session:
+            yield session
+
+    async def ask(key):
+        dw.context().resource.reschedule(0)
+        await asyncio.Event().wait()
+
+    with pytest.raises(dw.WorkerError, match="the worker_context ended"):
+        dw.Loader(range(8), 4, map=ask, workers=1, worker_context=connect).get(PATIENCE)
+
+
 def test_a_context_that_is_cancelled_as_it_enters_does_not_cancel_the_consumer():
     @contextlib.asynccontextmanager
     async def connect(worker_id):
@@ -610,3 +624,23 @@ def test_the_exit_knows_of_a_call_in_to_thread():
         return await asyncio.to_thread(lambda: threading.current_thread() in threads._live_threads)
 
     assert dw.Loader(range(1), map=is_known).get()
+
+
+def test_the_exit_ends_an_async_call_that_is_computing():
+    """One that was left to return from torch during the exit would abort the process."""
+    result = run_script("""
+        computing = threading.Event()
+
+        async def compute(number):
+            try:
+                computing.set()
+                while True:
+                    sum(range(1000))
+            finally:
+                print("ended")
+
+        loader = dw.Loader(range(1), 1, map=compute)
+        loader.start()
+        computing.wait()
+    """)
+    assert (result.returncode, result.stdout) == (0, "ended\n")

@@ -160,6 +160,32 @@ def test_a_signal_at_any_moment_may_save_and_interrupt(workers, stride):
     assert calls > 10
 
 
+@pytest.mark.parametrize("at", [0, 6])
+def test_ctrl_c_with_no_workers_undoes_the_draws_of_its_batch(at):
+    class Noisy(data.IterableDataset):
+        def __iter__(self):
+            for number in range(8):
+                yield random.random()
+                if number in interruptions:
+                    interruptions.clear()
+                    states.append(loader.state_dict())
+                    raise KeyboardInterrupt
+
+    interruptions, states, found = set(), [], []
+    random.seed(0)
+    expected = torch.cat(list(DataLoader(Noisy(), 2))).tolist()
+    interruptions.add(at)
+    random.seed(0)
+    batches = iter(loader := DataLoader(Noisy(), 2))
+    with pytest.raises(KeyboardInterrupt):
+        found.extend(batches)
+    states.append(loader.state_dict())
+    assert torch.cat([*found, *batches]).tolist() == expected
+    for state in states:
+        (resumed := DataLoader(Noisy(), 2)).load_state_dict(state)
+        assert torch.cat([*found, *resumed]).tolist() == expected
+
+
 def test_a_replay_that_fails_names_the_error(tmp_path):
     class Lines(data.IterableDataset):
         def __iter__(self):

@@ -66,13 +66,13 @@ def test_a_slow_stream_is_pointed_to_map():
     assert "into map" in settled(loader, "io").advice
 
 
-def test_the_hunger_warning_comes_ever_more_rarely():
+def test_the_wait_warning_comes_ever_more_rarely():
     def warned_at(share_waited):
         monitor, seconds = Monitor(Options(name="loader", workers=1)), []
         for second in range(1, 1000):
             monitor._clock = (second, None)
             counters = stats.Counters(waits=5 * second, wait_seconds=share_waited * second)
-            if monitor.hunger_warning(counters):
+            if monitor.wait_warning(counters):
                 seconds.append(second)
         return seconds
 

@@ -71,6 +71,9 @@ class Pass:
         self._next_number: dict[int, int] = {}  # for each worker of an iterable dataset
         self._to_skip = 0
         self._waits_after: int | None = None  # so many replies, while it waits for a worker
+        self._steps = 0
+        # With no workers, a step draws from the caller's generators, and Ctrl-C must undo that.
+        self._drawn_in_steps = {} if self._count else generators.GLOBALS
         self._is_resumed = standing.in_pass
         if self._is_resumed:
             self._replay_sampler(loader)
@@ -192,10 +195,24 @@ class Pass:
             self._waits_after = None
         return self._reply
 
+    def before_step(self) -> Standing:
+        before = self.standing.copy()
+        if self._drawn_in_steps:
+            before.draws = generators.read(self._drawn_in_steps)
+        return before
+
+    def after_step(self, before: Standing) -> None:
+        """Reading generators is slow, so only those that the second step drew from are followed."""
+        self._steps += 1
+        if self._steps == 2:  # in the first, the sampler draws too
+            drawn = generators.changed(before.draws, generators.read(self._drawn_in_steps))
+            self._drawn_in_steps = {name: generators.GLOBALS[name] for name in drawn}
+
     def note_interruption(self, before: Standing) -> None:
         """Ctrl-C has ended a `next`. Unless that was only waiting, its step may be half done."""
         if self._waits_after != self.team.replies_taken:
             self.standing, self.is_broken, self.ended = before, True, False
+            generators.write(generators.GLOBALS, before.draws)
 
     def _note_mark(self, worker_id: int, reply: Reply) -> None:
         if reply.mark is not None:

@@ -162,8 +162,9 @@ def standing_of(loader: DataLoader[Any]) -> Standing:
     """A copy of where a resumed run would start."""
     log = loader._passes
     standing, has_ended = (log.standing, False) if log.loaded else log.most_likely_loop()
+    earlier_draws = {}
     if log.is_in_step and log.previous is not None:  # a signal's handler is saving
-        standing, has_ended = log.previous, False
+        standing, has_ended, earlier_draws = log.previous, False, log.previous.draws
     standing = standing.following(keeps_workers(loader)) if has_ended else standing.copy()
     # With no workers, the dataset may draw from any of them.
     names = {*(log.drew_from if loader.num_workers else generators.GLOBALS)}
@@ -171,6 +172,7 @@ def standing_of(loader: DataLoader[Any]) -> Standing:
     if log.generators is None:
         log.generators = own_generators(loader)
     standing.draws = generators.read({n: generators.GLOBALS[n] for n in names} | log.generators)
+    standing.draws |= earlier_draws
     return standing
 
 
@@ -305,10 +307,11 @@ class BatchIterator:
         if current.is_broken or current.team.is_inherited:
             current = self._pass = self._loader._pass_from(current.standing, None)
             current.prefetch()
-        log, before = self._log, current.standing.copy()
+        log, before = self._log, current.before_step()
         try:
             log.previous, log.is_in_step = before, True
             batch = current.next()
+            current.after_step(before)
             log.note(current)
         except BaseException as error:
             if not isinstance(error, Exception):

@@ -39,9 +39,8 @@ class Standing:
     sampler: Mark | None = None
     workers: dict[int, Mark] = field(default_factory=dict)  # as of their last delivered batches
     inherited: Draws = field(default_factory=dict)  # the loader's own generators, at the fork
-    # The rest is set only in a state.
-    draws: Draws = field(default_factory=dict)  # of the consumer's process
-    checked: bool = True  # false if its digests are another rank's
+    draws: Draws = field(default_factory=dict)  # the consumer's, in a state or before a step
+    checked: bool = True  # false if it is from a state whose digests are another rank's
 
     def copy(self) -> Standing:
         twin = Standing.__new__(Standing)  # `replace` would take a tenth of a small batch's time
