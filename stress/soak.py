@@ -65,6 +65,9 @@ def start_ray() -> None:
 def passes(kind: str, number: int, seed: int, troubles: Troubles) -> bool:
     run = importlib.import_module(f"lifecycles.{kind}").run
     faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
+    name = f"{kind} --seed {seed} --only {number}"
+    alarm = threading.Timer(_HUNG_SECONDS - 1, print, [f"HUNG: {name}"], {"flush": True})
+    alarm.start()
     rng = random.Random(f"{seed} {number}")
     sys.setswitchinterval(rng.choice([1e-6, 1e-5, 5e-3]))
     troubles.struck_in.clear()
@@ -72,8 +75,10 @@ def passes(kind: str, number: int, seed: int, troubles: Troubles) -> bool:
         troubles.totals.update(["lifecycles", f"on {run(rng, troubles)}"])
     except Exception:
         print(*(f"Ctrl-C struck {calls}" for calls in troubles.struck_in), sep="\n")
-        print(f"{traceback.format_exc()}FAILED: {kind} --seed {seed} --only {number}", flush=True)
+        print(f"{traceback.format_exc()}FAILED: {name}", flush=True)
         return False
+    finally:
+        alarm.cancel()
     return True
 
 

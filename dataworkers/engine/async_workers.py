@@ -41,18 +41,18 @@ class SharedThreads:
 
 
 class _Turn:
-    """Wakes one worker. Like a thread's own queue, it takes no lock."""
+    """Wakes one worker. Like a thread's own `Wakeup`, it never waits."""
 
     def __init__(self, woken: SimpleQueue[int], number: int) -> None:
         self._woken, self._number = woken, number
         self.has_timer = False
 
-    def put(self, item: None = None) -> None:
+    def wake(self) -> None:
         self._woken.put(self._number)
 
     def end_timer(self) -> None:
         self.has_timer = False
-        self.put()
+        self.wake()
 
 
 class AsyncWorker(BackgroundWorker):
@@ -73,7 +73,7 @@ class AsyncWorker(BackgroundWorker):
         self._threads = shared.threads
         self._stepping = threading.Lock()  # nobody waits for it
         self._is_due = self._ended = False
-        self._turn.put()
+        self._turn.wake()
 
     def take_turn(self) -> bool:
         """True if it ends in this turn. If another thread is in its step, that makes one more."""
@@ -108,11 +108,11 @@ class AsyncWorker(BackgroundWorker):
         if (prepared := self.state.assignment) is not None:
             outcome = self.executor.run(prepared.task, code)
         if (assignment := scheduler.exchange(self.state, outcome)) is not None:
-            self.executor.prepare(assignment.task, code, self._turn.put)
+            self.executor.prepare(assignment.task, code, self._turn.wake)
 
     def dismiss(self) -> None:
         super().dismiss()
-        self._turn.put()
+        self._turn.wake()
 
     @property
     def alive(self) -> bool:

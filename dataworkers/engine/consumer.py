@@ -8,8 +8,9 @@ from time import perf_counter
 from dataworkers.core.results import Batch, Failure, Skip
 from dataworkers.engine.buffer import End
 from dataworkers.engine.controller import Controller
-from dataworkers.engine.records import EpochRun, Wakeup, sleep
+from dataworkers.engine.records import EpochRun
 from dataworkers.engine.scheduler import Wait
+from dataworkers.environment.wakeup import Wakeup
 from dataworkers.errors import FetchTimeout
 from dataworkers.stats import PATIENCE
 
@@ -133,7 +134,7 @@ class Consumer:
             return
         if nap:
             controller.scheduler.release_leaked_lock()  # by another call, such as `stats`
-            sleep(wakeup, nap)
+            wakeup.sleep(nap)
 
     def _work_inline(self) -> bool:
         controller = self.controller

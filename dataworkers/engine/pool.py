@@ -103,7 +103,7 @@ class WorkerPool:
             self._earlier_cpu_seconds += thread.cpu_seconds
             self._reading_thread = None
             thread.dismiss()
-            thread.state.wakeup.put(None)
+            thread.state.wakeup.wake()
 
     def finish_batch_inline(self) -> bool:
         """Make one batch on the caller's thread, if there is one. It must need no user code."""

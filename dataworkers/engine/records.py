@@ -6,7 +6,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from dataworkers.core.position import Position
@@ -14,22 +13,11 @@ from dataworkers.core.protocols import Assignment, Role
 from dataworkers.core.results import Failure
 from dataworkers.core.scope import Scope
 from dataworkers.engine.buffer import EpochBuffer
-
-# Each thread sleeps on one of its own, outside the lock. Unlike Condition.wait, that is safe
-# against Ctrl-C at any point, and waking takes no lock, so a finaliser may do it. A spare wake-up
-# is harmless, since whoever wakes looks again.
-Wakeup = SimpleQueue[None]
+from dataworkers.environment.wakeup import Wakeup
 
 
 class Wakeable(Protocol):
-    def put(self, item: None, /) -> None: ...
-
-
-def sleep(wakeup: Wakeup, seconds: float | None) -> None:
-    try:
-        wakeup.get(True, seconds)
-    except Empty:
-        return
+    def wake(self) -> None: ...
 
 
 @dataclass(slots=True, eq=False)

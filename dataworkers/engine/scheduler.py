@@ -14,10 +14,11 @@ from dataworkers.core.protocols import FINISH, READ, Assignment
 from dataworkers.core.results import Batch, Failure, Fetched, Outcome, Skip
 from dataworkers.core.scope import current
 from dataworkers.engine.buffer import End, EpochBuffer
-from dataworkers.engine.records import EpochRun, Wakeup, WorkerState
+from dataworkers.engine.records import EpochRun, WorkerState
 from dataworkers.engine.timeline import Timeline
 from dataworkers.environment.interrupts import ctrl_c_deferred, release_leaked
 from dataworkers.environment.machine import HAS_GIL
+from dataworkers.environment.wakeup import Wakeup
 from dataworkers.stats import Counters, Skipped
 
 _MOST_SKIPS_IN_STATS = 10_000
@@ -101,7 +102,7 @@ class Scheduler:
                 buffer = run.buffer
                 if run is not self._serving or buffer is None or self.failure is not None:
                     if wakeup is not None:
-                        wakeup.put(None)  # the caller has to find out why, so it must not sleep
+                        wakeup.wake()  # the caller has to find out why, so it must not sleep
                     return None
                 slot = buffer.next_slot()
                 if slot is None and wakeup is not None and buffer.reader.has_uncollected:
@@ -113,7 +114,7 @@ class Scheduler:
                     return self._end_or_wait(run, buffer, wakeup)
                 if too_early:
                     if wakeup is not None:
-                        wakeup.put(None)
+                        wakeup.wake()
                     return None
                 if slot.notices and (skips := buffer.unlogged_skips(slot)):
                     return skips
@@ -300,7 +301,7 @@ class Scheduler:
         return False
 
     def _wake_worker(self, worker: WorkerState) -> None:
-        worker.wakeup.put(None)  # first, so that Ctrl-C cannot leave it unlisted and asleep
+        worker.wakeup.wake()  # first, so that Ctrl-C cannot leave it unlisted and asleep
         self._mark_awake(worker)
 
     def _mark_awake(self, worker: WorkerState) -> None:
@@ -309,13 +310,13 @@ class Scheduler:
 
     def _wake_consumers(self) -> None:
         for wakeup in self._consumers:
-            wakeup.put(None)
+            wakeup.wake()
         self._consumers.clear()
 
     def wake_consumers(self) -> None:
         """It takes no lock, as thousands of workers that queue for it could delay a stop."""
         for wakeup in self._consumers[:]:
-            wakeup.put(None)
+            wakeup.wake()
 
     # The controller
 
@@ -355,7 +356,7 @@ class Scheduler:
             self._read_by.pop(buffer, None)
             if worker in self._workers:
                 worker.to_close.append(buffer.reader.close)
-                worker.wakeup.put(None)
+                worker.wakeup.wake()
 
     def is_reading_in_vain(self, worker: WorkerState, kept: Container[EpochBuffer]) -> bool:
         """Whether it is in a read that nobody wants, and that no other read has to wait for."""

@@ -12,9 +12,10 @@ from collections import deque
 from dataworkers.core.protocols import Executor, Role
 from dataworkers.core.results import Abandoned, Failure
 from dataworkers.core.scope import current
-from dataworkers.engine.records import Wakeup, WorkerState, sleep
+from dataworkers.engine.records import WorkerState
 from dataworkers.engine.scheduler import Scheduler
 from dataworkers.environment.threads import join_by, run_as_worker
+from dataworkers.environment.wakeup import Wakeup
 from dataworkers.work.tasks import drain
 from dataworkers.work.user_code import UserCode
 
@@ -115,7 +116,7 @@ class ThreadWorker(BackgroundWorker):
         try:
             while self._work():
                 self._close_readers()
-                sleep(self._wakeup, self.state.delay)
+                self._wakeup.sleep(self.state.delay)
         finally:
             self.state.idle = False
             wake_next(self.to_wake)  # first, as what follows is user code
@@ -126,7 +127,7 @@ class ThreadWorker(BackgroundWorker):
         while self.state.to_close:
             self.state.to_close[0]()
             self.state.to_close.popleft()
-            self.state.wakeup.put(None)  # it was given no task meanwhile
+            self.state.wakeup.wake()  # it was given no task meanwhile
 
     def _run_tasks(self, scheduler: Scheduler, code: UserCode) -> None:
         state, exchange, run = self.state, scheduler.exchange, self.executor.run
@@ -154,6 +155,6 @@ def wake_next(sleeping: deque[WorkerState]) -> None:
     for state in drain(sleeping):
         # One that is busy may be stuck in user code, and one that has left wakes nobody.
         will_wake_next = state.idle and not state.to_close
-        state.wakeup.put(None)
+        state.wakeup.wake()
         if will_wake_next:
             return

@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import contextlib
 import functools
 import logging
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from dataworkers.environment.threads import run_as_worker
+from dataworkers.environment.wakeup import Wakeup
 
 T = TypeVar("T")
 
@@ -33,17 +32,16 @@ class LoopReply:
         self.is_set = False
         self._value: Any = None
         self._error: BaseException | None = None
-        self._wakeup: SimpleQueue[None] = SimpleQueue()
+        self._wakeup = Wakeup()
 
     def set(self, value: Any, error: BaseException | None = None) -> None:
         self._value, self._error = value, error
         self.is_set = True
-        self._wakeup.put(None)
+        self._wakeup.wake()
 
     def wait(self, seconds: float | None = None) -> bool:
-        if not self.is_set:
-            with contextlib.suppress(Empty):
-                self._wakeup.put(self._wakeup.get(True, seconds))  # for any other that waits
+        if not self.is_set and self._wakeup.sleep(seconds):
+            self._wakeup.wake()  # for any other that waits
         return self.is_set
 
     def result(self) -> Any:

@@ -24,6 +24,7 @@ from lifecycles.troubles import Troubles
 
 _WIDTH = 6  # of a row of Pack, and the longest that Buckets takes
 _GLOBAL_ROWS = 12
+_MOST_BATCHES = 20_000
 _BACKENDS = {"thread": 89, "fork": 10.4, "process": 0.3, "auto": 0.3}
 
 
@@ -55,7 +56,7 @@ class Job:
         self.cache_bytes = rng.choice([None, None, 1500, 2**20])
         self.folder = folder if rng.random() < 0.25 else None  # for real files, and for the cache
         self.weights = [rng.choice([1, 3, 0.25]) for _ in range(count)]
-        self.ordered = self.has_splits or rng.random() < 0.8
+        self.ordered = self.has_splits or rng.random() < 0.8 or self.until == "never"
         self.shuffle = self._new_shuffle(rng)
         self.seed = rng.getrandbits(32)
         self.epochs = rng.randint(2, 3) if self.backend in ("thread", "fork") else 2
@@ -293,6 +294,7 @@ class Run:
         self._disturb()
         found = list(filter(None, [rank.read(epoch) for rank in self.ranks]))
         self.found += found
+        assert len(self.found) < _MOST_BATCHES, f"the epochs never end: {self.found[-5:]}"
         return bool(found)
 
     def _disturb(self) -> None:

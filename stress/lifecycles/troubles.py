@@ -58,7 +58,7 @@ class Troubles:
         in_library = any(call.co_filename.startswith(_PACKAGE) for call in calls)
         finalising = any(call.co_qualname.endswith(_FINALISERS) for call in calls)
         if self._armed and in_library and not finalising:
-            self._armed, self.struck_a_wait = False, calls[0].co_qualname == "sleep"
+            self._armed, self.struck_a_wait = False, calls[0].co_qualname == "Wakeup.sleep"
             self.totals["Ctrl-Cs"] += 1
             self.struck_in.append(" < ".join(call.co_qualname for call in calls[:12]))
             raise KeyboardInterrupt

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import PATIENCE, counting_fetcher, in_thread, rows, wait_until_idle
+from support import PATIENCE, counting_fetcher, in_thread, rows, run_script, wait_until_idle
 
 import dataworkers as dw
 from dataworkers.engine import lifetime
@@ -129,3 +129,22 @@ def test_workers_that_were_held_for_a_fork_are_let_go():
         return interrupted(hold, call, "ExitStack.__exit__")
 
     each_call(check)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer's signal")
+def test_a_timeout_that_passes_during_another_signals_handler_still_ends_the_wait():
+    done = run_script("""
+        from dataworkers.environment.wakeup import Wakeup
+
+        for _ in range(100):  # these pass as the call begins
+            Wakeup().sleep(1e-7)
+        loader = dw.Loader(range(1), map=lambda _: threading.Event().wait(), workers=1)
+        signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.2))
+        loader.start()
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        try:
+            loader.get(0.1)
+        except dw.FetchTimeout:
+            os._exit(7)
+    """)
+    assert done.returncode == 7, done.stderr

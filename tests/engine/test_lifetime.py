@@ -26,6 +26,7 @@ from support import (
 )
 
 import dataworkers as dw
+from dataworkers.environment.wakeup import Wakeup
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -319,8 +320,12 @@ def test_a_lock_that_ctrl_c_left_held_is_given_back():
     assert len([loader.get(20) for _ in range(99)]) == 99
 
 
-def test_a_stop_wakes_the_consumer_rather_than_leave_it_to_its_timer(gate, monkeypatch):
-    monkeypatch.setattr("dataworkers.engine.consumer.sleep", lambda bell, seconds: bell.get())
+@pytest.mark.parametrize("many", [False, True])
+def test_a_stop_wakes_the_consumer_rather_than_leave_it_to_its_timer(gate, monkeypatch, many):
+    if many:  # such a stop takes no lock that the workers queue for
+        monkeypatch.setattr("dataworkers.engine.pool._MANY_WORKERS", 0)
+    sleep = Wakeup.sleep
+    monkeypatch.setattr(Wakeup, "sleep", lambda wakeup, seconds: sleep(wakeup, None))
     loader = dw.Loader(Items(2, holding_at(0, gate)), workers=1)
     read = in_thread(loader.get)
     gate.wait_for()
