@@ -1,8 +1,12 @@
+import tracemalloc
+
+import numpy as np
 import pytest
 from support import run_script, source_of
 
 import dataworkers as dw
 from dataworkers.core import state_format
+from dataworkers.splits import requests
 
 
 def nested(depth):
@@ -67,6 +71,50 @@ def test_a_state_that_is_too_large_or_contains_itself(own, cause):
     with pytest.raises(dw.StateError, match=cause):
         loader.load_state_dict({"format": 1, "stream": own()})
     assert loader.get().tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("kind", [str, bytes, np.array])
+def test_a_state_far_over_the_limit_is_refused_before_it_is_written_out(kind, monkeypatch):
+    monkeypatch.setattr(state_format, "MOST_BYTES", 2**20)
+    piece = kind(bytearray(2**18))
+    loader = dw.Loader(Stateful([piece] * 400), 2, workers=0)
+    loader.get()
+    tracemalloc.start()
+    try:
+        with pytest.raises(dw.StateError, match="over the limit"):
+            loader.state_dict()
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+@pytest.mark.parametrize(
+    "source",
+    [
+        range(500),
+        lambda: (yield from range(500)),
+        dw.Shards([range(n, 500, 50) for n in range(50)], iter),
+        dw.Shards([range(n, 500, 7) for n in range(7)], iter),
+    ],
+    ids=["indexed", "stream", "shards", "shared shards"],
+)
+def test_more_splits_than_are_scanned_give_the_same_batches(source, workers, monkeypatch):
+    def batches(loader):
+        return [batch.tolist() for batch in loader]
+
+    expected = batches(dw.Loader(source, 8, splits=20, workers=0))
+    monkeypatch.setattr(requests, "_MOST_SCANNED", 2)
+    assert batches(dw.Loader(source, 8, splits=20, workers=workers)) == expected
+
+
+def test_the_work_for_each_split_does_not_grow_with_their_number(monkeypatch):
+    may_read, calls = requests.Requests._may_read, []
+    monkeypatch.setattr(
+        requests.Requests, "_may_read", lambda *given: calls.append(1) or may_read(*given)
+    )
+    assert sum(map(len, dw.Loader(range(2000), 100, splits=1000, workers=0))) == 2000
+    assert len(calls) < 10_000
 
 
 def test_nothing_that_only_linux_has_is_needed_to_import_or_to_use_threads():

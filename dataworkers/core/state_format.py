@@ -8,7 +8,7 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 FORMAT = 1
 MOST_BYTES = 2**26
 _MOST_DEPTH = 64
+_LEFT_OUT = cast("Json", object())  # stands for data beyond MOST_BYTES, until `sealed` refuses it
 
 
 def sealed(state: dict[str, Json]) -> dict[str, Json]:
@@ -78,15 +79,25 @@ def refusing_damage() -> Iterator[None]:
 
 def _checksum(state: Mapping[str, Json]) -> str:
     try:
-        text = json.dumps(state, sort_keys=True, separators=(",", ":"))
+        text = json.dumps(state, sort_keys=True, separators=(",", ":"), default=_refuse)
+    except StateError:
+        raise
     except (ValueError, RecursionError):
         raise _too_deep() from None
     if len(text) > MOST_BYTES:
-        raise StateError(
-            f"the state is over the limit of {MOST_BYTES >> 20} MiB; have a stream's state_dict() "
-            "hold a place in the data rather than rows, and keep shuffle=N small if unordered"
-        )
+        raise _too_large()
     return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _refuse(value: object) -> NoReturn:
+    raise _too_large() if value is _LEFT_OUT else TypeError(f"{type(value).__name__} is not JSON")
+
+
+def _too_large() -> StateError:
+    return StateError(
+        f"the state is over the limit of {MOST_BYTES >> 20} MiB; have a stream's state_dict() hold "
+        "a place in the data rather than rows, keep shuffle=N small, or set fewer splits"
+    )
 
 
 def _too_deep() -> StateError:
@@ -96,8 +107,13 @@ def _too_deep() -> StateError:
     )
 
 
-def encode(value: Any, depth: int = 0) -> Json:
+def encode(value: Any) -> Json:
     """A stream's own state. What JSON would change is tagged, so that it comes back the same."""
+    return _encode(value, 0, [MOST_BYTES])
+
+
+def _encode(value: Any, depth: int, room: list[int]) -> Json:
+    """`room` holds how many more bytes of data could fit in a state."""
     kind, depth = type(value), depth + 1
     if depth > _MOST_DEPTH and isinstance(value, (list, tuple, Mapping)):
         raise _too_deep()
@@ -106,21 +122,24 @@ def encode(value: Any, depth: int = 0) -> Json:
             f"the stream's own state_dict() raised {value.reason}; mend it, or remove it so that "
             "the stream is resumed by replay"
         )
+    is_array = isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf"
+    if is_array or kind in (str, bytes):
+        room[0] -= value.nbytes if is_array else len(value)
+        if room[0] < 0:
+            return _LEFT_OUT
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return cast("Json", value)
     if kind is list:
-        return [encode(member, depth) for member in value]
+        return [_encode(member, depth, room) for member in value]
     if kind is tuple:
-        return {"tuple": [encode(member, depth) for member in value]}
+        return {"tuple": [_encode(member, depth, room) for member in value]}
     if isinstance(value, Mapping):
-        return {
-            "dict": [[encode(key, depth), encode(member, depth)] for key, member in value.items()]
-        }
+        return {"dict": [[_encode(each, depth, room) for each in pair] for pair in value.items()]}
     if kind is bytes:
         return {"bytes": base64.b64encode(value).decode()}
     if kind is float:
         return {"float": repr(value)}
-    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
+    if is_array:
         tag = "array" if isinstance(value, np.ndarray) else "scalar"
         return {tag: [value.dtype.str, list(value.shape), encode(value.tobytes())]}
     raise StateError(

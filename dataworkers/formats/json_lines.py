@@ -87,6 +87,7 @@ def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         end = chunk.rfind(b"\n") + 1
         if length + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
+            begun.clear()  # or the error's traceback would keep it all
             raise _LineTooLong
         if end:
             block = b"".join([*begun, memoryview(chunk)[:end]])

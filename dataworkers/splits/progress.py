@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -100,7 +101,7 @@ def merged(parts: Sequence[Mapping[str, Any]]) -> dict[str, Json]:
     ranks = sorted(row for part in parts for row in part["ranks"])
     found = [row[0] for row in ranks]
     if found != list(range(first["world_size"])):
-        repeated = sorted({rank for rank in found if found.count(rank) > 1})
+        repeated = [rank for rank, count in Counter(found).items() if count > 1]
         missing = sorted(set(range(first["world_size"])) - set(found))
         faults = [f"rank {rank} is repeated" for rank in repeated[:8]]
         faults += [f"rank {rank} is missing" for rank in missing[:8]]

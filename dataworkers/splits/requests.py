@@ -21,6 +21,7 @@ _PATIENCE = 2.0  # seconds that a shard waits for the worker whose turn it is to
 # A split that shares a shard and is this far behind the others opens it for itself.
 _MOST_LAG = 8192
 _MOST_STREAM_ROWS, _MOST_STREAM_BYTES = 2**20, 2**30
+_MOST_SCANNED = 256  # supplies for each task, or an epoch would take quadratic time
 _stream_numbers = itertools.count()
 
 
@@ -47,6 +48,9 @@ class Requests:
         self.needed: Supply | None = None  # the one that the next batch waits for
         self._needed_since = 0.0
         self._supplies: Sequence[Supply] = ()
+        self._places: dict[Supply, int] = {}  # in `_supplies`
+        self._latest = 0  # the place of the one that was last asked for
+        self._sharers: dict[tuple[Deal, int], list[Supply]] = {}  # of each shard that has several
         self._options = options
         self._limits = limits
         self._most_lag = _MOST_LAG + buffer_slots
@@ -64,10 +68,15 @@ class Requests:
         self._lacking = lacking
         if supplies is not self._supplies:
             self._supplies = supplies
+            self._places = {supply: place for place, supply in enumerate(supplies)}
+            self._latest, self._sharers = 0, {}
+            for supply in supplies:
+                if (want := supply.want) and want.parts > 1:  # then it reads no other shard
+                    self._sharers.setdefault((supply.deal, want.visit.shard), []).append(supply)
             visits = {(s.deal, s.want.visit.shard) for s in supplies if s.want is not None}
             self._at_once = Counter(deal for deal, _ in visits)
             for supply, shard in list(self._shards.items()):
-                if shard.task is None and supply not in supplies:
+                if shard.task is None and supply not in self._places:
                     self._leave(supply)
         if needed is not self.needed:
             self.needed, self._needed_since = needed, time.monotonic()
@@ -84,6 +93,7 @@ class Requests:
         if supply is None or (supply.deal.by_reading_thread and furthest < READ):
             return None
         deal, number = supply.deal, next(self._numbers)
+        self._latest = self._places[supply]
         if not deal.pinned:
             read = deal.read(self._request([supply], -1, role))
             assert isinstance(read, Read) and not isinstance(read.samples, Mapped)
@@ -103,13 +113,19 @@ class Requests:
 
     def _choose(self, role: Role) -> Supply | None:
         """The one that is waited for, or else the one with least in hand."""
-        chosen, fewest = None, 2 + self._limits.workers // (len(self._supplies) or 1)
-        for supply in self._supplies:
+        needed, supplies = self.needed, self._supplies
+        if needed and not needed.lots and needed.want and self._may_read(needed, role):
+            return needed
+        chosen, fewest = None, 2 + self._limits.workers // (len(supplies) or 1)
+        if len(supplies) > _MOST_SCANNED:  # they take turns, so these are the next to be needed
+            ahead = supplies[self._latest : self._latest + _MOST_SCANNED]
+            supplies = [*ahead, *supplies[: _MOST_SCANNED - len(ahead)]]
+        for supply in supplies:
             lots = supply.pending if supply.rows < supply.reserve else len(supply.lots)
-            if supply is self.needed and not supply.lots:
-                lots = -1
             if lots < fewest and supply.want is not None and self._may_read(supply, role):
                 chosen, fewest = supply, lots
+                if not lots:
+                    break
         return chosen
 
     def _may_read(self, supply: Supply, role: Role) -> bool:
@@ -141,7 +157,7 @@ class Requests:
         if (shard := self._shards.get(supply)) is None:
             members = [
                 other
-                for other in self._supplies
+                for other in self._sharers.get((supply.deal, supply.want.visit.shard), [supply])
                 if other.want
                 and other.want.visit == supply.want.visit
                 and other not in self._shards
