@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import runpy
 from collections import Counter
 
 from support import ROOT
@@ -117,3 +118,12 @@ def test_no_two_classes_share_a_name():
     names = Counter(node.name for tree in MODULES.values() for node in nodes(tree, ast.ClassDef))
     # Programs for Caffe2 and for torch need theirs under their own names.
     assert {name for name, count in names.items() if count > 1} == {"Net", "DataLoader"}
+
+
+def test_each_mutant_of_the_stress_check_still_has_its_place():
+    mutants = runpy.run_path(str(ROOT / "stress" / "mutants.py"))["MUTANTS"]
+    assert len({mutant.name for mutant in mutants}) == len(mutants)
+    for name, file, right, _, tests in mutants:
+        assert (PACKAGE / file).read_text().count(right) == 1, f"update the mutant {name}"
+        for test in tests.split():
+            assert (ROOT / "tests" / test.partition("::")[0]).exists(), f"update the mutant {name}"

@@ -61,6 +61,15 @@ def test_damage_is_no_error_to_try_again(path, save):
             list(formats.parquet(save("b.parquet", damaged)))
 
 
+def test_a_page_that_pyarrow_steps_over_loses_no_rows_unnoticed(path):
+    pq.write_table(pa.table({"n": range(5)}), path, use_dictionary=False)
+    data = bytearray(path.read_bytes())
+    data[5] = 2  # the first page's type, which now says that it holds an index
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="row group 0 lacks 5 of its rows"):
+        list(formats.parquet(path))
+
+
 def test_a_large_row_group_is_not_held_whole(path):
     noise = random.Random(0)
     table = pa.table({"data": [noise.randbytes(4000) for _ in range(8000)]})

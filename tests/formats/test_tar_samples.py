@@ -56,6 +56,11 @@ def test_the_same_samples_as_webdataset(save):
     assert [{**one, "__url__": ""} for one in ours] == theirs
 
 
+def test_neighbours_with_one_stem_in_two_folders_are_two_samples(save):
+    path = save("a.tar", archive("cat/0.x", "dog/0.y"))
+    assert list(formats.tar(path)) == [sample("cat/0", "x"), sample("dog/0", "y")]
+
+
 def test_what_macos_adds_splits_no_sample(save, caplog):
     data = archive("d/._a.x", "d/a.x", "d/._a.y", "d/.DS_Store", "d/a.y", "__MACOSX/d/a.x")
     assert list(formats.tar(save("a.tar", data))) == [sample("d/a", "x", "y")]

@@ -77,6 +77,7 @@ def test_what_is_already_split_is_refused():
         lambda: sharded(range(8), sampler=sampler),
         lambda: dw.Loader(range(8), batching=data.BatchSampler(sampler, 2, False), shard=(0, 2)),
         lambda: sharded(data.DataLoader(range(8), sampler=sampler)),
+        lambda: sharded(data.DataLoader([0], batch_sampler=data.BatchSampler(sampler, 2, False))),
         lambda: sharded(split_dataset_by_node(stream, 0, 2)),
         lambda: sharded(sharded(range(8))),
     ):

@@ -54,6 +54,15 @@ def test_each_item_is_fetched_once_and_map_never_changes_it(backend, tmp_path):
     assert source.asked() == list(range(24))
 
 
+def test_each_use_of_an_item_gets_its_own_copy():
+    cached = dw.Cached(Items(1, sample), 10**6)
+    uses = []
+    for change in range(3):
+        uses.append(cached[0]["x"])
+        uses[-1] += change
+    assert [set(use.tolist()) for use in uses] == [{0}, {1}, {2}]
+
+
 def test_it_fills_up_and_never_evicts(tmp_path):
     source = Items(100, sample)
     cached = dw.Cached(source, 250_000, tmp_path)

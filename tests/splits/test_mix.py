@@ -103,6 +103,13 @@ def test_a_source_of_empty_samples_does_not_starve_a_mix_by_tokens():
         assert batch.values.any()
 
 
+def test_tokens_that_are_cut_count_for_no_share():
+    sources = {"long": [np.zeros(40, int)], "short": [np.ones(4, int)]}
+    mix = dw.Mix(sources, {"long": 1, "short": 1}, by="tokens", until="never")
+    loader = dw.Loader(mix, batching=dw.Pack(20, 4, "cut"), splits=1, workers=0)
+    assert loader.get().values.mean() == 0.5
+
+
 def test_tokens_need_a_sequence():
     with pytest.raises(dw.BatchError, match="holds no sequence"):
         list(dw.Loader(dw.Mix({"a": A}, {"a": 1}, by="tokens", until="all")))
@@ -194,6 +201,11 @@ def test_a_schedule_counts_steps_over_epochs(options):
         before = lists(first.steps(saved))
         second.load_state_dict(through_json(first.state_dict()))
         assert before + lists(second.steps(6 - saved)) == expected
+
+
+def test_a_source_goes_on_where_all_earlier_stages_left_it():
+    loader = scheduled({"a": A, "b": B}, [(0, ONLY_A), (1, ONLY_B), (2, ONLY_A), (3, ONLY_B)], 2)
+    assert lists(loader.steps(4)) == [[0, 1], [1000, 1001], [2, 3], [1002, 1003]]
 
 
 def test_a_split_that_has_nothing_for_one_stage_takes_part_in_the_next():

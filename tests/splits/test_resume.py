@@ -138,6 +138,17 @@ def test_steps_go_on_when_a_new_rank_gets_only_splits_that_have_just_run_out():
     assert [(batch, info.epoch) for batch, info in pairs] == [("b", 2), ("b", 3)]
 
 
+def test_a_rank_whose_new_splits_are_in_different_epochs_finishes_the_earlier():
+    def loader(rank, world):
+        shards = dw.Shards([range(2), range(10, 16)], iter)
+        return dw.Loader(shards, shard=(rank, world), splits=2, workers=0)
+
+    merged = dw.merge_states([state_after(3, loader(rank, 2)) for rank in range(2)])
+    alone = resumed(loader(0, 1), merged)
+    assert list(alone) == [13, 14, 15]
+    assert sorted(alone) == [1, *range(10, 16)]
+
+
 @pytest.mark.parametrize("kind", [dw.Pack, dw.Lanes])
 def test_rows_of_sequences_may_change_so_that_a_global_step_keeps_its_size(kind):
     def ranks(world):
