@@ -199,6 +199,13 @@ MUTANTS = [
         "splits/test_resume.py",
     ),
     Mutant(
+        "shards-wait-for-absent-worker",
+        "splits/requests.py",
+        "max(self._at_once[deal], self._open[deal] + 1)",
+        "self._at_once[deal]",
+        "splits/test_mix.py",
+    ),
+    Mutant(
         "shards-keep-one-order",
         "sources/shards.py",
         "self._key = (options.seed, epoch, source)",

@@ -58,6 +58,7 @@ class Requests:
         self._shards: dict[Supply, _OpenShard] = {}
         self._at_once: Counter[Deal] = Counter()  # how many shards are read side by side
         self._loads: Counter[tuple[Deal, int]] = Counter()  # how many of those a worker has
+        self._open: Counter[Deal] = Counter()  # in fact; more, if splits that shared one part ways
         self._shares_out = True  # until a worker has failed to come for its share
         self._lacking = 1
         self._running: dict[int, _OpenShard | _Order] = {}
@@ -140,7 +141,8 @@ class Requests:
         if not deal.pinned or deal.by_reading_thread or not self._shares_out:
             return True
         # The first worker to start must not take every shard.
-        has_room = self._loads[deal, role.worker_id] * self._limits.workers < self._at_once[deal]
+        to_share = max(self._at_once[deal], self._open[deal] + 1)
+        has_room = self._loads[deal, role.worker_id] * self._limits.workers < to_share
         return has_room or (supply is self.needed and self._is_out_of_patience())
 
     def _is_alone(self, deal: Deal, role: Role) -> bool:
@@ -164,6 +166,7 @@ class Requests:
             ]
             shard = _OpenShard(supply.deal, role.worker_id, members)
             self._shards.update(dict.fromkeys(members, shard))
+            self._open[shard.deal] += 1
             self._shares_out &= not (supply is self.needed and self._is_out_of_patience())
         else:
             self._loads[shard.deal, shard.worker_id] -= 1
@@ -179,7 +182,9 @@ class Requests:
     def _leave(self, supply: Supply) -> None:
         shard = self._shards.pop(supply)
         shard.members.remove(supply)
-        self._loads[shard.deal, shard.worker_id] -= not shard.members
+        if not shard.members:
+            self._loads[shard.deal, shard.worker_id] -= 1
+            self._open[shard.deal] -= 1
 
     def _request(self, supplies: Sequence[Supply], stream: int, role: Role) -> RecordRequest:
         options, deal = self._options, supplies[0].deal

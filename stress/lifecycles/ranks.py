@@ -263,7 +263,7 @@ class Rank:
 class Run:
     def __init__(self, rng: random.Random, troubles: Troubles, job: Job) -> None:
         self.rng, self.troubles, self.totals, self.job = rng, troubles, troubles.totals, job
-        self.has_killed = False
+        self.has_killed = self._has_lent_state = False
         self.worlds: list[int] = []
         self.found: list[Delivery] = []
         self._start_ranks(rng.choice(job.worlds()), None)
@@ -286,6 +286,7 @@ class Run:
                 while self._step(epoch):
                     pass
                 if not self._keeps_world and self.rng.random() < 0.3:  # any state serves here
+                    self._has_lent_state = not job.is_elastic  # and with it rank 0's total_step
                     self._change_world(self._merged() if job.is_elastic else self.ranks[0].state())
         for rank in self.ranks:
             assert self.rng.random() < 0.5 or rank.loader.stop(30)  # or else it is dropped
@@ -326,7 +327,7 @@ class Run:
         job = self.job
         if job.until != "never":
             self._check_every_token_once()
-        if len(set(self.worlds)) == 1 and job.ordered:
+        if len(set(self.worlds)) == 1 and job.ordered and not self._has_lent_state:
             self._check_same_batches()
         elif job.until == "never":
             self._check_global_steps()
@@ -347,7 +348,8 @@ class Run:
             own = [each for each in self.found if each.rank == rank]
             expected = calm.loader(rank, world, workers=0).steps(len(own), info=True)
             for found, (batch, info) in zip(own, expected, strict=True):
-                assert found == (rank, info.epoch, info.total_step, calm.rows_of(batch, info))
+                wanted = (rank, info.epoch, info.total_step, calm.rows_of(batch, info))
+                assert found == wanted, f"{found} came in place of {wanted}"
 
     def _check_global_steps(self) -> None:
         calm, steps = self.job.undisturbed(), defaultdict(list)

@@ -143,9 +143,10 @@ def test_a_rank_whose_new_splits_are_in_different_epochs_finishes_the_earlier():
         shards = dw.Shards([range(2), range(10, 16)], iter)
         return dw.Loader(shards, shard=(rank, world), splits=2, workers=0)
 
-    merged = dw.merge_states([state_after(3, loader(rank, 2)) for rank in range(2)])
+    merged = dw.merge_states([state_after(5, loader(rank, 2)) for rank in range(2)])
     alone = resumed(loader(0, 1), merged)
-    assert list(alone) == [13, 14, 15]
+    assert list(alone) == [15]
+    assert list(alone) == list(range(10, 16))
     assert sorted(alone) == [1, *range(10, 16)]
 
 
