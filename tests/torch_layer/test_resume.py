@@ -186,6 +186,24 @@ def test_ctrl_c_with_no_workers_undoes_the_draws_of_its_batch(at):
         assert torch.cat([*found, *resumed]).tolist() == expected
 
 
+def test_ctrl_c_in_the_first_batch_keeps_the_order_of_the_loaders_own_generator():
+    def collate(samples):
+        if interruptions:
+            raise interruptions.pop()
+        return samples
+
+    def make():
+        generator = torch.Generator().manual_seed(3)
+        return DataLoader(range(8), 2, shuffle=True, generator=generator, collate_fn=collate)
+
+    interruptions, undisturbed, loader = [], make(), make()
+    expected = [list(undisturbed), list(undisturbed)]
+    interruptions.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches := iter(loader))
+    assert [list(batches), list(loader)] == expected
+
+
 def test_a_replay_that_fails_names_the_error(tmp_path):
     class Lines(data.IterableDataset):
         def __iter__(self):

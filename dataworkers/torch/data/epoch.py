@@ -73,7 +73,7 @@ class Pass:
         self._waits_after: int | None = None  # so many replies, while it waits for a worker
         self._steps = 0
         # With no workers, a step draws from the caller's generators, and Ctrl-C must undo that.
-        self._drawn_in_steps = {} if self._count else generators.GLOBALS
+        self._drawn_in_steps = {} if self._count else generators.GLOBALS | own_generators(loader)
         self._is_resumed = standing.in_pass
         if self._is_resumed:
             self._replay_sampler(loader)
@@ -206,13 +206,13 @@ class Pass:
         self._steps += 1
         if self._steps == 2:  # in the first, the sampler draws too
             drawn = generators.changed(before.draws, generators.read(self._drawn_in_steps))
-            self._drawn_in_steps = {name: generators.GLOBALS[name] for name in drawn}
+            self._drawn_in_steps = {name: self._drawn_in_steps[name] for name in drawn}
 
     def note_interruption(self, before: Standing) -> None:
         """Ctrl-C has ended a `next`. Unless that was only waiting, its step may be half done."""
         if self._waits_after != self.team.replies_taken:
             self.standing, self.is_broken, self.ended = before, True, False
-            generators.write(generators.GLOBALS, before.draws)
+            generators.write(self._drawn_in_steps, before.draws)
 
     def _note_mark(self, worker_id: int, reply: Reply) -> None:
         if reply.mark is not None:
