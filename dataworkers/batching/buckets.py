@@ -153,7 +153,7 @@ class BucketCollator(Collator):
             if self.buckets.pool or not lengths or stated in lengths or has_text:
                 return sample
         if not padded:
-            raise BatchError(f"item {index} holds no sequence; {fields.NOT_A_SEQUENCE}")
+            raise BatchError(fields.no_sequence(index, sample))
         first = next((n for n in padded if not (stated and is_empty_list(values[n]))), padded[0])
         if len(values[first]) != stated:
             given = "lengths(sample)" if self.buckets.pool else f"lengths[{index}]"

@@ -29,6 +29,12 @@ NOT_A_SEQUENCE = (
 )
 
 
+def no_sequence(item: int, sample: Any) -> str:
+    if sample is None:
+        return f"item {item} is None; to filter, write map as a generator that yields nothing"
+    return f"item {item}, of type {type(sample).__name__}, holds no sequence; {NOT_A_SEQUENCE}"
+
+
 def is_sequence(value: Any) -> bool:
     if nest.is_array(value):
         return bool(value.ndim)
@@ -125,11 +131,13 @@ def sequences_in(column: Column, padding: Any = 0) -> list[Any] | None:
     model = next(row for row, array in enumerate(arrays) if array.ndim)
     for row, array in enumerate(arrays):
         if not array.ndim or array.shape[1:] != arrays[model].shape[1:]:
+            is_wrapped = array.shape[:1] == arrays[model].shape[:1] == (1,)
             column.refuse(
                 (model, row),
                 f"has shape {tuple(arrays[model].shape)}",
                 str(tuple(array.shape)),
-                "only axis 0, the time axis, may differ",
+                "only axis 0, the time axis, may differ"
+                + ". If a tokeniser added that axis, take [0]" * is_wrapped,
             )
     return arrays
 

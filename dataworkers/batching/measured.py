@@ -80,6 +80,8 @@ class MeasuringCollator(Collator):
         structure = nest.structure_of(sample)
         values = structure.fields(sample)
         lengths = _lengths(structure, values, item, self.named)
+        if not lengths:
+            raise BatchError(fields.no_sequence(item, sample))
         length, own = max(lengths.values()), traits.traits_of(sample)
         return Measured(place, item, structure, values, lengths, length, own, digest)
 
@@ -109,8 +111,6 @@ def _lengths(
         lengths = {number: lengths[number] for number in numbers}
     elif any(lengths.values()):  # then an empty list is another field, such as one of tags
         lengths = {n: length for n, length in lengths.items() if not is_empty_list(values[n])}
-    if not lengths:
-        raise BatchError(f"item {item} holds no sequence; {fields.NOT_A_SEQUENCE}")
     if len(set(lengths.values())) > 1:
         paths = structure.paths()
         listed = " and ".join(f"{nest.name_field(paths[n])} {size}" for n, size in lengths.items())

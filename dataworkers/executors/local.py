@@ -45,6 +45,11 @@ class LocalExecutor:
     def _enter_context(self, code: UserCode) -> None:
         if code.worker_context is not None:
             manager = code.worker_context(self.scope.worker_id)
+            if not hasattr(manager, "__enter__"):
+                raise TypeError(
+                    f"worker_context must give a context manager, not a {type(manager).__name__}; "
+                    "wrap what needs no closing in contextlib.nullcontext"
+                )
             self.scope.resource = self._resources.enter_context(manager)
 
     def _enter_context_within(self, code: UserCode, outer: settings.Settings) -> None:

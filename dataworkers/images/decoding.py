@@ -60,8 +60,8 @@ def open_picture(image: Any) -> Picture:
     elif not isinstance(image, bytes):
         raise TypeError(
             "an image must be encoded bytes, a path, a Pillow image or a uint8 NumPy array, or a "
-            f"tuple that begins with one, not {type(image).__name__}. Pick out the image, or "
-            "convert it, in a function of your own"
+            f"tuple that begins with one, not {type(image).__name__}. Give this as map, which "
+            "gets one sample, and not as transform; or pick out the image in a function of your own"
         )
     name = image.path if isinstance(image, FileBytes) else f"an image of {len(image):,} bytes"
     return _as_jpeg(image, name) or _ArrayPicture(_by_pillow(image, name))

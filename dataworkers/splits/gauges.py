@@ -56,8 +56,7 @@ class TokenGauge(Gauge):
         length = length_of(sample)
         if length is None and self._is_needed:
             raise BatchError(
-                f'by="tokens" counts a sample\'s length, but item {index} holds no sequence; '
-                f"{fields.NOT_A_SEQUENCE}"
+                f'by="tokens" counts a sample\'s length, but {fields.no_sequence(index, sample)}'
             )
         return sample, length or 0
 

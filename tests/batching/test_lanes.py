@@ -57,7 +57,8 @@ def test_an_lstm_fed_by_windows_gives_what_it_gives_on_whole_sequences():
     ("sample", "message"),
     [
         (([1, 2], [1]), "item 0 differ in length: field 0 2 and field 1 1"),
-        ("text", "holds no sequence"),
+        ("text", "of type str, holds no sequence"),
+        (None, "is None; to filter"),
     ],
 )
 def test_a_sample_that_is_not_one_sequence_is_named(batching, sample, message):

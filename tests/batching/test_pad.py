@@ -95,3 +95,8 @@ def test_a_subclass_that_overrides_the_call_is_called(batches):
     assert batch.tolist() == [[1, 2], [3, -1]]
     with pytest.raises(ValueError, match="leave out batch_axes"):
         dw.Loader([[1, 2], [3]], collate=Values(), batch_axes=1, **batches)
+
+
+def test_a_tokenisers_leading_axis_is_pointed_out():
+    with pytest.raises(dw.BatchError, match=r"take \[0\]"):
+        dw.Loader([np.ones((1, 3)), np.ones((1, 4))], 2, collate=dw.Pad()).get()

@@ -176,6 +176,11 @@ def test_a_long_wait_is_logged(monkeypatch, caplog):
     assert "returned None" in caplog.text
 
 
+def test_a_worker_context_that_gives_a_bare_resource_is_told_how_to_wrap_it():
+    with pytest.raises(TypeError, match=r"not a dict; wrap .* contextlib\.nullcontext"):
+        dw.Loader(range(4), worker_context=lambda _: {}).get()
+
+
 def test_failing_to_leave_a_worker_context_is_logged(caplog):
     @contextlib.contextmanager
     def context(worker_id):
