@@ -19,6 +19,9 @@ T = TypeVar("T")
 MakeContext = Callable[[int], object]
 _CLOSING_SECONDS = 1.0
 
+# A collection could otherwise end such a task before the finaliser of its loader waits for it.
+_holding: set[object] = set()
+
 
 class QueuedCalls(Protocol):
     variables: contextvars.Context
@@ -80,6 +83,7 @@ class CallPool:
 
     async def _hold(self, stay: _Stay) -> None:
         """One task both enters and leaves the `worker_context`, as anyio demands."""
+        _holding.add(task := asyncio.current_task())
         self._cpu_before = time.thread_time() - self.cpu_seconds
         before, failure = contextvars.copy_context(), None
         try:
@@ -102,6 +106,7 @@ class CallPool:
             stay.entered.set(None, failure)
             failure = None
         await stay.leaving.wait()
+        _holding.discard(task)
         shared_loop.release()
         stay.left.set(None, failure)
 

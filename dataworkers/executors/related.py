@@ -26,6 +26,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from dataworkers.core.results import Failure
+from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.executors import arena, child, wire
 from dataworkers.executors.channel import Ends
 from dataworkers.executors.payload import PayloadStore
@@ -112,8 +113,9 @@ class RelatedLauncher(Launcher):
 
 def _close_all(links: dict[int, RelatedLink], process_id: int) -> None:
     for worker_id in list(links) if process_id == os.getpid() else ():
-        if (link := links.pop(worker_id, None)) is not None:
-            link.close()
+        with ctrl_c_deferred():  # nobody else would close it
+            if (link := links.pop(worker_id, None)) is not None:
+                link.close()
 
 
 class RelatedLink(ProcessLink):

@@ -1,8 +1,11 @@
 """Ctrl-C at each call that the library makes, as a loop begins, runs and ends."""
 
+import gc
 import itertools
+import os
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,3 +151,19 @@ def test_a_timeout_that_passes_during_another_signals_handler_still_ends_the_wai
             os._exit(7)
     """)
     assert done.returncode == 7, done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_fork_that_is_being_replaced_leaves_nothing_behind():
+    def held():
+        gc.collect()
+        shared = Path("/proc/self/maps").read_text().count("memfd:dataworkers")
+        return shared, len(os.listdir("/proc/self/fd"))
+
+    before = held()
+    loader = dw.Loader(range(1), 1, workers=2, backend="fork")
+    # One worker has no task in an epoch, and so leaves its new fork to be closed in the next.
+    for call in (0, 1, 2):
+        assert any(interrupted(lambda: rows(loader), call, "ProcessLink.close") for _ in range(9))
+    assert loader.stop(PATIENCE)
+    assert all(now <= then for now, then in zip(held(), before, strict=True))

@@ -644,3 +644,26 @@ def test_the_exit_ends_an_async_call_that_is_computing():
         computing.wait()
     """)
     assert (result.returncode, result.stdout) == (0, "ended\n")
+
+
+def test_a_loader_with_no_workers_that_is_collected_in_a_cycle_leaves_its_context():
+    result = run_script("""
+        import contextlib, gc
+
+        @contextlib.asynccontextmanager
+        async def connect(worker_id):
+            yield
+            print("left")
+
+        async def same(number):
+            return number
+
+        gc.disable()
+        cycle = [dw.Loader(range(9), 2, map=same, workers=0, worker_context=connect)]
+        gc.collect(0)  # the loader is now older than its tasks, and so is finalised after them
+        cycle[0].get()
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+    """)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "left\n", "")
