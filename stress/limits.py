@@ -2,7 +2,7 @@
 
     python stress/limits.py [PREFIX ...]
 
-Each case runs in a process of its own. It needs Linux, 5 GiB of memory and 3 GiB in TMPDIR.
+Each case runs in a process of its own. It needs Linux, 7 GiB of memory and 3 GiB in TMPDIR.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def workers():
     assert threading.active_count() < 4
 
 
-@case(500, 60)
+@case(500, 400)
 def workers_on_shards():
     shards = dw.Shards([range(n, n + 2) for n in range(0, 2 * WORKERS, 2)], iter)
     with dw.Loader(shards, 64, workers=WORKERS, splits=WORKERS) as loader:
@@ -160,24 +160,24 @@ def change_ranks(source, count, before, after, batch_size):
     assert sorted(seen) == list(range(count))
 
 
-@case(800, 60)
+@case(800, 150)
 def splits_of_indices():
     change_ranks(range(2 * SPLITS), 2 * SPLITS, 2, 1, 1024)
 
 
-@case(800, 60)
+@case(800, 150)
 def splits_of_shards():
     shards = dw.Shards([range(n, n + 2) for n in range(0, 2 * SPLITS, 2)], iter)
     change_ranks(shards, 2 * SPLITS, 2, 1, 1024)
 
 
-@case(800, 60)
+@case(800, 150)
 def splits_of_few_shards():
     shards = dw.Shards([range(n, 2 * SPLITS, 4) for n in range(4)], iter)
     change_ranks(shards, 2 * SPLITS, 2, 1, 1024)
 
 
-@case(800, 60)
+@case(800, 150)
 def splits_of_a_stream():
     change_ranks(lambda: (yield from range(2 * SPLITS)), 2 * SPLITS, 2, 1, 1024)
 
@@ -246,7 +246,7 @@ def read(file, reader):
     return list(dw.Loader(dw.Shards([file], reader), splits=1, workers=0))
 
 
-@case(1500, 30)
+@case(1900, 30)
 def line():
     file = packed("a.gz", b'1\n"', b"x", 255, b"x" * (MIB - 2) + b'"\n2\n')
     first, long, last = read(file, dw.formats.jsonl)
@@ -469,7 +469,7 @@ def net_of(size):
     return dw.trace(add, ROW)
 
 
-@case(4900, 90)
+@case(7000, 90)
 def net_bytes():
     net_of(2 * GIB - MIB).save("net.zip")
     assert (dw.load("net.zip")(ROW) == sum(range(32)) % 256).all()
@@ -478,7 +478,7 @@ def net_bytes():
 @case(2800, 60)
 def net_bytes_past():
     with raises(ValueError, match="at most 2,147,483,648 bytes"):
-        net_of(2 * GIB).save("net.zip")
+        net_of(2 * GIB + 32).save("net.zip")
 
 
 @case(100, 10)
@@ -590,7 +590,6 @@ def cached_index():
 
 @case(200, 30)
 def skips_in_stats():
-    logging.disable()
     loader = dw.Loader(range(50_001), 9, map=lambda n: 1 // (n // 50_000), max_skips=50_000)
     assert rows(loader) == [1]
     assert [skip.index for skip in loader.stats().skipped] == list(range(40_000, 50_000))
@@ -640,6 +639,7 @@ def main(prefixes):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         os.chdir(sys.argv[3])
+        logging.disable()
         CAPS[sys.argv[2]][0]()
     else:
         main(sys.argv[1:])

@@ -51,6 +51,8 @@ class Requests:
         self._places: dict[Supply, int] = {}  # in `_supplies`
         self._latest = 0  # the place of the one that was last asked for
         self._sharers: dict[tuple[Deal, int], list[Supply]] = {}  # of each shard that has several
+        # What to fetch next, by the worker that must do it. Kept, as every idle worker asks.
+        self._short: dict[int | None, list[Supply]] | None = None
         self._options = options
         self._limits = limits
         self._most_lag = _MOST_LAG + buffer_slots
@@ -66,7 +68,7 @@ class Requests:
         self._numbers = itertools.count()
 
     def follow(self, supplies: Sequence[Supply], needed: Supply | None, lacking: int) -> None:
-        self._lacking = lacking
+        self._lacking, self._short = lacking, None
         if supplies is not self._supplies:
             self._supplies = supplies
             self._places = {supply: place for place, supply in enumerate(supplies)}
@@ -94,7 +96,7 @@ class Requests:
         if supply is None or (supply.deal.by_reading_thread and furthest < READ):
             return None
         deal, number = supply.deal, next(self._numbers)
-        self._latest = self._places[supply]
+        self._latest, self._short = self._places[supply], None
         if not deal.pinned:
             read = deal.read(self._request([supply], -1, role))
             assert isinstance(read, Read) and not isinstance(read.samples, Mapped)
@@ -114,20 +116,38 @@ class Requests:
 
     def _choose(self, role: Role) -> Supply | None:
         """The one that is waited for, or else the one with least in hand."""
-        needed, supplies = self.needed, self._supplies
+        needed = self.needed
         if needed and not needed.lots and needed.want and self._may_read(needed, role):
             return needed
-        chosen, fewest = None, 2 + self._limits.workers // (len(supplies) or 1)
+        if self._short is None:
+            self._short = self._find_short()
+        chosen = None
+        for owner in (role.worker_id, None):
+            for supply in self._short.get(owner, ()):
+                if (not chosen or supply.in_hand < chosen.in_hand) and self._may_read(supply, role):
+                    chosen = supply
+        return chosen
+
+    def _find_short(self) -> dict[int | None, list[Supply]]:
+        """Of those that the same workers may read, only the one with least in hand matters."""
+        supplies, workers = self._supplies, self._limits.workers
+        enough = 2 + workers // (len(supplies) or 1)
         if len(supplies) > _MOST_SCANNED:  # they take turns, so these are the next to be needed
             ahead = supplies[self._latest : self._latest + _MOST_SCANNED]
             supplies = [*ahead, *supplies[: _MOST_SCANNED - len(ahead)]]
+        least: dict[tuple[int | None, Deal], Supply] = {}
         for supply in supplies:
-            lots = supply.pending if supply.rows < supply.reserve else len(supply.lots)
-            if lots < fewest and supply.want is not None and self._may_read(supply, role):
-                chosen, fewest = supply, lots
-                if not lots:
-                    break
-        return chosen
+            if supply.want is None or (lots := supply.in_hand) >= enough:
+                continue
+            if (shard := self._shards.get(supply)) is None or shard.task is None:
+                key = (None if shard is None else shard.worker_id, supply.deal)
+                if key not in least or lots < least[key].in_hand:
+                    least[key] = supply
+        short: dict[int | None, list[Supply]] = {}
+        for (owner, deal), supply in least.items():
+            is_owned = owner is not None and owner < workers and not deal.by_reading_thread
+            short.setdefault(owner if is_owned else None, []).append(supply)
+        return short
 
     def _may_read(self, supply: Supply, role: Role) -> bool:
         deal, shard = supply.deal, self._shards.get(supply)
@@ -207,7 +227,7 @@ class Requests:
 
     def accept(self, done: Assignment, outcome: Outcome, seconds: float) -> int:
         """Says how many samples have come."""
-        running = self._running[done.number]
+        running, self._short = self._running[done.number], None
         if isinstance(running, _Order) and isinstance(outcome, Abandoned):
             self._to_map.appendleft(done)
             return 0
@@ -297,6 +317,7 @@ class Requests:
 
     def collect(self) -> None:
         """Take what blocked reads have so far."""
+        self._short = None
         for shard in self._overdue():
             assert shard.task is not None
             self._accept_read(shard, shard.task.take(finished=False), 0.0)

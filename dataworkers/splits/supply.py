@@ -162,6 +162,11 @@ class Supply:
             self.want = None
 
     @property
+    def in_hand(self) -> int:
+        """The lots that count against asking for another."""
+        return self.pending if self.rows < self.reserve else len(self.lots)
+
+    @property
     def is_restoring(self) -> bool:
         return bool(self._missing)
 

@@ -52,6 +52,7 @@ def save(graph: Graph, keep: tuple[str, ...] | None, file: File) -> None:
     """`keep` is None unless the net is optimised."""
     constants: dict[Constant, int] = {}
     net = _describe(graph, constants)
+    _check_limits(sum(each.array.nbytes for each in constants))  # before they are copied
     described = {"net": net, "keep": keep, "constants": [each.key[:3] for each in constants]}
     members = {"graph.json": json.dumps(described, separators=(",", ":")).encode()}
     for constant, number in constants.items():
