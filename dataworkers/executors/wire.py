@@ -96,6 +96,12 @@ class RelatedPickler(Pickler):
         return super()._reduce_array(array)
 
 
+class RelatedCodePickler(RelatedPickler):
+    """For the user's objects, from a related worker to its successor."""
+
+    for_workers = True
+
+
 @functools.cache
 def _by_value(kind: type) -> bytes | None:
     try:

@@ -179,3 +179,20 @@ def test_writing_to_a_dead_worker_does_not_kill_a_program_that_allows_sigpipe():
         Channel(own, print).send("a task")
     """)
     assert "BrokenPipeError" in done.stderr
+
+
+def test_a_fetcher_that_is_a_method_keeps_its_place_across_many_stops():
+    result = run_script("""
+        class Counter:
+            count = 0
+
+            def fetch(self, worker_id, batch_size):
+                self.count += 1
+                return np.array([self.count])
+
+        loader = dw.Loader(dw.Fetcher(Counter().fetch), 1, workers=1, backend="fork")
+        for step in range(5):
+            with loader:
+                assert [loader.get().item() for _ in range(20)][0] == 20 * step + 1
+    """)
+    assert result.returncode == 0, result.stderr

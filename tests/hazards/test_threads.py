@@ -205,9 +205,13 @@ def test_draws_are_warned_of_though_all_fall_just_after_a_look(look, gate, caplo
     assert caplog.text.count("random's global generator") == 1
 
 
-def test_draws_are_warned_of_though_all_fall_before_the_first_read(caplog):
+def test_draws_are_warned_of_though_all_fall_before_the_first_read(caplog, monkeypatch):
+    def begin_late(watch):
+        wait_until_idle(loader)
+        begin_read(watch)
+
+    begin_read = ThreadWatch.begin_read
+    monkeypatch.setattr(ThreadWatch, "begin_read", begin_late)
     loader = dw.Loader(Items(4, lambda _: random.random()), 2, workers=2)
-    loop = iter(loader)
-    wait_until_idle(loader)
-    assert len(list(loop)) == 2
+    assert len(list(loader)) == 2
     assert caplog.text.count("random's global generator") == 1
