@@ -26,7 +26,7 @@ class EpochLoop:
     def __next__(self) -> Any:
         run = self._run
         if run is None:
-            run = self._run = self._consumer.controller.begin_loop(self)
+            run = self._begin()
         elif run.ended:
             raise StopIteration
         try:
@@ -38,6 +38,17 @@ class EpochLoop:
         if batch is None:
             raise StopIteration
         return batch.value if self._describe is None else (batch.value, self._describe(batch))
+
+    def _begin(self) -> EpochRun:
+        controller = self._consumer.controller
+        try:
+            self._run = controller.begin_loop(self)
+        except KeyboardInterrupt:
+            run = controller.epochs.current
+            if run.loop is not None and run.loop() is self:
+                run.claimed = False
+            raise
+        return self._run
 
 
 class StepLoop:

@@ -29,6 +29,7 @@ from dataworkers.work.user_code import UserCode
 
 T = TypeVar("T")
 
+_CANCEL_SECONDS = 1.0
 _thread = threading.local()
 
 
@@ -76,6 +77,8 @@ class LoopAwaiter(Awaiter):
             tasks.append(self._pool.start_task(self._answer(awaitable, scope, reply)))
 
         def cancel() -> None:
+            if not tasks:
+                reply.set(None)
             for task in tasks:
                 loop.call_soon(task.cancel)  # after its first step, or it would run no clean-up
 
@@ -87,6 +90,7 @@ class LoopAwaiter(Awaiter):
                     raise Abandoned
         except BaseException:
             loop.call_soon_threadsafe(cancel)
+            reply.wait(_CANCEL_SECONDS)  # until it ends, it may draw from the next call's generator
             raise
         return reply.result()  # type: ignore[no-any-return]
 

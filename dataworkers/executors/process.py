@@ -74,6 +74,7 @@ class ProcessLink:
         self._store = store
         self.overdue = overdue
         self._started = False
+        self._stack_is_read_until = 0.0
         self._arena: Borrower | None = None
         with contextlib.ExitStack() as passed, contextlib.ExitStack() as kept:
             try:
@@ -114,6 +115,8 @@ class ProcessLink:
     def _check(self) -> None:
         if self.overdue():
             self.kill()
+        if 0 < self._stack_is_read_until < time.monotonic():
+            self._discard_stack()
         if self._process.poll() is not None:  # a fork of it may be holding the socket open
             raise ConnectionResetError
 
@@ -205,7 +208,8 @@ class ProcessLink:
             return "  (its process is still starting)"
         if os.name != "posix":
             return "  (this system cannot show the stack of another process)"
-        text = b""
+        text, self._stack_is_read_until = b"", time.monotonic() + 1
+        self._discard_stack()
         with contextlib.suppress(OSError):
             self._process.send_signal(signal.SIGUSR1)
             self._stacks.settimeout(0.25)
@@ -214,6 +218,13 @@ class ProcessLink:
                 if text.endswith(b"in <module>\n"):
                     self._stacks.settimeout(0.01)
         return text.decode(errors="replace").rstrip()
+
+    def _discard_stack(self) -> None:
+        """One that came too late, or after Ctrl-C, can fill the socket and so block the worker."""
+        with contextlib.suppress(OSError):
+            self._stacks.settimeout(0.01)
+            while self._stacks.recv(2**16):
+                pass
 
     def kill(self) -> None:
         """With the programs that it started. Once it is reaped, its id may be another's."""

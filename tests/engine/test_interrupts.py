@@ -1,10 +1,12 @@
 """Ctrl-C at each call that the library makes, as a loop begins, runs and ends."""
 
+import asyncio
 import gc
 import itertools
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from support import PATIENCE, counting_fetcher, in_thread, rows, run_script, wai
 
 import dataworkers as dw
 from dataworkers.engine import lifetime
+from dataworkers.executors import related
 
 # Python prints and drops what is raised in a generator that it is freeing.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -167,3 +170,56 @@ def test_a_fork_that_is_being_replaced_leaves_nothing_behind():
         assert any(interrupted(lambda: rows(loader), call, "ProcessLink.close") for _ in range(9))
     assert loader.stop(PATIENCE)
     assert all(now <= then for now, then in zip(held(), before, strict=True))
+
+
+def test_a_loop_that_was_beginning_keeps_its_epoch():
+    def check(call):
+        loader = dw.Loader(range(4), 2, workers=0)
+        loop = iter(loader)
+        struck = interrupted(lambda: next(loop), call, "Controller.begin_loop", "c_return")
+        assert not struck or (loader.epoch, rows(loader), loader.epoch) == (0, [0, 1, 2, 3], 1)
+        return struck
+
+    each_call(check)
+
+
+def test_with_no_workers_an_interrupted_async_call_ends_before_the_next_begins(monkeypatch):
+    monkeypatch.setattr("dataworkers.executors.awaiting._CANCEL_SECONDS", PATIENCE)
+    began, events = threading.Event(), []
+
+    async def first_is_interrupted(number):
+        events.append("began")
+        if not began.is_set():
+            began.set()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            try:
+                await asyncio.Event().wait()
+            finally:
+                await asyncio.to_thread(dw.rng().random)
+                events.append("ended")
+        return dw.rng().random()
+
+    loader = dw.Loader(range(1), map=first_is_interrupted, workers=0)
+    with pytest.raises(KeyboardInterrupt):
+        loader.get()
+    assert loader.get() == dw.Loader(range(1), map=lambda _: dw.rng().random()).get()
+    assert events == ["began", "ended", "began"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_stack_that_nobody_reads_does_not_block_its_worker(monkeypatch):
+    def started_deep(levels):
+        return started_deep(levels - 1) if levels else loader.get()
+
+    def interrupt(process, number):
+        send_signal(process, number)
+        raise KeyboardInterrupt
+
+    loader = dw.Loader(range(99), 1, workers=1, backend="fork", buffer_batches=1)
+    started_deep(80)  # the fork's stack then has more lines than its socket holds
+    wait_until_idle(loader)
+    send_signal = related._AsPopen.send_signal
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(related._AsPopen, "send_signal", interrupt)
+        loader._controller.pool._workers[0].executor.scope.link.stack()
+    assert [loader.get(PATIENCE).item() for _ in range(3)] == [1, 2, 3]
