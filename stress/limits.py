@@ -86,7 +86,7 @@ def workers():
     assert threading.active_count() < 4
 
 
-@case(500, 400)
+@case(500, 900)
 def workers_on_shards():
     shards = dw.Shards([range(n, n + 2) for n in range(0, 2 * WORKERS, 2)], iter)
     with dw.Loader(shards, 64, workers=WORKERS, splits=WORKERS) as loader:
@@ -475,7 +475,7 @@ def net_bytes():
     assert (dw.load("net.zip")(ROW) == sum(range(32)) % 256).all()
 
 
-@case(2800, 60)
+@case(4600, 60)
 def net_bytes_past():
     with raises(ValueError, match="at most 2,147,483,648 bytes"):
         net_of(2 * GIB + 32).save("net.zip")

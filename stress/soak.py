@@ -26,6 +26,8 @@ from pathlib import Path
 
 from lifecycles.troubles import Troubles, children
 
+import dataworkers as dw
+
 _READINGS, _MOST_FAILURES = 5, 10
 _HUNG_SECONDS = 120
 _MOST_GROWTH_IN_MIB = 30
@@ -60,6 +62,7 @@ def start_ray() -> None:
         sys.exit("Ray probes the network: run this through scripts/loopback-only")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     importlib.import_module("ray").init(include_dashboard=False, log_to_driver=False)
+    list(dw.Loader([0], backend="ray", workers=1))  # its first actor imports 40 MiB, for good
 
 
 def passes(kind: str, number: int, seed: int, troubles: Troubles) -> bool:
