@@ -19,6 +19,7 @@ from dataworkers.core.results import Abandoned, Failure, Outcome
 from dataworkers.core.retries import LOOK_INTERVAL
 from dataworkers.core.scope import Awaiter, ForwardingScope, Scope, Stage, awaited_scope
 from dataworkers.environment.interrupts import ctrl_c_deferred
+from dataworkers.environment.machine import HAS_GIL
 from dataworkers.environment.settings import Settings, set_variables
 from dataworkers.errors import WorkerError
 from dataworkers.executors.call_group import CallGroup, is_pending, reportable, settled
@@ -115,6 +116,15 @@ async def _copied(pending: Any) -> Any:
     return snapshot(await settled(pending))
 
 
+def _stack_of(task: asyncio.Task[Any]) -> str:
+    frames = []
+    inner: Any = task.get_coro()
+    while (frame := getattr(inner, "cr_frame", None)) is not None:
+        frames.append((frame, frame.f_lineno))
+        inner = inner.cr_await
+    return "".join(traceback.StackSummary.extract(iter(frames)).format()).rstrip()
+
+
 class AwaitingExecutor(LocalExecutor):
     scope: AwaitingScope
 
@@ -185,12 +195,12 @@ class AwaitingExecutor(LocalExecutor):
         oldest = None if (group := self.scope.group) is None else group.oldest()
         if oldest is None:
             return super().stack(thread_id)
-        frames = []
-        inner: Any = oldest[1].get_coro()
-        while (frame := getattr(inner, "cr_frame", None)) is not None:
-            frames.append((frame, frame.f_lineno))
-            inner = inner.cr_await
-        return "".join(traceback.StackSummary.extract(iter(frames)).format()).rstrip()
+        if HAS_GIL:
+            return _stack_of(oldest[1])
+        # Without the GIL, looking into a coroutine while it runs may never return.
+        reply = LoopReply()
+        self._pool.loop.call_soon_threadsafe(lambda: reply.set(_stack_of(oldest[1])))
+        return reply.result() if reply.wait(0.25) else "  (a call is blocking the event loop)"
 
     def remote_cpu_seconds(self) -> float:
         return 0.0 if self.scope.worker_id else self._pool.cpu_seconds

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -123,7 +124,8 @@ def test_idle_workers_are_woken_for_a_new_epoch():
     each_call(check)
 
 
-def test_workers_that_were_held_for_a_fork_are_let_go():
+def test_workers_that_were_held_for_a_fork_are_let_go(monkeypatch):
+    monkeypatch.setattr(lifetime, "_tracked", weakref.WeakKeyDictionary())  # without other tests'
     loader = dw.Loader(range(2), 2, workers=1, timeout=5)
 
     def hold():
