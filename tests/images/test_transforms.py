@@ -98,7 +98,7 @@ def test_normalize_reuses_only_memory_that_nothing_refers_to():
         (lambda: RandomCrop(8, flip=0.5), "flip must be True or False"),
         (lambda: CenterCrop(8, resize=(9, 9)), "resize must be a whole number"),
         (lambda: Decode(b"image"), "max_side must be a whole number"),
-        (lambda: Decode()({"jpg": b""}), "not dict. Pick out the image"),
+        (lambda: Decode()({"jpg": b""}), "not dict. Give this as map.* pick out the image"),
         (lambda: Decode()(noise(3, 8, 8)), r"not uint8 \[3, 8, 8\]"),
         (lambda: Decode()(np.zeros((8, 8, 3))), "not float64"),
         (lambda: Decode()(noise(0, 8, 3)), r"not uint8 \[0, 8, 3\]"),
