@@ -15,7 +15,7 @@ from dataworkers.coordination.data_input import InitFun, WorkerIds, checked_thre
 from dataworkers.coordination.reporter import Reporter, Totals, checked_loggers
 from dataworkers.core.checks import check_callable
 from dataworkers.core.results import Abandoned
-from dataworkers.environment.threads import join_by, run_as_worker
+from dataworkers.environment.threads import join_by, worker_thread
 
 __all__ = ["global_coordinator", "init_workers"]
 
@@ -50,8 +50,7 @@ class _Group:
     def start(self) -> None:
         for worker_id in self.ids[len(self.threads) :]:
             name = f"dataworkers-{self.name}-{worker_id}"
-            run = functools.partial(self._run, worker_id)
-            self.threads.append(threading.Thread(None, run_as_worker, name, (run,), daemon=True))
+            self.threads.append(worker_thread(name, functools.partial(self._run, worker_id)))
             self.threads[-1].start()
 
     def _run(self, worker_id: int) -> None:

@@ -12,7 +12,7 @@ from dataworkers.core.results import Abandoned, Outcome
 from dataworkers.core.scope import current
 from dataworkers.engine.scheduler import Scheduler
 from dataworkers.engine.workers import BackgroundWorker
-from dataworkers.environment.threads import join_by, run_as_worker
+from dataworkers.environment.threads import join_by, worker_thread
 from dataworkers.work.tasks import drain
 from dataworkers.work.user_code import UserCode
 
@@ -24,9 +24,7 @@ class SharedThreads:
         self.workers: list[AsyncWorker] = []  # all are added before the threads start
         self.woken: SimpleQueue[int] = SimpleQueue()
         self.threads = [
-            threading.Thread(
-                target=run_as_worker, args=(self._run,), name=f"{name}-{number}", daemon=True
-            )
+            worker_thread(f"{name}-{number}", self._run)
             for number in range(min(threads, workers))
         ]
         # So many workers end before the first thread does. Then each takes a thread with it.

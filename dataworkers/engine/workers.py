@@ -14,7 +14,7 @@ from dataworkers.core.results import Abandoned, Failure
 from dataworkers.core.scope import current
 from dataworkers.engine.records import WorkerState
 from dataworkers.engine.scheduler import Scheduler
-from dataworkers.environment.threads import join_by, run_as_worker
+from dataworkers.environment.threads import join_by, worker_thread
 from dataworkers.environment.wakeup import Wakeup
 from dataworkers.work.tasks import drain
 from dataworkers.work.user_code import UserCode
@@ -106,10 +106,7 @@ class ThreadWorker(BackgroundWorker):
         super().__init__(name, role, executor, scheduler, code)
         self.state.wakeup = self._wakeup = Wakeup()
         self.to_wake: deque[WorkerState] = deque()  # those dismissed with it that still sleep
-        # A daemon, so that a worker that is stuck in user code cannot hold up the exit.
-        self.thread = threading.Thread(
-            target=run_as_worker, args=(self._run,), name=name, daemon=True
-        )
+        self.thread = worker_thread(name, self._run)
 
     def _run(self) -> None:
         current.scope, self._thread_id = self.state.scope, threading.get_ident()

@@ -30,8 +30,15 @@ def join_by(thread: threading.Thread, deadline: float) -> bool:
     return not thread.is_alive()
 
 
-def run_as_worker(function: Callable[[], None]) -> None:
-    """The target of every thread that runs user code, so that the exit can end it."""
+def worker_thread(name: str, function: Callable[[], None]) -> threading.Thread:
+    """An unstarted thread for user code, which the interpreter's exit can end.
+
+    It is a daemon, so that user code that is stuck cannot hold up the exit.
+    """
+    return threading.Thread(target=_run_registered, args=(function,), name=name, daemon=True)
+
+
+def _run_registered(function: Callable[[], None]) -> None:
     _live_threads.add(thread := threading.current_thread())
     try:
         function()

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from dataworkers.environment.threads import run_as_worker
+from dataworkers.environment.threads import worker_thread
 from dataworkers.environment.wakeup import Wakeup
 
 T = TypeVar("T")
@@ -68,8 +68,7 @@ class _ThreadPerCall(ThreadPoolExecutor):
                 except BaseException as error:
                     future.set_exception(error)
 
-        name = "dataworkers-to-thread"
-        threading.Thread(target=run_as_worker, args=(run,), name=name, daemon=True).start()
+        worker_thread("dataworkers-to-thread", run).start()
         return future
 
 
@@ -92,8 +91,7 @@ class SharedLoop:
                 loop = self._loop = asyncio.new_event_loop()
                 loop.set_default_executor(_ThreadPerCall())
             if self._thread is None:
-                name, run = "dataworkers-event-loop", functools.partial(self._run, loop)
-                thread = threading.Thread(target=run_as_worker, args=(run,), name=name, daemon=True)
+                thread = worker_thread("dataworkers-event-loop", functools.partial(self._run, loop))
                 thread.start()
                 self._thread = thread
             self._users += 1
