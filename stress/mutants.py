@@ -328,14 +328,14 @@ MUTANTS = [
     ),
     Mutant(
         "accelerate-refetches-with-later-draws",
-        "torch/data/huggingface.py",
+        "torch/data/huggingface/wrappers.py",
         "            generators.write(generators.GLOBALS, self.loaded.standing.draws)\n",
         "",
         f"{HUGGING_FACE}[accelerate-1]",
     ),
     Mutant(
         "trainer-saves-past-unused-batches",
-        "torch/data/huggingface.py",
+        "torch/data/huggingface/trainer.py",
         "earlier[1] if earlier and earlier[0] == trainer.state.global_step else loader.place()",
         "loader.place()",
         f"{HUGGING_FACE}[trainer-1]",

@@ -24,8 +24,7 @@ class SharedThreads:
         self.workers: list[AsyncWorker] = []  # all are added before the threads start
         self.woken: SimpleQueue[int] = SimpleQueue()
         self.threads = [
-            worker_thread(f"{name}-{number}", self._run)
-            for number in range(min(threads, workers))
+            worker_thread(f"{name}-{number}", self._run) for number in range(min(threads, workers))
         ]
         # So many workers end before the first thread does. Then each takes a thread with it.
         self._surplus = deque(range(workers - len(self.threads)))

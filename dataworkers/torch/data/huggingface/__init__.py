@@ -1,0 +1,30 @@
+"""Has Accelerate, and the Trainer that is built on it, run and checkpoint our DataLoader.
+
+tests/torch_layer/test_huggingface.py checks the names that this relies on.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dataworkers.torch.data.huggingface.accelerator import integrate_accelerator
+from dataworkers.torch.data.huggingface.methods import require_methods
+from dataworkers.torch.data.huggingface.trainer import TrainerCheckpoints
+
+
+def integrate(owner: Any) -> None:
+    """Have an `Accelerator` or a `Trainer` run its loaders on dataworkers, and save their places.
+
+    Call it before `prepare` or `train`. `save_state` and the Trainer's checkpoints then hold a file
+    for each process, from which a run resumes at the exact batch.
+    """
+    accelerator = getattr(owner, "accelerator", owner)
+    if not hasattr(accelerator, "prepare_data_loader"):
+        raise TypeError(f"integrate takes an Accelerator or a Trainer, not {type(owner).__name__}")
+    if owner is not accelerator:
+        require_methods(
+            owner, TrainerCheckpoints.wrapped, "the Trainer of transformers 4.46 or later"
+        )
+    integrate_accelerator(accelerator)
+    if owner is not accelerator and "_save_rng_state" not in vars(owner):
+        TrainerCheckpoints(owner)

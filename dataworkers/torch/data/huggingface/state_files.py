@@ -1,0 +1,34 @@
+"""The files in a checkpoint that hold the loaders' states, one for each loader and process."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dataworkers.torch.data.huggingface.wrappers import Sharded
+
+
+def state_file(folder: str, number: int, rank: int) -> Path:
+    return Path(folder, f"dataworkers_{number}_rank_{rank}.bin")
+
+
+def read_state(folder: str, number: int, rank: int) -> Any:
+    """Some scripts save on the first process alone, whose file then serves for all."""
+    for file in (state_file(folder, number, rank), state_file(folder, number, 0)):
+        if file.exists():
+            return torch.load(file, weights_only=True)
+    return None
+
+
+def load_state(loader: Any, folder: str, number: int, rank: int) -> bool:
+    if not isinstance(loader, Sharded) or (state := read_state(folder, number, rank)) is None:
+        warnings.warn(
+            f"{folder} holds no state of loader {number}, so only skip_first_batches can resume it",
+            stacklevel=2,
+        )
+        return False
+    loader.load_state_dict(state)
+    return True
