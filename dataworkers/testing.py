@@ -21,6 +21,7 @@ from dataworkers.loader import Info, Loader, controller_of, loader_of
 
 __all__ = ["check_loader"]
 
+_RACING_BATCHES, _MOST_RUNS = 32, 4
 _ADVICE = (
     "User code must depend only on its input, the epoch and dw.rng(): look for np.random, random, "
     "torch.rand, the clock, a value that one call leaves for the next, or a file, tokenizer or "
@@ -80,10 +81,12 @@ def _check_one_rank(
         raise AssertionError("the loader gave no batches, so there is nothing to compare")
 
     for count in workers:
-        loader = make_loader(count)
-        switching = nullcontext() if count == 1 else switching_threads()  # one races with nobody
-        with switching, closing(_run(loader, end, max_steps)) as steps:
-            _compare(expected, steps, f"a run with workers={count}")
+        # A race shows only by chance, so a short run on several workers is repeated.
+        runs = 1 if count in (0, 1) else min(-(-_RACING_BATCHES // len(expected)), _MOST_RUNS)
+        with nullcontext() if count == 1 else switching_threads():  # one races with nobody
+            for _ in range(runs):
+                with closing(_run(make_loader(count), end, max_steps)) as steps:
+                    _compare(expected, steps, f"a run with workers={count}")
     for done, (state, count) in enumerate(zip(states, itertools.cycle(workers))):
         loader = make_loader(count)
         loader.load_state_dict(json.loads(json.dumps(state)))
