@@ -322,8 +322,8 @@ MUTANTS = [
     Mutant(
         "drop-in-marks-no-draws",
         "torch/data/worker.py",
-        "if snapshot.draws or snapshotter.stateful else None",
-        "if snapshotter.stateful else None",
+        "if snapshot.draws or self._snapshotter.stateful else None",
+        "if self._snapshotter.stateful else None",
         "torch_layer/test_resume.py",
     ),
     Mutant(

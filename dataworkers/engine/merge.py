@@ -26,13 +26,15 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     checked = list(map(check_intact, states))
     if not checked:
         raise StateError("there are no states to merge; pass the state_dict() of each rank")
+    if any("owner" not in state for state in checked):
+        raise StateError("a DataLoader's states cannot be merged; give each rank its own")
     with refusing_damage():
         latest = max(checked, key=lambda state: (state.get("total_step", 0), state["checksum"]))
         _check_same(checked, latest.keys() - _POSITION - _OF_ONE_RANK, "are of different runs")
         begun = min(len(state.get("weights", ())) for state in checked)
         stages = [{"weights": state.get("weights", [])[:begun]} for state in checked]
         _check_same(stages, ["weights"], "are of different runs")
-        if latest["source"] == "splits":
+        if isinstance(latest.get("progress"), Mapping):  # that of each split
             merged = {**latest, "progress": progress.merged([s["progress"] for s in checked])}
         elif any(state["owner"] for state in checked):
             raise StateError(

@@ -186,22 +186,40 @@ def test_ctrl_c_with_no_workers_undoes_the_draws_of_its_batch(at):
         assert torch.cat([*found, *resumed]).tolist() == expected
 
 
-def test_ctrl_c_in_the_first_batch_keeps_the_order_of_the_loaders_own_generator():
-    def collate(samples):
-        if interruptions:
-            raise interruptions.pop()
-        return samples
+class Noisy(data.Dataset):
+    def __init__(self, shared):
+        self.shared, self.rng = shared, None
+        self.stateless = type("Secure", (random.SystemRandom,), {})()
 
-    def make():
-        generator = torch.Generator().manual_seed(3)
-        return DataLoader(range(8), 2, shuffle=True, generator=generator, collate_fn=collate)
+    def __len__(self):
+        return 8
 
-    interruptions, undisturbed, loader = [], make(), make()
-    expected = [list(undisturbed), list(undisturbed)]
-    interruptions.append(KeyboardInterrupt)
-    with pytest.raises(KeyboardInterrupt):
-        next(batches := iter(loader))
-    assert [list(batches), list(loader)] == expected
+    def __getitem__(self, index):
+        return index, self.rng.random()
+
+
+@pytest.mark.parametrize("shares_generator", [False, True])
+@pytest.mark.parametrize("interrupted_epoch", [0, 1])
+def test_ctrl_c_in_an_epochs_first_batch_changes_no_draw(interrupted_epoch, shares_generator):
+    def run(interrupted_epoch):
+        def collate(samples):
+            if interruptions:
+                raise interruptions.pop()
+            return samples
+
+        interruptions, generator = [], torch.Generator().manual_seed(3)
+        dataset = Noisy(generator if shares_generator else None)
+        loader = DataLoader(dataset, 2, shuffle=True, generator=generator, collate_fn=collate)
+        for epoch in range(3):
+            dataset.rng = np.random.default_rng(epoch)
+            batches = iter(loader)
+            if epoch == interrupted_epoch:
+                interruptions.append(KeyboardInterrupt)
+                with pytest.raises(KeyboardInterrupt):
+                    next(batches)
+            yield list(batches)
+
+    assert list(run(interrupted_epoch)) == list(run(None))
 
 
 def test_a_replay_that_fails_names_the_error(tmp_path):
@@ -216,3 +234,8 @@ def test_a_replay_that_fails_names_the_error(tmp_path):
     (tmp_path / "lines").unlink()
     with pytest.raises(dw.StateError, match="FileNotFoundError"):
         list(second)
+
+
+def test_its_states_are_not_called_damaged_by_merge_states():
+    with pytest.raises(dw.StateError, match="give each rank its own"):
+        dw.merge_states([DataLoader(range(8), 2).state_dict()])

@@ -156,10 +156,11 @@ class Pass:
     def open_dataset(self) -> None:
         """With no workers, torch calls an iterable dataset's `__iter__` within its own.
 
-        A map-style one is put back here, as a resumed pass may have nothing left to fetch.
+        A map-style one is put back here, as a resumed pass may have nothing left to fetch. It is
+        also marked, or Ctrl-C in the first batch would take it back to the previous epoch.
         """
         is_iterable = self._sampling is None
-        if not self._count and is_iterable != self._is_resumed:
+        if not self._count and not (is_iterable and self._is_resumed):
             self.team.send(Request(self.standing.epoch, 0, None, begins=is_iterable, fetches=False))
             self._note_mark(0, self.team.receive())
 

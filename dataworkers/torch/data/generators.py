@@ -33,7 +33,8 @@ def held_by(roots: dict[str, Any]) -> Generators:
     for part in (roots, *({path: own} for path, own in _wrapped_datasets(roots))):
         kinds, count = set(map(type, part.values())), len(found)
         for path, value in () if kinds <= without else within_reach(part, _LONGEST_PIPELINE):
-            is_kind = issubclass(type(value), _KINDS) and type(value) is not random.SystemRandom
+            kind = type(value)
+            is_kind = issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom)
             if is_kind and id(value) not in known:
                 known.add(id(value))
                 found[path] = value

@@ -306,6 +306,7 @@ class BatchIterator:
             )
         if current.is_broken or current.team.is_inherited:
             current = self._pass = self._loader._pass_from(current.standing, None)
+            current.open_dataset()
             current.prefetch()
         log, before = self._log, current.before_step()
         try:

@@ -111,7 +111,8 @@ class _MapWorker:
         if task.handover is not None and task.handover.restores:
             snapshotter.restore(task.handover.mark.snapshot)
         if not task.fetches:
-            return Reply(task.number, None), 0
+            snapshotter.look_for_generators()
+            return Reply(task.number, self._mark()), 0
         keys = task.content if maker.batched else (task.content,)
         maker.begin(scope, task, len(keys))
         batch = failure = None
@@ -123,9 +124,11 @@ class _MapWorker:
         if not self._has_looked:  # only now, as some are made on first use
             self._has_looked = True
             snapshotter.look_for_generators()
-        snapshot = snapshotter.take()
-        mark = Mark(snapshot) if snapshot.draws or snapshotter.stateful else None
-        return Reply(task.number, mark, batch, failure), 0 if failure else len(keys)
+        return Reply(task.number, self._mark(), batch, failure), 0 if failure else len(keys)
+
+    def _mark(self) -> Mark | None:
+        snapshot = self._snapshotter.take()
+        return Mark(snapshot) if snapshot.draws or self._snapshotter.stateful else None
 
 
 class _IterableWorker(Passes):
