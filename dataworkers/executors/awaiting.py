@@ -64,7 +64,7 @@ class LoopAwaiter(Awaiter):
         made = answers.pop(scope.row, None)  # once, so that a retry or a filler makes a new call
         if made is None:
             given = function(*arguments)
-            return self.wait_for(_copied(given), scope) if is_pending(given) else given
+            return self.wait_for(_copied(given, scope), scope) if is_pending(given) else given
         scope.source, scope.first_index = made.scope.source, made.scope.first_index
         if made.error is not None and (is_map or made.scope.stage is scope.stage):
             raise made.error
@@ -91,7 +91,7 @@ class LoopAwaiter(Awaiter):
                     raise Abandoned
         except BaseException:
             loop.call_soon_threadsafe(cancel)
-            reply.wait(_CANCEL_SECONDS)  # until it ends, it may draw from the next call's generator
+            reply.wait(_CANCEL_SECONDS)  # so that its clean-up comes before the next call
             raise
         return reply.result()  # type: ignore[no-any-return]
 
@@ -112,8 +112,16 @@ class LoopAwaiter(Awaiter):
             self.wait_for(awaitable, None)
 
 
-async def _copied(pending: Any) -> Any:
-    return snapshot(await settled(pending))
+def _copied(pending: Any, scope: Scope) -> Awaitable[Any]:
+    """The call has a scope of its own, as a thread that it started can outlive a Ctrl-C."""
+    own = scope.for_row(scope.row)
+    own.first_index = scope.first_index
+
+    async def copy() -> Any:
+        awaited_scope.set(own)
+        return snapshot(await settled(pending))
+
+    return copy()
 
 
 def _stack_of(task: asyncio.Task[Any]) -> str:
@@ -198,9 +206,9 @@ class AwaitingExecutor(LocalExecutor):
         if HAS_GIL:
             return _stack_of(oldest[1])
         # Without the GIL, looking into a coroutine while it runs may never return.
-        reply = LoopReply()
-        self._pool.loop.call_soon_threadsafe(lambda: reply.set(_stack_of(oldest[1])))
-        return reply.result() if reply.wait(0.25) else "  (a call is blocking the event loop)"
+        return (
+            shared_loop.ask(lambda: _stack_of(oldest[1])) or "  (a call is blocking the event loop)"
+        )
 
     def remote_cpu_seconds(self) -> float:
         return 0.0 if self.scope.worker_id else self._pool.cpu_seconds

@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 log = logging.getLogger("dataworkers")
 
+_ANSWER_SECONDS = 0.25
+
 
 class LoopReply:
     """A result from the loop. Ctrl-C in a wait for a `Future` can leave its lock held for good."""
@@ -78,6 +80,7 @@ class SharedLoop:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._users = 0
+        self._unanswered: LoopReply | None = None
 
     @property
     def is_current(self) -> bool:
@@ -102,6 +105,17 @@ class SharedLoop:
             self._users -= 1
             if not self._users and self._loop is not None:
                 self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def ask(self, question: Callable[[], T]) -> T | None:
+        """Its answer on the loop's thread, or None if that is blocked, which is waited for once."""
+        if self._loop is None or (self._unanswered and not self._unanswered.is_set):
+            return None
+        reply = LoopReply()
+        self._loop.call_soon_threadsafe(lambda: reply.set(question()))
+        if reply.wait(_ANSWER_SECONDS):
+            return reply.result()  # type: ignore[no-any-return]
+        self._unanswered = reply
+        return None
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         while True:

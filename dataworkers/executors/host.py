@@ -45,7 +45,7 @@ class Host:
         self._adopter = Adopter()
         self._seeder: WorkerSeeder | None = None
         self._pickler = wire.Pickler if code is None else wire.RelatedPickler
-        self._code_pickler = wire.CodePickler if code is None else wire.RelatedCodePickler
+        self._code_pickler = wire.CodePickler if code is None else wire.RelatedPickler
         if code is not None:
             self._take_on(code)
 

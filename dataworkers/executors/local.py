@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import gc
+import inspect
 import sys
 import traceback
 from contextlib import ExitStack
@@ -15,6 +16,14 @@ from dataworkers.environment import settings
 from dataworkers.environment.global_generators import CallerSeeder
 from dataworkers.work.tasks import attempt
 from dataworkers.work.user_code import FinishBatch, UserCode
+
+
+def _how_to_wrap(given: object) -> str:
+    if inspect.isgenerator(given):
+        return "decorate it with contextlib.contextmanager"
+    if hasattr(given, "__aenter__") or inspect.isasyncgen(given) or inspect.iscoroutine(given):
+        return "an async one needs a source or map that is written with `async def`"
+    return "wrap what needs no closing in contextlib.nullcontext"
 
 
 class LocalExecutor:
@@ -48,7 +57,7 @@ class LocalExecutor:
             if not hasattr(manager, "__enter__"):
                 raise TypeError(
                     f"worker_context must give a context manager, not a {type(manager).__name__}; "
-                    "wrap what needs no closing in contextlib.nullcontext"
+                    + _how_to_wrap(manager)
                 )
             self.scope.resource = self._resources.enter_context(manager)
 
@@ -88,7 +97,8 @@ class LocalExecutor:
         return None if known is None else known()
 
     def dismiss(self) -> None:
-        self._left_open = self._open_shards()  # or the thread that drops the loader closes them
+        # They are kept alive until `close`, or the thread that drops the loader would close them.
+        self._left_open = self._open_shards()
 
     def close(self) -> None:
         if (shards := self._open_shards()) is not None:

@@ -88,18 +88,12 @@ class RelatedPickler(Pickler):
             return NotImplemented
         if isinstance(value, type) and value.__module__ != "builtins":
             return _inherited_class, (id(value), value.__qualname__, _by_value(value))
-        return super()._reduce_code(value)
+        return cloudpickle.Pickler.reducer_override(self, value)  # no class was sent by number
 
     def _reduce_array(self, array: Any) -> Any:
         if type(array) is np.ndarray and not array.flags.writeable and array.dtype.isnative:
             return array.copy("K").__reduce_ex__(5)  # it arrives writable, as from torch's workers
         return super()._reduce_array(array)
-
-
-class RelatedCodePickler(RelatedPickler):
-    """For the user's objects, from a related worker to its successor."""
-
-    for_workers = True
 
 
 @functools.cache

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import dataclasses
 import itertools
@@ -176,9 +177,17 @@ def test_a_long_wait_is_logged(monkeypatch, caplog):
     assert "returned None" in caplog.text
 
 
-def test_a_worker_context_that_gives_a_bare_resource_is_told_how_to_wrap_it():
-    with pytest.raises(TypeError, match=r"not a dict; wrap .* contextlib\.nullcontext"):
-        dw.Loader(range(4), worker_context=lambda _: {}).get()
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda _: {}, r"not a dict; wrap .* contextlib\.nullcontext"),
+        (lambda _: (yield), r"decorate it with contextlib\.contextmanager"),
+        (lambda _: asyncio.Lock(), "an async one needs"),
+    ],
+)
+def test_a_worker_context_that_gives_no_context_manager_is_told_the_fix(make, advice):
+    with pytest.raises(TypeError, match=advice):
+        dw.Loader(range(4), worker_context=make).get()
 
 
 def test_failing_to_leave_a_worker_context_is_logged(caplog):

@@ -208,6 +208,30 @@ def test_with_no_workers_an_interrupted_async_call_ends_before_the_next_begins(m
     assert events == ["began", "ended", "began"]
 
 
+def test_with_no_workers_the_thread_of_an_interrupted_call_takes_no_draw_from_the_next():
+    began, retried, has_drawn = (threading.Event() for _ in range(3))
+
+    def draw():
+        if began.is_set():
+            retried.set()
+            assert has_drawn.wait(PATIENCE)
+            return dw.rng().random()
+        began.set()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert retried.wait(PATIENCE)
+        drawn = dw.rng().random()
+        has_drawn.set()
+        return drawn
+
+    async def on_a_thread(number):
+        return await asyncio.to_thread(draw)
+
+    loader = dw.Loader(range(1), map=on_a_thread, workers=0)
+    with pytest.raises(KeyboardInterrupt):
+        loader.get()
+    assert loader.get() == dw.Loader(range(1), map=lambda _: dw.rng().random()).get()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_a_stack_that_nobody_reads_does_not_block_its_worker(monkeypatch):
     def started_deep(levels):

@@ -667,3 +667,18 @@ def test_a_loader_with_no_workers_that_is_collected_in_a_cycle_leaves_its_contex
         gc.collect()
     """)
     assert (result.returncode, result.stdout, result.stderr) == (0, "left\n", "")
+
+
+def test_a_blocked_loop_is_waited_for_once_however_many_stacks_are_asked_for():
+    from dataworkers.executors.event_loop import SharedLoop
+
+    shared, unblocked, asked = SharedLoop(), threading.Event(), []
+    shared.acquire().call_soon_threadsafe(unblocked.wait, PATIENCE)
+    thread = shared._thread
+    assert [shared.ask(lambda: asked.append(1)) for _ in range(3)] == [None] * 3
+    unblocked.set()
+    until(lambda: shared.ask(lambda: "answered"))
+    shared.release()
+    thread.join(PATIENCE)
+    shared.close_if_idle()
+    assert asked == [1]

@@ -188,11 +188,11 @@ def test_a_fetcher_that_is_a_method_keeps_its_place_across_many_stops():
 
             def fetch(self, worker_id, batch_size):
                 self.count += 1
-                return np.array([self.count])
+                return np.array([self.count]), np.array([Counter().fetch])
 
         loader = dw.Loader(dw.Fetcher(Counter().fetch), 1, workers=1, backend="fork")
         for step in range(5):
             with loader:
-                assert [loader.get().item() for _ in range(20)][0] == 20 * step + 1
+                assert [loader.get()[0].item() for _ in range(20)][0] == 20 * step + 1
     """)
     assert result.returncode == 0, result.stderr
