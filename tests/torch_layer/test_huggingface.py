@@ -43,7 +43,7 @@ def test_prepare_says_so_if_it_replaces_a_loader():
     installed("accelerate")
     done = run_script(
         """
-        import pytest
+        import pytest, shutil, tempfile
         from accelerate import Accelerator
         import dataworkers.torch, dataworkers.torch.data as ours
         accelerator = Accelerator(cpu=True)
@@ -62,6 +62,18 @@ def test_prepare_says_so_if_it_replaces_a_loader():
         assert [b.tolist() for b in accelerator.skip_first_batches(loader, 2)] == [[4, 5]]
         assert loader.stats().fetched_rows == 2
         assert len(list(loader)) == 3
+        with pytest.warns(UserWarning, match="save_state will not save its place"):
+            accelerator.prepare(dataworkers.Loader(range(4)))
+
+        for order in (1, -1):  # in which the training and validation loaders are prepared
+            ours.integrate(accelerator := Accelerator(cpu=True))
+            train, validation = accelerator.prepare(*map(ours.DataLoader, [range(9)] * 2))[::order]
+            next(running := iter(train)), next(iter(validation))
+            accelerator.save_state(folder := tempfile.mkdtemp())
+            accelerator.load_state(folder)
+            shutil.rmtree(folder)
+            with pytest.warns(UserWarning, match="had been left after 1"):
+                next(iter(validation))
     """,
         timeout=50,
     )

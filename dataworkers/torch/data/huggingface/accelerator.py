@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from dataworkers.loader import Loader
 from dataworkers.torch.base import BaseDataLoader
 from dataworkers.torch.data.huggingface.methods import require_methods, wrap_method
 from dataworkers.torch.data.huggingface.state_files import load_state, read_state, state_file
@@ -32,8 +33,19 @@ def integrate_accelerator(accelerator: Any) -> None:
     if accelerator._dataloaders:
         raise ValueError("a loader has been prepared already; call integrate before that")
     wrap_method(accelerator, "prepare_data_loader", functools.partial(_prepare, accelerator))
+    wrap_method(accelerator, "prepare", _prepare_all)
     accelerator.register_save_state_pre_hook(functools.partial(_save_all, accelerator))
     accelerator.register_load_state_pre_hook(functools.partial(_load_all, accelerator))
+
+
+def _prepare_all(prepare: Any, *objects: Any, **named: Any) -> Any:
+    if any(isinstance(each, Loader) for each in objects):
+        warnings.warn(
+            "prepare does nothing to a dw.Loader, so save_state will not save its place. Leave it "
+            "out of prepare, and save each process's loader.state_dict() with the checkpoint",
+            stacklevel=2,
+        )
+    return prepare(*objects, **named)
 
 
 def _prepare(accelerator: Any, prepare: Any, data_loader: Any, *more: Any, **named: Any) -> Any:
@@ -124,8 +136,12 @@ def _load_all(accelerator: Any, models: object, folder: str) -> None:
 
 
 def _warn_if_left(loader: Sharded, number: int, others: list[Sharded]) -> None:
-    """A `break` may have ended the run, or only an evaluation. One that ran second is in doubt."""
-    if not loader.was_told_to_skip and any(other.has_run for other in others):
+    """A `break` may have ended the run, or only an evaluation.
+
+    It is taken to have ended the run only for the first loader, if no other loop comes before.
+    """
+    is_in_doubt = number > 0 or any(other.has_run or other.resumes_a_loop for other in others)
+    if is_in_doubt and not loader.was_told_to_skip:
         steps = loader.place().steps
         warnings.warn(
             f"the loop over loader {number} had been left after {steps} batches when the state was "

@@ -26,7 +26,8 @@ def read_state(folder: str, number: int, rank: int) -> Any:
 def load_state(loader: Any, folder: str, number: int, rank: int) -> bool:
     if not isinstance(loader, Sharded) or (state := read_state(folder, number, rank)) is None:
         warnings.warn(
-            f"{folder} holds no state of loader {number}, so only skip_first_batches can resume it",
+            f"{folder} holds no state of loader {number}, so it resumes only by skipping batches, "
+            "as the Trainer does and skip_first_batches can",
             stacklevel=2,
         )
         return False

@@ -76,6 +76,11 @@ class Sharded:
             self.was_left |= noted is self._noted  # or else a later loop or load has the place
             self._restore_loop_draws()
 
+    @property
+    def resumes_a_loop(self) -> bool:
+        """Whether its loaded state was saved from within a loop over it."""
+        return self.loaded is not None and self.loaded.standing.in_pass and not self.was_left
+
     def _begin_with_the_others(self) -> None:
         """A loop begins with a broadcast, for which the processes that have batches left wait."""
         from accelerate.utils import synchronize_rng_states
