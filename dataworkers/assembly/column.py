@@ -216,7 +216,7 @@ def stack(column: Column, axis: int) -> Any:
                 (0, row),
                 f"has shape {tuple(shape)}",
                 str(tuple(array.shape)),
-                "give every item the same shape, or pad them with collate=dw.Pad()",
+                "give every item the same shape, or pad this field with collate=dw.Pad()",
             )
     axis = stacking_axis(axis, len(shape), column.path)
     if not isinstance(arrays[0], np.ndarray):

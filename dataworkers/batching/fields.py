@@ -97,10 +97,11 @@ def fills_of(value: Any, structure: nest.Structure, owner: str) -> list[Any]:
     return fills
 
 
-def too_long_error(index: int, length: int, limit: int, bound: str) -> BatchError:
+def too_long_error(index: int, length: int, limit: int, bound: str, *also: str) -> BatchError:
+    choices = ", ".join(f'"{choice}"' for choice in (*also, "cut", "skip"))
     return BatchError(
         f"item {index} has length {length}, but {bound} allows {limit}; raise that, or pass "
-        'too_long="cut", "skip" or "alone" (or "split", to Pack)'
+        f'too_long={choices} or "alone"'
     )
 
 

@@ -86,7 +86,7 @@ class PackBatcher(Batcher):
         for sequence in measured_in(block, start, stop):
             if sequence.length > pack.length and pack.too_long == "error":
                 raise fields.too_long_error(
-                    sequence.item, sequence.length, pack.length, "Pack's length"
+                    sequence.item, sequence.length, pack.length, "Pack's length", "split"
                 )
             self._queue.append(sequence)
 

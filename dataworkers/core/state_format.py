@@ -44,8 +44,9 @@ def check_intact(state: object) -> Mapping[str, Any]:
         found = (
             "a dict with no format number" if isinstance(state, Mapping) else type(state).__name__
         )
+        merge = ", or dw.merge_states of a list" if isinstance(state, list) else ""
         raise StateError(
-            f"this is not a loader's state but {found}; pass what state_dict() returned"
+            f"this is not a loader's state but {found}; pass what state_dict() returned{merge}"
         )
     if state["format"] > FORMAT:
         raise StateError(

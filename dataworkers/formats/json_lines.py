@@ -129,6 +129,8 @@ def _report(content: Content, line: bytes, number: int, cause: str, *, is_first:
     """Skip a bad line, unless it shows that the whole file is at fault."""
     name = content.name
     if is_first:
+        if line.startswith(b"PAR1"):
+            raise ValueError(f"{name} is Parquet, not JSON Lines. Read it with formats.parquet")
         text = line.decode(errors="replace").strip(_BLANK)
         if text == "{" or (text.startswith("[") and text.endswith(("[", "{", "}", ","))):
             kind = "pretty-printed JSON" if text == "{" else "a JSON array over several lines"

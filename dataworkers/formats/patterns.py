@@ -6,10 +6,13 @@ silently. It also looks into hidden folders, and so would find a notebook's copi
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import cache
+
+log = logging.getLogger("dataworkers")
 
 WILDCARD = re.compile(r"[*?\[]")
 
@@ -19,7 +22,7 @@ def matching_files(
     folder: str,
     segments: list[str],
     unquote: Callable[[str], str] = str,
-) -> Iterator[str]:
+) -> list[str]:
     """The paths below `folder` that match `segments`, which are a pattern split at each "/".
 
     `names_in(folder)` gives what is in a folder. Its argument, unless empty, and the names of
@@ -47,8 +50,16 @@ def matching_files(
                 continue
             if name.endswith("/") and rest:
                 yield from search(folder + name, rest, is_listed=True)
-            elif not name.endswith("/") and not rest:
+            elif not rest:
                 yield folder + name
 
     names_in = cache(names_in)  # "**" visits each folder twice
-    return search(folder, segments, is_listed=False)
+    paths = list(search(folder, segments, is_listed=False))
+    folders = sorted(path for path in paths if path.endswith("/"))
+    if folders and "**" not in segments:
+        log.warning(
+            "the URL matches %d folders, such as %s, whose files are left out; end it in /**/* to "
+            "read those too, or narrow it to the files that you want",
+            *(len(folders), folders[0].split("/")[-2]),
+        )
+    return [path for path in paths if not path.endswith("/")]

@@ -34,7 +34,7 @@ def find_in_store(pattern: str) -> list[str]:
     if "**" in segments and _OBJECT_STORES & {protocols, *protocols}:
         root = "/".join(takewhile(lambda segment: not WILDCARD.search(segment), segments))
         names_in = _tree_of(retry_listing(partial(filesystem.find, root))).__getitem__
-    paths = list(matching_files(names_in, folder, segments))
+    paths = matching_files(names_in, folder, segments)
     # The readers would each drop this listing, and fsspec's cache is not safe for threads.
     filesystem.invalidate_cache()
     return [_url_like(pattern, path, one) or filesystem.unstrip_protocol(one) for one in paths]

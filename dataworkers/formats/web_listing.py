@@ -20,11 +20,10 @@ def find_on_web(pattern: str) -> list[str]:
         if not WILDCARD.search(parts.path):
             return []
         root, segments = f"{parts.scheme}://{parts.netloc}/", parts.path.split("/")[1:]
-        return list(matching_files(lambda url: _names_in(url) or set(), root, segments, unquote))
+        return matching_files(lambda url: _names_in(url) or set(), root, segments, unquote)
     if names is None:
         return [pattern]
-    folder = pattern.partition("?")[0].rstrip("/")
-    return [f"{folder}/{name}" for name in names if not name.endswith("/") and name[0] != "."]
+    return matching_files(lambda _: names, pattern.partition("?")[0].rstrip("/") + "/", ["*"])
 
 
 class _LinkParser(HTMLParser):

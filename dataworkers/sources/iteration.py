@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -108,7 +109,9 @@ class Stream:
 
 def is_about_threads(error: Exception) -> bool:
     """Such as that of an SQLite connection, which works only on the thread that opened it."""
-    return "thread" in str(error).lower()
+    if isinstance(error, OSError):  # the word would be from a file's name
+        return False
+    return re.search(r"\bthreads?\b", str(error), re.IGNORECASE) is not None
 
 
 def has_state(value: Any) -> bool:

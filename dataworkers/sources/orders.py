@@ -113,23 +113,13 @@ class SamplerOrder(Order):
                 try:
                     self._items.append(value)
                 except (TypeError, OverflowError):
-                    raise self._not_an_index(value) from None
+                    raise index_error(self._stream.role, value, self._length) from None
         finally:
             added = self._items[start:]
             if added and not 0 <= min(added) <= max(added) < self._length:
                 good = next(n for n, index in enumerate(added) if not 0 <= index < self._length)
                 del self._items[start + good :]
-                raise self._not_an_index(added[good])
-
-    def _not_an_index(self, value: Any) -> Exception:
-        role = self._stream.role
-        if isinstance(value, int):
-            return IndexError(
-                f"the {role} gave index {value}, but the source has {self._length} items; "
-                f"give indices from 0 to {self._length - 1}"
-            )
-        other = "; pass lists of indices as batching=" if role == "sampler" else ""
-        return TypeError(f"the {role} gave {value!r}, which is not an index{other}")
+                raise index_error(self._stream.role, added[good], self._length)
 
     def _bytes(self, items: Any) -> bytes:
         return np.array(items, "<i8").tobytes()
@@ -228,7 +218,7 @@ class ListOrder(SamplerOrder):
                 raise ValueError("the batching gave an empty list; leave empty batches out")
             outside = indices[(indices < 0) | (indices >= self._length)]
             if len(outside):
-                raise self._not_an_index(int(outside[0]))
+                raise index_error(self._stream.role, int(outside[0]), self._length)
             self._items.append(indices)
 
     def _bytes(self, items: Any) -> bytes:
@@ -240,3 +230,14 @@ class ListOrder(SamplerOrder):
     def first_indices(self) -> NDArray[np.int64]:
         self._read(self._head_size)
         return np.concatenate([np.zeros(0, np.int64), *self._head])[: self._head_size]
+
+
+def index_error(role: str, value: Any, length: int) -> Exception:
+    """For a `value` from a sampler that is no index of a source of this `length`."""
+    if isinstance(value, int):
+        return IndexError(
+            f"the {role} gave index {value}, but the source has {length} items; "
+            f"give indices from 0 to {length - 1}"
+        )
+    other = "; pass lists of indices as batching=" if role == "sampler" else ""
+    return TypeError(f"the {role} gave {value!r}, which is not an index{other}")

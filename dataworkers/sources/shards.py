@@ -31,6 +31,7 @@ from dataworkers.core.scope import Scope
 from dataworkers.core.state_format import Json
 from dataworkers.environment.settings import Isolation
 from dataworkers.formats.files import expand
+from dataworkers.formats.problems import name_of
 from dataworkers.options import Options
 from dataworkers.sources.source import Dealer, Source
 from dataworkers.sources.split_source import SplitSource
@@ -154,7 +155,7 @@ class ShardDeal(Deal):
     def _noun(self, visit: Visit) -> str:
         """The `repr` of another object may be slow, and this runs under the scheduler's lock."""
         file = self._files[visit.shard]
-        return f"shard {file if isinstance(file, (str, Path)) else visit.shard}, record"
+        return f"shard {name_of(file) if isinstance(file, (str, Path)) else visit.shard}, record"
 
     def origin(self, index: int, pointer: Pointer) -> Origin:
         return Origin(self._name, self._files[pointer[0].shard], index)
@@ -193,7 +194,10 @@ class ReadShard(ReadRecords):
     def explain(self, code: UserCode, error: Exception) -> None:
         visit = self.label.visit
         file = _plain(code.source.data[visit.source].files[visit.shard])
-        add_note(error, f"while reading the shard {file!r:.500}")
+        shown = name_of(file) if isinstance(file, str) else file
+        add_note(error, f"while reading the shard {shown!r:.500}")
+        if isinstance(error, FileNotFoundError) and isinstance(shown, str) and "*" in shown:
+            add_note(error, "a glob in a list is not expanded; give it to Shards as a string")
 
 
 def _open(shards: Shards, number: int, scope: Scope) -> ReadPass:
@@ -243,6 +247,7 @@ def _matches(given: str | os.PathLike[str]) -> list[str] | list[Path]:
     if "://" in pattern:
         names = expand(pattern)
     else:
+        pattern = os.path.expanduser(pattern)
         if os.path.isdir(pattern):
             pattern = os.path.join(glob.escape(pattern), "*")
         elif os.path.exists(pattern):  # its name may have brackets
@@ -251,7 +256,7 @@ def _matches(given: str | os.PathLike[str]) -> list[str] | list[Path]:
         _warn_of_unreadable_folders(pattern)
     if not names:
         hint = "; braces are not expanded, so use * or a list" if "{" in pattern else ""
-        raise FileNotFoundError(f"Shards found no files at {os.fspath(given)!r}{hint}")
+        raise FileNotFoundError(f"Shards found no files at {name_of(given)!r}{hint}")
     return names if isinstance(given, str) else [Path(name) for name in names]
 
 

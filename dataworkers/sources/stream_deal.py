@@ -16,6 +16,7 @@ from dataworkers.hazards.ranks import check_same_on_every_rank
 from dataworkers.options import Options
 from dataworkers.sources.cursor import END, Cursor
 from dataworkers.sources.iteration import Stream
+from dataworkers.sources.orders import index_error
 from dataworkers.sources.source import AfterBreak, Dealer, ReadBy
 from dataworkers.splits.mapping import Label, MapRecords
 from dataworkers.splits.reading import ReadPass, ReadRecords
@@ -110,9 +111,9 @@ class StreamDeal(Deal):
 
 def _checked_index(length: int, value: Any) -> int:
     if not hasattr(value, "__index__"):
-        raise TypeError(f"the sampler gave {value!r}, which is not an index")
+        raise index_error("sampler", value, length)
     if not 0 <= (index := operator.index(value)) < length:
-        raise IndexError(f"the sampler gave index {index}, but the source has {length} items")
+        raise index_error("sampler", index, length)
     return index
 
 

@@ -27,7 +27,9 @@ class SequenceGauge(Gauge):
         sequence, pack = self._collator.measure(sample, index), self._pack
         if pack is not None and sequence.length > pack.length:
             if pack.too_long == "error":
-                raise fields.too_long_error(index, sequence.length, pack.length, "Pack's length")
+                raise fields.too_long_error(
+                    index, sequence.length, pack.length, "Pack's length", "split"
+                )
             if pack.too_long == "skip":
                 return None
         return sequence, sequence.length

@@ -33,7 +33,7 @@ def diagnose(
     if cores_used < 0.1 or (span.worker_cpu < 0.25 * span.busy_seconds and cores_used < 0.7):
         remedy = f"If that can serve more at once, raise workers from {workers}"
         if options.tuned and workers < most_workers(cores):
-            remedy = "More of them have not helped, so cache the data or read it in larger pieces"
+            remedy = "Their number is tuned, so cache the data or read it in larger pieces"
         return "io", f"The workers mostly wait, as on a disk or a network. {remedy}.{advice}"
     if workers < cores and not options.tuned:
         remedy = f"Raise workers from {workers}, as there are {cores} cores"

@@ -169,3 +169,14 @@ def test_a_streams_own_epoch_is_not_overwritten_silently(caplog):
     stream.set_epoch(3)
     list(dw.Loader(stream, 2))
     assert "was set to epoch 3" in caplog.text
+
+
+@pytest.mark.parametrize("error", [FileNotFoundError("threads.db"), KeyError("thread_id")])
+def test_data_that_is_named_after_threads_gets_no_advice_on_them(error):
+    def stream():
+        yield 0
+        raise error
+
+    with pytest.raises(type(error)) as caught:
+        list(dw.Loader(stream, 1))
+    assert "inside the generator function" not in caught.value.__notes__[0]

@@ -56,3 +56,28 @@ def test_a_truncated_shard_is_never_skipped(save):
         pytest.raises(ValueError, match=r"a\.gz is truncated"),
     ):
         rows(loader)
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "*.jsonl"])
+@pytest.mark.parametrize("place", ["server", "store"])
+def test_a_folder_that_a_url_matches_is_warned_of(place, pattern, save, tmp_path, caplog):
+    optional("fsspec"), optional("aiohttp")
+    save("a.jsonl", b'{"n": 0}\n'), save("b.jsonl/part-0.jsonl", b'{"n": 1}\n')
+    with FileServer(tmp_path) as server:
+        root = server.url("") if place == "server" else f"file://{tmp_path}/"
+        assert batches(root + "**/*", formats.jsonl, splits=1) == [[0, 1]]
+        assert not caplog.text
+        assert batches(root + pattern, formats.jsonl, splits=1) == [[0]]
+    assert "such as b.jsonl, whose files are left out" in caplog.text
+
+
+def test_parquet_is_not_skipped_as_bad_lines_of_json(save):
+    shards = dw.Shards([save("a.parquet", b"PAR1\x15\xff\n" * 9)], formats.jsonl)
+    with pytest.raises(ValueError, match=r"Read it with formats\.parquet"):
+        list(dw.Loader(shards, 2, max_skips=99))
+
+
+def test_a_glob_in_a_list_is_explained(tmp_path):
+    with pytest.raises(FileNotFoundError) as caught:
+        batches([tmp_path / "*.jsonl"], formats.jsonl)
+    assert "a glob in a list is not expanded" in str(caught.value.__notes__)

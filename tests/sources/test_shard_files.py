@@ -248,3 +248,22 @@ def test_a_folder_that_cannot_be_searched_is_warned_of(pattern, tmp_path, monkey
     monkeypatch.setattr("os.access", lambda path, mode: "locked" not in path)  # root reads all
     dw.Shards(tmp_path / pattern, read)
     assert [record.args for record in caplog.records] == [(f"{tmp_path}/locked/",)]
+
+
+def test_a_glob_may_begin_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.txt").touch()
+    assert dw.Shards("~/*.txt", open).files == (str(tmp_path / "a.txt"),)
+
+
+def test_no_message_shows_the_keys_in_a_url(caplog):
+    def read(url):
+        yield from range(32)
+        raise ValueError("cut short")
+
+    shards = dw.Shards(["https://me:secret@127.0.0.1/a.txt?key=secret"], read)
+    loader = dw.Loader(shards, 1, map=lambda n: 1 // n, max_skips=1)
+    with pytest.raises(ValueError, match="cut short") as caught:
+        list(loader)
+    for text in (caplog.text, str(caught.value.__notes__), str(loader.stats().skipped)):
+        assert "127.0.0.1/a.txt" in text and "secret" not in text
