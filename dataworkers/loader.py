@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Self, TypeVar, overload
 
-from dataworkers.core.checks import check_flag, seconds, whole_number, word
+from dataworkers.core.checks import check_flag, seconds, uint64, whole_number
 from dataworkers.core.results import Batch
 from dataworkers.device import mover_for
 from dataworkers.engine import lifetime
@@ -138,7 +138,7 @@ class Loader(Generic[B]):
             transform=transform,
             shuffle_buffer=parse_shuffle_buffer(shuffle),
             shuffle=bool(shuffle),
-            seed=word("seed", seed),
+            seed=uint64("seed", seed),
             sampler=sampler,
             ordered=ordered,
             sharded=shard is not None,
@@ -257,7 +257,7 @@ class Loader(Generic[B]):
         self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        self._controller.set_epoch(word("epoch", epoch))
+        self._controller.set_epoch(uint64("epoch", epoch))
 
     def rewind(self) -> None:
         """Start the current epoch afresh, even if it has ended or was left by a `break`."""

@@ -1,1 +1,1 @@
-"""The values and protocols that every other part shares. No threads, and no user code."""
+"""The values and protocols that every other part shares. It starts no threads."""

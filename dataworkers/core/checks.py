@@ -56,7 +56,7 @@ def seconds(name: str, value: Any, zero: bool = True) -> float:
     return float(value)
 
 
-def word(name: str, value: Any) -> int:
+def uint64(name: str, value: Any) -> int:
     """A number that can key a shuffle."""
     number = whole_number(name, value, 0)
     if number >= 2**64:

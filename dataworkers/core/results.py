@@ -59,7 +59,7 @@ def add_note(error: BaseException, note: str) -> bool:
 def _summary(error: BaseException) -> str:
     try:
         text = repr(error)
-        # That of aiohttp lists the request's headers, with any token.
+        # The repr of aiohttp's errors lists the request's headers, with any token.
         return f"{type(error).__name__}({error})" if "headers=" in text else text
     except Exception:
         return type(error).__name__
@@ -91,7 +91,7 @@ class Bookmark(NamedTuple):
     place: int
     state: Any
     checksum: int | None = None  # of those items
-    ahead: Digest | None = None  # at a later place
+    ahead: Digest | None = None  # the checksum a few items later, which a resume compares
 
 
 @dataclass(slots=True)
@@ -180,6 +180,17 @@ class Fetched:
     nbytes: int = 0
     ends: bool = False  # the source, or this worker of a Fetcher, has no more
     idle: bool = False  # a Fetcher had nothing yet
+
+    @classmethod
+    def of_batch(cls, batch: Batch, before: Sequence[Entry] = ()) -> Fetched:
+        return cls([*before, batch], 1, batch.rows, batch.nbytes or 0)
+
+    @classmethod
+    def of_outcome(cls, outcome: Outcome | Task) -> Fetched:
+        """That of a fetch that was not abandoned. A failure takes its place in the order."""
+        fetched = cls([outcome]) if type(outcome) is Failure else outcome
+        assert type(fetched) is Fetched
+        return fetched
 
 
 class Planned(NamedTuple):

@@ -26,7 +26,8 @@ class SharedThreads:
         self.threads = [
             worker_thread(f"{name}-{number}", self._run) for number in range(min(threads, workers))
         ]
-        # So many workers end before the first thread does. Then each takes a thread with it.
+        # A token for each worker beyond the number of threads. A worker that ends takes one, and
+        # once none is left, its thread ends with it.
         self._surplus = deque(range(workers - len(self.threads)))
 
     def _run(self) -> None:
@@ -87,7 +88,8 @@ class AsyncWorker(BackgroundWorker):
     def _step_ends_it(self) -> bool:
         current.scope, began = self.state.scope, time.thread_time()
         self._thread_id = threading.get_ident()
-        # Or a stop that came early would enter and leave the worker_context for each worker.
+        # One that is dismissed before its first step skips the worker_context, or each worker
+        # would enter and leave it in turn.
         self._entered |= self.state.dismissed
         if not self._work():
             self.state.idle = False

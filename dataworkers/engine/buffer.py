@@ -92,8 +92,8 @@ class EpochBuffer:
         batches, limits = len(self._undelivered), self._limits
         if batches < limits.workers:
             return True
-        is_counted = self._pipeline.chunk_room > 0 or batches < limits.batches
-        return is_counted and self._nbytes + self._results.nbytes < limits.nbytes
+        has_free_slot = self._pipeline.chunk_room > 0 or batches < limits.batches
+        return has_free_slot and self._nbytes + self._results.nbytes < limits.nbytes
 
     # The workers' side
 

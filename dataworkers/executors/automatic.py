@@ -41,7 +41,7 @@ from dataworkers.work.user_code import FinishBatch, UserCode
 _TASKS_BETWEEN_CHECKS = 100
 
 
-class Move:
+class BackendChange:
     """What the workers of one loader know about moving to processes."""
 
     def __init__(self, alerts: Alerts) -> None:
@@ -62,7 +62,9 @@ class Move:
 
 
 class AutoExecutor(RemoteExecutor):
-    def __init__(self, worker_id: int, source: Source, store: PayloadStore, move: Move) -> None:
+    def __init__(
+        self, worker_id: int, source: Source, store: PayloadStore, move: BackendChange
+    ) -> None:
         super().__init__(worker_id, source, store, OnDemand(ProcessLink, store, replaceable=False))
         self._setup = self._setup._replace(threads=1)  # there will be a process for each core
         self._move = move

@@ -20,7 +20,7 @@ from dataworkers.sources.source import Source
 from dataworkers.work.user_code import UserCode
 
 if TYPE_CHECKING:
-    from dataworkers.executors.automatic import Move
+    from dataworkers.executors.automatic import BackendChange
     from dataworkers.executors.call_pool import CallPool
     from dataworkers.executors.payload import PayloadStore
     from dataworkers.executors.related import RelatedLauncher
@@ -34,7 +34,7 @@ class Executors:
         self._source = source
         self._store: PayloadStore | None = None
         self._related: RelatedLauncher | None = None
-        self._move: Move | None = None
+        self._move: BackendChange | None = None
         self._calls: CallPool | None = None
         self._sent_for: Position | None = None
         self._sent_settings: Settings | None = None
@@ -47,9 +47,9 @@ class Executors:
 
             self._store = PayloadStore(options.name, shared=options.backend in ("process", "auto"))
             if may_move:
-                from dataworkers.executors.automatic import Move
+                from dataworkers.executors.automatic import BackendChange
 
-                self._move = Move(source.code.alerts)
+                self._move = BackendChange(source.code.alerts)
             if options.backend == "fork":
                 from dataworkers.executors.related import RelatedLauncher
 
@@ -75,7 +75,7 @@ class Executors:
         self._copy_for_move(self._move, self._store, code)
         self._move.has_begun, self._sent_for = True, position
 
-    def _copy_for_move(self, move: Move, store: PayloadStore, code: UserCode) -> None:
+    def _copy_for_move(self, move: BackendChange, store: PayloadStore, code: UserCode) -> None:
         if (path := find_generator(self._source.parallel_code())) is not None:
             move.rule_out(
                 f"{path} is a random generator, whose copies would all draw alike; use dw.rng()"

@@ -47,7 +47,7 @@ class CallPool:
         self._cpu_before = 0.0
         self._lock = threading.RLock()  # guards what follows
         self._members = 0
-        self._stay: _Stay
+        self._lifetime: _ContextLifetime
 
     # On a worker's thread
 
@@ -56,21 +56,23 @@ class CallPool:
         with self._lock:
             if not self._members:
                 self.loop = shared_loop.acquire()
-                self._stay, self.lost_by = _Stay(make_context), None
-                self.loop.call_soon_threadsafe(self.start_task, self._hold(self._stay), variables)
+                self._lifetime, self.lost_by = _ContextLifetime(make_context), None
+                self.loop.call_soon_threadsafe(
+                    self.start_task, self._hold(self._lifetime), variables
+                )
             self._members += 1
-            return self._stay.entered
+            return self._lifetime.entered
 
     def leave(self) -> None:
         with self._lock:
             self._members -= 1
             if self._members:
                 return
-            stay = self._stay
-            del self._stay  # an error in it may refer to the loader
-            self.loop.call_soon_threadsafe(stay.leaving.set)
+            lifetime = self._lifetime
+            del self._lifetime  # an error in it may refer to the loader
+            self.loop.call_soon_threadsafe(lifetime.leaving.set)
         if not shared_loop.is_current:
-            stay.left.result()
+            lifetime.left.result()
 
     # On the loop
 
@@ -81,17 +83,17 @@ class CallPool:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _hold(self, stay: _Stay) -> None:
+    async def _hold(self, lifetime: _ContextLifetime) -> None:
         """One task both enters and leaves the `worker_context`, as anyio demands."""
         _holding.add(task := asyncio.current_task())
         self._cpu_before = time.thread_time() - self.cpu_seconds
         before, failure = contextvars.copy_context(), None
         try:
-            async with stay.context() as resource:
+            async with lifetime.context() as resource:
                 self.own_variables = changed_variables(before, contextvars.copy_context())
-                stay.entered.set(resource)
+                lifetime.entered.set(resource)
                 try:
-                    await stay.leaving.wait()
+                    await lifetime.leaving.wait()
                 except asyncio.CancelledError as error:  # by its own timeout or group of tasks
                     self.lost_by = error
                     raise
@@ -102,13 +104,13 @@ class CallPool:
                 self.lost_by = error  # a group of tasks raises the real cause only as it exits
         if self.lost_by is not None:
             self._cancel_calls()
-        if not stay.entered.is_set:
-            stay.entered.set(None, failure)
+        if not lifetime.entered.is_set:
+            lifetime.entered.set(None, failure)
             failure = None
-        await stay.leaving.wait()
+        await lifetime.leaving.wait()
         _holding.discard(task)
         shared_loop.release()
-        stay.left.set(None, failure)
+        lifetime.left.set(None, failure)
 
     def _cancel_calls(self) -> None:
         """They may be waiting for a resource that will never answer."""
@@ -157,7 +159,7 @@ def _closes_a_generator(task: asyncio.Task[Any]) -> bool:
     return type(task.get_coro()).__name__ == "async_generator_athrow"
 
 
-class _Stay:
+class _ContextLifetime:
     """From the first worker's `join` to the last one's `leave`."""
 
     def __init__(self, make_context: MakeContext | None) -> None:

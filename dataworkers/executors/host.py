@@ -32,7 +32,7 @@ class Prepare(NamedTuple):
     objects_are_new: bool
 
 
-class HandOver:
+class ReturnObjects:
     """Asks for the user's objects as they are now, for this worker's successor."""
 
 
@@ -100,7 +100,7 @@ class Host:
             return self._reply(Failure.caught(error, "unpickling items for a worker"))
         if type(task) is Prepare:
             return self._reply(self._prepare(task))
-        if type(task) is HandOver:
+        if type(task) is ReturnObjects:
             return self._reply(self._hand_over())
         outcome = self._executor.run(task, self._code)
         if self._seeder is not None and self._seeder.must_repeat_task():

@@ -146,7 +146,7 @@ class PayloadStore:
             self.warn_of_pipes(str(error))
             self.latest = Payload(pickled, buffers, False)
 
-    def fetcher_for(self, worker_id: int) -> Payload:
+    def payload_left_for(self, worker_id: int) -> Payload:
         """A Fetcher may keep its place in the data, so a new worker goes on from the last one."""
         left = self.left_by.get(worker_id, self.latest)
         self.left_by[worker_id] = None

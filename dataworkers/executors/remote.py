@@ -196,6 +196,8 @@ class RemoteExecutor(LocalExecutor):
                         else "; only indexed sources and dw.Chunks can be fetched again"
                     )
                 elif self._max_skips and losses <= self._max_skips + 2:
+                    # A new worker fails the item that killed this one, so that it is skipped. The
+                    # bound on losses ends the tries of workers that keep dying between items.
                     if progress is not None and progress[0] in _SKIPPABLE:
                         fatal[progress[1]] = message
                     if between or message in fatal.values():
@@ -223,7 +225,7 @@ class RemoteExecutor(LocalExecutor):
             link = scope.link = self._launcher.launch(self._setup, code, self._overdue)
             link.abandon(scope.abandoned)
         if self._keeps_a_place:
-            payload = self._loaded or self._store.fetcher_for(scope.worker_id)
+            payload = self._loaded or self._store.payload_left_for(scope.worker_id)
         surroundings, is_new = self._store.surroundings, self._loaded is not payload
         if is_new or self._sent is not surroundings:
             stage, scope.stage = scope.stage, Stage.WORKER_CONTEXT
@@ -248,7 +250,7 @@ class RemoteExecutor(LocalExecutor):
         link = self.scope.link
         try:
             if link is not None and self._keeps_a_place and self._loaded is not None:
-                left = link.run(*wire.dumps((host.HandOver(), {})))
+                left = link.run(*wire.dumps((host.ReturnObjects(), {})))
                 if type(left) is tuple:
                     self._store.left_by[self.scope.worker_id] = Payload(left[0], left[1], False)
             failure = None if link is None else link.exit()

@@ -206,7 +206,10 @@ class _ItemCache:
 
 
 def _in_place_of(error: Exception, kept: _Kept | None) -> Any:
-    """The cache may be there because the source is out of reach. But its end is an answer."""
+    """What to compare a kept item with, if fetching it for a check has failed.
+
+    The source may be out of reach, so that is the item itself. But `EndOfData` is a real answer.
+    """
     if kept is None:
         raise error
     return error if isinstance(error, EndOfData) else kept.value

@@ -25,7 +25,7 @@ from dataworkers.core.protocols import (
     Room,
     Task,
 )
-from dataworkers.core.results import Abandoned, Failure, Fetched, Outcome
+from dataworkers.core.results import Abandoned, Fetched, Outcome
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.core.state_format import Json
 from dataworkers.environment.machine import usable_cores
@@ -156,9 +156,7 @@ class FetcherReader(Reader):
         if type(outcome) is Abandoned:  # no other worker can make this call, so its own does again
             self._calls[worker_id] -= 1
             outcome = Fetched([])
-        elif type(outcome) is Failure:
-            outcome = Fetched([outcome])
-        assert type(outcome) is Fetched
+        outcome = Fetched.of_outcome(outcome)
         self.results.put(done.number, outcome)
         if outcome.entries:
             self._empty_chunks = 0

@@ -157,7 +157,7 @@ class IndexedSource(Source):
             position,
             limits,
             turn=self.turn if self._sampler else None,
-            splits=self._may_split(),
+            shares_fetches=self._may_share_fetches(),
             group=self.make_group if groups else None,
         )
         if in_blocks:
@@ -197,7 +197,7 @@ class IndexedSource(Source):
         Samples that are fetched in blocks count a rank's own places, and a block is needed whole.
         """
         if not self.options.sequences and not self._closes_gaps:
-            return int
+            return lambda delivered: delivered
         size, world_size = self.options.block_size, self.options.world_size
         return lambda delivered: delivered // size * size * world_size
 
@@ -206,7 +206,7 @@ class IndexedSource(Source):
         has_it = getattr(self.code.source, "__getitems__", None) is not None
         return has_it and not self.options.calls
 
-    def _may_split(self) -> bool:
+    def _may_share_fetches(self) -> bool:
         options = self.options
         if not options.on_threads and (options.collate or options.transform):
             return False  # the samples that those take may not pickle

@@ -31,7 +31,7 @@ class OrderPlan(Plan):
         order: Order,
         position: Position,
         items_per_task: int = 1,
-        first_needed: Callable[[int], int] = int,
+        first_needed: Callable[[int], int] = lambda delivered: delivered,
     ) -> None:
         """`first_needed` turns a count of delivered places into a place of the order."""
         self.runs_user_code = order.runs_user_code
@@ -132,6 +132,7 @@ def listed_batches(options: Options, order: Order, position: Position) -> Iterat
         if count < options.world_size and options.last == "drop":
             yield Known(Dropped(len(indices)))
         elif own or options.last == "pad":
+            # Places key `dw.rng()`, so each batch has a range of its own, whatever the sizes.
             places = range(number << 32, (number << 32) + len(model))
             coverage = Coverage(run, order.digest(run[-1][1]))
             yield FetchBatch(position.began, places, indices, None, len(model), filler, coverage)

@@ -90,13 +90,13 @@ class PlanReader(Reader):
         limits: Limits,
         *,
         turn: Turn | None = None,
-        splits: bool = False,
+        shares_fetches: bool = False,
         group: type[TaskGroup] | None = None,
     ) -> None:
         """
         Args:
             turn: Shared with other epochs' readers, if a plan may be left inside the user's object.
-            splits: Whether several workers may share a slow fetch.
+            shares_fetches: Whether several workers may share a slow fetch.
             group: Makes one task of several quick ones. Each of those must give a whole batch.
         """
         self.results = results
@@ -105,7 +105,7 @@ class PlanReader(Reader):
         self._position = position
         self._limits = limits
         self._turn = turn or Turn()
-        self._splits = splits
+        self._shares_fetches = shares_fetches
         self._make_group = group
         self._tasks: deque[Task] = deque()
         self._planned_all = False
@@ -152,12 +152,15 @@ class PlanReader(Reader):
             self.results.items += count  # reserved, as the bound allows a worker only one batch
             return Assignment(FETCH, group, number, count=count)
         task, number = self._tasks.popleft(), self.results.issue()
-        if self._splits and self._limits.workers > 1 and isinstance(task, FetchItems):
-            return self._split(task, number)
+        if self._shares_fetches and self._limits.workers > 1 and isinstance(task, FetchItems):
+            return self._share(task, number)
         return Assignment(FETCH, task, number)
 
     def _may_take_back(self, room: Room) -> bool:
-        """They keep their room in items. Later results must not hold up the one that they need."""
+        """Whether there are bytes to run a fetch that a group gave back. It kept its item's room.
+
+        If it is next in order, the bytes of later results do not count, or it would never run.
+        """
         is_next = self.results.taken in self._given_back
         return room[1] + (self.results.nbytes if is_next else 0) > 0
 
@@ -198,7 +201,7 @@ class PlanReader(Reader):
     def _group_bytes(self) -> int:
         return min(_LARGEST_GROUP, self._limits.nbytes // self._limits.batches)
 
-    def _split(self, task: FetchItems, number: int) -> Assignment:
+    def _share(self, task: FetchItems, number: int) -> Assignment:
         """Only slow fetches near either end of an epoch are split: there, workers would idle."""
         workers, pace, rows = self._limits.workers, self._limits.pace, len(task.indices)
         from_an_end = min(number + 1, len(self._tasks) + 1 if self._planned_all else workers)
@@ -228,8 +231,7 @@ class PlanReader(Reader):
             if all(part is not None for part in shared.parts):
                 self._urgent.appendleft(Assignment(FETCH, shared.join(), done.number))
         else:
-            fetched = Fetched([outcome]) if type(outcome) is Failure else outcome
-            assert type(fetched) is Fetched
+            fetched = Fetched.of_outcome(outcome)
             if done.number in self._shared:
                 seconds += self._shared.pop(done.number).seconds
             if fetched.rows:

@@ -50,7 +50,7 @@ class ReadBy(enum.Enum):
 
 
 class Source(abc.ABC):
-    """One loader's view of its data. Only `open` must be written; the rest suits a stream.
+    """One loader's view of its data. A subclass needs `kind` and `open`; the rest suits a stream.
 
     The loader calls it from one thread at a time, and never under the scheduler's lock.
     """

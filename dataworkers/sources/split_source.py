@@ -28,7 +28,7 @@ from dataworkers.splits.mapping import Inputs
 from dataworkers.splits.progress import SplitProgress
 from dataworkers.splits.reader import SplitReader
 from dataworkers.splits.requests import Requests
-from dataworkers.splits.split import Blueprint
+from dataworkers.splits.split import SplitConfig
 from dataworkers.splits.weights import MixTerms
 
 
@@ -150,7 +150,7 @@ class SplitSource(Source):
         slots = -(-options.shuffle_buffer // (known.splits * len(deals)))
         pool = (options.pooled_buckets.pool or 0) if options.pooled_buckets else 0
         has_indices = not (self.names or self._first.pins_workers or self._first.in_chunks)
-        plan = Blueprint(
+        config = SplitConfig(
             position.began,
             options.seed,
             deals,
@@ -163,7 +163,7 @@ class SplitSource(Source):
         for dealer in self._dealers:
             if warning := dealer.warning(options, known.splits):
                 self.code.alerts.warn("shuffle", warning)
-        assembler = Assembler(plan, position, options, partial(self._cutter, position.began))
+        assembler = Assembler(config, position, options, partial(self._cutter, position.began))
         reader = SplitReader(assembler, Requests(options, limits, slots), deals[0])
         return pipeline_of_batches(reader, replace(options, ordered=True))
 

@@ -12,9 +12,9 @@ from dataworkers.options import Options
 from dataworkers.splits.cutters import Cut, Cutter, Turns
 from dataworkers.splits.progress import SplitProgress
 from dataworkers.splits.records import Broken, Deal, Sample
-from dataworkers.splits.split import Blueprint, Split
+from dataworkers.splits.split import Split, SplitConfig
 from dataworkers.splits.step import Step
-from dataworkers.splits.supply import Bookmarked, Starved, Supply
+from dataworkers.splits.supply import SavedSupplyPlace, Starved, Supply
 from dataworkers.splits.weights import Shares
 
 MakeCutter = Callable[[Turns, list[Skip | Dropped]], Cutter]
@@ -35,13 +35,13 @@ class Assembler:
     """It knows nothing of workers: it takes what has come, or raises `Starved`."""
 
     def __init__(
-        self, plan: Blueprint, position: Position, options: Options, make_cutter: MakeCutter
+        self, config: SplitConfig, position: Position, options: Options, make_cutter: MakeCutter
     ) -> None:
         progress = position.progress
         assert isinstance(progress, SplitProgress)
         self.ended = False
         self.wanted: list[Supply] = []  # those that are worth reading ahead
-        self._plan = plan
+        self._config = config
         self._progress = progress
         self._step, self._total_step = position.step, position.total_step
         self._skips_left = options.max_skips - position.skips
@@ -49,9 +49,9 @@ class Assembler:
         own = range(options.rank, progress.splits, options.world_size)
         saved = {number: progress.saved(number) for number in own}
         self._splits = [
-            Split(number, plan, mark, self._notices)
+            Split(number, config, mark, self._notices)
             for number, mark in saved.items()
-            if mark.epoch == plan.epoch
+            if mark.epoch == config.epoch
         ]
         self._unrestored = deque(self._splits)
         self._turns = Turns(self._splits, progress.waiting)
@@ -61,7 +61,7 @@ class Assembler:
         self._even, self._world_size = options.even, options.world_size
         self._repeated: set[int] = set()
         others = (number for number in range(progress.splits) if number not in own)
-        self._lenders = self._supplies_of([*own, *others] if options.even else [])
+        self._filler_supplies = self._supplies_of([*own, *others] if options.even else [])
         self._model: Sample | None = None
         self._spent: list[object] = []
 
@@ -83,7 +83,7 @@ class Assembler:
         if cut is None:
             return self._last_step()
         warnings = self._warnings(self._turns.touched)
-        step = Step(self._plan, self._notices.copy(), cut, self._note_progress(), warnings)
+        step = Step(self._config, self._notices.copy(), cut, self._note_progress(), warnings)
         step.spent, self._spent = self._spent, []
         self._skips_left -= sum(isinstance(notice, Skip) for notice in self._notices)
         self._notices.clear()
@@ -92,11 +92,11 @@ class Assembler:
 
     def _last_step(self, *failure: Failure) -> Step:
         self.ended, self.wanted = True, []
-        return Step(self._plan, [*self._notices, *failure], warnings=self._warnings(self._splits))
+        return Step(self._config, [*self._notices, *failure], warnings=self._warnings(self._splits))
 
     def _cut(self) -> Cut | None:
         if not self._has_run_out:
-            if (stage := self._plan.terms.at(self._total_step)) is not self._stage:
+            if (stage := self._config.terms.at(self._total_step)) is not self._stage:
                 self._use(stage)
             while self._unrestored:
                 split = self._unrestored[0]
@@ -126,15 +126,15 @@ class Assembler:
             marks[split.number] = split.mark(self._cutter.held(split))
         turns.touched.clear()
         waiting = [split.number for split in turns.waiting]
-        self._progress = SplitProgress(self._progress.splits, self._plan.epoch, marks, waiting)
+        self._progress = SplitProgress(self._progress.splits, self._config.epoch, marks, waiting)
         return self._progress
 
     def _warnings(self, splits: Iterable[Split]) -> list[str]:
         warnings = []
-        for split in splits if self._plan.terms.until == "never" else ():
+        for split in splits if self._config.terms.until == "never" else ():
             for source, supply in enumerate(split.supplies):
-                name = self._plan.terms.names[source]
-                if split.mixer is not None and source in split.mixer.barren:
+                name = self._config.terms.names[source]
+                if split.mixer is not None and source in split.mixer.empty_sources:
                     warnings.append(_BARREN.format(name))
                 elif supply.round and source not in self._repeated:
                     self._repeated.add(source)
@@ -155,15 +155,15 @@ class Assembler:
 
     def _supplies_of(self, splits: list[int]) -> Iterator[Supply]:
         for split in splits:
-            for deal in self._plan.deals:
+            for deal in self._config.deals:
                 supply = Supply(deal, split, False, [])
-                supply.begin(Bookmarked(), ())
+                supply.begin(SavedSupplyPlace(), ())
                 yield supply
 
     def _find_model(self) -> Sample | None:
         while self._model is None:
             if not self.wanted:
-                if (supply := next(self._lenders, None)) is None:
+                if (supply := next(self._filler_supplies, None)) is None:
                     break
                 self.wanted = [supply]
             self._model = self.wanted[0].next()

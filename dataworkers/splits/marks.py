@@ -10,7 +10,7 @@ from dataworkers.core.state_format import Json
 from dataworkers.splits.mixer import MixerMark
 from dataworkers.splits.records import Pointer
 from dataworkers.splits.shuffle import BufferMark
-from dataworkers.splits.supply import Bookmarked, Key, key_of
+from dataworkers.splits.supply import Key, SavedSupplyPlace, key_of
 
 
 class SupplyMark(NamedTuple):
@@ -20,7 +20,7 @@ class SupplyMark(NamedTuple):
     buffer: BufferMark | None
 
 
-Held = tuple[Pointer, int, int, int]  # and its length, the steps delivered, and its lane or -1
+Held = tuple[Pointer, int, int, int]  # pointer, length, steps delivered, lane or -1
 
 
 class SplitMark(NamedTuple):
@@ -46,7 +46,7 @@ class SplitMark(NamedTuple):
         buffered = [] if buffer is None else buffer.pointers()
         held = [pointer for pointer, *_ in self.held if pointer[0].source == source]
         last = None if at_end else last
-        # The latest that is fetched again in each visit vouches for those before it.
+        # Checksums are cumulative, so each visit needs only that of its last record.
         latest = {key_of(p)[:2]: p for p in sorted([*buffered, *held], key=key_of)}
         checked = {*latest.values(), *filter(None, [last])}
         return {
@@ -60,7 +60,7 @@ class SplitMark(NamedTuple):
 
 
 class SavedSupply(NamedTuple):
-    bookmark: Bookmarked = Bookmarked()
+    bookmark: SavedSupplyPlace = SavedSupplyPlace()
     drawn: int = 0
     buffer: Sequence[Key] = ()
 
@@ -90,7 +90,7 @@ class SavedSplit:
         if "sources" not in self.stored:
             return SavedSupply()
         own = self.stored["sources"][source]
-        bookmark = Bookmarked(own["round"], own["at_end"], own["last"], own["checks"])
+        bookmark = SavedSupplyPlace(own["round"], own["at_end"], own["last"], own["checks"])
         flat = own["buffer"]  # a buffer drains before the next round, so all are of this one
         keys = zip([own["round"]] * (len(flat) // 3), *(flat[n::3] for n in range(3)), strict=True)
         return SavedSupply(bookmark, own["drawn"], list(keys))

@@ -35,7 +35,7 @@ class Mixer:
         saved: MixerMark,
     ) -> None:
         """`pulls` give the samples of `supplies`, of which batches keep up to `most_tokens`."""
-        self.barren: list[int] = []  # sources that should repeat for ever, but have nothing
+        self.empty_sources: list[int] = []  # sources that should repeat for ever, but have nothing
         self._terms = terms
         self._supplies = supplies
         self._pulls = pulls
@@ -79,7 +79,7 @@ class Mixer:
                 supply.next_round()
                 return
             self._empty_rounds = 0
-            self.barren.append(source)
+            self.empty_sources.append(source)
         self._run_out.append(source)
         del self._weights[source]
 

@@ -52,7 +52,7 @@ class ReadPass:
 
     def close(self) -> None:
         try:
-            self.isolation.run(getattr(self.iterator, "close", int))
+            self.isolation.run(getattr(self.iterator, "close", lambda: None))
         except Exception:
             log.exception("closing an unfinished shard failed")
 

@@ -19,8 +19,8 @@ class Visit(NamedTuple):
 
 
 # These two are plain tuples, as there is one for each row, and they are pickled by the thousand.
-Pointer = tuple[Visit, int, int, int, int]  # and the record, output, outputs and checksum
-Sample = tuple[Any, int, int, Pointer]  # a value, its length and its index come before
+Pointer = tuple[Visit, int, int, int, int]  # visit, record, which output, of how many, checksum
+Sample = tuple[Any, int, int, Pointer]  # value, length, index, pointer
 
 
 class Notice(NamedTuple):

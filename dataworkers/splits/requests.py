@@ -36,7 +36,7 @@ class _OpenShard:
 
 
 @dataclass(slots=True, eq=False)
-class _Order:
+class _PendingLots:
     """Records that have their places in line, and have yet to become samples."""
 
     deal: Deal
@@ -60,10 +60,10 @@ class Requests:
         self._shards: dict[Supply, _OpenShard] = {}
         self._at_once: Counter[Deal] = Counter()  # how many shards are read side by side
         self._loads: Counter[tuple[Deal, int]] = Counter()  # how many of those a worker has
-        self._open: Counter[Deal] = Counter()  # in fact; more, if splits that shared one part ways
-        self._shares_out = True  # until a worker has failed to come for its share
+        self._open: Counter[Deal] = Counter()  # exceeds `_at_once` if splits stop sharing one
+        self._shares_out = True  # until a shard has waited `_PATIENCE` for its worker
         self._lacking = 1
-        self._running: dict[int, _OpenShard | _Order] = {}
+        self._running: dict[int, _OpenShard | _PendingLots] = {}
         self._to_map: deque[Assignment] = deque()
         self._numbers = itertools.count()
 
@@ -100,7 +100,7 @@ class Requests:
         if not deal.pinned:
             read = deal.read(self._request([supply], -1, role))
             assert isinstance(read, Read) and not isinstance(read.samples, Mapped)
-            self._running[number] = self._order([supply], read)
+            self._running[number] = self._reserve_lots([supply], read)
             return Assignment(FETCH, read.samples, number)
         shard = self._running[number] = self._shard_for(supply, role)
         task = deal.read(self._request(shard.members, shard.number, role))
@@ -228,11 +228,11 @@ class Requests:
     def accept(self, done: Assignment, outcome: Outcome, seconds: float) -> int:
         """Says how many samples have come."""
         running, self._short = self._running[done.number], None
-        if isinstance(running, _Order) and isinstance(outcome, Abandoned):
+        if isinstance(running, _PendingLots) and isinstance(outcome, Abandoned):
             self._to_map.appendleft(done)
             return 0
         del self._running[done.number]
-        if isinstance(running, _Order):
+        if isinstance(running, _PendingLots):
             assert isinstance(outcome, (Mapped, Failure))
             return self._fill(running, outcome, seconds)
         task, running.task = running.task, None
@@ -263,46 +263,46 @@ class Requests:
         return Failure.caught(error, "reading a stream for several splits")
 
     def _accept_read(self, shard: _OpenShard, read: Read, seconds: float) -> int:
-        order = self._order(shard.members, read)
-        for supply, want, _ in order.lots:
+        pending = self._reserve_lots(shard.members, read)
+        for supply, want, _ in pending.lots:
             if supply.want is None or supply.want.visit != want.visit:
                 self._leave(supply)
         if isinstance(read.samples, Mapped):
-            return self._fill(order, read.samples, seconds)
-        self._running[number := next(self._numbers)] = order
+            return self._fill(pending, read.samples, seconds)
+        self._running[number := next(self._numbers)] = pending
         self._to_map.append(Assignment(FETCH, read.samples, number))
         return 0
 
-    def _order(self, supplies: Sequence[Supply], read: Read) -> _Order:
+    def _reserve_lots(self, supplies: Sequence[Supply], read: Read) -> _PendingLots:
         wanting = [(supply, supply.want) for supply in supplies if supply.want is not None]
-        return _Order(supplies[0].deal, [(s, want, s.advance(read)) for s, want in wanting])
+        return _PendingLots(supplies[0].deal, [(s, want, s.advance(read)) for s, want in wanting])
 
-    def _fill(self, order: _Order, mapped: Mapped | Failure, seconds: float) -> int:
+    def _fill(self, pending: _PendingLots, mapped: Mapped | Failure, seconds: float) -> int:
         if isinstance(mapped, Failure):
-            for supply, want, lot in order.lots:
+            for supply, want, lot in pending.lots:
                 supply.fill(lot, [Notice(want.visit, 0, -1, mapped)], 0)
             return 0
         rows = sum(map(len, mapped.entries.values()))
-        for supply, want, lot in order.lots:
+        for supply, want, lot in pending.lots:
             entries = mapped.entries.get(want.part, [])
             supply.fill(lot, entries, mapped.nbytes * len(entries) // (rows or 1))
         if mapped.records:
-            self._fit_count(order, mapped, seconds)
+            self._fit_count(pending, mapped, seconds)
         return rows
 
-    def _fit_count(self, order: _Order, mapped: Mapped, seconds: float) -> None:
+    def _fit_count(self, pending: _PendingLots, mapped: Mapped, seconds: float) -> None:
         """Enough records to make a task worth its cost, within the buffer's bounds."""
         options, limits = self._options, self._limits
         lots = 3 * len(self._supplies) + limits.workers  # that may be held at once
         most = min(
-            2 * self._counts[order.deal],
+            2 * self._counts[pending.deal],
             _MOST_RECORDS,
-            _TASK_SECONDS * mapped.records / (seconds + 1e-9) / len(order.lots),
+            _TASK_SECONDS * mapped.records / (seconds + 1e-9) / len(pending.lots),
             min(_MOST_BYTES, limits.nbytes / lots) * mapped.records / (mapped.nbytes + 1),
         )
         if options.buffer_batches:
             most = min(most, options.buffer_batches * options.block_size / lots)
-        self._counts[order.deal] = max(int(most), 1)
+        self._counts[pending.deal] = max(int(most), 1)
 
     def _overdue(self) -> list[_OpenShard]:
         since = time.monotonic() - _OVERDUE

@@ -18,7 +18,7 @@ from dataworkers.splits.weights import MixTerms
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class SplitConfig:
     """What all the splits of an epoch share."""
 
     epoch: int
@@ -43,28 +43,28 @@ class Split:
     """What it gives depends on its number and the data, and on neither workers nor ranks."""
 
     def __init__(
-        self, number: int, plan: Blueprint, saved: SavedSplit, notices: list[Skip | Dropped]
+        self, number: int, config: SplitConfig, saved: SavedSplit, notices: list[Skip | Dropped]
     ) -> None:
         self.number = number
         self.supplies = [
-            Supply(deal, number, plan.terms.until == "never", notices) for deal in plan.deals
+            Supply(deal, number, config.terms.until == "never", notices) for deal in config.deals
         ]
-        self._epoch = plan.epoch
-        self._saved = [saved.supply(source) for source in range(len(plan.deals))]
+        self._epoch = config.epoch
+        self._saved = [saved.supply(source) for source in range(len(config.deals))]
         self._held = saved.held()
         self._buffers: list[Shuffler] = []
         for source, (supply, own) in enumerate(zip(self.supplies, self._saved, strict=True)):
             held = [piece.key for piece in self._held if piece.source == source]
             supply.begin(own.bookmark, [*own.buffer, *held])
-            supply.reserve = plan.slots + plan.pool // len(plan.deals)
-            if plan.slots > 1:
-                key = make_key(Use.SPLIT_BUFFER, plan.seed, plan.epoch, number, source)
-                self._buffers.append(Shuffler(supply.next, plan.slots, key))
+            supply.reserve = config.slots + config.pool // len(config.deals)
+            if config.slots > 1:
+                key = make_key(Use.SPLIT_BUFFER, config.seed, config.epoch, number, source)
+                self._buffers.append(Shuffler(supply.next, config.slots, key))
         pulls = [stage.next for stage in self._buffers or self.supplies]
         self.mixer: Mixer | None = None
-        if plan.terms.names:
+        if config.terms.names:
             self.mixer = Mixer(
-                number, plan.terms, self.supplies, pulls, plan.most_tokens, saved.mixer()
+                number, config.terms, self.supplies, pulls, config.most_tokens, saved.mixer()
             )
         self.next: Callable[[], Sample | None] = self.mixer.next if self.mixer else pulls[0]
 

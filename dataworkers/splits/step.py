@@ -26,7 +26,7 @@ from dataworkers.core.scope import Indices, Scope
 from dataworkers.splits.cutters import Cut
 from dataworkers.splits.progress import SplitProgress
 from dataworkers.splits.records import Deal, Pointer
-from dataworkers.splits.split import Blueprint, Piece
+from dataworkers.splits.split import Piece, SplitConfig
 from dataworkers.work.user_code import FinishBatch, UserCode
 
 _Row = tuple[int, Pointer] | None  # a sample without its value, which `Info` must not keep alive
@@ -36,7 +36,7 @@ _Row = tuple[int, Pointer] | None  # a sample without its value, which `Info` mu
 class Step(Task):
     """With no `cut` it is the last, and gives only its notices."""
 
-    plan: Blueprint
+    config: SplitConfig
     notices: Sequence[Skip | Dropped | Failure]
     cut: Cut | None = None
     progress: SplitProgress | None = None
@@ -53,10 +53,10 @@ class Step(Task):
             code.alerts.warn(warning, warning)
         if self.cut is None:
             return Fetched([])
-        if self.plan.terms.names or self.plan.most_tokens < np.inf:
+        if self.config.terms.names or self.config.most_tokens < np.inf:
             samples: Sequence[Any] = self.cut.rows
             whole = (Piece(sample, 0, sample[1]) for sample in samples)
-            self._counts = _counts(self.plan, self.cut.pieces or whole)
+            self._counts = _counts(self.config, self.cut.pieces or whole)
         self._rows = [
             [piece.sample[2:] for piece in row] if isinstance(row, list) else row and row[2:]
             for row in self.cut.rows
@@ -78,21 +78,21 @@ class Step(Task):
             if outcome.indices is not None:
                 outcome.indices = np.full(np.shape(outcome.indices), -1, np.int64)
         outcome.origins = partial(
-            _origins, self.plan.deals, self._rows, outcome.indices, outcome.slots
+            _origins, self.config.deals, self._rows, outcome.indices, outcome.slots
         )
-        outcome.has_indices = self.plan.has_indices
-        return Fetched([*entries, outcome], 1, outcome.rows, outcome.nbytes or 0)
+        outcome.has_indices = self.config.has_indices
+        return Fetched.of_batch(outcome, entries)
 
 
-def _counts(plan: Blueprint, pieces: Iterable[Piece]) -> BatchCounts:
-    counts, cut = [[0, 0] for _ in plan.deals], 0
+def _counts(config: SplitConfig, pieces: Iterable[Piece]) -> BatchCounts:
+    counts, cut = [[0, 0] for _ in config.deals], 0
     for (_, length, _, pointer), start, stop in pieces:
         own = counts[pointer[0].source]
         own[0] += not start
         own[1] += stop - start
-        if length > plan.most_tokens:
+        if length > config.most_tokens:
             cut += length - stop
-    return BatchCounts(cut, dict(zip(plan.terms.names, counts, strict=False)))
+    return BatchCounts(cut, dict(zip(config.terms.names, counts, strict=False)))
 
 
 def _origins(

@@ -33,7 +33,7 @@ def key_of(pointer: Pointer) -> Key:
     return pointer[0].round, pointer[0].turn, pointer[1], pointer[2]
 
 
-class Bookmarked(NamedTuple):
+class SavedSupplyPlace(NamedTuple):
     """How far a supply had been taken, as a state holds it."""
 
     round: int = 0
@@ -90,7 +90,7 @@ class Supply:
 
     # Asking
 
-    def begin(self, saved: Bookmarked, held: Iterable[Key]) -> None:
+    def begin(self, saved: SavedSupplyPlace, held: Iterable[Key]) -> None:
         """Go on from `saved`, after fetching again the samples that were `held` undelivered."""
         self.round, self.at_end, self._missing = saved.round, saved.at_end, set(held)
         self._checks = {(round, turn, record): crc for round, turn, record, crc in saved.checks}

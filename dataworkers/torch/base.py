@@ -6,6 +6,7 @@ import sys
 import warnings
 from typing import Any, ClassVar
 
+import torch
 from torch.utils import data
 
 from dataworkers.environment.launcher import torch_shard
@@ -56,3 +57,13 @@ def own_rank() -> int:
 
 def samplers_of(loader: Any) -> list[Any]:
     return [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
+
+
+def index_sampler(loader: Any) -> Any:
+    """The one whose values torch hands to its workers."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def draw_base_seed(loader: Any) -> int:
+    """The very draw that torch makes for an epoch, as later draws depend on it."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))

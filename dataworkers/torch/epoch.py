@@ -22,7 +22,7 @@ from dataworkers.hazards.threads import draws_message
 from dataworkers.options import Options, new_name, parse_workers
 from dataworkers.torch import internals, keys, workers
 from dataworkers.torch import progress as draws
-from dataworkers.torch.base import own_rank, samplers_of
+from dataworkers.torch.base import index_sampler, own_rank, samplers_of
 from dataworkers.torch.fetch import DatasetCode, FetchKeys, pinner_for
 from dataworkers.torch.progress import Progress
 from dataworkers.torch.source import NextPass, TorchSource
@@ -164,8 +164,7 @@ class Epoch:
             tasks = self._engine.dataset_tasks(loader, progress)
         else:
             batched = loader.batch_sampler is not None
-            sampler = loader.batch_sampler if batched else loader.sampler
-            tasks = keys.from_sampler(sampler, batched, progress.epoch)
+            tasks = keys.from_sampler(index_sampler(loader), batched, progress.epoch)
         digest, done = progress.digest, progress.done
         if digest is not None and digest[0] == self._engine.rank:
             tasks = keys.checked(tasks, digest[1], digest[2], self._iterable)

@@ -42,7 +42,7 @@ class FetchKeys(Task):
         value, rows = work.make_batch(self, code, scope)
         coverage = Coverage([(self.number, self.number + 1)], (self.number, self.digest))
         batch = code.finish(scope, Batch(value, rows, rows, None, coverage))
-        return Fetched([batch], 1, rows, batch.nbytes or 0)
+        return Fetched.of_batch(batch)
 
 
 def as_indices(keys: Any) -> list[int] | None:
@@ -66,7 +66,7 @@ class BatchMaker:
         self._owns_process = owns_process
 
     def begin(self, scope: Scope, task: FetchKeys, count: int) -> None:
-        start = task.number << 32
+        start = task.number << 32  # places key `dw.rng()`, so each batch has a range of its own
         places = range(start, start + max(count, 1))
         if task.indices is None:
             scope.begin(task.epoch, Stage.FETCH, places, range(count), "sample")

@@ -37,10 +37,10 @@ def own_keys(keys: Any, batched: bool) -> tuple[Any, list[int] | None]:
 
 
 def digest_of(content: Any, indices: list[int] | None, earlier: int) -> int:
-    return zlib.crc32(array("q", indices) if indices else _sign(content), earlier)
+    return zlib.crc32(array("q", indices) if indices else _fingerprint(content), earlier)
 
 
-def _sign(value: Any, depth: int = 3) -> Any:
+def _fingerprint(value: Any, depth: int = 3) -> Any:
     """A few bytes of a key or sample, which are the same in any process."""
     if nest.is_tensor(value) and value.is_cpu and is_dense(value):
         return repr(value.flatten()[:8].tolist()).encode()
@@ -51,7 +51,7 @@ def _sign(value: Any, depth: int = 3) -> Any:
             errors="replace"
         )
     inside = value if isinstance(value, (list, tuple)) else (nest.members(value) or ((), ()))[1]
-    return b"".join(_sign(member, depth - 1) for member in inside[:8]) if depth else b""
+    return b"".join(_fingerprint(member, depth - 1) for member in inside[:8]) if depth else b""
 
 
 def checked(
@@ -100,7 +100,7 @@ def from_dataset(
         short = len(batch) < (size or 1)
         if batch and not (short and drop_last):
             task = FetchKeys(epoch, number, batch if size else batch[0])
-            task.digest = digest = zlib.crc32(_sign(batch[0]), digest)
+            task.digest = digest = zlib.crc32(_fingerprint(batch[0]), digest)
             yield task
         if short:
             return

@@ -16,7 +16,7 @@ from dataworkers.core.state_format import Json
 from dataworkers.options import Backend, parse_backend
 from dataworkers.stats import Stats
 from dataworkers.torch import lightning, progress
-from dataworkers.torch.base import BaseDataLoader, samplers_of
+from dataworkers.torch.base import BaseDataLoader, draw_base_seed, samplers_of
 from dataworkers.torch.epoch import Engine, Epoch, History, generators_of
 from dataworkers.torch.progress import Progress
 
@@ -99,9 +99,7 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
         if run.base_seed is None:
             run.latest = None
             if run.seed is None or not self.persistent_workers:
-                run.base_seed = int(
-                    torch.empty((), dtype=torch.int64).random_(generator=self.generator)
-                )
+                run.base_seed = draw_base_seed(self)
             else:
                 run.base_seed = run.seed
         if run.seed is None:

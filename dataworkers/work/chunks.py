@@ -60,7 +60,7 @@ def as_batch(
     batch = code.finish(
         scope, Batch(snapshot(value) if copy else value, rows, rows, None, coverage)
     )
-    return Fetched([batch], 1, rows, batch.nbytes or 0)
+    return Fetched.of_batch(batch)
 
 
 @dataclass(slots=True)

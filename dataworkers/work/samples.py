@@ -123,7 +123,7 @@ class FetchBatch(FetchItems):
         batch = Batch(made[0], rows, rows, indices, self.coverage, made[1])
         if code.transform is not None:
             code.finish(scope, batch)
-        return Fetched([batch], 1, rows, batch.nbytes or 0)
+        return Fetched.of_batch(batch)
 
     def _skip_and_fill(self, code: UserCode, scope: Scope) -> Fetched:
         scope.indices, indices = self.indices.tolist(), self.indices.tolist()
@@ -146,7 +146,7 @@ class FetchBatch(FetchItems):
         batch = code.finish(
             scope, *_filled(scope, subject, samples, indices, slots, self.coverage, filler)
         )
-        return Fetched([*entries, batch], 1, batch.rows, batch.nbytes or 0)
+        return Fetched.of_batch(batch, entries)
 
     def _fetch_filler(self, code: UserCode, scope: Scope) -> tuple[int, Any]:
         """The first of `filler_indices` that can be fetched, or else the last one's failure."""

@@ -60,9 +60,7 @@ class TaskGroup(Task):
             if type(outcome) is Abandoned:
                 self.waiting.appendleft((number, task))
                 break
-            if type(outcome) is Failure:
-                outcome = Fetched([outcome])
-            assert type(outcome) is Fetched
+            outcome = Fetched.of_outcome(outcome)
             self.add_result(code, number, outcome)
             if not outcome.rows or self.nbytes > self._most_bytes:
                 break

@@ -1,4 +1,4 @@
-"""The user's functions, and the only places that call them: for items, and to finish a batch."""
+"""The user's functions, and the usual way to call them: for items, and to finish a batch."""
 
 from __future__ import annotations
 

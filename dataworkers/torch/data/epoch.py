@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.utils.data import IterableDataset
 
 from dataworkers.core.results import add_note
 from dataworkers.torch import keys as sampler_keys
+from dataworkers.torch.base import draw_base_seed, index_sampler
 from dataworkers.torch.data import generators
 from dataworkers.torch.data.marks import END
 from dataworkers.torch.data.position import Standing
-from dataworkers.torch.data.sampling import Sampling, index_sampler, own_generators
+from dataworkers.torch.data.sampling import Sampling, own_generators
 from dataworkers.torch.data.team import WorkerTeam
 from dataworkers.torch.data.worker import Handover, Reply, Request
 
@@ -111,8 +111,7 @@ class Pass:
         elif seeds_workers:
             iter(index_sampler(loader))  # torch drops its first iterator, which may have drawn
         if seeds_workers:
-            seed = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-            standing.base_seed = int(seed)
+            standing.base_seed = draw_base_seed(loader)
         self._note_draws_since(before)
         standing.seed = standing.base_seed if standing.seed is None else standing.seed
 

@@ -21,7 +21,7 @@ from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END
 from dataworkers.torch.data.position import Standing, keeps_workers
 from dataworkers.torch.data.sampling import own_generators
-from dataworkers.torch.data.team import Tally, WorkerTeam
+from dataworkers.torch.data.team import TeamStats, WorkerTeam
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -113,7 +113,7 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
 
     def _pass_from(self, standing: Standing, team: WorkerTeam | None) -> Pass:
         log = self._passes
-        log.tally = None  # which frees the batches that an abandoned pass had fetched
+        log.team_stats = None  # which frees the batches that an abandoned pass had fetched
         begun = Pass(self, standing.copy(), team, log.warned)
         log.begin(begun)
         self._iterator = begun if self.persistent_workers else None
@@ -121,7 +121,7 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
 
     def stats(self) -> Stats:
         """The figures of the latest epoch, or with `persistent_workers` of all epochs."""
-        return (self._passes.tally or WorkerTeam(self, 0, 0, {}).tally).stats()
+        return (self._passes.team_stats or WorkerTeam(self, 0, 0, {}).team_stats).stats()
 
     def state_dict(self) -> dict[str, Any]:
         """What has been delivered. It is plain JSON, if the dataset's and sampler's own are."""
@@ -215,13 +215,13 @@ class PassLog:
     skip: int = 0  # the batches that the next pass leaves out
     drew_from: set[str] = field(default_factory=set)
     generators: Generators | None = None  # the loader's and its sampler's own
-    tally: Tally | None = None
+    team_stats: TeamStats | None = None
     iterators: weakref.WeakSet[BatchIterator] = field(default_factory=weakref.WeakSet)
     warned: dict[str, object] = field(default_factory=dict)
 
     def begin(self, begun: Pass) -> None:
         self.resumed = begun.standing if self.loaded else None
-        self.loaded, self.tally, self.generators = False, begun.team.tally, None
+        self.loaded, self.team_stats, self.generators = False, begun.team.team_stats, None
         self.note(begun)
 
     def note(self, advanced: Pass) -> None:

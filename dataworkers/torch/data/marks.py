@@ -197,7 +197,7 @@ class Passes(abc.ABC):
         if not self.holds_place:
             self.mark = Mark(self.snapshotter.take())
 
-    def replay(self, mark: Mark, checked: bool = True) -> Iterator[Any]:
+    def replay(self, mark: Mark, checked: bool) -> Iterator[Any]:
         """Go to `mark`, and on the way give the batches since its snapshot."""
         snapshotter, snapshot, digest = self.snapshotter, mark.snapshot, 0
         iterator_states, error = snapshotter.load_own(snapshot), None

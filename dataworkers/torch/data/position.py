@@ -157,7 +157,7 @@ def load(given: object, loader: DataLoader[Any]) -> Standing:
         if state["num_workers"] != loader.num_workers:
             _fit_to_workers(standing, state, loader)
         if state["rank"] != own_rank():
-            _fit_to_rank(standing, state, loader)
+            _fit_to_rank(standing, state)
         if state["dataset"] != (name := type(loader.dataset).__name__):
             _warn(f"the state was saved with a {state['dataset']}, but this dataset is a {name}")
     return standing
@@ -195,7 +195,7 @@ def _fit_to_workers(standing: Standing, state: Mapping[str, Any], loader: DataLo
     _seed_anew(standing)
 
 
-def _fit_to_rank(standing: Standing, state: Mapping[str, Any], loader: DataLoader[Any]) -> None:
+def _fit_to_rank(standing: Standing, state: Mapping[str, Any]) -> None:
     """Lightning gives rank 0's state to all, of which they can use how far it had got."""
     change, sampler = f"the state was saved on rank {state['rank']}, not {own_rank()}", None
     if state["iterable"] and _has_own_states(standing):

@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import BatchSampler
 
 from dataworkers.torch import keys
+from dataworkers.torch.base import index_sampler
 from dataworkers.torch.data import generators
 from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END, Passes, Snapshotter
 
 if TYPE_CHECKING:
     from dataworkers.torch.data.loader import DataLoader
-
-
-def index_sampler(loader: DataLoader[Any]) -> Any:
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 def own_generators(loader: DataLoader[Any]) -> Generators:

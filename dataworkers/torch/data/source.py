@@ -9,11 +9,11 @@ from dataworkers.core.limits import Limits
 from dataworkers.core.ordering import ResultQueue
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Assignment, Pipeline, Reader, Role, Room
-from dataworkers.core.results import Abandoned, Failure, Fetched, Outcome
+from dataworkers.core.results import Abandoned, Fetched, Outcome
 from dataworkers.options import Options
 from dataworkers.sources.batchers import pipeline_of_batches, queue_for
 from dataworkers.sources.source import Source
-from dataworkers.torch.data.worker import Recipe
+from dataworkers.torch.data.worker import WorkerSetup
 
 # One for each worker. The iterator appends to them without the lock, which a deque allows.
 Inboxes = Sequence[deque[Assignment]]
@@ -24,10 +24,10 @@ class RequestSource(Source):
 
     kind = "torch.data DataLoader"
 
-    def __init__(self, options: Options, recipe: Recipe, inboxes: Inboxes) -> None:
-        super().__init__(options, recipe)
+    def __init__(self, options: Options, setup: WorkerSetup, inboxes: Inboxes) -> None:
+        super().__init__(options, setup)
         self.code.seeded = False  # each worker seeds itself once, as torch's do
-        self._recipe = recipe
+        self._setup = setup
         self._inboxes = inboxes
 
     def used_up(self) -> str | None:
@@ -38,7 +38,7 @@ class RequestSource(Source):
         return pipeline_of_batches(reader, self.options)
 
     def parallel_code(self) -> dict[str, object]:
-        return self._recipe.parts()
+        return self._setup.parts()
 
 
 class _InboxReader(Reader):
@@ -67,7 +67,6 @@ class _InboxReader(Reader):
         if type(outcome) is Abandoned:
             self._inboxes[role.worker_id].appendleft(done)
             return 0
-        fetched = Fetched([outcome]) if type(outcome) is Failure else outcome
-        assert type(fetched) is Fetched
+        fetched = Fetched.of_outcome(outcome)
         self.results.put(done.number, fetched)
         return fetched.rows

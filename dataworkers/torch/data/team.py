@@ -22,7 +22,7 @@ from dataworkers.options import Options, new_name, parse_workers
 from dataworkers.stats import Stats
 from dataworkers.torch.base import own_rank
 from dataworkers.torch.data.source import RequestSource
-from dataworkers.torch.data.worker import Handover, Recipe, Reply, Request
+from dataworkers.torch.data.worker import Handover, Reply, Request, WorkerSetup
 from dataworkers.torch.fetch import pinner_for
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class DataLoaderTimeout(FetchTimeout, RuntimeError):
 
 
 @dataclass
-class Tally:
+class TeamStats:
     """The stats of some workers, which it does not keep alive."""
 
     controller: Controller
@@ -55,12 +55,12 @@ class WorkerTeam:
         self, loader: DataLoader[Any], seed: int, base_seed: int, warned: dict[str, object]
     ) -> None:
         count, _ = parse_workers(loader.num_workers, "thread")
-        recipe, pinner = Recipe(loader, base_seed), pinner_for(loader)
+        setup, pinner = WorkerSetup(loader, base_seed), pinner_for(loader)
         in_processes = count and loader.backend == "process"
         options = Options(
             name=new_name(),
             workers=count,
-            worker_context=recipe.enter,
+            worker_context=setup.enter,
             seed=make_key(Use.GLOBALS, seed, own_rank()),  # ranks often share their manual_seed
             ordered=bool(loader.in_order),
             backend="fork" if in_processes else "thread",
@@ -73,10 +73,10 @@ class WorkerTeam:
         self._has_failed, self._process_id = False, os.getpid()
         self._inboxes: list[deque[Assignment]] = [deque() for _ in range(max(count, 1))]
         self._sent = 0
-        make_source = functools.partial(RequestSource, recipe=recipe, inboxes=self._inboxes)
+        make_source = functools.partial(RequestSource, setup=setup, inboxes=self._inboxes)
         self._controller = controller = Controller(make_source, options)
         self._consumer, self._run = Consumer(controller), controller.epochs.current
-        self.tally = Tally(controller)
+        self.team_stats = TeamStats(controller)
         alerts = controller.source.code.alerts
         alerts.given, alerts.remedies = warned, _REMEDIES
         controller.dismiss_with(self)
@@ -119,7 +119,7 @@ class WorkerTeam:
                 self._controller.halt()
             raise
         assert batch is not None
-        self.tally.empty_replies += not batch.rows
+        self.team_stats.empty_replies += not batch.rows
         reply: Reply = batch.value
         return reply
 

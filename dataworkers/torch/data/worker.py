@@ -31,7 +31,7 @@ class Handover(NamedTuple):
 
     mark: Mark
     restores: bool  # false if the dataset already stands at the mark
-    checked: bool = True
+    checked: bool
 
 
 class Reply(NamedTuple):
@@ -57,7 +57,7 @@ class Request(FetchKeys):
         return Fetched([Batch(reply, rows, rows, None, None, nbytes)], 1, rows, nbytes)
 
 
-class Recipe:
+class WorkerSetup:
     """A DataLoader's dataset and functions, from which each worker sets itself up."""
 
     def __init__(self, loader: DataLoader[Any], base_seed: int) -> None:
@@ -100,8 +100,8 @@ class Recipe:
 
 
 class _MapWorker:
-    def __init__(self, recipe: Recipe, dataset: Any, snapshotter: Snapshotter) -> None:
-        self._maker = recipe.maker
+    def __init__(self, setup: WorkerSetup, dataset: Any, snapshotter: Snapshotter) -> None:
+        self._maker = setup.maker
         self._dataset = dataset
         self._snapshotter = snapshotter
         self._has_looked = False
@@ -141,24 +141,24 @@ class _IterableWorker(Passes):
     _memory: Recycler
     _task: Request
 
-    def __init__(self, recipe: Recipe, dataset: Any, snapshotter: Snapshotter) -> None:
+    def __init__(self, setup: WorkerSetup, dataset: Any, snapshotter: Snapshotter) -> None:
         if snapshotter.stateful and streams.state_loses_rows(dataset):
             snapshotter.stateful = []
-        super().__init__(dataset, snapshotter, recipe.snapshot_every)
+        super().__init__(dataset, snapshotter, setup.snapshot_every)
         self._must_not_draw = bool(snapshotter.stateful) and streams.state_repeats_work(dataset)
-        self._recipe = recipe
+        self._setup = setup
         self._turn = self._rows = 0  # its reads in this pass, and the rows of the last
 
     def answer(self, task: Request, scope: Scope, memory: Recycler) -> tuple[Reply, int]:
         self._task, self._scope, self._memory = task, scope, memory
-        self._recipe.maker.begin(scope, task, 1)
+        self._setup.maker.begin(scope, task, 1)
         if task.handover is not None:
             self._take_over(task.handover)
         if task.begins:
             self.begin()
         if not task.fetches:
             return Reply(task.number, self.mark), 0
-        self._turn = task.number // max(self._recipe.count, 1)
+        self._turn = task.number // max(self._setup.count, 1)
         try:
             batch = self.read()
         except Exception as error:
@@ -169,7 +169,7 @@ class _IterableWorker(Passes):
         return Reply(task.number, self.mark, batch), self._rows
 
     def _take_over(self, handover: Handover) -> None:
-        mark, task, count = handover.mark, self._task, self._recipe.count
+        mark, task, count = handover.mark, self._task, self._setup.count
         if not handover.restores:
             self.mark = mark
             return
@@ -179,12 +179,12 @@ class _IterableWorker(Passes):
                 pass
 
     def take(self, iterator: Iterator[Any]) -> tuple[Any, bool]:
-        recipe, scope, task = self._recipe, self._scope, self._task
-        number = self._turn * max(recipe.count, 1) + task.worker_id
-        recipe.maker.begin(scope, FetchKeys(task.epoch, number, None), recipe.batch_size)
+        setup, scope, task = self._setup, self._scope, self._task
+        number = self._turn * max(setup.count, 1) + task.worker_id
+        setup.maker.begin(scope, FetchKeys(task.epoch, number, None), setup.batch_size)
         self._turn += 1
         samples, before = [], self._must_not_draw and self.snapshotter.draws()
-        for scope.row in range(recipe.batch_size):
+        for scope.row in range(setup.batch_size):
             if scope.abandoned:
                 raise Abandoned
             if (sample := next(iterator, END)) is END:
@@ -192,10 +192,10 @@ class _IterableWorker(Passes):
             samples.append(sample)
         if self._must_not_draw and self.snapshotter.draws() != before:
             self._must_not_draw, self.snapshotter.stateful = False, []
-        self._rows, ended = len(samples), len(samples) < recipe.batch_size
-        if not samples or (ended and recipe.drop_last):
+        self._rows, ended = len(samples), len(samples) < setup.batch_size
+        if not samples or (ended and setup.drop_last):
             return END, True
-        return recipe.maker.collate(scope, samples, self._memory), ended
+        return setup.maker.collate(scope, samples, self._memory), ended
 
     def digest(self, batch: Any, earlier: int) -> int:
         return checksum(batch, earlier)
