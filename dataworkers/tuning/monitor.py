@@ -16,6 +16,7 @@ from dataworkers.tuning.tuner import Tuner
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 1.0
 _PROBES_TO_MOVE = 5
+_FEWEST_PROBES_TO_TUNE, _MOST_PROBES_TO_TUNE = 3, 18  # about 0.1 and 4 seconds
 _WORTHWHILE_TASK = 0.002  # In seconds. It is several times the cost of sending a task to a process.
 _DIAGNOSIS_SECONDS = 30.0  # A diagnosis looks back between one and two times this long.
 
@@ -31,6 +32,7 @@ class Monitor:
         self._checking = threading.RLock()  # nobody waits for it: one consumer's check serves all
         self._clock: tuple[float, float | None] = (0.0, None)  # earlier seconds, and running since
         self._probing = HAS_GIL and options.workers > 0
+        self._may_move = self._probing and options.backend == "auto"
         self._probes = self._late_probes = 0
         self._probe_at = time.perf_counter()
         self._probe_interval = _SHORTEST_INTERVAL
@@ -66,6 +68,8 @@ class Monitor:
                 return None
             if backend != "thread":
                 return self._cores
+            if self._may_move and self._suspects_the_gil():
+                return self._tuner.count
             fitting = 0 if self._has_context else counters.fetches_that_fit
             return self._tuner.observe(totals, counters.running_tasks, fitting)
         finally:
@@ -83,6 +87,15 @@ class Monitor:
         consumer_waits = span.seconds > 1 and span.share(span.waited) > 0.1
         is_capped = HAS_GIL and consumer_waits and 0.85 < span.share(span.worker_cpu) < 1.3
         return is_worthwhile and is_enough and (is_capped or (is_held and holds_the_gil(span)))
+
+    def _suspects_the_gil(self) -> bool:
+        """Whether to put off tuning until the probes have decided on a move to processes.
+
+        On a busy machine, threads that wait for the GIL look to the tuner as if they waited for a
+        store. It would add more, which rules out the move.
+        """
+        is_likely = self._probes < _FEWEST_PROBES_TO_TUNE or self._late_probes >= 0.4 * self._probes
+        return is_likely and self._probes < _MOST_PROBES_TO_TUNE
 
     def _probe(self, now: float, counters: Counters) -> None:
         """Let go of the GIL. Python code gives it back only when the switch interval is up."""

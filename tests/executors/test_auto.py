@@ -14,6 +14,8 @@ from support import PATIENCE, assert_same, rows, source_of
 
 import dataworkers as dw
 from dataworkers.environment.machine import HAS_GIL, usable_cores
+from dataworkers.options import Options
+from dataworkers.stats import Counters
 from dataworkers.tuning.monitor import Monitor
 
 # As a script is, so that workers do not import `support`, whose variables differ in each process.
@@ -51,6 +53,18 @@ def test_python_code_is_moved():
         found += loader.steps(12)
         assert loader.stats().backend == "process"
     assert np.diff(rows(found)).tolist() == [1] * (4 * len(found) - 1)
+
+
+@pytest.mark.skipif(not HAS_GIL, reason="this Python has no GIL")
+@pytest.mark.parametrize(("late", "probes", "grows"), [(4, 5, False), (0, 5, True), (19, 20, True)])
+def test_threads_that_get_little_cpu_are_not_multiplied_while_the_gil_is_suspected(
+    late, probes, grows, monkeypatch
+):
+    monkeypatch.setattr("time.process_time", lambda: 0.0)
+    monitor = Monitor(Options(name="loader", workers=2, tuned=True, backend="auto"))
+    monitor._clock, monitor._late_probes, monitor._probes = (1.0, None), late, probes
+    starved = Counters(wait_seconds=1.0, running_seconds=2.0, running_tasks=2)
+    assert (monitor.check(0.0, 0.0, starved, "thread") > 2) == grows
 
 
 def test_cheap_and_waiting_code_stays_on_threads():
