@@ -43,6 +43,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "cluster" not in item.fixturenames]
 
 
+def pytest_collection_finish():
+    """Many tests collect garbage, which would search the tests and the frameworks each time."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     before = set(threading.enumerate())
