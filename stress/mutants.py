@@ -449,7 +449,8 @@ class Copy:
 
     def run(self, *tests: str) -> tuple[int | None, str | None]:
         """pytest's exit status, or None if it had to be killed, and the first test that failed."""
-        command = [sys.executable, "-m", "pytest", "-xv", "--tb=no", f"--timeout={TEST_SECONDS}"]
+        options = ["--thorough", "-xv", "--tb=no", f"--timeout={TEST_SECONDS}"]
+        command = [sys.executable, "-m", "pytest", *options]
         # Not a pipe, which a worker that outlived its test would keep open.
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             process = subprocess.Popen(

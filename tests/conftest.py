@@ -28,6 +28,21 @@ def pytest_addoption(parser):
     parser.addoption(
         "--ray", action="store_true", help="test only the Ray back end; use scripts/loopback-only"
     )
+    parser.addoption(
+        "--thorough", action="store_true", help="add the slow tests, and try all random examples"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: it runs only with --thorough, as in CI")
+    if not config.getoption("thorough"):
+        settings.register_profile("quick", settings.default, max_examples=25)
+        settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("thorough"):
+        pytest.skip("it is slow; pass --thorough")
 
 
 def pytest_generate_tests(metafunc):

@@ -261,3 +261,10 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def examples(thorough):
+    """How many examples a property test tries. Without --thorough, it is a quarter of them."""
+    from hypothesis import settings
+
+    return thorough * settings.default.max_examples // 100

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Items, assert_same, through_json
+from support import Items, assert_same, examples, through_json
 
 import dataworkers as dw
 
@@ -178,7 +178,7 @@ def check_coverage(case, runs):
             assert all(own == sorted(own) for own in found)
 
 
-@settings(max_examples=400)
+@settings(max_examples=examples(400))
 @given(
     case=cases(),
     legs=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4)), min_size=1, max_size=5),

@@ -30,6 +30,7 @@ def test_batches_draws_and_resumes(source):
 
 
 @pytest.mark.parametrize("name", golden.CASES[4::71])
+@pytest.mark.slow
 def test_worker_processes(name):
     found = list(golden.steps(golden.make(name, workers=2, backend="process")))
     assert found == RECORDS[name]["batches"].split()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, counting_fetcher, lists, optional, rows
+from support import assert_same, counting_fetcher, examples, lists, optional, rows
 
 import dataworkers as dw
 
@@ -36,7 +36,7 @@ def fields(start, stop, axes):
     return [np.moveaxis(field, 0, axis) for field, axis in zip(made, axes, strict=True)]
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(
     sizes=st.lists(st.integers(0, 12), max_size=12),
     batch_size=st.integers(1, 20),

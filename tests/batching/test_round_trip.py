@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Items, assert_same, through_json
+from support import Items, assert_same, examples, through_json
 
 import dataworkers as dw
 
@@ -70,7 +70,7 @@ def lane_reader():
     return read
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(
     lengths=st.lists(st.integers(0, 12), max_size=25),
     copies=st.sampled_from([1, 1, 1, 12]),  # enough to overflow the pool of Pack

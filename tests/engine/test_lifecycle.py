@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from support import PATIENCE, Items, rows, through_json
+from support import PATIENCE, Items, examples, rows, through_json
 
 import dataworkers as dw
 
@@ -135,4 +135,4 @@ class Lifecycle(RuleBasedStateMachine):
 
 
 TestLifecycle = Lifecycle.TestCase
-TestLifecycle.settings = settings(max_examples=120, stateful_step_count=30)
+TestLifecycle.settings = settings(max_examples=examples(120), stateful_step_count=30)

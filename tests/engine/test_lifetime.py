@@ -137,6 +137,7 @@ def test_a_worker_context_is_entered_and_left_on_its_worker(workers):
     assert sorted(event[1:] for event in events if event[0] == "exit") == entered
 
 
+@pytest.mark.slow
 def test_breaking_and_dropping_500_loaders_leaks_nothing(no_gc):
     closed, alive = [], weakref.WeakSet()
 

@@ -72,6 +72,7 @@ PIPELINES = {
 
 
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.slow
 def test_the_batches_are_those_of_the_callers_thread_across_a_resume(backend, name):
     def make(**more):
         source, options = PIPELINES[name]()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support import optional
+from support import examples, optional
 
 import dataworkers as dw
 
@@ -199,7 +199,7 @@ def check(samples, kind, path, **options):
 
 @given(SHAPES, st.sampled_from(SOURCES), st.sampled_from(PATHS), st.sampled_from([0, 2]))
 @example(("dotted", "array", "numbers"), "list", "map", 0)
-@settings(max_examples=250)
+@settings(max_examples=examples(250))
 def test_on_every_source_and_path(shape, kind, path, workers):
     check([KIT.build(shape, n) for n in range(COUNT)], kind, path, workers=workers)
 

@@ -71,6 +71,7 @@ def test_a_killed_worker_is_named_with_its_signal_and_item():
 
 
 @pytest.mark.parametrize("kind", ["indexed", "chunks", "stream", "sharded"])
+@pytest.mark.slow
 def test_under_max_skips_it_is_replaced_and_its_item_skipped(kind):
     options = {"shard": (0, 1), "last": "keep"} if kind == "sharded" else {}
     source = source_of(kind.replace("sharded", "indexed"), 12)

@@ -38,6 +38,7 @@ def mode(value):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_callers_context_reaches_every_stage_in_each_epoch(kind, backend):
     def code():
         parts = (

@@ -16,6 +16,7 @@ def numbered(base, workers):
 
 
 @pytest.mark.parametrize("workers", [1, 8])
+@pytest.mark.slow
 def test_two_nets_that_fill_the_same_names_each_get_their_own_rows_in_order(workers):
     for _ in range(200):
         workspace, coordinator, nets = dw.Workspace(), dw.Coordinator(), {}

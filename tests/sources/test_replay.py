@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from libraries import tar_shards
-from support import ROOT, optional, rows, run_script, through_json
+from support import ROOT, examples, optional, rows, run_script, through_json
 
 import dataworkers as dw
 from dataworkers.assembly.checksums import checksum
@@ -80,7 +80,7 @@ def cells(batches):
     st.integers(1, 6),
     st.sampled_from([0, 2]),
 )
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 def test_a_stream_gives_exactly_the_rest_of_its_data_or_raises(
     kind, change, path, at, steps, workers
 ):

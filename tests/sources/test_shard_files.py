@@ -136,6 +136,7 @@ def test_a_buffer_also_mixes_samples():
     ],
     ids=["draws", "skips", "Pack"],
 )
+@pytest.mark.slow
 def test_it_is_reproducible_and_resumable(options, ranks, shuffle):
     shard = "auto" if ranks > 1 else None
     dw.testing.check_loader(

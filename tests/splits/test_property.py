@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, through_json
+from support import assert_same, examples, through_json
 
 import dataworkers as dw
 
@@ -388,7 +388,8 @@ def check(job):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@settings(max_examples=40, phases=[hypothesis.Phase.generate])  # shrinking a job takes minutes
+# Shrinking a job takes minutes.
+@settings(max_examples=examples(40), phases=[hypothesis.Phase.generate])
 @given(jobs())
 def test_every_token_comes_once_and_the_same_bytes_where_promised(job):
     logging.disable(logging.WARNING)  # of every skip

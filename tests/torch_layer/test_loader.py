@@ -17,6 +17,7 @@ from support import (
     ROOT,
     Items,
     assert_same,
+    examples,
     failing_at,
     holding_at,
     optional,
@@ -126,7 +127,7 @@ def test_it_draws_as_torchs_workers_do(persistent):
     assert_same(run(data.DataLoader), run(DataLoader))
 
 
-@settings(max_examples=200)
+@settings(max_examples=examples(200))
 @given(arguments(), st.integers(0, 2), st.integers(0, 2), st.integers(0, 12), st.booleans())
 def test_a_resumed_run_equals_the_uninterrupted_one(build, workers, later, steps, persistent):
     def make(count):

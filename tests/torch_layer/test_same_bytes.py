@@ -6,7 +6,7 @@ import itertools
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import optional
+from support import examples, optional
 
 torch = optional("torch")
 
@@ -69,7 +69,7 @@ def steps(loader):
             return
 
 
-@settings(max_examples=80)
+@settings(max_examples=examples(80))
 @given(
     setups(
         ["map", "own generator", "stream"], ["sequential", "shuffled", "weighted", "eager", "lazy"]
@@ -96,7 +96,7 @@ def stored(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@settings(max_examples=80)
+@settings(max_examples=examples(80))
 @given(
     setups(
         ["map", "own generator", "stream", "stateful stream"],

@@ -7,6 +7,7 @@ import pytest
 from chains import assert_all_agree, trace
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import examples
 
 from dataworkers.nets.optimizer import tiles
 
@@ -110,7 +111,7 @@ def working_steps(steps, make):
     return kept
 
 
-@settings(max_examples=80)
+@settings(max_examples=examples(80))
 @given(
     PROGRAMS,
     st.integers(0, 9),

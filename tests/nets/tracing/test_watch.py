@@ -179,6 +179,7 @@ class BoundStep:
 @pytest.mark.parametrize(
     ("kind", "count", "line"), [(Step, 300, "self.rng.random()"), (BoundStep, 100, "self.draw()")]
 )
+@pytest.mark.slow
 def test_a_generator_that_only_a_late_call_reaches_is_refused(kind, count, line):
     steps = [kind(number == count) for number in range(count + 1)]
 
