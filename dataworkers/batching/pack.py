@@ -19,6 +19,7 @@ from dataworkers.core.checks import whole_number
 from dataworkers.core.protocols import Batcher, Task
 from dataworkers.core.results import Batch, BatchCounts, Block, Coverage
 from dataworkers.core.scope import Scope, Stage
+from dataworkers.errors import BatchError
 from dataworkers.work.user_code import FinishBatch, UserCode
 
 # How far ahead to look for a sequence that fits. Saved states depend on these.
@@ -61,6 +62,10 @@ class Pack:
         object.__setattr__(self, "fields", fields.checked_fields(self.fields))
 
 
+def too_long_to_pack(pack: Pack, index: int, length: int) -> BatchError:
+    return fields.too_long_error(index, length, pack.length, "Pack's length", "split")
+
+
 class PackBatcher(Batcher):
     """Starts each row with the oldest sequence, and fills it with the longest that still fit.
 
@@ -85,9 +90,7 @@ class PackBatcher(Batcher):
         pack = self._pack
         for sequence in measured_in(block, start, stop):
             if sequence.length > pack.length and pack.too_long == "error":
-                raise fields.too_long_error(
-                    sequence.item, sequence.length, pack.length, "Pack's length", "split"
-                )
+                raise too_long_to_pack(pack, sequence.item, sequence.length)
             self._queue.append(sequence)
 
     def end(self) -> None:

@@ -20,7 +20,7 @@ from dataworkers.splits.weights import Shares
 MakeCutter = Callable[[Turns, list[Skip | Dropped]], Cutter]
 
 _UNEVEN = 1.25
-_BARREN = (
+_EMPTY_SOURCE = (
     "the source {!r} gives some split no sample at all, so it gets less than its weight; check its "
     "files and your filter, or state fewer splits"
 )
@@ -135,7 +135,7 @@ class Assembler:
             for source, supply in enumerate(split.supplies):
                 name = self._config.terms.names[source]
                 if split.mixer is not None and source in split.mixer.empty_sources:
-                    warnings.append(_BARREN.format(name))
+                    warnings.append(_EMPTY_SOURCE.format(name))
                 elif supply.round and source not in self._repeated:
                     self._repeated.add(source)
                     if (ratio := self._unevenness(supply.deal)) > _UNEVEN:

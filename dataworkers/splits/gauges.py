@@ -8,7 +8,7 @@ from dataworkers.assembly import nest
 from dataworkers.batching import fields
 from dataworkers.batching.buckets import BucketCollator
 from dataworkers.batching.measured import MeasuringCollator
-from dataworkers.batching.pack import Pack
+from dataworkers.batching.pack import Pack, too_long_to_pack
 from dataworkers.core.checks import whole_number
 from dataworkers.errors import BatchError
 
@@ -27,9 +27,7 @@ class SequenceGauge(Gauge):
         sequence, pack = self._collator.measure(sample, index), self._pack
         if pack is not None and sequence.length > pack.length:
             if pack.too_long == "error":
-                raise fields.too_long_error(
-                    index, sequence.length, pack.length, "Pack's length", "split"
-                )
+                raise too_long_to_pack(pack, index, sequence.length)
             if pack.too_long == "skip":
                 return None
         return sequence, sequence.length

@@ -21,10 +21,10 @@ def integrate(owner: Any) -> None:
     accelerator = getattr(owner, "accelerator", owner)
     if not hasattr(accelerator, "prepare_data_loader"):
         raise TypeError(f"integrate takes an Accelerator or a Trainer, not {type(owner).__name__}")
-    if owner is not accelerator:
-        require_methods(
-            owner, TrainerCheckpoints.wrapped, "the Trainer of transformers 4.46 or later"
-        )
+    if owner is accelerator:
+        integrate_accelerator(accelerator)
+        return
+    require_methods(owner, TrainerCheckpoints.wrapped, "the Trainer of transformers 4.46 or later")
     integrate_accelerator(accelerator)
-    if owner is not accelerator and "_save_rng_state" not in vars(owner):
+    if "_save_rng_state" not in vars(owner):
         TrainerCheckpoints(owner)
