@@ -79,7 +79,7 @@ def test_nothing_outside_sources_asks_what_kind_a_source_is():
     assert {pair for pair in used if pair[1] != "source"} == {
         ("loader", "recognise"),
         ("coordination", "fetcher"),  # it makes one, as a user would
-        *(("torch", name) for name in ("batchers", "iteration", "plan_reader")),  # it has two
+        *(("torch", name) for name in ("batchers", "iteration")),  # it has one of its own
     }
     comparisons = [ast.unparse(n) for tree in MODULES.values() for n in nodes(tree, ast.Compare)]
     assert [text for text in comparisons if "source.kind" in text] == []
@@ -116,8 +116,8 @@ def test_no_module_uses_the_private_names_of_another():
 
 def test_no_two_classes_share_a_name():
     names = Counter(node.name for tree in MODULES.values() for node in nodes(tree, ast.ClassDef))
-    # Programs for Caffe2 and for torch need theirs under their own names.
-    assert {name for name, count in names.items() if count > 1} == {"Net", "DataLoader"}
+    # Programs for Caffe2 need theirs under its own name.
+    assert {name for name, count in names.items() if count > 1} == {"Net"}
 
 
 def test_each_mutant_of_the_stress_check_still_has_its_place():

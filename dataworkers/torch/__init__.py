@@ -1,9 +1,9 @@
-"""Drop-ins for torch's DataLoader: `from dataworkers.torch.data import DataLoader`."""
+"""dataworkers for torch. `DataLoader` is the class of `dataworkers.torch.data`."""
 
 from dataworkers.core.libraries import require
 
 require("torch", "torch", "dataworkers.torch")
 
-from dataworkers.torch.loader import DataLoader  # noqa: E402
+from dataworkers.torch.data import DataLoader  # noqa: E402
 
 __all__ = ["DataLoader"]

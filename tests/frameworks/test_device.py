@@ -127,8 +127,7 @@ def test_loaders_share_one_copying_stream_for_each_device(monkeypatch):
     assert streams[0] is streams[1] is not streams[2]
 
 
-@pytest.mark.parametrize("module", ["dataworkers.torch", "dataworkers.torch.data"])
-def test_pinning_without_workers_leaves_the_current_device_alone(monkeypatch, module):
+def test_pinning_without_workers_leaves_the_current_device_alone(monkeypatch):
     torch, chosen = optional("torch"), []
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
@@ -136,7 +135,7 @@ def test_pinning_without_workers_leaves_the_current_device_alone(monkeypatch, mo
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
     monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
     for workers in (0, 1):
-        loader = optional(module).DataLoader([1], pin_memory=True, num_workers=workers)
+        loader = optional("dataworkers.torch").DataLoader([1], pin_memory=True, num_workers=workers)
         assert list(loader) == ["pinned"]
         assert chosen == [3] * workers
 

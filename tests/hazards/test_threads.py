@@ -115,19 +115,6 @@ def test_a_buffer_that_two_threads_refill_is_warned_of(caplog):
     assert caplog.text.count("refilled an array") == 1
 
 
-def test_the_released_dataloader_warns_once_too(tmp_path, caplog):
-    optional("torch")
-    from dataworkers.torch import DataLoader
-
-    for source, words in (
-        (with_a_file(tmp_path)(), "open file"),
-        (Items(4, lambda _: random.random()), "global generator"),
-    ):
-        loader = DataLoader(source, 2, num_workers=2, backend="thread")
-        list(loader), list(loader)
-        assert caplog.text.count(words) == 1
-
-
 def test_safe_code_gets_no_warning(tmp_path, caplog):
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
         archive.writestr("row", "x")

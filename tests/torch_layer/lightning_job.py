@@ -11,15 +11,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import dataworkers.torch.data
 
 
-class Subclass(dataworkers.torch.data.DataLoader):
+class DataLoader(dataworkers.torch.data.DataLoader):
     def __iter__(self):
         return super().__iter__()
 
     def load_state_dict(self, state):
         super().load_state_dict(state)
-
-
-DataLoader = dataworkers.torch.DataLoader if sys.argv[-1] == "threads" else Subclass
 
 
 class Model(lightning.LightningModule):

@@ -266,16 +266,20 @@ def test_arguments_that_cannot_be_honoured_raise_or_warn():
         StatefulDataLoader([1], snapshot_every_n_steps=-1)
     with pytest.warns(UserWarning, match="timeout has no effect"):
         DataLoader([1], timeout=1)
+    with pytest.warns(UserWarning, match="pin_memory_device has no effect"):
+        DataLoader([1], pin_memory_device="cuda")
+    with pytest.warns(UserWarning, match="multiprocessing_context has no effect"):
+        DataLoader([1], num_workers=1, multiprocessing_context="spawn", backend="thread")
 
 
-def test_the_threaded_loader_names_the_new_import_once():
-    done = run_script("""
-        from dataworkers.torch import DataLoader
-        DataLoader([1]), DataLoader([1], num_workers=1, backend="thread")
-        print("said so", file=sys.stderr)
-        DataLoader([1], num_workers=1), DataLoader([1], num_workers=1)
-    """)
-    assert [part.count("dataworkers.torch.data") for part in done.stderr.split("said so")] == [0, 1]
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="it is honoured here")
+def test_pinning_warns_if_there_is_no_accelerator():
+    with pytest.warns(UserWarning, match="pin_memory has no effect"):
+        iter(DataLoader([1], pin_memory=True))
+
+
+def test_it_has_a_shorter_name():
+    assert dataworkers.torch.DataLoader is DataLoader
 
 
 # States
@@ -320,7 +324,6 @@ def test_a_state_that_does_not_fit_is_refused_with_its_reason():
         (shuffled(length=25), state, "length=24"),
         (shuffled(), stream, "iterable=True"),
         (shuffled(), {**state, "drawn": 0}, "damaged"),
-        (shuffled(), dataworkers.torch.DataLoader(range(24), 2).state_dict(), "with that class"),
         (DataLoader(subjects.NoisyStream(20), 2, num_workers=1), stream, "use the same number"),
     ):
         with pytest.raises(dw.StateError, match=reason):

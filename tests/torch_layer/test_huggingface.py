@@ -45,11 +45,10 @@ def test_prepare_says_so_if_it_replaces_a_loader():
         """
         import pytest, shutil, tempfile
         from accelerate import Accelerator
-        import dataworkers.torch, dataworkers.torch.data as ours
+        import dataworkers.torch.data as ours
         accelerator = Accelerator(cpu=True)
-        for kind in (ours.DataLoader, dataworkers.torch.DataLoader):
-            with pytest.warns(UserWarning, match="replaces this loader.*integrate"):
-                accelerator.prepare(kind(range(4)))
+        with pytest.warns(UserWarning, match="replaces this loader.*integrate"):
+            accelerator.prepare(ours.DataLoader(range(4)))
         with pytest.raises(ValueError, match="call integrate before"):
             ours.integrate(accelerator)
         with pytest.raises(TypeError, match="Accelerator or a Trainer"):

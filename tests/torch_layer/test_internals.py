@@ -32,14 +32,14 @@ def test_pin_memory_takes_a_whole_batch():
     assert optional("dataworkers.torch.internals").pin_memory(batch) == batch
 
 
-def test_torch_is_patched_only_once_a_loader_has_workers():
+def test_torch_is_patched_only_once_a_loader_has_threads():
     installed("torch")
     done = run_script("""
         from torch.utils.data import get_worker_info
         code = get_worker_info.__code__
         from dataworkers.torch import DataLoader
         for count in (0, 1):
-            list(DataLoader([1], num_workers=count))
+            list(DataLoader([1], num_workers=count, backend="thread"))
             print(get_worker_info.__code__ is code)
     """)
     assert done.stdout.split() == ["True", "False"]

@@ -12,7 +12,7 @@ STEPS_DONE = {"step-6": 6, "step-8": 8}  # in the middle of an epoch, and on its
 @pytest.mark.timeout(180)
 @pytest.mark.parametrize(
     ("kind", "devices"),
-    [("threads", 1), ("threads", 2), ("drop-in", 1), ("drop-in", 2), ("generator", 1)],
+    [("drop-in", 1), ("drop-in", 2), ("generator", 1)],
 )
 def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices, kind):
     installed("lightning")
@@ -51,8 +51,6 @@ def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices, 
         assert [epoch for epoch, _ in runs["epoch-0"]["trained"]] == [1] * 4 + [2] * 4
     if devices == 1:
         assert ranks[0]["fabric"] == [list(range(16)), 16]
-        assert (b"has read a batch ahead" in done.stderr) == (kind == "threads")
-        if kind != "threads":
-            assert ranks[0]["stream, resumed"]["trained"] == ranks[0]["stream"]["trained"][3:]
+        assert ranks[0]["stream, resumed"]["trained"] == ranks[0]["stream"]["trained"][3:]
     if devices == 1 and not has_other_orders:
         assert ranks[0]["limited, resumed"]["trained"] == ranks[0]["limited"]["trained"][3:]

@@ -56,17 +56,6 @@ def test_so_it_is_in_a_worker_process():
     assert_flipped(loader.get())
 
 
-def test_so_it_is_in_the_released_dataloader():
-    from dataworkers.torch import DataLoader
-
-    class Scenes(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            return map(scene, range(2))
-
-    flip = v2.RandomHorizontalFlip(1)
-    assert_flipped(next(iter(DataLoader(Scenes(), 2, num_workers=1, collate_fn=flip)))[0])
-
-
 @pytest.fixture
 def folder(tmp_path):
     from PIL import Image

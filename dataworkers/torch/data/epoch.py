@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from dataworkers.core.results import add_note
-from dataworkers.torch import keys as sampler_keys
-from dataworkers.torch.base import draw_base_seed, index_sampler
 from dataworkers.torch.data import generators
 from dataworkers.torch.data.marks import END
 from dataworkers.torch.data.position import Standing
-from dataworkers.torch.data.sampling import Sampling, own_generators
+from dataworkers.torch.data.sampling import Sampling, index_sampler, own_generators, own_keys
 from dataworkers.torch.data.team import WorkerTeam
 from dataworkers.torch.data.worker import Handover, Reply, Request
 
@@ -30,7 +29,7 @@ def _replay(loader: DataLoader[Any], standing: Standing, sampling: Sampling) -> 
     with generators.preserved(generators.GLOBALS | own_generators(loader)):
         if loader.num_workers and standing.in_pass:
             iter(index_sampler(loader))
-        batches = enumerate(sampling.replay(standing.sampler, standing.checked))
+        batches = enumerate(sampling.replay(standing.sampler))
         return {number: batch[0] for number, batch in batches if number in standing.pending}
 
 
@@ -40,7 +39,7 @@ def restore_between_passes(loader: DataLoader[Any], standing: Standing) -> None:
         _replay(loader, standing, Sampling(loader))
     if not loader.num_workers and standing.workers:
         team = WorkerTeam(loader, standing.seed or 0, 0, {})
-        team.handovers = {0: Handover(standing.workers[0], True, standing.checked)}
+        team.handovers = {0: Handover(standing.workers[0], True)}
         team.start()
         team.send(Request(standing.epoch, 0, None, fetches=False))
         team.receive()
@@ -90,7 +89,7 @@ class Pass:
     def _start_team(self, loader: DataLoader[Any]) -> None:
         standing = self.standing
         self.team.handovers = {
-            worker_id: Handover(mark, self._is_resumed or self._count > 0, standing.checked)
+            worker_id: Handover(mark, self._is_resumed or self._count > 0)
             for worker_id, mark in standing.workers.items()
         }
         # The dataset may hold these too, so a resumed worker must begin with the same states.
@@ -111,7 +110,9 @@ class Pass:
         elif seeds_workers:
             iter(index_sampler(loader))  # torch drops its first iterator, which may have drawn
         if seeds_workers:
-            standing.base_seed = draw_base_seed(loader)
+            # This is the very draw that torch makes, as later draws depend on it.
+            drawn = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+            standing.base_seed = int(drawn)
         self._note_draws_since(before)
         standing.seed = standing.base_seed if standing.seed is None else standing.seed
 
@@ -134,7 +135,7 @@ class Pass:
         standing, sampling = self.standing, self._sampling
         standing.in_pass = True
         for number, (worker_id, keys) in list(standing.pending.items()):
-            indices = sampler_keys.own_keys(keys, self._batched)[1] if sampling else None
+            indices = own_keys(keys, self._batched)[1] if sampling else None
             self._send(number, worker_id, keys, indices)
         if sampling is None:
             self._to_skip = skip
@@ -180,7 +181,7 @@ class Pass:
 
     def _send(self, number: int, worker_id: int, keys: Any, indices: list[int] | None) -> None:
         self._next_number[worker_id] = number + max(self._count, 1)
-        request = Request(self.standing.epoch, number, keys, indices, worker_id=worker_id)
+        request = Request(self.standing.epoch, number, keys, indices, worker_id)
         request.begins = number < self._count
         self.team.send(request)
         self.standing.pending[number] = (worker_id, keys)
@@ -236,7 +237,7 @@ class Pass:
             if not reply.ended and not draws_late:
                 self._request(worker_id)
             self._settle(reply)
-            if reply.ended:
+            if reply.ended or (reply.number in (standing.omitted or ()) and not reply.failure):
                 continue
             standing.delivered += 1
             if standing.delivered <= self._to_skip:

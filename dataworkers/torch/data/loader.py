@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -14,19 +15,18 @@ from torch.utils import data
 from dataworkers.core.checks import whole_number
 from dataworkers.stats import Stats
 from dataworkers.torch import lightning
-from dataworkers.torch.base import BaseDataLoader, samplers_of
-from dataworkers.torch.data import generators, position
+from dataworkers.torch.data import generators, migration, position
 from dataworkers.torch.data.epoch import Pass, restore_between_passes
 from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END
 from dataworkers.torch.data.position import Standing, keeps_workers
-from dataworkers.torch.data.sampling import own_generators
+from dataworkers.torch.data.sampling import own_generators, samplers_of
 from dataworkers.torch.data.team import TeamStats, WorkerTeam
 
 Sample = TypeVar("Sample", covariant=True)
 
 
-class DataLoader(BaseDataLoader, Generic[Sample]):
+class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
     """torch's DataLoader, with its arguments and the same bytes, on the dataworkers engine.
 
     It adds `state_dict`, `load_state_dict` and `stats`. See docs/reference/torch.md.
@@ -37,7 +37,6 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
         backend: "thread" runs workers as threads, for code that is known to be thread-safe.
     """
 
-    under_accelerate = "call dataworkers.torch.data.integrate"
     _iterator: Pass | None  # torch's name, which Lightning clears to end persistent workers
 
     def __init__(
@@ -65,6 +64,8 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
     ) -> None:
         own = ("self", "snapshot_every_n_steps", "backend", "__class__", "own")
         given = {name: value for name, value in locals().items() if name not in own}
+        if isinstance(dataset, (data.IterDataPipe, data.MapDataPipe)):
+            raise TypeError("DataPipes shard and seed through torch's own DataLoader; use that")
         if backend not in ("process", "thread"):
             raise ValueError(
                 f'backend must be "process" or "thread", not {backend!r}; multiprocessing_context '
@@ -77,6 +78,9 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
         self.backend = backend
         self.snapshot_every_n_steps = snapshot_every_n_steps
         super().__init__(**given)
+        if self.pin_memory_device:
+            remedy = "memory is pinned for the current accelerator"
+            warnings.warn(f"pin_memory_device has no effect; {remedy}", stacklevel=2)
         if timeout and not num_workers:
             warnings.warn("timeout has no effect with num_workers=0", stacklevel=2)
         if multiprocessing_context is not None and backend == "thread":
@@ -114,9 +118,10 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
     def _pass_from(self, standing: Standing, team: WorkerTeam | None) -> Pass:
         log = self._passes
         log.team_stats = None  # which frees the batches that an abandoned pass had fetched
-        begun = Pass(self, standing.copy(), team, log.warned)
+        loader = self if standing.omitted is None else migration.with_one_worker(self)
+        begun = Pass(loader, standing.copy(), team, log.warned)
         log.begin(begun)
-        self._iterator = begun if self.persistent_workers else None
+        self._iterator = begun if loader.persistent_workers else None
         return begun
 
     def stats(self) -> Stats:
@@ -136,7 +141,8 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
         The generators that later epochs draw from, global ones included, are put back at once.
         A state that is damaged or does not fit raises `StateError`, and changes nothing.
         """
-        standing = position.load(state, self)
+        load = migration.load if migration.is_needed(state) else position.load
+        standing = load(state, self)
         if standing.in_pass and lightning.counts_epoch_as_over(self, standing.delivered):
             standing = standing.following(keeps_workers(self))
             if self.generator is None:
@@ -147,6 +153,29 @@ class DataLoader(BaseDataLoader, Generic[Sample]):
                     stacklevel=2,
                 )
         resume(self, standing)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this just before it builds a stock loader from this one's attributes."""
+        if (told := vars(self).get("_is_accelerate_prepared")) is not None:
+            return bool(told)
+        if sys._getframe(1).f_globals.get("__name__") == "accelerate.accelerator":
+            warnings.warn(
+                "accelerator.prepare replaces this loader with torch's own. To keep it, "
+                "call dataworkers.torch.data.integrate(accelerator) first",
+                stacklevel=2,
+            )
+        return False
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, prepared: bool) -> None:
+        self.__dict__["_is_accelerate_prepared"] = prepared
+
+    def __repr__(self) -> str:
+        return (
+            f"<dataworkers DataLoader of {type(self.dataset).__name__}: batch_size="
+            f"{self.batch_size}, num_workers={self.num_workers}, backend={self.backend!r}>"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers, and begins the next epoch, or the loaded one."""

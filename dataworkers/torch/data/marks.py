@@ -33,7 +33,7 @@ class Snapshot(NamedTuple):
 class Mark(NamedTuple):
     snapshot: Snapshot
     reads: tuple[int, ...] = ()  # since the snapshot, in each pass
-    digest: int = 0  # of what the last of those passes gave since then
+    digest: int | None = 0  # of what the last of those passes gave since then; None if unknown
     # The same point as a replay of the whole pass. It is kept until a second snapshot has shown
     # that the own state holds a place, as one change may only have been a count of passes.
     fallback: Mark | None = None
@@ -42,7 +42,7 @@ class Mark(NamedTuple):
         """`digest` extends the one that it is given by what was read."""
         reads = (*self.reads[:-1], self.reads[-1] + 1)
         fallback = self.fallback and self.fallback.after_read(digest)
-        return Mark(self.snapshot, reads, digest(self.digest), fallback)
+        return Mark(self.snapshot, reads, digest(self.digest or 0), fallback)
 
 
 class Snapshotter:
@@ -197,7 +197,7 @@ class Passes(abc.ABC):
         if not self.holds_place:
             self.mark = Mark(self.snapshotter.take())
 
-    def replay(self, mark: Mark, checked: bool) -> Iterator[Any]:
+    def replay(self, mark: Mark) -> Iterator[Any]:
         """Go to `mark`, and on the way give the batches since its snapshot."""
         snapshotter, snapshot, digest = self.snapshotter, mark.snapshot, 0
         iterator_states, error = snapshotter.load_own(snapshot), None
@@ -218,7 +218,7 @@ class Passes(abc.ABC):
                 try:
                     batch, ended = (END, True) if self._iterator is None else self._take(iterator)
                 except Exception as caught:
-                    if not checked:
+                    if mark.digest is None:
                         raise
                     error = error or caught  # if the digests agree, the saved run had it too
                     continue
@@ -226,7 +226,7 @@ class Passes(abc.ABC):
                 if batch is not END:
                     digest = self.digest(batch, digest)
                     yield batch
-        if checked and digest != mark.digest:
+        if mark.digest not in (None, digest):
             raise StateError(f"the replay raised {error!r}" if error else self.differs) from error
         self._arrive_at(mark._replace(digest=digest))
 

@@ -14,10 +14,10 @@ from dataworkers.core import state_format
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.state_format import Json
 from dataworkers.errors import StateError
-from dataworkers.torch.base import own_rank
 from dataworkers.torch.data.generators import Draws
 from dataworkers.torch.data.marks import Mark, Snapshot
 from dataworkers.torch.data.source import RequestSource
+from dataworkers.torch.data.team import own_rank
 
 if TYPE_CHECKING:
     from dataworkers.torch.data.loader import DataLoader
@@ -40,7 +40,9 @@ class Standing:
     workers: dict[int, Mark] = field(default_factory=dict)  # as of their last delivered batches
     inherited: Draws = field(default_factory=dict)  # the loader's own generators, at the fork
     draws: Draws = field(default_factory=dict)  # the consumer's, in a state or before a step
-    checked: bool = True  # false if it is from a state whose digests are another rank's
+    # This is set only in a migrated pass over an iterable dataset, which has one worker at most.
+    # It lists the batches beyond that worker's mark which had been delivered out of order.
+    omitted: list[int] | None = None
 
     def copy(self) -> Standing:
         twin = Standing.__new__(Standing)  # `replace` would take a tenth of a small batch's time
@@ -53,7 +55,7 @@ class Standing:
         mark = self.sampler
         if mark and mark.snapshot.own is not None and (mark.snapshot.in_pass or not mark.reads):
             following.sampler = mark
-        if keeps_workers:
+        if keeps_workers and self.omitted is None:
             following.base_seed, following.workers = self.base_seed, dict(self.workers)
             following.inherited = self.inherited
         return following
@@ -115,6 +117,7 @@ def save(standing: Standing, loader: DataLoader[Any]) -> dict[str, Any]:
             "num_workers": int(loader.num_workers),
             "rank": own_rank(),
             **{name: getattr(standing, name) for name in _FIELDS},
+            "omitted": standing.omitted,
             "pending": [
                 [number, worker_id, stored(keys) if has_keys else None]
                 for number, (worker_id, keys) in standing.pending.items()
@@ -141,11 +144,6 @@ def load(given: object, loader: DataLoader[Any]) -> Standing:
         return Mark(snapshot, tuple(stored["reads"]), stored["digest"])
 
     state = state_format.check_intact(given)
-    if state.get("source") == "torch DataLoader":
-        raise StateError(
-            "the state is from dataworkers.torch.DataLoader, whose draws differ; finish its run "
-            "with that class, or change over at the end of an epoch and load no state"
-        )
     state_format.check_identity(state, _identity(loader))
     with state_format.refusing_damage():
         standing = Standing(
@@ -153,6 +151,7 @@ def load(given: object, loader: DataLoader[Any]) -> Standing:
             pending={n: (worker_id, value_of(keys)) for n, worker_id, keys in state["pending"]},
             sampler=state["sampler"] and mark_of(state["sampler"]),
             workers={worker_id: mark_of(mark) for worker_id, mark in state["workers"]},
+            omitted=state.get("omitted"),
         )
         if state["num_workers"] != loader.num_workers:
             _fit_to_workers(standing, state, loader)
@@ -205,12 +204,11 @@ def _fit_to_rank(standing: Standing, state: Mapping[str, Any]) -> None:
     if standing.sampler is not None and standing.in_pass:
         snapshot = standing.sampler.snapshot
         has_place = snapshot.in_pass  # the keys that go with it are the other rank's
-        sampler = Mark(Snapshot({}) if has_place else snapshot, (standing.drawn,))
-    standing.sampler, standing.checked, standing.draws = sampler, False, {}
-    standing.inherited = {}
+        sampler = Mark(Snapshot({}) if has_place else snapshot, (standing.drawn,), None)
+    standing.sampler, standing.draws, standing.inherited = sampler, {}, {}
     if state["iterable"]:
         replayed = {n: mark for n, mark in standing.workers.items() if mark.reads}
-        standing.workers = {n: Mark(Snapshot({}), mark.reads) for n, mark in replayed.items()}
+        standing.workers = {n: Mark(Snapshot({}), mark.reads, None) for n, mark in replayed.items()}
         if standing.in_pass:
             _warn(f"{change}, so as many batches are skipped, but they cannot be checked")
     elif standing.workers:

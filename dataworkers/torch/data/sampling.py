@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import operator
+import zlib
+from array import array
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch.utils.data import BatchSampler
 
-from dataworkers.torch import keys
-from dataworkers.torch.base import index_sampler
+from dataworkers.assembly import nest
+from dataworkers.assembly.kinds import is_dense
 from dataworkers.torch.data import generators
 from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END, Passes, Snapshotter
 
 if TYPE_CHECKING:
     from dataworkers.torch.data.loader import DataLoader
+
+
+def samplers_of(loader: DataLoader[Any]) -> list[Any]:
+    return [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    """Return the sampler whose values torch hands to its workers."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 def own_generators(loader: DataLoader[Any]) -> Generators:
@@ -46,7 +59,34 @@ class Sampling(Passes):
         if given is END:
             return END, True
         is_short = bool(self._full_size) and len(given) < self._full_size
-        return keys.own_keys(given, self._batched), is_short
+        return own_keys(given, self._batched), is_short
 
     def digest(self, batch: Any, earlier: int) -> int:
-        return keys.digest_of(batch[0], batch[1], earlier)
+        keys, indices = batch
+        return zlib.crc32(array("q", indices) if indices else _fingerprint(keys), earlier)
+
+
+def own_keys(keys: Any, batched: bool) -> tuple[Any, list[int] | None]:
+    """Copy what a sampler gave, as some refill their list. Also give it as numbers, if it is."""
+    if batched and (type(keys) is list or not hasattr(keys, "__len__")):
+        keys = list(keys)
+    try:
+        indices = list(map(operator.index, keys if batched else (keys,)))
+    except TypeError:
+        return keys, None
+    fits = min(indices, default=0) >= -(2**63) and max(indices, default=0) < 2**63
+    return keys, indices if fits else None
+
+
+def _fingerprint(value: Any, depth: int = 3) -> Any:
+    """Return a few bytes of a key, which are the same in any process."""
+    if nest.is_tensor(value) and value.is_cpu and is_dense(value):
+        return repr(value.flatten()[:8].tolist()).encode()
+    if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+        return value.flat[:8].tobytes()
+    if isinstance(value, (str, bytes, int, float)):
+        return repr(value[:64] if isinstance(value, (str, bytes)) else value).encode(
+            errors="replace"
+        )
+    inside = value if isinstance(value, (list, tuple)) else (nest.members(value) or ((), ()))[1]
+    return b"".join(_fingerprint(member, depth - 1) for member in inside[:8]) if depth else b""

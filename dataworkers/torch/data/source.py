@@ -27,7 +27,6 @@ class RequestSource(Source):
     def __init__(self, options: Options, setup: WorkerSetup, inboxes: Inboxes) -> None:
         super().__init__(options, setup)
         self.code.seeded = False  # each worker seeds itself once, as torch's do
-        self._setup = setup
         self._inboxes = inboxes
 
     def used_up(self) -> str | None:
@@ -36,9 +35,6 @@ class RequestSource(Source):
     def open(self, position: Position, limits: Limits) -> Pipeline:
         reader = _InboxReader(self._inboxes, queue_for(self.options))
         return pipeline_of_batches(reader, self.options)
-
-    def parallel_code(self) -> dict[str, object]:
-        return self._setup.parts()
 
 
 class _InboxReader(Reader):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections import deque
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -17,19 +18,22 @@ from dataworkers.device import Mover
 from dataworkers.engine.consumer import Consumer
 from dataworkers.engine.controller import Controller
 from dataworkers.engine.lifetime import stop_all
+from dataworkers.environment.launcher import torch_shard
 from dataworkers.errors import FetchTimeout
 from dataworkers.options import Options, new_name, parse_workers
 from dataworkers.stats import Stats
-from dataworkers.torch.base import own_rank
+from dataworkers.torch import internals
 from dataworkers.torch.data.source import RequestSource
 from dataworkers.torch.data.worker import Handover, Reply, Request, WorkerSetup
-from dataworkers.torch.fetch import pinner_for
 
 if TYPE_CHECKING:
     from dataworkers.torch.data.loader import DataLoader
 
 _STOP_SECONDS = 5.0
-_REMEDIES = 'Leave out backend="thread", or have each worker open its own in worker_init_fn'
+
+
+def own_rank() -> int:
+    return (torch_shard() or (0, 1))[0]
 
 
 class DataLoaderTimeout(FetchTimeout, RuntimeError):
@@ -55,7 +59,7 @@ class WorkerTeam:
         self, loader: DataLoader[Any], seed: int, base_seed: int, warned: dict[str, object]
     ) -> None:
         count, _ = parse_workers(loader.num_workers, "thread")
-        setup, pinner = WorkerSetup(loader, base_seed), pinner_for(loader)
+        setup = WorkerSetup(loader, base_seed)
         in_processes = count and loader.backend == "process"
         options = Options(
             name=new_name(),
@@ -67,7 +71,7 @@ class WorkerTeam:
             process_context=_context_of(loader) if in_processes else None,
             buffer_batches=count * (loader.prefetch_factor or 0) or 1,
             timeout=seconds("timeout", loader.timeout or None),
-            mover=pinner and _ReplyPinner(pinner),
+            mover=_pinner_for(loader),
         )
         self.handovers: dict[int, Handover] = {}  # each goes with its worker's first request
         self._has_failed, self._process_id = False, os.getpid()
@@ -77,8 +81,7 @@ class WorkerTeam:
         self._controller = controller = Controller(make_source, options)
         self._consumer, self._run = Consumer(controller), controller.epochs.current
         self.team_stats = TeamStats(controller)
-        alerts = controller.source.code.alerts
-        alerts.given, alerts.remedies = warned, _REMEDIES
+        controller.source.code.alerts.given = warned
         controller.dismiss_with(self)
 
     @property
@@ -131,9 +134,24 @@ def _context_of(loader: DataLoader[Any]) -> Any:
     return loader.multiprocessing_context or torch.multiprocessing.get_context()
 
 
-class _ReplyPinner(Mover):
-    def __init__(self, pinner: Mover) -> None:
-        self._pinner = pinner
+def _pinner_for(loader: DataLoader[Any]) -> Mover | None:
+    if not loader.pin_memory:
+        return None
+    accelerator = torch.accelerator
+    if accelerator.is_available() and accelerator.current_accelerator().type != "mps":
+        return _Pinner(accelerator.current_device_index() if loader.num_workers else None)
+    warnings.warn("pin_memory has no effect: there is no accelerator that uses it", stacklevel=4)
+    return None
+
+
+@dataclass
+class _Pinner(Mover):
+    """Pins the batch of each reply."""
+
+    # A new thread starts on the first device, on which every rank would then claim memory.
+    device_index: int | None
 
     def move(self, batch: Reply) -> Reply:
-        return batch._replace(batch=self._pinner.move(batch.batch))
+        if self.device_index is not None:
+            torch.accelerator.set_device_index(self.device_index)
+        return batch._replace(batch=internals.pin_memory(batch.batch))

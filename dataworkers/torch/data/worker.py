@@ -14,12 +14,12 @@ from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.sizes import size_of
 from dataworkers.core.items import Items
+from dataworkers.core.protocols import Task
 from dataworkers.core.results import Abandoned, Batch, Failure, Fetched
-from dataworkers.core.scope import Scope
-from dataworkers.torch import internals, workers
+from dataworkers.core.scope import Scope, Stage, name_items
+from dataworkers.torch import collate, internals, threads
 from dataworkers.torch.data import generators, streams
 from dataworkers.torch.data.marks import END, Mark, Passes, Snapshotter
-from dataworkers.torch.fetch import BatchMaker, FetchKeys
 from dataworkers.work.user_code import UserCode
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ class Handover(NamedTuple):
 
     mark: Mark
     restores: bool  # false if the dataset already stands at the mark
-    checked: bool
 
 
 class Reply(NamedTuple):
@@ -43,13 +42,31 @@ class Reply(NamedTuple):
 
 
 @dataclass(slots=True)
-class Request(FetchKeys):
+class Request(Task):
     """A task for one worker. Whatever the dataset raises is its reply, as the loop may go on."""
 
+    epoch: int
+    number: int  # of the batch, in its epoch
+    keys: Any  # what the sampler gave
+    indices: list[int] | None = None  # the keys, if they are whole numbers
     worker_id: int = 0
     begins: bool = False  # whether it is that worker's first of the pass
     fetches: bool = True
     handover: Handover | None = None
+
+    def describe(self) -> tuple[str, str]:
+        if self.indices is None:
+            return "sample", f"batch {self.number}"
+        return "item", name_items("item", self.indices)
+
+    def enter(self, scope: Scope, number: int, rows: int) -> None:
+        """Tell `scope` that the batch with this number is being made."""
+        start = number << 32  # Places key `dw.rng()`, so each batch has a range of its own.
+        places = range(start, start + max(rows, 1))
+        if self.indices is None:
+            scope.begin(self.epoch, Stage.FETCH, places, range(rows), "sample")
+        else:
+            scope.begin(self.epoch, Stage.FETCH, places, self.indices)
 
     def run(self, code: UserCode, scope: Scope) -> Fetched:
         reply, rows = scope.resource.answer(self, scope, code.memory)
@@ -63,27 +80,26 @@ class WorkerSetup:
     def __init__(self, loader: DataLoader[Any], base_seed: int) -> None:
         self.dataset = loader.dataset
         self.count: int = loader.num_workers
-        on_threads = self.count > 0 and loader.backend == "thread"
-        in_processes = self.count > 0 and not on_threads
-        self.maker = BatchMaker(loader, keeps_layout=not self.count, owns_process=in_processes)
+        self.batched = loader.batch_sampler is not None
         self.batch_size: int = loader.batch_size or 1
         self.drop_last: bool = loader.drop_last
         self.snapshot_every: int | None = loader.snapshot_every_n_steps
         self._init_fn = loader.worker_init_fn
         self._base_seed = base_seed
-        self._threads = workers.ThreadStart(self.count, self._init_fn) if on_threads else None
-
-    def parts(self) -> dict[str, object]:
-        return {"dataset": self.dataset, "collate_fn": self.maker.collate_fn}
+        self._collate_fn = loader.collate_fn
+        self._is_stock_collate = self.batched and collate.can_replace(loader.collate_fn)
+        self._in_processes = self.count > 0 and loader.backend == "process"
+        on_threads = self.count > 0 and not self._in_processes
+        self._threads = threads.ThreadStart(self.count, self._init_fn) if on_threads else None
 
     @contextlib.contextmanager
-    def enter(self, worker_id: int) -> Iterator[DatasetWorker]:
+    def enter(self, worker_id: int) -> Iterator[_MapWorker | _IterableWorker]:
         """The engine's `worker_context`."""
         dataset, info = self.dataset, None
         is_iterable = isinstance(dataset, IterableDataset)
-        roots, shared = self.parts(), generators.GLOBALS
+        roots, shared = {"dataset": dataset, "collate_fn": self._collate_fn}, generators.GLOBALS
         if self._threads is not None:  # they share every generator, so none has a state of its own
-            dataset, roots, shared = workers.own_copy(dataset), {"dataset": None}, {}
+            dataset, roots, shared = threads.own_copy(dataset), {"dataset": None}, {}
             info = internals.make_worker_info(worker_id, self.count, self._base_seed, dataset)
             self._threads.initialise(info)
         elif self.count:
@@ -95,30 +111,47 @@ class WorkerSetup:
             shared = {}
         snapshotter = Snapshotter(roots, [dataset], shared)
         snapshotter.known = generators.read(shared if self.count else {})
-        with workers.showing(info) if info else contextlib.nullcontext():
+        with threads.showing(info) if info else contextlib.nullcontext():
             yield (_IterableWorker if is_iterable else _MapWorker)(self, dataset, snapshotter)
+
+    def collate(self, scope: Scope, samples: Any, memory: Recycler) -> Any:
+        """Make the batch that torch would make of these samples."""
+        scope.stage = Stage.COLLATE
+        quick = collate.QuickCollate(memory, keeps_layout=not self.count)
+        if self._is_stock_collate and type(samples) is list and samples:
+            return quick(samples)
+        if not self.batched:
+            return self._collate_fn(samples[0])
+        if not self._in_processes:
+            return self._collate_fn(samples)
+        with internals.stacking_with(quick.stack):
+            return self._collate_fn(samples)
 
 
 class _MapWorker:
     def __init__(self, setup: WorkerSetup, dataset: Any, snapshotter: Snapshotter) -> None:
-        self._maker = setup.maker
+        self._setup = setup
         self._dataset = dataset
         self._snapshotter = snapshotter
         self._has_looked = False
 
     def answer(self, task: Request, scope: Scope, memory: Recycler) -> tuple[Reply, int]:
-        maker, dataset, snapshotter = self._maker, self._dataset, self._snapshotter
+        setup, dataset, snapshotter = self._setup, self._dataset, self._snapshotter
         if task.handover is not None and task.handover.restores:
             snapshotter.restore(task.handover.mark.snapshot)
         if not task.fetches:
             snapshotter.look_for_generators()
             return Reply(task.number, self._mark()), 0
-        keys = task.content if maker.batched else (task.content,)
-        maker.begin(scope, task, len(keys))
+        keys = task.keys if setup.batched else (task.keys,)
+        task.enter(scope, task.number, len(keys))
         batch = failure = None
         try:
-            samples = maker.samples(scope, dataset, keys, Items(scope, dataset, keys))
-            batch = maker.collate(scope, samples, memory)
+            if setup.batched and (getitems := getattr(dataset, "__getitems__", None)):
+                scope.stage = Stage.GETITEMS
+                samples = getitems(keys)
+            else:
+                samples = list(Items(scope, dataset, keys))
+            batch = setup.collate(scope, samples, memory)
         except Exception as error:
             failure = Failure.caught(error, scope.describe())
         if not self._has_looked:  # only now, as some are made on first use
@@ -151,7 +184,7 @@ class _IterableWorker(Passes):
 
     def answer(self, task: Request, scope: Scope, memory: Recycler) -> tuple[Reply, int]:
         self._task, self._scope, self._memory = task, scope, memory
-        self._setup.maker.begin(scope, task, 1)
+        task.enter(scope, task.number, 1)
         if task.handover is not None:
             self._take_over(task.handover)
         if task.begins:
@@ -175,13 +208,13 @@ class _IterableWorker(Passes):
             return
         self._turn = max(task.number // max(count, 1) - sum(mark.reads[-1:]), 0)
         with generators.preserved({} if count else generators.GLOBALS):
-            for _ in self.replay(mark, handover.checked):
+            for _ in self.replay(mark):
                 pass
 
     def take(self, iterator: Iterator[Any]) -> tuple[Any, bool]:
         setup, scope, task = self._setup, self._scope, self._task
         number = self._turn * max(setup.count, 1) + task.worker_id
-        setup.maker.begin(scope, FetchKeys(task.epoch, number, None), setup.batch_size)
+        task.enter(scope, number, setup.batch_size)
         self._turn += 1
         samples, before = [], self._must_not_draw and self.snapshotter.draws()
         for scope.row in range(setup.batch_size):
@@ -195,10 +228,7 @@ class _IterableWorker(Passes):
         self._rows, ended = len(samples), len(samples) < setup.batch_size
         if not samples or (ended and setup.drop_last):
             return END, True
-        return setup.maker.collate(scope, samples, self._memory), ended
+        return setup.collate(scope, samples, self._memory), ended
 
     def digest(self, batch: Any, earlier: int) -> int:
         return checksum(batch, earlier)
-
-
-DatasetWorker = _MapWorker | _IterableWorker

@@ -15,11 +15,10 @@ from typing import Any
 import torch
 
 from dataworkers.loader import Loader
-from dataworkers.torch.base import BaseDataLoader
 from dataworkers.torch.data.huggingface.methods import require_methods, wrap_method
 from dataworkers.torch.data.huggingface.state_files import load_state, read_state, state_file
 from dataworkers.torch.data.huggingface.wrappers import Dispatched, Sharded
-from dataworkers.torch.data.loader import converted
+from dataworkers.torch.data.loader import DataLoader, converted
 
 
 def integrate_accelerator(accelerator: Any) -> None:
@@ -51,7 +50,7 @@ def _prepare_all(prepare: Any, *objects: Any, **named: Any) -> Any:
 def _prepare(accelerator: Any, prepare: Any, data_loader: Any, *more: Any, **named: Any) -> Any:
     from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
-    if isinstance(data_loader, BaseDataLoader):
+    if isinstance(data_loader, DataLoader):
         data_loader.__dict__.setdefault("_is_accelerate_prepared", False)  # or it would warn
     config = accelerator.dataloader_config
     # With it, all processes would write their states to one file.

@@ -51,12 +51,6 @@ def own_copy(dataset: Any, copies: dict[int, Any] | None = None) -> Any:
     return copies[id(dataset)]
 
 
-def seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed([seed % 2**32, seed >> 32, 1])  # without the 1, it would repeat Python's draws
-    torch.default_generator.manual_seed(seed)
-
-
 def _torch_is_fresh(now: Any, before: Any) -> bool:
     fresh = torch.Generator().manual_seed(torch.initial_seed()).get_state()
     return bool(torch.equal(now, fresh) and not torch.equal(now, before))
@@ -84,12 +78,12 @@ class ThreadStart:
     def initialise(self, info: Any) -> None:
         if self._init_fn is not None:
             try:
-                initialise_thread(self._init_fn, info)
+                _call_and_undo_seeding(self._init_fn, info)
             finally:  # nobody draws until all have put the generators back
                 self._initialised.wait()
 
 
-def initialise_thread(worker_init_fn: Callable[[int], object], info: Any) -> None:
+def _call_and_undo_seeding(worker_init_fn: Callable[[int], object], info: Any) -> None:
     """Undoes any seeding: threads share the generators, and every epoch would draw alike."""
     with _initialising, showing(info):
         before = [get() for get, _, _ in _GLOBAL_GENERATORS]
@@ -105,6 +99,6 @@ def initialise_thread(worker_init_fn: Callable[[int], object], info: Any) -> Non
     if seeded:
         warnings.warn(
             "worker_init_fn seeded a global random generator, which threads share, so that was "
-            'undone. For repeatable draws use dw.rng(), or pass backend="process"',
+            'undone. For repeatable draws use dw.rng(), or leave out backend="thread"',
             stacklevel=1,
         )
