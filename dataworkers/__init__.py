@@ -1,12 +1,13 @@
 """Feeds models: every row exactly once, reproducible, resumable, never hanging."""
 
-from dataworkers import formats, moved, testing
+from dataworkers import formats, testing
 from dataworkers.batching.buckets import Buckets
 from dataworkers.batching.lanes import Lanes, Window
 from dataworkers.batching.pack import Pack, Packed
 from dataworkers.batching.pad import Pad, Padded
 from dataworkers.coordination.coordinator import Coordinator, global_coordinator
 from dataworkers.coordination.data_input import init_data_input_workers
+from dataworkers.core.public import claim_public_names
 from dataworkers.core.scope import Context, context, rng
 from dataworkers.engine.merge import merge_states
 from dataworkers.errors import (
@@ -30,8 +31,6 @@ from dataworkers.sources.shards import Shards
 from dataworkers.stats import Skipped, Stats
 
 __version__ = "0.1.0"
-
-moved.register_old_names()
 
 __all__ = [
     "Arrays",
@@ -73,3 +72,5 @@ __all__ = [
     "testing",
     "trace",
 ]
+
+claim_public_names(__name__)

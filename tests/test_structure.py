@@ -12,7 +12,7 @@ MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PA
 LAYERS = [
     "errors", "core", "formats", "environment", "assembly", "hazards", "device", "work", "batching",
     "options", "splits", "sources", "stats", "executors", "tuning", "engine", "info", "loader",
-    "testing", "images", "nets", "coordination", "caffe2", "torch", "keras", "moved", "__init__",
+    "testing", "images", "nets", "coordination", "caffe2", "torch", "keras", "__init__",
 ]  # fmt: skip
 
 

@@ -50,9 +50,6 @@ class Pad:
     field, and `side="left"` puts the padding before the values.
     """
 
-    # A Pad that the first release pickled has no `side` of its own, and so gets this one.
-    side: Literal["right", "left"] = "right"
-
     def __init__(
         self,
         *fields: str | int,

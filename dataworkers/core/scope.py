@@ -52,10 +52,6 @@ class Context:
     resource: Any
     source: str | None = None
 
-    def __setstate__(self, values: Sequence[Any]) -> None:
-        """Those that the first release pickled have no `source`."""
-        Context.__init__(self, *values)
-
 
 class Reading(NamedTuple):
     """The loader's terms for the shard that is being read."""

@@ -4,8 +4,11 @@ Each takes a path or a URL, compressed or not, and is a generator that closes it
 closed or dropped. A damaged shard is a `ValueError` that names it, and never a short read.
 """
 
+from dataworkers.core.public import claim_public_names
 from dataworkers.formats.json_lines import jsonl
 from dataworkers.formats.parquet_rows import parquet
 from dataworkers.formats.tar_samples import tar
 
 __all__ = ["jsonl", "parquet", "tar"]
+
+claim_public_names(__name__)

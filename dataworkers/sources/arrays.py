@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,8 +31,6 @@ class Arrays:
     `Arrays(x, y)` gives tuples, `Arrays(x=x, y=y)` dicts, and `Arrays(x)` bare arrays.
     A data frame alone gives dicts of its columns, or a matrix if they all have one dtype.
     """
-
-    _traits: Sequence[traits.Traits] = ()  # those that the first release pickled have none
 
     def __init__(self, /, *arrays: Any, **named: Any) -> None:
         if bool(arrays) == bool(named):
