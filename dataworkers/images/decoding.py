@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly.copies import copy_for_map
+from dataworkers.assembly.images import file_of_image
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.formats.problems import damaged
 from dataworkers.images.boxes import Extent
@@ -33,6 +34,7 @@ MAX_PIXELS = 178_956_970  # as in Pillow, so that the files which ImageFolder re
 _LOST_DATA = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.I)
 _REDUCTIONS = (8, 4, 2)  # libjpeg-turbo offers other eighths, but they cost more than they save
 _LEAST_SIDE_TO_REPEAT_CHROMA = 256  # in a thumbnail, colours change too quickly for that
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a tag of a TIFF's page, and two of its bits
 
 
 class Picture(Protocol):
@@ -51,8 +53,10 @@ def open_picture(image: Any) -> Picture:
         return _ArrayPicture(image)
     if is_kind_of(type(image), "PIL.Image", "Image"):
         # A copy is converted, or the source would hold the pixels of every image that it opened.
-        with _named_errors(getattr(image, "filename", "") or "a Pillow image"):
-            return _ArrayPicture(np.asarray(copy_for_map(image).convert("RGB")))
+        name = getattr(image, "filename", "") or "a Pillow image"
+        with _named_errors(name):
+            image = copy_for_map(image)
+        return _ArrayPicture(_as_rgb(image, name))
     if isinstance(image, (str, os.PathLike)):
         image = read_file(image)
     elif isinstance(image, (bytearray, memoryview)):
@@ -112,7 +116,7 @@ class _JpegPicture:
                 self._data, min_height=height, min_width=width, fastupsample=repeats_chroma
             )
         except ValueError as error:
-            if _LOST_DATA.search(str(error)):
+            if _LOST_DATA.search(str(error)) and not _loads_truncated_images():
                 raise damaged(self._name, str(error)) from None
             return None
         return pixels
@@ -129,9 +133,42 @@ def _by_pillow(data: bytes, name: str) -> Pixels:
     _check_size(name, Extent(image.height, image.width))
     with _named_errors(name):
         # Decoding ignores a PNG's checksums, and makes up pixels where its end has been zeroed.
-        if image.format == "PNG" and not sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES:
+        if image.format == "PNG" and not _loads_truncated_images():
             pillow.open(io.BytesIO(data)).verify()
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    return _as_rgb(image, name)
+
+
+def _loads_truncated_images() -> bool:
+    return getattr(sys.modules.get("PIL.ImageFile"), "LOAD_TRUNCATED_IMAGES", False)
+
+
+def _as_rgb(image: Any, name: str) -> Pixels:
+    """Convert a Pillow image, unless that would clip its values or drop its other frames."""
+    if image.mode.partition(";")[0] in ("I", "F"):
+        raise ValueError(
+            f"{name} has more than 8 bits for each value (Pillow's mode {image.mode}), and only "
+            "you know which values mean black and white. Open it with Pillow, and scale it to uint8"
+        )
+    with _named_errors(name):
+        if not _has_other_frames(image):
+            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    raise ValueError(
+        f"{name} has several pages or frames, and all but the first would be lost. Open it with "
+        "Pillow, seek the frame that you want, and pass image.copy()"
+    )
+
+
+def _has_other_frames(image: Any) -> bool:
+    """Previews and layers are parts of one picture, and a frame that was sought is a choice."""
+    if image.format in ("MPO", "PSD") or image.tell() or file_of_image(image) is None:
+        return False
+    if image.format != "TIFF":
+        return getattr(image, "is_animated", False)
+    pages = 0
+    for page in reversed(range(image.n_frames)):
+        image.seek(page)
+        pages += not image.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK
+    return pages > 1
 
 
 @contextlib.contextmanager

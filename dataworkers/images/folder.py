@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from dataworkers.core.checks import check_callable
-from dataworkers.images.files import read_file
+from dataworkers.images.files import image_extensions, read_file
 
-log = logging.getLogger("dataworkers")
-
-_OTHER_IMAGES = (".gif", ".jfif", ".avif", ".heic")
-_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _LAYOUT = "Give a folder that has a subfolder of images for each class, as in root/cat/1.jpg"
 
 
 class Folder:
     """Gives `(encoded image, label)`, with the classes and order of torchvision's `ImageFolder`.
 
+    Unlike that, it leaves out hidden files and folders, and takes every image format of Pillow's.
     `transform` is applied to the encoded image. It is for work that `dw.Cached` should keep, such
     as `Decode`; random work belongs in the loader's `map`.
     """
@@ -41,18 +37,6 @@ class Folder:
             for path in _images_in(os.path.join(self.root, name))
         ]
         self.targets = [label for _, label in self.samples]
-        self._warn_of_hidden_files()
-
-    def _warn_of_hidden_files(self) -> None:
-        """They are kept, as the labels and the order must be torchvision's."""
-        hidden = [path for path, _ in self.samples if f"{os.sep}." in path[len(self.root) - 1 :]]
-        if hidden:
-            log.warning(
-                "Folder counts %d hidden files as images, such as %s, and a hidden folder as a "
-                "class. Remove those that Jupyter or macOS has left",
-                len(hidden),
-                hidden[0],
-            )
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -77,28 +61,26 @@ def _classes_in(root: str) -> list[str]:
     if not os.path.isdir(root):
         raise FileNotFoundError(f"there is no folder {root!r}. {_LAYOUT}")
     with os.scandir(root) as entries:
-        classes = sorted(entry.name for entry in entries if entry.is_dir())
+        classes = _visible(entry.name for entry in entries if entry.is_dir())
     if not classes:
         raise FileNotFoundError(f"{root!r} has no subfolders. {_LAYOUT}")
     return classes
 
 
+def _visible(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if not name.startswith("."))
+
+
 def _images_in(folder: str) -> list[str]:
-    files = [
-        os.path.join(parent, name)
-        for parent, _, names in sorted(os.walk(folder, onerror=_fail, followlinks=True))
-        for name in sorted(names)
-    ]
-    paths = [path for path in files if path.lower().endswith(_EXTENSIONS)]
-    if others := [path for path in files if path.lower().endswith(_OTHER_IMAGES)]:
-        log.warning(
-            "Folder leaves out %d images for their extension, as torchvision does, such as %s",
-            len(others),
-            others[0],
-        )
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=_fail, followlinks=True):
+        folders[:] = _visible(folders)
+        files += [(parent, name) for name in _visible(names)]
+    extensions = image_extensions()
+    paths = [os.path.join(*file) for file in sorted(files) if file[1].lower().endswith(extensions)]
     if not paths:
         raise FileNotFoundError(
-            f"{folder!r} counts as a class, but no file in it ends in {', '.join(_EXTENSIONS)}. "
+            f"{folder!r} counts as a class, but no file in it has the extension of an image. "
             "Add images to it, or move it elsewhere"
         )
     return paths

@@ -1,6 +1,7 @@
 """The functions for `map`, from any kind of image to a new uint8 [height, width, 3].
 
-Given a tuple, they change its first field. They hold no state, so threads can share them.
+Given a tuple, they change its first field, and refuse a mask or boxes that would be left behind.
+They hold no state, so threads can share them.
 They never change their input, and say so, which spares the loader a copy of it.
 """
 
@@ -8,7 +9,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,8 @@ from dataworkers.images.boxes import (
     with_longer_side,
     with_shorter_side,
 )
-from dataworkers.images.decoding import Pixels, open_picture
-from dataworkers.images.fields import change_image
+from dataworkers.images.decoding import Picture, Pixels, open_picture
+from dataworkers.images.fields import change_image, check_other_fields
 from dataworkers.images.libraries import libraries
 from dataworkers.images.resizing import resized_box
 
@@ -55,13 +56,13 @@ class RandomCrop:
         libraries()
 
     def __call__(self, sample: Any) -> Any:
-        return change_image(self._crop, sample)
+        return _changed(self._crop, sample)
 
     def __repr__(self) -> str:
         return f"RandomCrop({tuple(self.size)}, {self.scale}, {self.ratio}, flip={self.flip})"
 
-    def _crop(self, image: Any) -> Pixels:
-        picture, generator = open_picture(image), rng()
+    def _crop(self, picture: Picture) -> Pixels:
+        generator = rng()
         box = random_box(picture.size, self.scale, self.ratio, generator)
         pixels = resized_box(picture, box, self.size, cut_first=True)
         if self.flip and generator.random() < 0.5:
@@ -83,13 +84,12 @@ class CenterCrop:
         libraries()
 
     def __call__(self, sample: Any) -> Any:
-        return change_image(self._crop, sample)
+        return _changed(self._crop, sample)
 
     def __repr__(self) -> str:
         return f"CenterCrop({tuple(self.size)}, resize={self.resize})"
 
-    def _crop(self, image: Any) -> Pixels:
-        picture = open_picture(image)
+    def _crop(self, picture: Picture) -> Pixels:
         full = picture.size
         resized = full if self.resize is None else with_shorter_side(full, self.resize)
         kept = Extent(*map(min, resized, self.size))
@@ -112,17 +112,28 @@ class Decode:
         libraries()
 
     def __call__(self, sample: Any) -> Any:
-        return change_image(self._decode, sample)
+        return _changed(self._decode, sample, self.max_side or math.inf)
 
     def __repr__(self) -> str:
         return f"Decode(max_side={self.max_side})"
 
-    def _decode(self, image: Any) -> Pixels:
-        picture = open_picture(image)
+    def _decode(self, picture: Picture) -> Pixels:
         size = full = picture.size
         if self.max_side is not None and max(full) > self.max_side:
             size = with_longer_side(full, self.max_side)
         return resized_box(picture, Box(0, 0, *full), size, cut_first=True)
+
+
+def _changed(function: Callable[[Picture], Pixels], sample: Any, kept_side: float = 0) -> Any:
+    """Apply `function` to a sample's image. It moves no pixel of one that fits `kept_side`."""
+
+    def change(image: Any) -> Pixels:
+        picture = open_picture(image)
+        if max(picture.size) > kept_side:
+            check_other_fields(sample, picture.size)
+        return function(picture)
+
+    return change_image(change, sample)
 
 
 def _checked_size(size: Any) -> Extent:

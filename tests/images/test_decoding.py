@@ -26,7 +26,6 @@ KINDS = {
     "grey alpha": ("LA", "PNG", {}),
     "palette": ("P", "PNG", {"transparency": 3}),
     "one bit": ("1", "PNG", {}),
-    "sixteen bits": ("I;16", "PNG", {}),
     "webp": ("RGBA", "WEBP", {}),
     "bmp": ("RGB", "BMP", {}),
     "tiff": ("RGB", "TIFF", {}),
@@ -39,8 +38,6 @@ def by_pillow(data):
 
 
 def converted(image, mode):
-    if mode == "I;16":
-        return Image.fromarray(np.asarray(image.convert("L")).astype(np.uint16) * 2)
     image = image.convert(mode)
     if "A" in mode:
         image.putalpha(image.convert("L"))
@@ -101,10 +98,47 @@ def test_damage_is_an_error_that_names_the_file(photograph, encode, tmp_path, ki
             function(tmp_path / "bad.jpg")
 
 
-def test_pillows_setting_for_truncated_images_is_obeyed(photograph, encode, monkeypatch):
+@pytest.mark.parametrize(("format", "lost"), [("PNG", 200), ("JPEG", 2), ("JPEG", 900)])
+def test_pillows_setting_for_truncated_images_is_obeyed(
+    photograph, encode, monkeypatch, format, lost
+):
     monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
-    data = encode(photograph.resize((30, 20)), "PNG")[:-200]
-    assert np.array_equal(Decode()(data), by_pillow(data))
+    data = encode(photograph.resize((160, 120)), format)[:-lost]
+    assert np.array_equal(dw.Loader([data], map=Decode()).get(), by_pillow(data))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format"),
+    [("u2", "PNG"), ("u2", "PPM"), (">u2", "TIFF"), ("i4", "TIFF"), ("f4", "TIFF")],
+)
+def test_values_that_would_be_clipped_are_refused(encode, dtype, format):
+    data = encode(Image.fromarray(np.full((4, 4), 1000, dtype)), format)
+    for image in (data, Image.open(io.BytesIO(data))):
+        with pytest.raises(ValueError, match=r"more than 8 bits.*scale it to uint8"):
+            Decode()(image)
+
+
+@pytest.mark.parametrize("format", ["TIFF", "GIF", "PNG", "WEBP"])
+def test_several_frames_are_refused_until_one_is_chosen(encode, format):
+    first, *rest = (Image.new("L", (4, 4), 50 * n) for n in range(5))
+    data = encode(first, format, save_all=True, append_images=rest, lossless=True)
+    image = Image.open(io.BytesIO(data))
+    for given in (data, image):
+        with pytest.raises(ValueError, match=r"several pages or frames.*copy"):
+            Decode()(given)
+    assert (Decode()(image.copy()) == 0).all()
+    image.seek(2)
+    assert (Decode()(image) == 100).all()
+
+
+@pytest.mark.parametrize("format", ["TIFF", "MPO"])
+def test_a_preview_is_not_another_frame(encode, format):
+    preview = Image.new("RGB", (2, 2))
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    data = encode(Image.new("RGB", (8, 8)), format, save_all=True, append_images=[preview])
+    image = Image.open(io.BytesIO(data))
+    assert image.n_frames == 2
+    assert Decode()(data).shape == Decode()(image).shape == (8, 8, 3)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])

@@ -1,9 +1,12 @@
 import os
 
 import pytest
+from support import installed
 
 import dataworkers as dw
 from dataworkers.images import Decode, Folder
+
+installed("PIL")
 
 
 @pytest.fixture
@@ -44,13 +47,23 @@ def test_a_subfolder_that_cannot_be_listed_is_not_left_out(files, monkeypatch):
         Folder(files)
 
 
-def test_hidden_files_and_other_images_are_warned_of(files, caplog):
-    Folder(files)
-    assert not caplog.text
-    (files / "cat/._2.jpg").touch()
-    (files / "dog/3.gif").touch()
-    assert len(Folder(files)) == 4
-    assert "._2.jpg" in caplog.text and "3.gif" in caplog.text
+def test_hidden_entries_are_neither_classes_nor_images(files):
+    before = Folder(files)
+    for name in (".ipynb_checkpoints/1.jpg", "cat/.ipynb_checkpoints/2.jpg", "cat/._2.jpg"):
+        (files / name).parent.mkdir(exist_ok=True)
+        (files / name).touch()
+    after = Folder(files)
+    assert (after.classes, after.samples) == (["cat", "dog"], before.samples)
+
+
+def test_every_image_format_is_read(tmp_path, photograph):
+    (tmp_path / "a").mkdir()
+    for name in ("1.gif", "2.jfif", "3.avif", "4.TGA", "5.jp2"):
+        photograph.resize((8, 6)).save(tmp_path / "a" / name)
+    for name in ("notes.pdf", "features.h5", "clip.mpg"):
+        (tmp_path / "a" / name).touch()
+    ((images, _),) = dw.Loader(Folder(tmp_path), 8, map=Decode())
+    assert images.shape == (5, 6, 8, 3)
 
 
 def test_a_cache_is_not_used_for_other_labels_or_another_transform(root, tmp_path_factory):

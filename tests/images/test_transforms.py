@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support import installed
+from support import installed, optional
 
 import dataworkers as dw
 from dataworkers.images import CenterCrop, Decode, Folder, Normalize, RandomCrop
@@ -67,6 +67,22 @@ def test_the_first_field_is_replaced_by_a_new_array(function):
     pixels, *rest = pickle.loads(pickle.dumps(function))((image, 1, "a"))
     assert np.array_equal(pixels, expected) and rest == [1, "a"]
     assert np.array_equal(function(Labelled(image, 1)).image, expected)
+
+
+@pytest.mark.parametrize("function", [RandomCrop(8), CenterCrop(8), Decode(8)], ids=repr)
+def test_a_mask_or_boxes_are_not_left_behind(function, tmp_path):
+    image, mask = noise(32, 48, 3), optional("PIL.Image").fromarray(noise(32, 48))
+    paths = [tmp_path / "image.png", tmp_path / "mask.png"]
+    for path in paths:
+        mask.save(path)
+    others = [mask, noise(32, 48), noise(5, 32, 48), noise(16, 24), paths[1].read_bytes()]
+    others += [np.ones((3, 4)), {"masks": [noise(32, 48)]}, [{"bbox": [0, 0, 4, 4]}]]
+    for sample in [*((image, 0, other) for other in others), tuple(paths)]:
+        with pytest.raises(ValueError, match=r"field [12].* looks like a mask.*transforms\.v2"):
+            dw.Loader([sample], map=function).get()
+        assert Decode(48)(sample)[0].shape == (32, 48, 3)
+    labels = (paths[0], "cat.png", b"3", np.eye(10)[3], noise(2, 3), {"mask": noise(5, 77)})
+    assert dw.Loader([(paths[0], *labels)], map=function).get()[0].shape[1] == 8
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 4), (1, 1, 1), (3, 1, 7), (70, 32, 31), (2, 300, 301)])

@@ -19,8 +19,8 @@ def pattern(height, width):
 
 
 def test_a_folder_has_the_samples_of_image_folder(tmp_path):
-    names = ["b/z.jpg", "b/A.PNG", "b/x/1.webp", "b/x y/1.bmp", "b/x/y/1.tif", "b/no.gif"]
-    names += ["B/.hidden.jpeg", ".c/1.ppm", "loose.jpg", "../outside/1.pgm", "../outside/2.tiff"]
+    names = ["b/z.jpg", "b/A.PNG", "b/x/1.webp", "b/x y/1.bmp", "b/x/y/1.tif", "b/no.txt"]
+    names += ["B/1.jpeg", "c/1.ppm", "loose.jpg", "../outside/1.pgm", "../outside/2.tiff"]
     root = tmp_path / "root"
     root.mkdir()
     for name in names:
