@@ -6,9 +6,10 @@ a quantity's unit is an attribute.
 
 from __future__ import annotations
 
+import enum
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.kinds import attributes, is_cached_property, is_dense, warn_once
+from dataworkers.errors import BatchError
 
 Path = tuple[Any, ...]
 
@@ -101,17 +103,20 @@ def _build(
 
 
 def as_rows_were(joined: Any, rows: Sequence[Traits], path: Path) -> Any:
-    """A plain array or tensor with the class of its rows, if they agree in all their attributes."""
+    """A plain array or tensor with the class of its rows, if they agree in all their attributes.
+
+    Raises `BatchError` if the values of two rows are to be read in different ways.
+    """
     trait = rows[0].get(path) if rows else None
     if trait is None or not nest.is_array(joined):
         return joined
     is_numpy = isinstance(joined, np.ndarray)
     if not is_numpy and type(joined) is not sys.modules["torch"].Tensor:
         return joined  # its class has joined the rows in its own way
+    for row in rows:
+        _check_same_meaning(trait, row.get(path, trait), path)
     shared = _shared_attributes(rows, path)
-    if len(shared) < len(trait.attributes) or any(
-        _kind(row, path) is not trait.kind for row in rows
-    ):
+    if len(shared) < len(trait.attributes) or not all(path in row for row in rows):
         _warn_of_loss(path, f"class, {trait.kind.__name__},")
         return joined
     joined = getattr(joined, "view" if is_numpy else "as_subclass")(trait.kind)
@@ -120,8 +125,20 @@ def as_rows_were(joined: Any, rows: Sequence[Traits], path: Path) -> Any:
     return joined
 
 
-def _kind(row: Traits, path: Path) -> type | None:
-    return row[path].kind if path in row else None
+def _check_same_meaning(one: Trait, other: Trait, path: Path) -> None:
+    """A class or a single value, such as a format or a unit, says how an array is to be read.
+
+    A collection, such as a size or a file's metadata, only describes its own row.
+    """
+    theirs = {"class": other.kind, **other.attributes}
+    for name, held in {"class": one.kind, **one.attributes}.items():
+        describes = isinstance(held, Collection) and not isinstance(held, (str, enum.Enum))
+        if not describes and not _equal(held, theirs.get(name, held)):
+            raise BatchError(
+                f"the rows of {nest.name_field(path)} differ in their {name}, {held} and "
+                f"{theirs[name]}, and a batch can have only one; convert them to the same in map, "
+                "or return plain arrays there if it does not matter"
+            )
 
 
 def _shared_attributes(rows: Sequence[Traits], path: Path) -> dict[str, Any]:

@@ -61,11 +61,17 @@ def test_an_array_keeps_its_class_and_attributes(way):
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-def test_attributes_that_differ_are_not_passed_off_as_the_first_rows(chunked, caplog):
-    rows = [{f"length {chunked}": quantity([1], unit)} for unit in ("km", "m")]
-    (field,) = dw.Loader(dw.Chunks(rows.__getitem__, 2) if chunked else rows, 2).get().values()
-    assert type(field) is np.ndarray
-    assert "does not keep its attribute 'unit'" in caplog.text
+def test_rows_whose_units_differ_are_refused(chunked):
+    rows = [{"x": quantity([1], unit)} for unit in ("km", "m")]
+    with pytest.raises(dw.BatchError, match=r"field 'x' differ in their unit, km and m.*in map"):
+        dw.Loader(dw.Chunks(rows.__getitem__, 2) if chunked else rows, 2).get()
+
+
+def test_metadata_that_differs_is_not_passed_off_as_the_first_rows(caplog):
+    rows = [quantity([1]), quantity([2])]
+    rows[0].meta, rows[1].meta = {"dpi": 72}, {"dpi": 300}
+    assert type(dw.Loader(rows, 2).get()) is np.ndarray
+    assert "does not keep its attribute 'meta'" in caplog.text
 
 
 def test_a_batch_computes_its_own_cached_property():

@@ -89,3 +89,17 @@ def test_random_transforms_in_processes_are_repeatable(folder):
 def test_random_transforms_on_threads_are_warned_of(folder, caplog):
     list(dw.Loader(folder, 4))
     assert caplog.text.count("torch's global generator") == 1
+
+
+@pytest.mark.parametrize("collate", [None, dw.Pad()])
+def test_boxes_may_differ_in_their_canvas_but_not_in_their_format(collate):
+    def batch(*kinds):
+        boxes = [
+            tv_tensors.BoundingBoxes([[0, 0, 2, 4]], format=f, canvas_size=c) for f, c in kinds
+        ]
+        found = dw.Loader(boxes, 2, collate=collate).get()
+        return found.values if collate else found
+
+    assert batch(("XYXY", (4, 10)), ("XYXY", (8, 8))).shape == (2, 1, 4)
+    with pytest.raises(dw.BatchError, match=r"differ in their format.*XYXY.*XYWH"):
+        batch(("XYXY", (4, 10)), ("XYWH", (4, 10)))
