@@ -178,11 +178,25 @@ def plain(value):
     return value
 
 
+def with_filler_unmasked(value, info):
+    """The release's `Padded.mask` was true in rows of filler, where it is now false."""
+    if isinstance(value, dw.Padded):
+        assert not value.mask[~info.mask].any()
+        mask = value.mask.copy()
+        mask[~info.mask] = np.arange(mask.shape[1]) < value.lengths[~info.mask, None]
+        return value._replace(mask=mask)
+    if type(value) is dict:
+        return {key: with_filler_unmasked(member, info) for key, member in value.items()}
+    if type(value) is tuple:
+        return tuple(with_filler_unmasked(member, info) for member in value)
+    return value
+
+
 def steps(loader):
     """A short hash of each batch with its `Info`, up to the end of the last epoch."""
     while loader.epoch < EPOCHS:
         for batch, info in loader.with_info():
-            text = json.dumps(plain([batch, vars(info)]))
+            text = json.dumps(plain([with_filler_unmasked(batch, info), vars(info)]))
             yield hashlib.sha256(text.encode()).hexdigest()[:6]
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,24 +19,34 @@ from dataworkers.errors import BatchError
 
 Path = tuple[Any, ...]
 
+_FRAMES = (("pandas", "DataFrame"), ("pyarrow", "Table", "RecordBatch"), ("polars", "DataFrame"))
+_SERIES = (
+    ("pandas", "Series", "Index"),
+    ("pandas.api.extensions", "ExtensionArray"),
+    ("pyarrow", "Array", "ChunkedArray"),
+    ("polars", "Series"),
+)
+
 
 def is_frame(value: Any) -> bool:
-    kind = type(value)
-    return (
-        is_kind_of(kind, "pandas", "DataFrame")
-        or is_kind_of(kind, "pyarrow", "Table", "RecordBatch")
-        or is_kind_of(kind, "polars", "DataFrame")
-    )
+    return _dimensions(cast("type", type(value))) == 2
 
 
 def is_series(value: Any) -> bool:
-    kind = type(value)
-    return (
-        is_kind_of(kind, "pandas", "Series", "Index")
-        or is_kind_of(kind, "pandas.api.extensions", "ExtensionArray")
-        or is_kind_of(kind, "pyarrow", "Array", "ChunkedArray")
-        or is_kind_of(kind, "polars", "Series")
-    )
+    return _dimensions(cast("type", type(value))) == 1
+
+
+def is_table(value: Any) -> bool:
+    """Whether it is a data frame or a series."""
+    return _dimensions(cast("type", type(value))) > 0
+
+
+@functools.lru_cache(maxsize=256)
+def _dimensions(kind: type) -> int:
+    """2 for a class of data frames, 1 for one of series, and otherwise 0."""
+    if any(is_kind_of(kind, *classes) for classes in _FRAMES):
+        return 2
+    return any(is_kind_of(kind, *classes) for classes in _SERIES)
 
 
 def columns_of_frame(frame: Any) -> dict[Any, NDArray[Any]]:
@@ -44,6 +55,11 @@ def columns_of_frame(frame: Any) -> dict[Any, NDArray[Any]]:
         repeated = next(name for name in names if names.count(name) > 1)
         raise BatchError(f"the data frame has several columns named {repeated!r}; rename them")
     return {name: exact_array(frame[name], (name,)) for name in names}
+
+
+def rows_of_frame(frame: Any) -> Iterator[dict[Any, Any]]:
+    columns = columns_of_frame(frame)
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
 def has_one_dtype(frame: Any) -> bool:
@@ -59,7 +75,9 @@ def exact_array(rows: Any, path: Path) -> NDArray[Any]:
             return _checked_against_list(columns, np.stack(columns, 1), path)
         rows = _checked_arrow(rows, path)
     elif is_series(rows) and hasattr(rows.dtype, "pyarrow_dtype"):  # pandas around Arrow
-        _checked_arrow(getattr(rows, "array", rows).__arrow_array__(), path, keeps_zone=True)
+        _checked_arrow(getattr(rows, "array", rows).__arrow_array__(), path)
+    elif is_series(rows) and getattr(rows.dtype, "time_zone", None):  # polars
+        rows = np.fromiter(rows, object)
     try:
         array = np.asarray(rows)
     except ValueError as error:
@@ -72,7 +90,7 @@ def exact_array(rows: Any, path: Path) -> NDArray[Any]:
     if is_frame(rows):
         return _checked_against_list(list(columns_of_frame(rows).values()), array, path)
     if is_series(rows) and array.dtype.kind == "f" and _holds_integers(rows):
-        if (np.abs(array) >= EXACT_IN_FLOAT64).any():
+        if _may_be_rounded(array):
             _refuse_missing(path)
         warn_once(
             f"{nest.name_field(path)} holds nulls, so its integers become floats with NaN, which "
@@ -80,6 +98,10 @@ def exact_array(rows: Any, path: Path) -> NDArray[Any]:
             "fill_null(-1), or cast the column to floats"
         )
     return array
+
+
+def _may_be_rounded(integers: Any) -> bool:
+    return bool((np.abs(np.asarray(integers, np.float64)) >= EXACT_IN_FLOAT64).any())
 
 
 def _refuse_missing(path: Path) -> NoReturn:
@@ -96,7 +118,7 @@ def _holds_integers(series: Any) -> bool:
     return "int" in name and "float" not in name and "double" not in name
 
 
-def _checked_arrow(column: Any, path: Path, keeps_zone: bool = False) -> Any:
+def _checked_arrow(column: Any, path: Path) -> Any:
     """The column in a form that NumPy reads rightly, at every depth of its lists and structs."""
     types = sys.modules["pyarrow"].types
     if types.is_dictionary(column.type) and column.null_count:
@@ -105,15 +127,11 @@ def _checked_arrow(column: Any, path: Path, keeps_zone: bool = False) -> Any:
     # One null turns the integers of all the column's chunks into floats.
     with_nulls = {place for place, leaf in leaves if leaf.null_count}
     for place, leaf in leaves:
-        if place in with_nulls and types.is_integer(leaf.type):
-            if (np.abs(np.asarray(leaf.drop_null(), np.float64)) >= EXACT_IN_FLOAT64).any():
-                _refuse_missing((*path, *place))
-        elif getattr(leaf.type, "tz", None) not in (None, "UTC") and not keeps_zone:
-            warn_once(
-                f"{nest.name_field((*path, *place))} has the time zone {leaf.type.tz}, which NumPy "
-                "cannot hold, so its times are given in UTC; cast it to UTC to say that you expect "
-                "that, or use pyarrow.compute.local_timestamp for the local times"
-            )
+        becomes_float = place in with_nulls and types.is_integer(leaf.type)
+        if becomes_float and _may_be_rounded(leaf.drop_null()):
+            _refuse_missing((*path, *place))
+    if any(getattr(leaf.type, "tz", None) for _, leaf in leaves):
+        return np.fromiter(column.to_pylist(), object)  # as datetime64 cannot hold a zone
     return column
 
 

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dataworkers.assembly import nest, traits
+from dataworkers.assembly import nest, tables, traits
 from dataworkers.assembly.axes import Axes
 from dataworkers.assembly.column import is_empty_list
 from dataworkers.assembly.memory import Recycler
 from dataworkers.batching import fields
-from dataworkers.batching.pad import Pad, named_fields, pad_samples, padded_width, pads_by_itself
+from dataworkers.batching.pad import Pad, pad_samples, padded_width, pads_by_itself
 from dataworkers.core.checks import check_callable, whole_number
 from dataworkers.core.permutation import random_words
 from dataworkers.core.results import BatchCounts
@@ -35,7 +35,7 @@ class Buckets:
     """Batches of similar length, where rows x padded length never exceeds `max_tokens`.
 
     `lengths[i]` is the length of sample `i`, after `map`. With `edges` there is one shape for
-    each edge, and short batches get filler that `info.mask` marks. A sequence that cannot fit is
+    each edge, and short batches get filler whose masks are false. A sequence that cannot fit is
     an "error", goes "alone" into a batch over the budget, is left out ("skip") or is "cut".
 
     `lengths` may also be a function of the sample. Batches then come from a `pool` of samples.
@@ -103,6 +103,7 @@ class BucketCollator(Collator):
     ) -> None:
         super().__init__(axes)
         self.buckets = buckets
+        self.time_axis = fields.TimeAxisCheck()
         self.pad = pad = copy.copy(collate) if isinstance(collate, Pad) else Pad()
         own = pad if isinstance(collate, Pad) else collate
         self._collate = None if pads_by_itself(own) else own
@@ -132,10 +133,11 @@ class BucketCollator(Collator):
         bound = "the last edge" if self.pad.edges else "max_tokens"
         return fields.too_long_error(index, length, self.limit, bound)
 
-    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
+        self.time_axis.apply(samples, self.pad.fields, "Pad")
         if self._collate is not None:
             return self._collate(samples)
-        return pad_samples(self.pad, samples, scope.indices, self.axes, strict=False)
+        return pad_samples(self.pad, samples, indices, self.axes, strict=False)
 
     def fit(self, sample: Any, index: int, stated: int, structure: nest.Structure) -> Any:
         """Check a sample against its `stated` length, and cut it if need be."""
@@ -144,7 +146,13 @@ class BucketCollator(Collator):
         except nest.Mismatch:  # whether that is allowed is for the collate to say
             structure = nest.structure_of(sample)
             values = list(structure.fields(sample))
-        padded = [n for n in named_fields(self.pad, structure) if fields.is_sequence(values[n])]
+        if self._collate is None and any(map(tables.is_table, values)):
+            sample = fields.with_arrays(sample, self.pad.fields, "Pad")
+            structure = nest.structure_of(sample)
+            values = list(structure.fields(sample))
+        self.time_axis.note(stated)
+        named = fields.numbers_of(self.pad.fields, structure, "Pad")
+        padded = [n for n in named if fields.is_sequence(values[n])]
         cutting = stated > self.limit and self.buckets.too_long == "cut"
         if self._collate is not None and not cutting:
             # The user's collate may measure any field, or text that it has yet to tokenise.
@@ -160,7 +168,7 @@ class BucketCollator(Collator):
             raise BatchError(
                 f"{nest.name_field(structure.paths()[first])} of item {index} has length "
                 f"{len(values[first])}, but {given} is {stated}; give Buckets the "
-                "lengths after map, of the first field that is padded"
+                "lengths after map, along axis 0 of the first field that is padded"
             )
         if not cutting:
             return sample
@@ -185,6 +193,7 @@ class Bucketing(BucketCollator):
     ) -> None:
         super().__init__(buckets, collate, axes)
         self._shuffle = shuffle
+        self.time_axis.note(buckets.lengths.max(initial=0))
         over = np.flatnonzero(buckets.lengths > self.limit)
         if len(over) and buckets.too_long == "error":
             raise self.too_long_error(over[0], buckets.lengths[over[0]])
@@ -249,11 +258,11 @@ class Bucketing(BucketCollator):
     def filler_slots(self, index: int) -> int:
         return self.slots(index, 0)
 
-    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
         model, lengths = nest.structure_of(samples[0]), self.buckets.lengths
         pairs = zip(samples, scope.indices, strict=True)
         fitted = [self.fit(sample, index, lengths[index], model) for sample, index in pairs]
-        return super().join(fitted, scope, memory)
+        return super().join(fitted, scope, memory, indices)
 
     def counts(self, samples: list[Any], indices: Indices) -> BatchCounts | None:
         if self.buckets.too_long != "cut":

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dataworkers.assembly import nest
+from dataworkers.assembly import nest, tables, traits
 from dataworkers.assembly.column import (
     Column,
     as_arrays,
@@ -28,6 +29,11 @@ NOT_A_SEQUENCE = (
     "np.uint8) or a tokeniser"
 )
 
+# An array of shape (1, n) is taken for a wrapped sequence only if n is more than these. Tokens are
+# integers, and more than the four of a box. Samples of sound are more than an embedding's floats.
+_WIDEST_STEP_OF_INTEGERS, _WIDEST_STEP_OF_FLOATS = 4, 4096
+_ENOUGH = 32  # values in a whole batch, as one short row is too little to go by
+
 
 def no_sequence(item: int, sample: Any) -> str:
     if sample is None:
@@ -39,6 +45,62 @@ def is_sequence(value: Any) -> bool:
     if nest.is_array(value):
         return bool(value.ndim)
     return type(value) is list and nest.holds_numbers(value)
+
+
+def with_arrays(sample: Any, named: Sequence[Field] | None, owner: str) -> Any:
+    """The sample with an array for each series, and a dict of arrays for each data frame.
+
+    If any of its fields are `named`, the others stay as they are.
+    """
+    structure = nest.structure_of(sample)
+    values = list(structure.fields(sample))
+    for n in numbers_of(named if structure.kind else None, structure, owner):
+        if tables.is_frame(values[n]):
+            values[n] = tables.columns_of_frame(values[n])
+        elif tables.is_series(values[n]):
+            values[n] = tables.exact_array(values[n], structure.paths()[n])
+    return traits.build(structure, values, [traits.traits_of(sample)])
+
+
+class TimeAxisCheck:
+    """Refuses sequences that have a batch axis of their own, as a tokeniser's tensors do.
+
+    Such an array looks like one step of a sequence of vectors. So it is refused only if a whole
+    batch is like it, and no sequence of more steps is known.
+    """
+
+    _has_seen_longer = False
+
+    def note(self, length: int) -> None:
+        """Take note that the data has a sequence of this length."""
+        if length > 1:
+            self._has_seen_longer = True
+
+    def apply(self, samples: Sequence[Any], named: Sequence[Field] | None, owner: str) -> None:
+        if self._has_seen_longer:
+            return
+        by_path = defaultdict(list)
+        for sample in (with_arrays(each, named, owner) for each in samples):
+            structure = nest.structure_of(sample)
+            paths, values = structure.paths(), structure.fields(sample)
+            for number in numbers_of(named, structure, owner):
+                by_path[paths[number]].append(values[number])
+        for path, arrays in by_path.items():
+            if all(map(_looks_wrapped, arrays)) and len(arrays) * arrays[0].shape[-1] >= _ENOUGH:
+                raise BatchError(
+                    f"{nest.name_field(path)} has shape {tuple(arrays[0].shape)}, and axis 0 is "
+                    "time, so each sequence would count as one step. If a tokeniser or an audio "
+                    "reader added that axis, take [0] in map. If they do have one step, let a "
+                    "longer sequence come first, as by shuffling"
+                )
+            self.note(max(map(len, filter(is_sequence, arrays)), default=0))
+
+
+def _looks_wrapped(array: Any) -> bool:
+    if not nest.is_array(array) or set(array.shape[:-1]) != {1}:
+        return False
+    widest = _WIDEST_STEP_OF_INTEGERS if "int" in str(array.dtype) else _WIDEST_STEP_OF_FLOATS
+    return bool(array.shape[-1] > widest)
 
 
 def check_too_long(too_long: Any, *also: str) -> None:
@@ -61,8 +123,10 @@ def checked_fields(named: Any) -> tuple[Field, ...] | None:
     return tuple(listed)
 
 
-def numbers_of(named: Iterable[Field], structure: nest.Structure, owner: str) -> list[int]:
-    """The numbers of the fields that stand under these keys or positions."""
+def numbers_of(named: Sequence[Field] | None, structure: nest.Structure, owner: str) -> list[int]:
+    """The numbers of the fields that stand under these keys or positions, or else of all."""
+    if not named:
+        return list(range(len(structure.paths())))
     if structure.kind is None and tuple(named) == (0,):
         return [0]
     paths, keys, numbers = structure.paths(), structure.keys, []

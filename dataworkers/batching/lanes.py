@@ -134,11 +134,9 @@ class JoinWindow(Task):
             values = [column.values[pick] for pick in picks]
             return stack(Column(column.path, values, [items[pick] for pick in picks]), 0)
 
-        samples = [sequence.stretch(step, step + self.steps) for sequence, step in busy.values()]
+        stretches = [(sequence, step, step + self.steps) for sequence, step in busy.values()]
         starts = [(row, 0) for row in busy]
-        grid = fill_grid(
-            samples, items, starts, (rows, self.steps), code.collator, one_for_each_row
-        )
+        grid = fill_grid(stretches, starts, (rows, self.steps), code.collator, one_for_each_row)
         left = np.array([lane[0].length - lane[1] if lane else 0 for lane in self.lanes])
         reset = np.array(
             [row in busy and (not busy[row][1] or row in self.moved) for row in range(rows)]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataworkers.assembly import nest, traits
+from dataworkers.assembly import nest, tables, traits
 from dataworkers.assembly.axes import Axes, axis_per_field
 from dataworkers.assembly.column import Column, is_empty_list
 from dataworkers.assembly.samples import columns_of
@@ -60,6 +60,7 @@ class MeasuringCollator(Collator):
         super().__init__(axes)
         self.named = named
         self.value = value
+        self.time_axis = fields.TimeAxisCheck()
 
     def prepare(self, block: Samples) -> Samples:
         values = [self._measure_or_error(block, row) for row in range(block.rows)]
@@ -79,10 +80,15 @@ class MeasuringCollator(Collator):
     ) -> Measured:
         structure = nest.structure_of(sample)
         values = structure.fields(sample)
+        if any(map(tables.is_table, values)):
+            sample = fields.with_arrays(sample, self.named, "fields")
+            structure = nest.structure_of(sample)
+            values = structure.fields(sample)
         lengths = _lengths(structure, values, item, self.named)
         if not lengths:
             raise BatchError(fields.no_sequence(item, sample))
         length, own = max(lengths.values()), traits.traits_of(sample)
+        self.time_axis.note(length)
         return Measured(place, item, structure, values, lengths, length, own, digest)
 
 
@@ -129,16 +135,22 @@ class Grid(NamedTuple):
 
 
 def fill_grid(
-    samples: Sequence[Any],
-    items: Sequence[int],
+    stretches: Sequence[tuple[Measured, int, int]],
     starts: Sequence[tuple[int, int]],
     shape: tuple[int, int],
     collator: Collator,
     others: Callable[[Column], Any],
 ) -> Grid:
-    """Write each sample's sequences from its (row, step) on. `others` joins the other fields."""
+    """Write each sample's steps, from start to stop, at its (row, step).
+
+    `others` joins the fields that are not sequences.
+    """
     assert isinstance(collator, MeasuringCollator)
-    structure, columns = columns_of(samples, items)
+    samples = [sequence.stretch(start, stop) for sequence, start, stop in stretches]
+    # Another process may have measured them, and a stretch may be one step of a longer sequence.
+    collator.time_axis.note(max(sequence.length for sequence, _, _ in stretches))
+    collator.time_axis.apply(samples, collator.named, "fields")
+    structure, columns = columns_of(samples, [sequence.item for sequence, _, _ in stretches])
     fills = fields.fills_of(collator.value, structure, "Pack")
     values, sequences = [], []
     blank = [all(map(is_empty_list, column.values)) for column in columns]

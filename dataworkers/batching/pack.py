@@ -187,8 +187,8 @@ class JoinPack(Task):
             firsts = [(row, 0) for row in range(len(by_row))]
             return fields.lay_out(by_row, firsts, indices.shape, False, 0, column.path)
 
-        samples = [s.stretch(s.start, s.start + s.length) for s in sequences]
-        grid = fill_grid(samples, items, starts, shape, code.collator, one_for_each_segment)
+        stretches = [(s, s.start, s.start + s.length) for s in sequences]
+        grid = fill_grid(stretches, starts, shape, code.collator, one_for_each_segment)
         beside = [fields.oriented(a, grid.swapped, grid.first) for a in (segments, positions)]
         value = Packed(grid.values, *beside)
         batch = Batch(value, len(sequences), indices.size, indices, self.coverage)

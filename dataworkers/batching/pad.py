@@ -8,13 +8,14 @@ from typing import Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 
-from dataworkers.assembly import nest, traits
+from dataworkers.assembly import nest, tables, traits
 from dataworkers.assembly.axes import Axes, axis_per_field
 from dataworkers.assembly.column import stack
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import columns_of
 from dataworkers.batching.fields import (
     NOT_A_SEQUENCE,
+    TimeAxisCheck,
     checked_edges,
     checked_value,
     fills_of,
@@ -23,6 +24,7 @@ from dataworkers.batching.fields import (
     oriented,
     sequences_in,
     time_major,
+    with_arrays,
 )
 from dataworkers.core.checks import whole_number
 from dataworkers.core.scope import Indices, Scope
@@ -36,9 +38,9 @@ class Padded(NamedTuple):
     values: Any
     """[rows, steps, ...]"""
     lengths: Any
-    """[rows], int64"""
+    """[rows], int64. Filler has its full length, since `pack_padded_sequence` refuses 0."""
     mask: Any
-    """[rows, steps], true where a value is real."""
+    """[rows, steps], true where a value is real: neither padding nor in a row of filler."""
 
 
 class Pad:
@@ -85,22 +87,18 @@ def padded_width(pad: Pad, longest: int, first: bool = True) -> int:
     return -(-longest // pad.multiple) * pad.multiple
 
 
-def named_fields(pad: Pad, structure: nest.Structure) -> list[int]:
-    """The numbers of the fields that were named, or of all if none was."""
-    if not pad.fields:
-        return list(range(len(structure.paths())))
-    return numbers_of(pad.fields, structure, "Pad")
-
-
 def pad_samples(
     pad: Pad, samples: Sequence[Any], indices: Indices, axes: Axes, strict: bool = True
 ) -> Any:
-    """Unless `strict`, a sequence may be longer than the last edge."""
+    """Rows with the index -1 are filler. Unless `strict`, a row may exceed the last edge."""
     structure, columns = columns_of(samples, indices)
+    if any(tables.is_table(column.values[0]) for column in columns):
+        samples = [with_arrays(sample, pad.fields, "Pad") for sample in samples]
+        structure, columns = columns_of(samples, indices)
     field_axes = axis_per_field(axes, structure)
     padded: dict[int, Padded] = {}
     origins, fills = traits.traits_of_rows(samples), fills_of(pad.value, structure, "Pad")
-    for number in dict.fromkeys(named_fields(pad, structure)):
+    for number in dict.fromkeys(numbers_of(pad.fields, structure, "Pad")):
         path = columns[number].path
         arrays = sequences_in(columns[number], fills[number])
         if arrays is None:
@@ -123,7 +121,8 @@ def pad_samples(
         if pad.side == "left":
             steps, firsts = steps[::-1], (shape[1] - lengths).tolist()
         values = lay_out(arrays, enumerate(firsts), shape, swapped, fills[number], path)
-        mask = oriented(steps < lengths[:, None], swapped, values)
+        real = np.where(np.asarray(indices) < 0, 0, lengths)
+        mask = oriented(steps < real[:, None], swapped, values)
         values = traits.as_rows_were(values, origins, path)
         padded[number] = Padded(values, oriented(lengths, False, values), mask)
     fields = [
@@ -137,9 +136,11 @@ class PaddingCollator(Collator):
     def __init__(self, pad: Pad, axes: Axes) -> None:
         super().__init__(axes)
         self._pad = pad
+        self._time_axis = TimeAxisCheck()
 
-    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
-        return pad_samples(self._pad, samples, scope.indices, self.axes)
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
+        self._time_axis.apply(samples, self._pad.fields, "Pad")
+        return pad_samples(self._pad, samples, indices, self.axes)
 
 
 def pads_by_itself(collate: object) -> TypeGuard[Pad]:

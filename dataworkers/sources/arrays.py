@@ -91,10 +91,10 @@ class GatheringCollator(Collator):
 
     def fetch_and_join(self, code: UserCode, scope: Scope) -> tuple[Any, int]:
         scope.stage = Stage.COLLATE
-        batch = self.join([], scope, code.memory)
+        batch = self.join([], scope, code.memory, scope.indices)
         return batch, size_of(batch)
 
-    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
         arrays = self._arrays
         batch = _gather(arrays, scope.indices, memory)
         if self.axes != 0:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import time
+from collections.abc import Iterator
 from typing import Any
 
+from dataworkers.assembly import tables
 from dataworkers.core.position import Position, Unsaved
 from dataworkers.core.results import Bookmark
 from dataworkers.environment.settings import Isolation
@@ -34,19 +36,24 @@ class Cursor:
         self._start = start
         self._rewinds = has_state(stream.origin) and not stream.one_shot
         self._iteration: Iteration | None = None
+        self._rows: Iterator[Any] = iter(())  # what is left of the table in hand
         self._stateful: Any = None
         self._opening_marks: list[Bookmark] = []
         self._began = time.monotonic()
         self._seconds_on_states = 0.0
 
     def next(self) -> Any:
-        """The next item, or `END`."""
-        iteration = self._iteration
-        value = self._first() if iteration is None else next(iteration.iterator, END)
-        if value is END and self._rewinds:
-            self._closing.states[:] = [self._state_of(self._stream.origin)]
-            self._stream.resting_at = self._closing
-        return value
+        """The next sample, or `END`."""
+        while (row := next(self._rows, END)) is END:
+            iteration = self._iteration
+            value = self._first() if iteration is None else next(iteration.iterator, END)
+            if value is END and self._rewinds:
+                self._closing.states[:] = [self._state_of(self._stream.origin)]
+                self._stream.resting_at = self._closing
+            if not (tables.is_frame(value) and self._stream.gives_rows(value)):
+                return value
+            self._rows = tables.rows_of_frame(value)
+        return row
 
     def close(self) -> None:
         if self._iteration is not None:

@@ -55,8 +55,8 @@ class CountingCollator(Collator):
         super().__init__(collator.axes)
         self._collator, self._items = collator, items
 
-    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
-        return self._collator.join(samples, scope, memory)
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
+        return self._collator.join(samples, scope, memory, indices)
 
     def counts(self, samples: list[Any], indices: Indices) -> BatchCounts:
         counts = [[0, 0] for _ in self._items.names]

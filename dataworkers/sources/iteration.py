@@ -7,7 +7,7 @@ import inspect
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from dataworkers.environment.settings import Isolation
@@ -42,7 +42,11 @@ class Iteration:
 class Stream:
     """The user's iterable or generator function. `role` is what they passed it as."""
 
-    def __init__(self, origin: Any, role: str = "source") -> None:
+    def __init__(
+        self, origin: Any, role: str = "source", gives_rows: Callable[[Any], bool] = lambda _: False
+    ) -> None:
+        """`gives_rows` says whether the rows of a table that it yields are the samples."""
+        self.gives_rows = gives_rows
         self.origin = origin
         self.role = role
         self.is_function = not hasattr(origin, "__iter__") and callable(origin)

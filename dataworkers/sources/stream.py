@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import logging
+from functools import partial
 from typing import Any
 
+from dataworkers.batching.pad import pads_by_itself
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Pipeline
@@ -27,7 +30,7 @@ class StreamSource(Source):
 
     def __init__(self, options: Options, origin: Any) -> None:
         super().__init__(options)  # its plan reads the stream, so tasks and workers never see it
-        self._stream = Stream(origin)
+        self._stream = Stream(origin, gives_rows=partial(_gives_rows, options))
         if self._stream.one_shot:
             self.after_break = AfterBreak.SAME_ITERATOR
         # On threads, the stream may rely on what a worker's `worker_context` gives it.
@@ -73,3 +76,12 @@ class StreamSource(Source):
         turn = None if stream.is_function else self.turn
         reader = PlanReader(plan, queue_for(options), position, limits, turn=turn)
         return pipeline_of_samples(reader, options, position)
+
+
+def _gives_rows(options: Options, table: Any) -> bool:
+    """Whether a table in the stream stands for its rows. The user's code gets tables whole."""
+    if options.map is not None:
+        return False
+    if pads_by_itself(options.collate) or (options.batching and options.collate is None):
+        return is_kind_of(type(table), "pyarrow", "RecordBatch")  # any other is one sequence
+    return options.batch_size is not None and options.collate is None

@@ -21,7 +21,7 @@ class JoinRows(Task):
     step: int
     rows: Sequence[Sample]
     slots: int | None  # None for a lone sample that is not made into a batch
-    borrowed: bool = False  # whether the rows are used again, so that only copies may be changed
+    borrowed: bool = False  # whether the rows are filler that is used again, and must be copied
 
     def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
         values, _, indices, _ = map(list, zip(*self.rows, strict=True))
@@ -29,7 +29,8 @@ class JoinRows(Task):
         rows, slots = len(values), self.slots or 1
         scope.begin(self.epoch, Stage.COLLATE, (self.step,), (indices * -(-slots // rows))[:slots])
         values += [snapshot(values[row % rows]) for row in range(rows, slots)]
-        batch = Batch(values[0], rows, slots, indices + [-1] * (slots - rows), None)
+        real = [] if self.borrowed else indices
+        batch = Batch(values[0], rows, slots, real + [-1] * (slots - len(real)), None)
         return code.finish_on_worker(scope, batch, None if self.slots is None else values)
 
 

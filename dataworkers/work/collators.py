@@ -26,8 +26,8 @@ class Collator:
     def __init__(self, axes: Axes) -> None:
         self.axes = axes
 
-    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
-        """One batch of samples that nobody else holds."""
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
+        """One batch of samples that nobody else holds. Filler has the index -1 in `indices`."""
         return stack_samples(samples, scope.indices, self.axes)
 
     def fetch_and_join(self, code: UserCode, scope: Scope) -> tuple[Any, int] | None:
@@ -52,7 +52,7 @@ class UserCollator(Collator):
         super().__init__(0)
         self._collate = collate
 
-    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
         return self._collate(samples)
 
 
@@ -73,9 +73,9 @@ class StackingCollator(Collator):
         source, keys = code.lookup(scope)
         return self._stack(code.items(scope, source, keys), code.memory)
 
-    def join(self, samples: list[Any], scope: Scope, memory: Recycler) -> Any:
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
         if self._likely_stacker is not None and not self._likely_stacker.exact:
-            return super().join(samples, scope, memory)  # a stacker would copy objects once more
+            return super().join(samples, scope, memory, indices)  # a stacker would copy once more
         return self._stack(Items(scope, samples, range(len(samples))), memory)[0]
 
     def _stack(self, items: Items, memory: Recycler) -> tuple[Any, int]:

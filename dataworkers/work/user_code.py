@@ -173,7 +173,7 @@ class UserCode:
             batch.counts = self.collator.counts(samples, batch.indices)
             if scope.seeder is not None and self.collate is not None:
                 scope.seeder.seed(scope, False)
-            batch.value = self.collator.join(samples, scope, self.memory)
+            batch.value = self.collator.join(samples, scope, self.memory, batch.indices)
         if self.transform is not None:
             scope.stage = Stage.TRANSFORM
             if scope.seeder is not None:

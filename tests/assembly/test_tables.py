@@ -187,11 +187,52 @@ def test_large_integers_beside_nulls_are_refused_at_any_depth():
     assert dw.Loader(dw.Arrays(arrow.array(exact)), 2).get().tolist() == exact
 
 
-def test_a_lost_zone_and_nulls_among_integers_are_named(caplog):
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "UTC"])
+def test_a_time_keeps_its_zone(zone):
     arrow = optional("pyarrow")
-    table = arrow.table({"at": arrow.array([0], arrow.timestamp("s", "Asia/Tokyo"))})
-    assert dw.Loader(table, 1).get()["at"][0] == np.datetime64(0, "s")
-    assert "field 'at' has the time zone Asia/Tokyo" in caplog.text
+    times = arrow.array([1, 10**18], arrow.timestamp("ns", zone))
+    table = arrow.table({"at": times, "all": arrow.ListArray.from_arrays([0, 1, 2], times)})
+    expected = [time.isoformat() for time in dw.Loader(table.to_pandas(), 2).get()["at"]]
+    for source in (table, dw.Chunks(lambda index: table.slice(index, 1), 2), table.to_reader()):
+        batch = dw.Loader(source, 2).get()
+        assert [time.isoformat() for time in batch["at"]] == expected
+        assert [time.isoformat() for (time,) in batch["all"]] == expected
+
+
+@pytest.mark.parametrize("splits", [None, 1])
+@pytest.mark.parametrize("reader", ["iter_batches", "read_csv"])
+def test_a_stream_of_tables_gives_batches_of_rows_and_resumes(reader, splits, tmp_path):
+    pandas, parquet = optional("pandas"), optional("pyarrow.parquet")
+    frame = pandas.DataFrame({"id": range(10), "name": list("abcdefghij")})
+    frame.to_parquet(tmp_path / "a")
+    frame.to_csv(tmp_path / "b", index=False)
+
+    def stream():
+        if reader == "iter_batches":
+            yield from parquet.ParquetFile(tmp_path / "a").iter_batches(3)
+        else:
+            with pandas.read_csv(tmp_path / "b", chunksize=3) as frames:
+                yield from frames
+
+    loader, resumed = (dw.Loader(stream, 4, splits=splits) for _ in range(2))
+    assert_same(loader.get(), {"id": np.arange(4), "name": list("abcd")})
+    resumed.load_state_dict(loader.state_dict())
+    assert [batch["id"].tolist() for batch in resumed] == [[4, 5, 6, 7], [8, 9]]
+    assert list(map(len, dw.Loader(stream))) == [3, 3, 3, 1]
+    assert dw.Loader(stream, 4, map=len).get().tolist() == [3, 3, 3, 1]
+    assert list(map(len, dw.Loader(stream, 4, collate=list).get())) == [3, 3, 3, 1]
+
+
+def test_pad_takes_the_rows_of_a_record_batch_and_the_whole_of_a_frame():
+    table = optional("pyarrow").table({"x": [[1], [2, 3]]})
+    batch = dw.Loader(table.to_reader(), 2, collate=dw.Pad()).get()
+    assert batch["x"].values.tolist() == [[1, 0], [2, 3]]
+    frames = (optional("pandas").DataFrame({"x": x}) for x in ([1], [2, 3]))
+    assert_same(dw.Loader(frames, 2, collate=dw.Pad()).get(), batch)
+
+
+def test_nulls_among_integers_are_named(caplog):
+    arrow = optional("pyarrow")
     counts = arrow.table({"count": [1, None]})
     with pytest.raises(dw.BatchError, match="field 'count'"):
         dw.Loader(dw.Chunks(lambda index: counts.slice(index, 1), 2), 2).get()

@@ -100,3 +100,88 @@ def test_a_subclass_that_overrides_the_call_is_called(batches):
 def test_a_tokenisers_leading_axis_is_pointed_out():
     with pytest.raises(dw.BatchError, match=r"take \[0\]"):
         dw.Loader([np.ones((1, 3)), np.ones((1, 4))], 2, collate=dw.Pad()).get()
+
+
+def batchings(lengths):
+    return {
+        "Pad": {"batch_size": 4, "collate": dw.Pad()},
+        "Buckets": {"batching": dw.Buckets(lengths, 128)},
+        "pooled Buckets": {"batching": dw.Buckets(lambda sample: len(sample["x"]), 128)},
+        "Lanes": {"batching": dw.Lanes(2, 1)},
+        "Pack": {"batching": dw.Pack(1, 128)},
+        "Pack with splits": {"batching": dw.Pack(1, 128), "splits": 2},
+    }
+
+
+@pytest.mark.parametrize("way", batchings([]))
+@pytest.mark.parametrize("form", ["tokens", "tensor", "sound"])
+def test_sequences_of_one_length_with_a_leading_axis_are_refused(way, form):
+    x = np.ones((1, 16_000), "f4") if form == "sound" else np.ones((1, 100), int)
+    x = optional("torch").from_numpy(x) if form == "tensor" else x
+    with pytest.raises(dw.BatchError, match=r"field 'x' has shape \(1, 1\d+\).*take \[0\]"):
+        dw.Loader([{"x": x, "y": 0}] * 64, **batchings([1] * 64)[way]).get()
+
+
+def test_a_leading_axis_does_not_pass_the_budget_of_ones_own_collate():
+    with pytest.raises(dw.BatchError, match=r"take \[0\]"):
+        dw.Loader([np.ones((1, 100), int)] * 64, batching=dw.Buckets(len, 128), collate=list).get()
+
+
+@pytest.mark.parametrize("way", batchings([]))
+@pytest.mark.parametrize(
+    ("lengths", "width", "dtype"),
+    [([1] * 40, 768, "f4"), ([1] * 40, 4, int), ([1, 9, 9] + [1] * 300, 100, int)],
+)
+def test_sequences_of_one_step_are_accepted(way, lengths, width, dtype):
+    samples = [{"x": np.ones((length, width), dtype)} for length in lengths]
+    batches = dw.Loader(samples, workers=0, **batchings(lengths)[way])
+    found = [b["x"].values if isinstance(b, dict) else b.values["x"] for b in batches]
+    assert sum(values.sum() for values in found) == sum(lengths) * width
+
+
+def test_a_leading_axis_is_accepted_in_a_field_that_is_only_stacked():
+    batch = pad([{"prompt": np.ones((1, 77), int), "x": [1]}] * 2, dw.Pad("x"))
+    assert batch["prompt"].shape == (2, 1, 77)
+
+
+@pytest.mark.parametrize("way", batchings([]))
+@pytest.mark.parametrize("form", ["pandas", "arrow", "series"])
+def test_a_frame_is_a_sequence_for_each_column(way, form):
+    lengths = [2, 5, 3]
+    frames = [
+        optional("pandas").DataFrame({"x": range(1, n + 1), "y": np.ones(n, "f4")}) for n in lengths
+    ]
+    make = {"arrow": optional("pyarrow").table, "series": dict}.get(form, lambda frame: frame)
+    total = 0
+    for batch in dw.Loader(list(map(make, frames)), **batchings(lengths)[way]):
+        x, y = (batch[k].values if isinstance(batch, dict) else batch.values[k] for k in "xy")
+        assert (x.dtype, y.dtype) == (np.int64, np.float32) and np.array_equal(x > 0, y)
+        total += x.sum()
+    assert total == 3 + 15 + 6
+
+
+def test_columns_are_joined_by_name_and_other_frames_are_left_alone():
+    frame = optional("pandas").DataFrame({"a": [1, 2], "b": ["x", "y"]})
+    samples = [{"rows": rows, "notes": frame} for rows in (frame, frame[["b", "a"]][1:])]
+    batch = pad(samples, dw.Pad("rows"))
+    assert batch["rows"]["a"].values.tolist() == [[1, 2], [2, 0]]
+    assert batch["rows"]["b"].values[:, 0].tolist() == ["x", "y"]
+    assert all(frame.equals(notes) for notes in batch["notes"])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batching": dw.Buckets([1, 2, 3, 4, 5], 24, edges=[4, 8])},
+        {"batching": dw.Buckets(len, 24, edges=[4, 8])},
+        {"batch_size": 4, "collate": dw.Pad(side="left"), "last": "pad"},
+    ],
+)
+def test_a_fields_mask_is_false_for_filler(options, axis):
+    sequences = [np.ones(length) for length in range(1, 6)]
+    batches = list(dw.Loader(sequences, batch_axes=axis, **options))
+    assert sum(len(batch.lengths) for batch in batches) > 5
+    assert sum(batch.mask.any(1 - axis).sum() for batch in batches) == 5
+    assert sum(batch.values[batch.mask].sum() for batch in batches) == 15
+    assert all(batch.lengths.all() for batch in batches)  # as pack_padded_sequence requires

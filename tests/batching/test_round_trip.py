@@ -21,6 +21,7 @@ def by_row(array, axis):
 
 
 def unpad(batch, info, axis, found):
+    assert not by_row(batch["tokens"].mask, axis)[~info.mask].any()
     for row in np.flatnonzero(info.mask):
         own = {"label": int(batch["label"][row]), "name": batch["name"][row]}
         for key in ("tokens", "frames"):

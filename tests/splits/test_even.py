@@ -116,6 +116,7 @@ def test_a_rank_with_no_rows_gets_filler_of_the_usual_form(on_ranks, case):
         assert not info.mask.any()
         assert (type(filler), filler.values.dtype) == (type(real), real.values.dtype)
         assert case == "edges" or len(filler.values) == 2
+        assert not (filler.segments if hasattr(filler, "segments") else filler.mask).any()
 
 
 @pytest.mark.parametrize("source", [dw.Shards([0, 0], range), lambda: iter(())])
