@@ -45,7 +45,7 @@ def test_prepare_says_so_if_it_replaces_a_loader():
         """
         import pytest, shutil, tempfile
         from accelerate import Accelerator
-        import dataworkers.torch.data as ours
+        import dataworkers, dataworkers.torch.data as ours
         accelerator = Accelerator(cpu=True)
         with pytest.warns(UserWarning, match="replaces this loader.*integrate"):
             accelerator.prepare(ours.DataLoader(range(4)))
