@@ -68,7 +68,8 @@ class Loader(Generic[B]):
         collate: Turns a list of samples into a batch; see `Pad`.
         transform: Runs on each batch.
         shuffle: True for a new order each epoch, or the size of a shuffle buffer.
-        seed: Keys the shuffle and `rng()`.
+        seed: Keys the shuffle and all random draws. None keys them as 0 does, and lets other
+            generators than `rng()` follow the program's own seeding too.
         sampler: An iterable of indices, in place of `shuffle`.
         ordered: False delivers what is ready first.
         shard: `(rank, world_size)`, or "auto" to read them from the launcher.
@@ -76,8 +77,8 @@ class Loader(Generic[B]):
             saved run can go on with.
         workers: A count, or "auto" to tune it as the loader runs (the default, but 2 for a
             `Fetcher`). 0 runs in the caller. With `async def` code, it is the calls in flight.
-        backend: Where user code runs: "thread", "process", "fork", "ray", or "auto" to move from
-            threads to processes if Python code is the limit. It changes no batch.
+        backend: Where user code runs. "auto" uses processes, and the loop's own thread for code
+            that would be wrong there. "thread", "process", "fork" and "ray" are taken on trust.
         worker_context: Gives a context manager that each worker enters; see `context()`.
         buffer_batches: The most batches (or chunks) fetched and not delivered.
         buffer_bytes: The most bytes fetched and not delivered.
@@ -101,13 +102,13 @@ class Loader(Generic[B]):
         collate: Callable[[list[Any]], Any] | None = None,
         transform: Callable[[Any], Any] | None = None,
         shuffle: bool | int = False,
-        seed: int = 0,
+        seed: int | None = None,
         sampler: Iterable[int] | None = None,
         ordered: bool = True,
         shard: tuple[int, int] | Literal["auto"] | None = None,
         splits: int | None = None,
         workers: int | Literal["auto"] | None = None,
-        backend: Backend = "thread",
+        backend: Backend = "auto",
         worker_context: WorkerContext | None = None,
         buffer_batches: int | None = None,
         buffer_bytes: int = 2**30,
@@ -138,14 +139,16 @@ class Loader(Generic[B]):
             transform=transform,
             shuffle_buffer=parse_shuffle_buffer(shuffle),
             shuffle=bool(shuffle),
-            seed=uint64("seed", seed),
+            seed=0 if seed is None else uint64("seed", seed),
+            follows_program=seed is None,
             sampler=sampler,
             ordered=ordered,
             sharded=shard is not None,
             rank=rank,
             world_size=world_size,
             splits=parse_count("splits", splits),
-            backend=backend,
+            backend="thread" if backend == "auto" else backend,
+            automatic=backend == "auto",
             worker_context=worker_context,
             buffer_batches=parse_count("buffer_batches", buffer_batches),
             buffer_bytes=whole_number("buffer_bytes", buffer_bytes, 1),
@@ -317,6 +320,11 @@ class Loader(Generic[B]):
     def __dataworkers_world_size__(self) -> int:
         """So that another loader can refuse to shard this one again."""
         return self._controller.options.world_size
+
+    @property
+    def __dataworkers_running__(self) -> bool:
+        """So that a worker process notices if user code reads its copy of this loader."""
+        return self._controller.running
 
     def __reduce__(self) -> Never:
         raise TypeError(

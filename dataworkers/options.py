@@ -73,7 +73,9 @@ class Options:
     sharded: bool = False
     rank: int = 0
     world_size: int = 1
-    backend: Backend = "thread"
+    backend: Backend = "thread"  # never "auto", which becomes one of the others
+    automatic: bool = False  # whether the loader chooses where user code runs
+    follows_program: bool = False  # whether the program's own seeding goes into the draws
     process_context: BaseContext | None = None  # with "fork": starts the workers in place of one
     worker_context: WorkerContext | None = None
     buffer_batches: int | None = None
@@ -136,8 +138,7 @@ class Options:
 
     @property
     def on_threads(self) -> bool:
-        """Whether user code runs in this process, at least to begin with."""
-        return self.backend in ("thread", "auto")
+        return self.backend == "thread"
 
     @property
     def shown_workers(self) -> int:

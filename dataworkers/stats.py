@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from dataworkers.core.protocols import Usage
 from dataworkers.core.results import BatchCounts, Skip
 
 PATIENCE = 10.0  # seconds without data, or with too little, before the first warning
@@ -57,7 +58,7 @@ class Stats:
     advice: str
     cut_tokens: int = 0  # that too_long="cut" has removed
     sources: Mapping[str, Delivered] = field(default_factory=dict, hash=False)
-    backend: str = "thread"  # the one in use, which "auto" may change
+    backend: str = "thread"  # the one in use, or "inline" for the loop's own thread
 
     @property
     def rows_per_second(self) -> float:
@@ -113,7 +114,8 @@ class Counters:
     buffered_bytes: int = 0
     buffer_batches: int = 0
     fetches_that_fit: float = 0  # in the buffer's bytes, or 0 until one has been seen
-    # The workers keep these two.
+    # The workers keep these.
+    remote: Usage = field(default_factory=Usage)  # the part of the next two that is not threads'
     cpu_seconds: float = 0.0
     calls: int = 0
 

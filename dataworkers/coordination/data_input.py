@@ -79,6 +79,7 @@ class DataInput(Member):
             Fetcher(self._fetch),
             None if fields.dont_rebatch else batch_size,
             batch_axes=dict(zip(fields.names, fields.batch_columns, strict=True)),
+            backend="thread",
             buffer_batches=buffered,
             name=name,
         )

@@ -6,6 +6,7 @@ and must never block or run user code: whatever does either is a `Task`.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -162,6 +163,17 @@ class Pipeline:
     resizable: bool = False  # whether undelivered batches keep their rows, to be cut again
 
 
+class Usage(NamedTuple):
+    """What some workers have used and done."""
+
+    cpu_seconds: float = 0.0
+    calls: int = 0  # into the source, with those that are still running
+    process_ids: tuple[int, ...] = ()  # of those that are alive on this machine
+
+    def plus(self, other: Usage) -> Usage:
+        return Usage(*map(operator.add, self, other))
+
+
 class Executor(Protocol):
     """Runs one worker's tasks. It keeps no user object, or an idle worker would keep it alive."""
 
@@ -182,7 +194,8 @@ class Executor(Protocol):
     def stack(self, thread_id: int) -> str:
         """Where the task in hand has got to."""
 
-    def remote_cpu_seconds(self) -> float: ...
+    def remote_usage(self) -> Usage:
+        """Of the processes or the event loop that work for it."""
 
     def dismiss(self) -> None:
         """The worker has been told to end. A finaliser may call this, so it takes no lock."""

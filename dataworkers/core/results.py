@@ -29,6 +29,7 @@ class Failure(NamedTuple):
     where: str
     remark: str = ""
     summary: str = ""  # the error's repr, taken on the worker because it may be slow
+    in_process: bool = False  # whether a worker process had it, and lived
 
     @classmethod
     def caught(cls, error: BaseException, where: str) -> Failure:

@@ -106,8 +106,8 @@ class Scope:
     __slots__ = (
         "_drawing_for", "_earlier_calls", "_generator", "_is_fetching", "_rank", "_seed",
         "abandoned", "awaiter", "epoch", "fatal", "first_index", "has_only_copy", "indices",
-        "noun", "offset", "open_shards", "places", "reading", "resource", "row", "samples_to_show",
-        "seeder", "source", "stage", "worker_id",
+        "noun", "offset", "open_shards", "places", "reading", "resource", "row", "seeder",
+        "source", "stage", "worker_id",
     )  # fmt: skip
 
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
@@ -119,7 +119,6 @@ class Scope:
         self.seeder: Seeder | None = None
         self.awaiter: Awaiter | None = None
         self._earlier_calls, self._is_fetching = 0, False
-        self.samples_to_show = 16  # to the loader's ReuseWatch
         self.reading: Reading | None = None
         # Held weakly, as an idle worker must keep no user object alive.
         self.open_shards: weakref.ref[Closable] | None = None

@@ -20,6 +20,7 @@ from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import FINISH, Assignment, Pipeline, Role, Room, Task
 from dataworkers.core.results import Abandoned, Batch, Dropped, Empty, Entry, Failure, Outcome, Skip
+from dataworkers.core.unfit import Doubts
 from dataworkers.errors import BatchError, StateError
 from dataworkers.stats import Skipped, record_of
 
@@ -44,7 +45,7 @@ class Slot:
 
 class EpochBuffer:
     def __init__(
-        self, pipeline: Pipeline, position: Position, limits: Limits, max_skips: int
+        self, pipeline: Pipeline, position: Position, limits: Limits, max_skips: int, doubts: Doubts
     ) -> None:
         self.reader = pipeline.reader
         self.position = position
@@ -55,6 +56,7 @@ class EpochBuffer:
         self._batcher = pipeline.batcher
         self._limits = limits
         self._max_skips = max_skips
+        self._doubts = doubts
         self._items = self._nbytes = 0  # of the slots
         self._slots_issued = 0
         self._undelivered: dict[int, Slot] = {}  # by number
@@ -197,7 +199,8 @@ class EpochBuffer:
             self._skip(entry)
 
     def _skip(self, skip: Skip) -> None:
-        if isinstance(skip.failure.error, StateError):  # of all the data, and not of one item
+        # A StateError is of all the data, and not of one item.
+        if isinstance(skip.failure.error, StateError) or self._doubts.of_skip(skip.failure):
             self._ending = skip.failure
             return
         if self._earlier_skips + len(self._skips) >= self._max_skips:

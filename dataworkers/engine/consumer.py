@@ -33,16 +33,19 @@ class Consumer:
         try:
             if loop is None:
                 controller.follow_settings()
-            if watching := controller.watch.active:
-                controller.watch.begin_read()
+            if (placement := controller.placement).trial is not None:
+                controller.end_trial()
+            if placement.is_due:
+                controller.follow_changes()
             if (now := perf_counter()) >= controller.monitor.due:
                 controller.tune(now, 0.0)
             run, waited = loop or controller.epochs.current, None
-            too_early = watching and self._look_for_draws(run)
+            while controller.pool.reader and scheduler.has_outcome(run) and self._work_inline():
+                pass  # the workers must have enough to do while the loop is away
             # With no workers, the usual read makes its batch at once, and never has to sleep.
             if controller.pool.inline and scheduler.awaits_work(run) and self._work_inline():
                 waited = (now, perf_counter(), True)
-            outcome = scheduler.take(run, None, waited, too_early)
+            outcome = scheduler.take(run, None, waited)
             if type(outcome) is not Batch:
                 outcome = self._wait(loop, stops, timeout, outcome, waited or (now, now, False))
             if type(outcome) is Batch:
@@ -79,7 +82,11 @@ class Consumer:
                     outcome = scheduler.take(run)
                     continue
                 outcome = outcome or self._obstacle(run, loop, stops)
-                if type(outcome) is Failure:
+                if type(outcome) is Failure and scheduler.doubts.of_failure(outcome):
+                    controller.try_in_loop()
+                    outcome, is_listed = None, False
+                elif type(outcome) is Failure:
+                    controller.placement.confirm([outcome])
                     controller.explain(outcome, run)
                 if outcome is not None:
                     return outcome
@@ -88,23 +95,15 @@ class Consumer:
                     nap = max(min(began + timeout, warn_at, controller.monitor.due) - now, 1e-6)
                 self._work_or_sleep(stops, wakeup, nap if is_listed else 0.0)
                 run = loop or controller.epochs.current
-                too_early = controller.watch.is_looking and self._look_for_draws(run)
                 since, now = now, perf_counter()
                 if stops == controller.stops:
-                    outcome = scheduler.take(run, wakeup, (since, now, not has_waited), too_early)
+                    outcome = scheduler.take(run, wakeup, (since, now, not has_waited))
                 has_waited = is_listed = True
                 if type(outcome) is Batch:
                     return outcome
         except BaseException:
             scheduler.stop_waiting(wakeup)
             raise
-
-    def _look_for_draws(self, run: EpochRun) -> bool:
-        """Whether that came too early to see every draw that goes into the next batch."""
-        controller = self.controller
-        too_early = controller.watch.is_looking and controller.scheduler.awaits_work(run)
-        controller.watch.look_for_draws()
-        return too_early
 
     def _obstacle(self, run: EpochRun, loop: EpochRun | None, stops: int) -> End | Failure | None:
         controller = self.controller
@@ -125,6 +124,8 @@ class Consumer:
         if not controller.scheduler.is_serving:
             controller.serve_unless_stopped(stops)
         inline, buffer = controller.pool.inline, controller.epochs.current.buffer
+        if controller.pool.reader is not None and self._work_inline():
+            return
         if inline is not None:
             if self._work_inline():
                 return
@@ -138,7 +139,7 @@ class Consumer:
 
     def _work_inline(self) -> bool:
         controller = self.controller
-        inline = controller.pool.inline
+        inline = controller.pool.inline or controller.pool.reader
         try:
             return inline is not None and inline.work(controller.scheduler, controller.source.code)
         except KeyboardInterrupt:
@@ -163,6 +164,7 @@ class Consumer:
         return now + 2 * waited
 
     def _log_skips(self, run: EpochRun, skips: list[Skip]) -> None:
+        self.controller.placement.confirm(skip.failure for skip in skips)
         for skip in skips:
             where, error, epoch = skip.failure.where, skip.failure.summary, run.position.epoch
             log.warning("%s: skipped %s in epoch %d: %s", self.controller.name, where, epoch, error)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,23 +15,27 @@ from dataworkers.core.position import Position
 from dataworkers.core.protocols import FINISH, READ
 from dataworkers.core.results import Failure, add_note
 from dataworkers.core.state_format import Json
+from dataworkers.core.unfit import ON_THREADS
 from dataworkers.engine import lifetime, state
+from dataworkers.engine.buffer import EpochBuffer
 from dataworkers.engine.epochs import Epochs
+from dataworkers.engine.placement import Placement
 from dataworkers.engine.pool import WorkerPool
 from dataworkers.engine.records import EpochRun
 from dataworkers.engine.scheduler import Scheduler
 from dataworkers.engine.timeline import Timeline
-from dataworkers.environment.interrupts import release_leaked
+from dataworkers.environment.interrupts import ctrl_c_deferred, release_leaked
 from dataworkers.environment.settings import Settings
 from dataworkers.errors import BatchError, Stopped
 from dataworkers.executors.backends import Executors
-from dataworkers.hazards.threads import ThreadWatch
 from dataworkers.options import Options, parse_count
-from dataworkers.sources.source import MakeSource, ReadBy, Source
+from dataworkers.sources.source import MakeSource, ReadBy
 from dataworkers.stats import Stats
 from dataworkers.tuning.monitor import Monitor
 
 log = logging.getLogger("dataworkers")
+
+_HANDOVER_SECONDS = 1.0
 
 
 class Controller:
@@ -53,17 +58,18 @@ class Controller:
 
     def _set_up(self, given: Options) -> None:
         self.source = source = self.make_source(given)
+        self.placement = Placement(source)
         options = source.options
         limits = Limits(options.workers, options.buffer_batches, options.buffer_bytes)
         self.running = False
         self._lock = threading.RLock()
-        self.scheduler = Scheduler(limits)
+        self.scheduler = Scheduler(limits, self.placement.doubts)
         self.epochs = Epochs(source, self.scheduler, limits)
         self._executors = Executors(source, lifetime.quiet)
         self.monitor = Monitor(options)
-        self.watch = _watch_for(source)
         self._holds_stopped_work = False
         self._settings_due = True  # until the first read since a start, or in another epoch
+        self._copied_for: Position | None = None  # the epoch for which workers have the objects
         self.pool = WorkerPool(source, self.scheduler, self._executors)
 
     def __del__(self) -> None:
@@ -84,8 +90,11 @@ class Controller:
     def after_fork(self) -> object:
         """Start afresh in a child process, and give back what belongs to the parent."""
         inherited, run = (self.epochs, self.pool), self.epochs.run_after_fork()
+        salts = self.source.code.seeding.salts
         self._set_up(self.options)
         self.epochs.current = run
+        if salts is not None:
+            self.placement.adopt_salts(salts)
         return inherited
 
     @property
@@ -107,7 +116,6 @@ class Controller:
     def begin_loop(self, loop: object) -> EpochRun:
         with self._lock:
             self.set_epoch(self.epochs.upcoming)
-            self.watch.begin_loop()
             self._start_within_settings()
             current, self._settings_due = self.epochs.current, False
             current.claimed, current.loop = True, weakref.ref(loop)
@@ -120,20 +128,53 @@ class Controller:
             self._start_within_settings()
 
     def _start_within_settings(self) -> None:
-        if self.scheduler.is_serving:  # or else `start` takes them
+        if self.scheduler.is_serving:  # or else `start` does both
             self._take_settings()
+            self.follow_changes(thorough=True)
         self.start()
 
     def _serve(self) -> None:
         """Put the workers to work on the current epoch."""
-        current, buffers = self.epochs.current, self.epochs.open()
         self.running = True
         self.monitor.start_clock()
-        if buffers and self.scheduler.failure is None:
-            self._executors.send_code(self.source.code, current.position)
+        self.placement.take_salts()
+        if self.placement.change(
+            thorough=bool(self.epochs.open_buffers) or not self.options.on_threads
+        ):
+            self._take_back()
+        current, buffers = self.epochs.current, self.epochs.open()
+        has_work = buffers and self.scheduler.failure is None
+        if has_work and (obstacle := self._start_workers(buffers)) is not None:
+            self.placement.settle(obstacle, ON_THREADS)
+            self._take_back()
+            self._serve()
+        else:
+            self.scheduler.serve(current, buffers)
+
+    def _start_workers(self, buffers: list[EpochBuffer]) -> str | None:
+        """Each epoch's get the user's objects anew. Says why, if they cannot be processes."""
+        position, options = self.epochs.current.position, self.options
+        try:
+            if position is not self._copied_for or self.pool.is_empty:
+                if self._executors.are_forks:
+                    self._retire_forks()
+                if (obstacle := self.placement.survey()) is not None:
+                    return obstacle
+                self._executors.send_code(self.source.code)
+                self._copied_for = position
             self.pool.replace_reading_thread_if_stuck(buffers)
-            self.pool.grow_to(self.options.workers)
-        self.scheduler.serve(current, buffers)
+            self.pool.grow_to(options.workers)
+        except Exception as error:
+            if not options.automatic or options.on_threads or not options.workers:
+                raise
+            return f"no worker process could be started: {str(error).partition('; ')[0]}"
+        return None
+
+    def _retire_forks(self) -> None:
+        """Their `worker_context` may hold what their successors need."""
+        self.pool.dismiss()
+        if self.options.worker_context is not None:
+            self.pool.join(time.monotonic() + _HANDOVER_SECONDS)
 
     def _take_settings(self) -> None:
         """Have the workers run within this thread's settings from now on."""
@@ -142,14 +183,51 @@ class Controller:
         if not self.options.workers:
             return
         old, new = code.settings, Settings()
-        if old is not None and new.differs_from(old) and self.epochs.open_buffers:
-            if self.source.refetches:
-                with self._paused():  # what was made ahead is made again
-                    self.epochs.drop_refetchable()
-            elif old.thread == new.thread:
+        if old is not None and new.differs_from(old):
+            if self.source.takes_back and (self.epochs.open_buffers or self._executors.are_forks):
+                self._take_back()
+            elif old.thread == new.thread and self.epochs.open_buffers:
                 code.alerts.warn("settings", _SETTINGS_CHANGED)
         code.settings = new
         self._executors.send_settings(code)
+
+    # Doing work again
+
+    def _take_back(self) -> None:
+        """Resume from the delivered position, with workers that have the objects as they are."""
+        with self._paused():
+            self._copied_for = None
+            if self._executors.are_forks or self.placement.has_moved:
+                self.pool.dismiss()
+            self.placement.has_moved, self.placement.watch = False, None
+            self.scheduler.set_workers(max(self.options.workers, 1))
+            self.epochs.take_back()
+            if (failure := self.scheduler.failure) and self.placement.doubts.of_failure(failure):
+                self.scheduler.clear_failure()
+
+    def follow_changes(self, thorough: bool = False) -> None:
+        """Drop the work ahead if the loop has changed the user's objects."""
+        with self._lock:
+            if thorough and not self.options.workers:
+                self.placement.survey()
+            elif self.scheduler.is_serving and (path := self.placement.change(thorough)):
+                with ctrl_c_deferred():
+                    self.placement.after_change(path)
+                    self._take_back()
+
+    def try_in_loop(self) -> None:
+        """Go on in the loop's thread, if a worker process has had a failure that may be its own."""
+        with self._lock, ctrl_c_deferred():
+            if (failure := self.scheduler.failure) and self.placement.doubts.of_failure(failure):
+                self.placement.after_failure(failure, self.epochs.current.position)
+                self._take_back()
+
+    def end_trial(self) -> None:
+        """Go back to the workers, once the loop's thread has made what they could not."""
+        with self._lock, ctrl_c_deferred():
+            if self.placement.end_trial(self.epochs.current):
+                self._take_back()
+                self._take_settings()
 
     # Stopping
 
@@ -193,6 +271,7 @@ class Controller:
         self.source.code.memory.trim()
 
     def _replace_failed_workers(self) -> None:
+        self.try_in_loop()
         if self.scheduler.failure is not None:
             with self._paused():
                 self.scheduler.clear_failure()
@@ -268,11 +347,13 @@ class Controller:
 
     def save(self) -> dict[str, Json]:
         with self._lock:
+            self.placement.take_salts()
             return state.save(self.source, self.epochs.position())
 
     def load(self, stored: object) -> None:
         with self._lock:
             self.resume(self.epochs.parse(stored))
+            self.placement.adopt_salts(state.salts_in(stored))
 
     def rewind(self) -> None:
         with self._lock:
@@ -289,7 +370,7 @@ class Controller:
 
     def stats(self) -> Stats:
         counters, skipped = self.pool.counters(), self.scheduler.skipped()
-        return self.monitor.stats(self.source, counters, skipped, self._executors.backend)
+        return self.monitor.stats(self.source, counters, skipped, self.placement.advice)
 
     @contextmanager
     def recording(self) -> Iterator[Timeline]:
@@ -329,21 +410,21 @@ class Controller:
                 self._take_settings()
 
     def tune(self, now: float, waited: float) -> None:
-        counters, options, executors = self.pool.counters(), self.options, self._executors
-        count = self.monitor.check(now, waited, counters, executors.backend)
+        counters, options = self.pool.counters(), self.options
+        count = self.monitor.check(now, waited, counters, options)
         if count is not None and self.source.read_by is ReadBy.FIRST_WORKER:
             # It reads ahead, so another must stay to take the tasks if a read blocks.
             count = max(count, min(options.workers, 2))
         # A stop or a slow change must not hold up a read, and the next check comes soon.
         if self._lock.acquire(False):
             try:
-                if count is not None:
+                if count is not None and self.options.tuned:
                     self.set_workers(count, options.block_size if counters.waits > 2 else 0)
-                if executors.may_move and self.monitor.processes_would_help(counters):
-                    executors.move_to_processes(self.source.code, self.epochs.current.position)
             finally:
                 self._lock.release()
-        if options.workers and (warning := self.monitor.wait_warning(counters)):
+        if (options.workers or self.placement.advice) and (
+            warning := self.monitor.wait_warning(counters)
+        ):
             log.warning("%s %s", warning, self.stats().advice)
 
     def free_finished_epoch(self) -> None:
@@ -358,6 +439,9 @@ class Controller:
             elif current.ended and current.buffer is not None:
                 scheduler.serve(None, [b for b in scheduler.buffers if b is not current.buffer])
                 current.buffer = None
+                if self._executors.are_forks and not scheduler.buffers:
+                    self.pool.dismiss()  # the next epoch has its own
+                    self.placement.watch = None
 
     def explain(self, failure: Failure, run: EpochRun) -> None:
         """Add a note to its error: once, though several consumers may be given it."""
@@ -374,11 +458,3 @@ _SETTINGS_CHANGED = (
     "started. What it has read ahead cannot be read again, and was made under the earlier ones; "
     "if your data depends on them, start it inside the same block"
 )
-
-
-def _watch_for(source: Source) -> ThreadWatch:
-    options = source.options
-    on_threads = options.on_threads
-    runs_here = options.workers > 0 and (on_threads or source.read_by is not ReadBy.NOBODY)
-    in_parallel = on_threads and (options.workers > 1 or options.tuned)
-    return ThreadWatch(source.code.alerts, runs_here, source.parallel_code() if in_parallel else {})

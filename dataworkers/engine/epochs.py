@@ -6,6 +6,7 @@ import dataclasses
 
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Edge, Position
+from dataworkers.core.protocols import Pipeline
 from dataworkers.core.results import Failure
 from dataworkers.engine import state
 from dataworkers.engine.buffer import EpochBuffer
@@ -102,10 +103,13 @@ class Epochs:
             runs.append(self._early)
         for run in runs:
             if run.buffer is None:
-                pipeline = self._source.open(run.position, self._limits)
-                run.buffer = EpochBuffer(pipeline, run.position, self._limits, options.max_skips)
-                run.opened = True
+                self._fill(run, self._source.open(run.position, self._limits))
         return [run.buffer for run in runs if run.buffer is not None]
+
+    def _fill(self, run: EpochRun, pipeline: Pipeline) -> None:
+        max_skips, doubts = self._source.options.max_skips, self._scheduler.doubts
+        run.buffer = EpochBuffer(pipeline, run.position, self._limits, max_skips, doubts)
+        run.opened = True
 
     @property
     def open_buffers(self) -> list[EpochBuffer]:
@@ -115,6 +119,13 @@ class Epochs:
         for run in (self.current, self._early):
             if run is not None and (self._source.refetches or run.ended):
                 run.buffer = None
+
+    def take_back(self) -> None:
+        """Drop all that is not delivered, so that it is made again."""
+        self.drop_refetchable()
+        for run in (self.current, self._early):
+            if run is not None and run.buffer is not None:
+                self._fill(run, self._source.reopen(run.position, self._limits, run.buffer.reader))
 
     def recover_from_interrupt(self) -> None:
         """With no workers, Ctrl-C may leave the buffer, or a sample in `map`, half changed."""

@@ -19,8 +19,11 @@ from dataworkers.work.user_code import UserCode
 class InlineWorker(Worker):
     """A waiting consumer runs one task at a time itself."""
 
-    def __init__(self, name: str, executor: Executor, entered: bool = False) -> None:
-        super().__init__(name, Role(0, reads=True), executor)
+    def __init__(
+        self, name: str, executor: Executor, entered: bool = False, works: bool = True
+    ) -> None:
+        """Unless it `works`, it only reads the user's stream or sampler."""
+        super().__init__(name, Role(0, reads=True, works=works), executor)
         self._turn = threading.RLock()
         self._at_work = False
         self._entered = entered

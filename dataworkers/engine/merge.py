@@ -11,6 +11,7 @@ from dataworkers.splits import progress
 
 _POSITION = {"epoch", "began", "step", "total_step", "done", "parts", "digest", "carry"}
 _OF_ONE_RANK = {"checksum", "owner", "skips", "progress", "weights", "opening", "stream", "chunks"}
+_OF_ONE_RANK |= {"salts"}
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

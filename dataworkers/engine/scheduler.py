@@ -13,6 +13,7 @@ from dataworkers.core.position import ENDLESS, Position
 from dataworkers.core.protocols import FINISH, READ, Assignment
 from dataworkers.core.results import Batch, Failure, Fetched, Outcome, Skip
 from dataworkers.core.scope import current
+from dataworkers.core.unfit import Doubts
 from dataworkers.engine.buffer import End, EpochBuffer
 from dataworkers.engine.records import EpochRun, WorkerState
 from dataworkers.engine.timeline import Timeline
@@ -35,8 +36,9 @@ class Scheduler:
     which touches the loader does not wait for its own thread.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, doubts: Doubts) -> None:
         self.failure: Failure | None = None  # of a worker, rather than of a task
+        self.doubts = doubts
         self._lock = RLock()
         self._contenders = 0  # see `_give_way`
         self._limits = limits
@@ -52,6 +54,7 @@ class Scheduler:
         self._active = ENDLESS  # workers with lower ids get tasks, and the rest are parked
         self._holds = 0  # while there are any, all are parked
         self._reading_worker: WorkerState | None = None  # of the user's stream or sampler
+        self._lent: WorkerState | None = None  # as which consumers read it, if they do
         self._read_by: dict[EpochBuffer, WorkerState] = {}
 
     def _give_way(self) -> None:
@@ -76,17 +79,17 @@ class Scheduler:
         buffer = run.buffer
         return run is self._serving and not (buffer is None or buffer.has_outcome or self.failure)
 
+    def has_outcome(self, run: EpochRun) -> bool:
+        """Whether `run` is served and has something ready. It too is a hint."""
+        return run is self._serving and not self.awaits_work(run)
+
     def take(
-        self,
-        run: EpochRun,
-        wakeup: Wakeup | None = None,
-        waited: Wait | None = None,
-        too_early: bool = False,
+        self, run: EpochRun, wakeup: Wakeup | None = None, waited: Wait | None = None
     ) -> Batch | End | Failure | list[Skip] | None:
         """The next outcome of `run`, or first the skips before it, which the caller must log.
 
-        If there is none, `wakeup` is woken when there may be. If it is `too_early`, a batch is
-        left for the next call. It does all else before it takes a batch, as Ctrl-C may strike.
+        If there is none, `wakeup` is woken when there may be. It does all else before it takes a
+        batch, as Ctrl-C may strike.
         """
         if self._contenders:
             self._give_way()
@@ -112,10 +115,6 @@ class Scheduler:
                     slot = buffer.next_slot()
                 if slot is None:
                     return self._end_or_wait(run, buffer, wakeup)
-                if too_early:
-                    if wakeup is not None:
-                        wakeup.wake()
-                    return None
                 if slot.notices and (skips := buffer.unlogged_skips(slot)):
                     return skips
                 buffer.release(slot, self._skipped)
@@ -151,6 +150,8 @@ class Scheduler:
         if isinstance(outcome, End):
             run.ended = True
             self._counters.dropped_rows += outcome.dropped_rows
+        elif isinstance(outcome, Failure) and self.doubts.of_failure(outcome):
+            self.failure = outcome  # the epoch goes on once the workers are replaced
         elif isinstance(outcome, Failure):
             run.failure = outcome
         self._serving = None
@@ -245,6 +246,11 @@ class Scheduler:
             if is_reading_thread:
                 self._reading_worker = worker
 
+    def lend_consumers(self, reader: WorkerState) -> None:
+        """From now on, waiting consumers are woken when there is something to read."""
+        with self._lock:
+            self._workers[reader], self._lent = None, reader
+
     def worker_started(self, worker: WorkerState) -> None:
         with self._lock:
             self._starting.discard(worker)
@@ -277,7 +283,7 @@ class Scheduler:
         if not self._buffers:
             return
         first = self._buffers[0]
-        if self._consumers and first.has_outcome:
+        if self._consumers and (first.has_outcome or self._consumers_can_read):
             self._wake_consumers()
         reading = self._reading_worker
         if reading is not None and reading.idle and self._has_work_for(reading):
@@ -290,6 +296,11 @@ class Scheduler:
                 return
             if not first.reader.personal:
                 return
+
+    @property
+    def _consumers_can_read(self) -> bool:
+        lent = self._lent
+        return lent is not None and not lent.dismissed and self._has_work_for(lent)
 
     def _has_work_for(self, worker: WorkerState) -> bool:
         for buffer in self._buffers:

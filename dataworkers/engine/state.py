@@ -15,6 +15,7 @@ from dataworkers.core.state_format import (
     refusing_damage,
     sealed,
 )
+from dataworkers.environment.seeding import Salts
 from dataworkers.errors import StateError
 from dataworkers.sources.source import Source
 
@@ -41,6 +42,8 @@ def save(source: Source, position: Position) -> dict[str, Json]:
         "opening": [encode(state) for state in position.opening.states],
         **source.save_progress(position),
     }
+    if (salts := source.code.seeding.salts) is not None:
+        state["salts"] = salts
     return sealed(state)
 
 
@@ -69,6 +72,11 @@ def load(source: Source, stored: object) -> Position:
         if not source.is_elastic:
             _check_owner(source, state["owner"], position)
     return position
+
+
+def salts_in(stored: object) -> Salts | None:
+    salts = check_intact(stored).get("salts")
+    return None if salts is None else Salts(*salts)
 
 
 def _owner(source: Source) -> list[int | None]:

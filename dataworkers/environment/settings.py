@@ -17,6 +17,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from dataworkers.environment.seeding import OwnDraws
+
 T = TypeVar("T")
 Values = dict[str, Any]
 
@@ -198,8 +200,9 @@ class Isolation:
     One that yields inside `torch.no_grad()` leaves that in force for whatever its thread does next.
     """
 
-    def __init__(self, own_variables: bool) -> None:
+    def __init__(self, own_variables: bool, draws: OwnDraws | None = None) -> None:
         """Without `own_variables` it sees the caller's as they are now, as in a plain loop."""
+        self.draws = draws
         self._own_variables = own_variables
         self._variables: contextvars.Context | None = None
         self._own: Values = {}
@@ -215,9 +218,10 @@ class Isolation:
             self._entered = True
             if self._own:
                 write(_LEFT_BY_GENERATORS, self._own)
-            if self._variables is None:
-                return function(*arguments)
-            return self._variables.run(function, *arguments)
+            with self.draws or contextlib.nullcontext():
+                if self._variables is None:
+                    return function(*arguments)
+                return self._variables.run(function, *arguments)
         finally:
             self._entered = False
             inner = read(_LEFT_BY_GENERATORS)

@@ -12,6 +12,7 @@ import numpy as np
 import ray
 
 from dataworkers.assembly.memory import Recycler
+from dataworkers.core.protocols import Usage
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.errors import WorkerError
 from dataworkers.executors import wire
@@ -71,7 +72,7 @@ class ActorLink:
                 'backend="ray" uses the cluster that you have joined; call ray.init() first, and '
                 "ray.shutdown() only once the loader has stopped"
             )
-        self.cpu_seconds = 0.0
+        self.usage = Usage()
         self._store = store
         self._overdue = overdue
         self._memory = Recycler()
@@ -123,7 +124,7 @@ class ActorLink:
                         f"dataworkers and your modules. Ray says: {error}"
                     ) from None
                 raise Lost(f"was lost with its actor or node ({type(error).__name__})") from None
-        self.cpu_seconds += cpu_seconds if verb == "run" else 0.0
+        self.usage = self.usage.plus(Usage(cpu_seconds if verb == "run" else 0.0))
         copies = [self._memory.empty(buffer.shape, buffer.dtype) for buffer in buffers]
         for copy, buffer in zip(copies, buffers, strict=True):
             copy[:] = buffer

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from dataworkers.assembly.copies import snapshot
-from dataworkers.core.protocols import Task
+from dataworkers.core.protocols import Task, Usage
 from dataworkers.core.results import Abandoned, Failure, Outcome
 from dataworkers.core.retries import LOOK_INTERVAL
 from dataworkers.core.scope import Awaiter, ForwardingScope, Scope, Stage, awaited_scope
@@ -210,8 +210,8 @@ class AwaitingExecutor(LocalExecutor):
             shared_loop.ask(lambda: _stack_of(oldest[1])) or "  (a call is blocking the event loop)"
         )
 
-    def remote_cpu_seconds(self) -> float:
-        return 0.0 if self.scope.worker_id else self._pool.cpu_seconds
+    def remote_usage(self) -> Usage:
+        return Usage(0.0 if self.scope.worker_id else self._pool.cpu_seconds)
 
     def _variables(self, code: UserCode) -> contextvars.Context:
         given = code.settings

@@ -1,4 +1,4 @@
-"""What a loader and a worker process say to each other: a socket, and three shared numbers."""
+"""What a loader and a worker process say to each other: a socket, and a few shared numbers."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # The shared numbers. They outlive a worker that is killed, and can be read while it is stuck.
-STAGE, INDEX, ABANDONED = range(3)
-BOARD_BYTES = 24
+STAGE, INDEX, ABANDONED, CALLS = range(4)
+BOARD_BYTES = 32
 NO_STAGE, NO_INDEX = -100, -1
 
 _LENGTH = struct.Struct("<Q")

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataworkers.core.scope import Scope, Stage
+from dataworkers.environment.descriptors import DeadEnd
 from dataworkers.executors import channel as board
 from dataworkers.executors.arena import Lender
 from dataworkers.executors.channel import Channel, Ends
@@ -50,6 +51,7 @@ class PublicScope(Scope):
     def row(self, row: int) -> None:
         self._row, indices = row, self.indices
         self._board[board.INDEX] = indices[row] if row < len(indices) else board.NO_INDEX
+        self._board[board.CALLS] = self.calls
 
     @property
     def abandoned(self) -> bool:
@@ -69,7 +71,9 @@ def main(connection: int, stacks: int, numbers: int, arena: int, *setup: int) ->
     os._exit(0)  # without waiting for threads that user code left running
 
 
-def work(ends: Ends, setup: Sequence[int], code: UserCode | None = None) -> None:
+def work(
+    ends: Ends, setup: Sequence[int], code: UserCode | None = None, dead_end: DeadEnd | None = None
+) -> None:
     """Serve the loader until it has no more to ask. Without `code`, it sends that first."""
     if os.name == "posix":
         for descriptor in (ends.connection.fileno(), ends.stacks.fileno(), ends.board, ends.arena):
@@ -77,7 +81,7 @@ def work(ends: Ends, setup: Sequence[int], code: UserCode | None = None) -> None
                 os.set_inheritable(descriptor, False)
         faulthandler.register(signal.SIGUSR1, ends.stacks.fileno(), all_threads=False)
     lender = Lender(ends.arena if ends.arena >= 0 else None)
-    host = Host(PublicScope(board.open_board(ends.board), *setup), lender, code)
+    host = Host(PublicScope(board.open_board(ends.board), *setup), lender, code, dead_end)
     channel = Channel(ends.connection, lambda: None)
     channel.socket.setblocking(True)
     with contextlib.suppress(ConnectionError):

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import random
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataworkers.assembly.memory import Recycler
-from dataworkers.core.results import Failure
+from dataworkers.core.protocols import Task
+from dataworkers.core.results import Abandoned, Failure, Outcome
 from dataworkers.core.scope import Scope, current
-from dataworkers.environment.global_generators import WorkerSeeder
-from dataworkers.errors import WorkerError
+from dataworkers.core.unfit import ON_COPIES, ON_THREADS, unfit
+from dataworkers.environment.descriptors import DeadEnd
+from dataworkers.environment.seeding import WorkerSeeder
 from dataworkers.executors import wire
+from dataworkers.executors.guard import Guard
 from dataworkers.executors.imports import when_imported
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.executors.surroundings import Adopter, Surroundings
+from dataworkers.hazards.reach import Reach
 from dataworkers.work.user_code import UserCode
 
 _LARGEST_HANDOVER = 2**26  # bytes; more would slow every stop
+_ABOUT_STATES = re.compile("state|rng", re.IGNORECASE)  # as in `getstate` and `fork_rng`
+_OWN_CONNECTION = "have each worker open its own, in worker_context or torch's worker_init_fn"
 
 loading = False  # true while this process imports the user's modules as a worker
 
@@ -37,13 +44,22 @@ class ReturnObjects:
 
 
 class Host:
-    def __init__(self, scope: Scope, memory: Recycler, code: UserCode | None = None) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        memory: Recycler,
+        code: UserCode | None = None,
+        dead_end: DeadEnd | None = None,
+    ) -> None:
         """A worker that is given its `code` is related to the loader's process; see `wire`."""
         self._executor = LocalExecutor(scope)
         self._memory = memory
+        self._dead_end = dead_end
         self._code: UserCode  # unless it is given, the first request is a `load`
         self._adopter = Adopter()
         self._seeder: WorkerSeeder | None = None
+        self._guard: Guard | None = None
+        self._unfit: Failure | None = None  # once there is one, no later task can be trusted
         self._pickler = wire.Pickler if code is None else wire.RelatedPickler
         self._code_pickler = wire.CodePickler if code is None else wire.RelatedPickler
         if code is not None:
@@ -55,9 +71,18 @@ class Host:
     def _take_on(self, code: UserCode) -> None:
         self._code, code.memory = code, self._memory
         _seed_apart()
-        self._seeder = self._executor.scope.seeder = WorkerSeeder() if code.seeded else None
-        if self._seeder is not None:
+
+    def _survey(self, code: UserCode) -> None:
+        """After the `worker_context`, which may set the user's objects up."""
+        if self._dead_end is not None:
+            self._dead_end.forget_writes()
+        if code.seeded:
+            reach = Reach(code.parts)
+            code.seeding.hold(reach.values)
+            may_hide_draws = any(map(_ABOUT_STATES.search, reach.names))
+            self._seeder = self._executor.scope.seeder = WorkerSeeder(code.seeding, may_hide_draws)
             when_imported("torch", "seed", self._seeder.seed_torch)
+            self._guard = Guard(code, reach) if code.guarded else None
 
     def load(self, pickled: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
         """Take on the user's objects. A `Prepare` comes next."""
@@ -81,7 +106,11 @@ class Host:
             self._adopter.adopt(*task)
         except Exception as error:
             return Failure.caught(error, "passing your settings to a worker")
-        return self._executor.enter(self._code) if task.objects_are_new else None
+        if not task.objects_are_new:
+            return None
+        failure = self._executor.enter(self._code)
+        self._survey(self._code)
+        return failure
 
     def _hand_over(self) -> tuple[bytes, list[bytes]] | None:
         try:
@@ -92,7 +121,7 @@ class Host:
             return None
         return pickled, list(map(bytes, buffers))
 
-    def run(self, pickled: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
+    def run(self, pickled: bytes, buffers: Sequence[Any]) -> tuple[bytes, list[memoryview]]:
         scope = current.scope = self._executor.scope
         try:
             task, scope.fatal = wire.loads(pickled, buffers, on_worker=True)
@@ -102,17 +131,33 @@ class Host:
             return self._reply(self._prepare(task))
         if type(task) is ReturnObjects:
             return self._reply(self._hand_over())
-        outcome = self._executor.run(task, self._code)
-        if self._seeder is not None and self._seeder.must_repeat_task():
-            outcome = self._executor.run(task, self._code)
+        outcome = self._unfit or self._outcome_of(task, pickled, buffers)
         try:
             return self._reply(outcome)
-        except Exception as cause:
-            message = (
-                f"the result of {scope.describe()} cannot be pickled to leave its worker "
-                f'({cause}); return arrays and plain values, or use backend="thread"'
+        except Exception as error:
+            where = scope.describe()
+            cause = f"the result of {where} cannot be pickled to leave its worker ({error})"
+            return self._reply(
+                unfit(cause, f"return arrays and plain values, or {ON_THREADS}", where)
             )
-            return self._reply(Failure(WorkerError(message), None, scope.describe()))
+
+    def _outcome_of(self, task: Task, pickled: bytes, buffers: Sequence[Any]) -> Outcome:
+        executor, code, scope = self._executor, self._code, self._executor.scope
+        spare = list(map(bytearray, buffers)) if self._guard else []  # `map` may change its items
+
+        def run_again() -> bool:
+            twin = wire.loads(pickled, spare, on_worker=True)[0]
+            return type(executor.run(twin, code)) is not Abandoned
+
+        outcome = executor.run(task, code)
+        if self._seeder is not None and self._seeder.must_repeat_task():
+            outcome = executor.run(task, code)
+        if self._dead_end is not None and self._dead_end.was_used:
+            cause = "your code uses a connection that was opened before the workers were forked"
+            self._unfit = unfit(cause, _OWN_CONNECTION, scope.describe())
+        elif self._guard is not None and (path := self._guard.change(run_again)) is not None:
+            self._unfit = unfit(f"your code changes {path}", ON_COPIES, scope.describe())
+        return self._unfit or outcome
 
     def exit(self) -> tuple[bytes, list[memoryview]]:
         try:

@@ -9,11 +9,11 @@ import sys
 import traceback
 from contextlib import ExitStack
 
-from dataworkers.core.protocols import Task
+from dataworkers.core.protocols import Task, Usage
 from dataworkers.core.results import Failure, Outcome
 from dataworkers.core.scope import Closable, Scope, Stage
 from dataworkers.environment import settings
-from dataworkers.environment.global_generators import CallerSeeder
+from dataworkers.environment.seeding import CallerSeeder, Seeding
 from dataworkers.work.tasks import attempt
 from dataworkers.work.user_code import FinishBatch, UserCode
 
@@ -110,8 +110,8 @@ class LocalExecutor:
         else:
             self._own_variables.run(self._resources.close)
 
-    def remote_cpu_seconds(self) -> float:
-        return 0.0
+    def remote_usage(self) -> Usage:
+        return Usage()
 
     def give_up_at(self, deadline: float) -> None:
         """Nothing can end a thread's task by force."""
@@ -128,15 +128,17 @@ class LocalExecutor:
                 gc.enable()
 
 
-class SeededExecutor(LocalExecutor):
-    """With `workers=0`, gives user code the global draws that it would have in a process."""
+class CallerExecutor(LocalExecutor):
+    """Runs tasks on a consumer's thread, within the settings that it has now."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, seeding: Seeding | None = None) -> None:
+        """With `seeding`, user code gets the draws that it would have in a process."""
         super().__init__(scope)
-        scope.seeder = self._seeder = CallerSeeder()
+        scope.seeder = self._seeder = None if seeding is None else CallerSeeder(seeding)
 
-    def run(self, task: Task, code: UserCode) -> Outcome:
+    def _attempt(self, task: Task, code: UserCode) -> Outcome | FinishBatch:
         try:
-            return super().run(task, code)
+            return attempt(task, code, self.scope)
         finally:
-            self._seeder.restore()
+            if self._seeder is not None:
+                self._seeder.restore()

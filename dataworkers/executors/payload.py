@@ -9,16 +9,21 @@ import mmap
 import operator
 import os
 import pickle
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
+
+import cloudpickle
 
 from dataworkers.environment import memory_file
 from dataworkers.environment.settings import Settings
 from dataworkers.executors import wire
 from dataworkers.executors.surroundings import Surroundings
 from dataworkers.hazards.alerts import Alerts
+from dataworkers.hazards.reach import Reach, is_users_module
 from dataworkers.work.user_code import UserCode
 
 log = logging.getLogger("dataworkers")
@@ -29,46 +34,39 @@ _PIECE = 2**18
 def pack(code: UserCode) -> tuple[bytes, list[memoryview]]:
     """One pickle for all of it, so that objects which the functions share stay shared."""
     try:
-        return wire.dumps(code, wire.CodePickler)
+        with _own_modules_by_value(code):
+            return wire.dumps(code, wire.CodePickler)
     except Exception as error:
-        names = ("source", "map", "collate", "transform", "worker_context")
-        options = {name: getattr(code, name) for name in names}
-        path, culprit = _blame("", options, set())
+        path, culprit = _blame({**code.parts, "worker_context": code.worker_context})
         raise pickle.PicklingError(
-            f"{path.lstrip('.')}, a {type(culprit).__name__}, cannot be pickled for the workers "
+            f"{path}, a {type(culprit).__name__}, cannot be pickled for the workers "
             f'({error}); open it on each worker in worker_context, or use backend="thread"'
         ) from error
 
 
-def _blame(path: str, value: Any, seen: set[int]) -> tuple[str, Any]:
-    """The innermost part of `value` that cannot be pickled."""
-    seen.add(id(value))
-    for step, part in _parts(value):
-        if id(part) not in seen and len(seen) < 32:
+@contextlib.contextmanager
+def _own_modules_by_value(code: UserCode) -> Iterator[None]:
+    """Under a guard, workers get the user's modules as they are now, and not as imported."""
+    values = Reach(code.parts).values if code.guarded else []
+    names = {v.__name__ if type(v) is ModuleType else getattr(v, "__module__", "") for v in values}
+    names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    with contextlib.ExitStack() as registered:
+        for name in filter(is_users_module, names & sys.modules.keys()):
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            registered.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        yield
+
+
+def _blame(roots: dict[str, Any]) -> tuple[str, Any]:
+    """The innermost of the user's objects that cannot be pickled."""
+    culprit = ("your code", None)
+    for path, value, is_users, *_ in Reach(roots, every_attribute=True).parts:
+        if is_users and (culprit[1] is None or path.startswith(culprit[0])):
             try:
-                wire.dumps(part, wire.CodePickler)
+                wire.dumps(value, wire.CodePickler)
             except Exception:
-                return _blame(path + step, part, seen)
-    return path, value
-
-
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    if hasattr(value, "__code__"):
-        if hasattr(value, "__self__"):
-            yield ".__self__", value.__self__
-        names = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
-        for name, cell in names.items():
-            with contextlib.suppress(ValueError):  # not assigned yet
-                yield f"'s variable {name}", cell.cell_contents
-        for name in value.__globals__.keys() & value.__code__.co_names:
-            yield f"'s global {name}", value.__globals__[name]
-    elif isinstance(value, (list, tuple)):
-        yield from ((f"[{number}]", part) for number, part in enumerate(value))
-    else:
-        named = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        yield from ((f".{name}", part) for name, part in named.items())
-        if not isinstance(value, (type, dict)):
-            yield "'s class", type(value)
+                culprit = (path, value)
+    return culprit
 
 
 class Payload:

@@ -15,19 +15,22 @@ import sys
 import tempfile
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from dataworkers.core.protocols import Usage
 from dataworkers.core.scope import Stage
-from dataworkers.environment import memory_file
+from dataworkers.environment import memory_file, processes
 from dataworkers.executors import channel as board
 from dataworkers.executors import wire
 from dataworkers.executors.arena import Borrower
 from dataworkers.executors.channel import Channel, Ends
 from dataworkers.executors.payload import Payload, PayloadStore
-from dataworkers.executors.remote import Lost, Setup
+from dataworkers.executors.remote import Deadlocked, Lost, Setup
 from dataworkers.executors.surroundings import environment
 
+_LOOKS_AT_DEADLOCK = 4  # half a second apart
 _PROGRAM = """\
 import sys
 *numbers, folders = map(int, sys.argv[1].split())
@@ -73,6 +76,8 @@ class ProcessLink:
         self._in_a_task = False
         self._store = store
         self.overdue = overdue
+        self._guarded = setup.guarded
+        self._deadlocks: deque[object] = deque(maxlen=_LOOKS_AT_DEADLOCK)
         self._started = False
         self._stack_is_read_until = 0.0
         self._arena: Borrower | None = None
@@ -119,6 +124,10 @@ class ProcessLink:
             self._discard_stack()
         if self._process.poll() is not None:  # a fork of it may be holding the socket open
             raise ConnectionResetError
+        if self._guarded:
+            self._deadlocks.append(latest := processes.deadlock_of(self._process.pid))
+            if latest is not None and self._deadlocks.count(latest) == _LOOKS_AT_DEADLOCK:
+                raise Deadlocked("waits for a lock or a thread that a fork does not have")
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[Channel]:
@@ -186,12 +195,12 @@ class ProcessLink:
         del self._channel  # which refers to this link
 
     @property
-    def cpu_seconds(self) -> float:
+    def usage(self) -> Usage:
         seconds = self._cpu_reported
         if self._in_a_task and sys.platform == "linux":
             with contextlib.suppress(OSError):  # the id that clock_getcpuclockid would give
                 seconds = time.clock_gettime(~self._process.pid << 3 | 2)
-        return seconds - self._cpu_of_loading
+        return Usage(seconds - self._cpu_of_loading, self._board[board.CALLS], (self._process.pid,))
 
     def abandon(self, abandoned: bool) -> None:
         self._board[board.ABANDONED] = abandoned

@@ -17,15 +17,17 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from multiprocessing import reduction
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
 from dataworkers.core.results import Failure
+from dataworkers.environment import descriptors
 from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.executors import arena, child, wire
 from dataworkers.executors.channel import Ends
@@ -68,47 +70,52 @@ class RelatedLauncher(Launcher):
         store: PayloadStore,
         quiet: Callable[[], AbstractContextManager[None]],
     ) -> None:
+        self._options = options
         self._context = options.process_context or multiprocessing.get_context("fork")
-        self._setups = [Setup.of(worker_id, options) for worker_id in range(options.workers)]
         self._store = store
-        self._quiet = (
-            quiet if self._context.get_start_method() == "fork" else contextlib.nullcontext
-        )
+        self._quiet = quiet
         self._unclaimed: dict[int, RelatedLink] = {}  # by worker; whoever pops one owns it
         weakref.finalize(self, _close_all, self._unclaimed, os.getpid()).atexit = False
 
-    def start_all(self, code: UserCode) -> None:
-        """Each worker changes to its new process before its next task."""
-        _close_all(self._unclaimed, os.getpid())
-        self.start_missing(code)
-
-    def start_missing(self, code: UserCode) -> None:
-        missing = [setup for setup in self._setups if setup.worker_id not in self._unclaimed]
+    def start(self, worker_ids: Iterable[int], code: UserCode) -> None:
+        """Start processes for these workers to claim."""
+        options, context, origin = self._options, self._context, None
         try:
-            with self._quiet() if missing else contextlib.nullcontext():
-                for setup in missing:
-                    self._unclaimed[setup.worker_id] = self._new_link(setup, code)
+            with contextlib.ExitStack() as forking:
+                if context.get_start_method() == "fork":
+                    forking.enter_context(self._quiet())
+                    keeps_device = options.automatic or options.process_context is not None
+                    origin = _ForkOrigin(descriptors.open_files(), keeps_device)
+                for worker_id in worker_ids:
+                    with _starting, _without_fork_warnings():
+                        setup = Setup.of(worker_id, options)
+                        link = RelatedLink(setup, self._store, context, code, origin)
+                        self._unclaimed[worker_id] = link
         except BaseException:
             _close_all(self._unclaimed, os.getpid())
             raise
 
-    def _new_link(self, setup: Setup, code: UserCode) -> RelatedLink:
-        with _starting:
-            return RelatedLink(setup, self._store, self._context, code)
-
     def launch(self, setup: Setup, code: UserCode, overdue: Callable[[], bool]) -> Link:
-        if (link := self._unclaimed.pop(setup.worker_id, None)) is None:
-            with self._quiet():
-                link = self._new_link(setup, code)
+        if setup.worker_id not in self._unclaimed:
+            self.start([setup.worker_id], code)
+        link = self._unclaimed.pop(setup.worker_id)
         link.overdue = overdue
         return link
 
-    def has_newer(self, worker_id: int) -> bool:
-        return worker_id in self._unclaimed
 
-    def discard(self, worker_id: int) -> None:
-        if (link := self._unclaimed.pop(worker_id, None)) is not None:
-            link.close()
+class _ForkOrigin(NamedTuple):
+    """What a fork must know of its parent."""
+
+    files: list[descriptors.OpenFile]
+    keeps_device: bool  # torch's default one, as a plain loop and torch's own workers do
+
+
+@contextlib.contextmanager
+def _without_fork_warnings() -> Iterator[None]:
+    """Python and JAX warn of deadlocks at every fork, whether or not the worker will meet one."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*fork\(\).*deadlock")
+        yield
 
 
 def _close_all(links: dict[int, RelatedLink], process_id: int) -> None:
@@ -120,8 +127,14 @@ def _close_all(links: dict[int, RelatedLink], process_id: int) -> None:
 
 class RelatedLink(ProcessLink):
     def __init__(
-        self, setup: Setup, store: PayloadStore, context: BaseContext, code: UserCode
+        self,
+        setup: Setup,
+        store: PayloadStore,
+        context: BaseContext,
+        code: UserCode,
+        origin: _ForkOrigin | None,
     ) -> None:
+        self._origin = origin
         self._context: Any = context
         self._code: UserCode | None = code
         self._inherited_batches: Iterable[object] = ()
@@ -129,17 +142,16 @@ class RelatedLink(ProcessLink):
 
     def _start(self, ends: Ends, setup: Setup) -> Process:
         code, self._code = self._code, None  # an idle worker must hold no user object
-        forks = self._context.get_start_method() == "fork"
         lifeline, self._lifeline = socket.socketpair()
         near_ends.add(self._lifeline)
         ends = ends._replace(board=_Descriptor(ends.board), arena=_Descriptor(ends.arena))
-        arguments = (ends, lifeline, setup, code, forks)
+        arguments = (ends, lifeline, setup, code, self._origin)
         name = f"dataworkers-{setup.worker_id}"
         process = self._context.Process(target=_main, args=arguments, name=name, daemon=True)
         _workers.add(process)
         with lifeline, arena.sharing_with_child() as batches:
             process.start()
-        self._inherited_batches = batches if forks else ()
+        self._inherited_batches = batches if self._origin else ()
         return _AsPopen(process)
 
     def exit(self) -> Failure | None:
@@ -201,19 +213,26 @@ class _AsPopen:
             os.kill(self.pid, sig)
 
 
-def _main(ends: Ends, lifeline: Any, setup: Setup, code: UserCode, is_fork: bool) -> None:
+def _main(
+    ends: Ends, lifeline: Any, setup: Setup, code: UserCode, origin: _ForkOrigin | None
+) -> None:
     gc.freeze()  # a collection would copy the parent's pages, and close its files
     _detach_from_parent(lifeline)
     # User code may start processes of its own, which end with this one's group.
     multiprocessing.current_process().daemon = False
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)  # the threads of its pool were left behind, and it would wait
-    if is_fork:
+    dead_end = None
+    if origin is not None:
+        own = [end.fileno() for end in (ends.connection, ends.stacks, lifeline)]
+        dead_end = descriptors.part_from_parent(origin.files, own)
+        if torch is not None and not origin.keeps_device:
+            torch.set_default_device(None)
         settings, code = code.settings, copy.copy(code)  # without what is the loader's own
         if settings is not None:
             settings.forget_devices()
             code.settings = settings
-    child.work(ends, (setup.worker_id, setup.seed, setup.rank), code)
+    child.work(ends, (setup.worker_id, setup.seed, setup.rank), code, dead_end)
 
 
 def _detach_from_parent(lifeline: Any) -> None:

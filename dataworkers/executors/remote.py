@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from dataworkers.core.protocols import Task
+from dataworkers.core.protocols import Task, Usage
 from dataworkers.core.results import Abandoned, Failure, Outcome
 from dataworkers.core.scope import ForwardingScope, Stage
+from dataworkers.core.unfit import IN_CONTEXT, ON_THREADS, unfit
 from dataworkers.environment.machine import usable_cores
 from dataworkers.errors import WorkerError
 from dataworkers.executors import host, wire
@@ -29,14 +30,20 @@ class Setup(NamedTuple):
     seed: int
     rank: int
     threads: int  # for each of its BLAS and OpenMP pools
+    guarded: bool  # whether the loop's thread takes over from a worker that is deadlocked
 
     @classmethod
     def of(cls, worker_id: int, options: Options) -> Setup:
-        return cls(worker_id, options.seed, options.rank, max(1, usable_cores() // options.workers))
+        threads = max(1, usable_cores() // options.workers)
+        return cls(worker_id, options.seed, options.rank, threads, options.automatic)
 
 
 class Lost(Exception):
     """The far end is gone. The message says how."""
+
+
+class Deadlocked(Lost):
+    """It was killed, as it waited for a lock or a thread that it does not have."""
 
 
 class Link(Protocol):
@@ -55,7 +62,7 @@ class Link(Protocol):
     # Any thread may call these.
 
     @property
-    def cpu_seconds(self) -> float: ...
+    def usage(self) -> Usage: ...
 
     def abandon(self, abandoned: bool) -> None: ...
 
@@ -74,14 +81,6 @@ class Launcher(Protocol):
     pickler: type[wire.Pickler] = wire.Pickler  # for tasks
 
     def launch(self, setup: Setup, code: UserCode, overdue: Callable[[], bool]) -> Link: ...
-
-    def has_newer(self, worker_id: int) -> bool:
-        """Whether `launch` would give a link with later code than this worker's own."""
-        return False
-
-    def discard(self, worker_id: int) -> None:
-        """This worker has ended, and will not take what was started for it."""
-        return
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,7 @@ class RemoteExecutor(LocalExecutor):
         self._loaded: Payload | None = None
         self._sent: Surroundings | None = None
         self._deadline: float | None = None
-        self._earlier_cpu_seconds = 0.0
+        self._earlier = Usage()
 
     def enter(self, code: UserCode) -> Failure | None:
         outcome = self._call(None, code)
@@ -166,8 +165,7 @@ class RemoteExecutor(LocalExecutor):
             try:
                 request = wire.dumps((task, fatal), self._launcher.pickler)
             except Exception as error:
-                message = f'{items} cannot be pickled for a worker ({error}); use backend="thread"'
-                return Failure(WorkerError(message), None, items)
+                return unfit(f"{items} cannot be pickled for a worker ({error})", ON_THREADS, items)
             try:
                 link, failure = self._ready_link(code)
                 if failure is not None or task is None:
@@ -187,6 +185,8 @@ class RemoteExecutor(LocalExecutor):
                 losses += 1
                 if self._overdue():
                     return Abandoned()
+                if type(lost) is Deadlocked:
+                    return unfit(f"{where} {lost}", IN_CONTEXT, where)
                 if self._launcher.replaceable:
                     if self._refetches and losses <= _REFETCHES:
                         continue
@@ -204,23 +204,13 @@ class RemoteExecutor(LocalExecutor):
                         continue
                 return Failure(WorkerError(message), None, where)
             except Exception as error:  # such as no process to be had, or a reply that won't load
-                return Failure.caught(error, scope.describe())
+                return Failure.caught(error, scope.describe())._replace(in_process=True)
             finally:
                 scope.far_task = None
 
     def _ready_link(self, code: UserCode) -> tuple[Link, Failure | None]:
         scope, payload = self.scope, self._store.latest
         link = scope.link
-        if (
-            link is not None
-            and self._deadline is None
-            and self._launcher.has_newer(scope.worker_id)
-        ):
-            failure = link.exit()
-            self._drop_link()
-            if failure is not None:
-                return link, failure
-            link = None
         if link is None:
             link = scope.link = self._launcher.launch(self._setup, code, self._overdue)
             link.abandon(scope.abandoned)
@@ -242,7 +232,7 @@ class RemoteExecutor(LocalExecutor):
     def _drop_link(self) -> None:
         link, self.scope.link, self._loaded = self.scope.link, None, None
         if link is not None:
-            self._earlier_cpu_seconds += link.cpu_seconds
+            self._earlier = self._earlier.plus(link.usage)._replace(process_ids=())
             link.close()
 
     def close(self) -> None:
@@ -258,13 +248,12 @@ class RemoteExecutor(LocalExecutor):
             failure = None
         finally:
             self._drop_link()
-            self._launcher.discard(self.scope.worker_id)
         if failure is not None:
             raise failure.error
 
-    def remote_cpu_seconds(self) -> float:
+    def remote_usage(self) -> Usage:
         link = self.scope.link
-        return self._earlier_cpu_seconds + (0.0 if link is None else link.cpu_seconds)
+        return self._earlier if link is None else self._earlier.plus(link.usage)
 
     def stack(self, thread_id: int) -> str:
         scope, link = self.scope, self.scope.link

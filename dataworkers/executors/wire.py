@@ -209,4 +209,4 @@ def _rebuild_failure(copy: Any, summary: str, text: str, where: str) -> Failure:
     if not isinstance(error, BaseException):
         error = WorkerError(f"{where} raised {summary}, which cannot be rebuilt in this process")
     add_note(error, f"In the worker's process:\n{text}")
-    return Failure(error, None, where, summary=summary)
+    return Failure(error, None, where, summary=summary, in_process=True)

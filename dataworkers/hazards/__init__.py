@@ -1,1 +1,1 @@
-"""Notices user code that may give wrong data, which the loader cannot put right itself."""
+"""Looks into the user's objects, for what would make work on another thread or process wrong."""

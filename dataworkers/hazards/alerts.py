@@ -6,16 +6,10 @@ import logging
 
 log = logging.getLogger("dataworkers")
 
-THREAD_REMEDIES = (
-    'Pass backend="process", or give each worker its own in worker_context; '
-    "dw.testing.check_loader shows whether it matters"
-)
-
 
 class Alerts:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.remedies = THREAD_REMEDIES
         self.given: dict[str, object] = {}
 
     def warn(self, topic: str, message: str) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from dataworkers.assembly.kinds import attributes
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.hazards.alerts import Alerts
-from dataworkers.hazards.reach import within_reach
+from dataworkers.hazards.reach import Reach
 
 log = logging.getLogger("dataworkers")
 
@@ -38,7 +38,7 @@ def check_same_on_every_rank(given: Any, role: str) -> None:
             raise ValueError(fault)
     doubts = []
     # A wrapper of the user's may do anything with what it holds, so that is never refused.
-    for part in known + [value for _, value in within_reach({role: given})]:
+    for part in known + Reach({role: given}, every_attribute=True).values:
         with contextlib.suppress(AttributeError):  # it is not fully made yet
             doubts.append(_fault(part, role) or _doubt(part))
     for doubt in dict.fromkeys(filter(None, doubts)):

@@ -1,140 +1,301 @@
-"""Finds objects within reach of user code that two threads cannot use at once."""
+"""The one walk of the user's objects: what their code can reach, and which of it is theirs.
+
+It runs no code of the user's. docs/reference/backends.md states its limits.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dis
+import enum
 import functools
+import gc
 import io
 import itertools
+import logging
 import mmap
 import os
-import random
+import site
 import sys
+import sysconfig
 from collections import deque
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
+from pathlib import PurePath
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataworkers.assembly import nest
 from dataworkers.assembly.kinds import IMMUTABLE, attributes
 from dataworkers.core.libraries import is_kind_of
+from dataworkers.environment.generators import is_generator
 
-_MOST_OBJECTS, _MOST_MEMBERS, _DEPTH = 400, 8, 7
-_UNSAFE = {
-    ("tokenizers", "Tokenizer"): "a fast tokenizer, whose truncation and padding each call sets",
-    ("sqlite3", "Cursor"): "a database cursor",
-    ("http.client", "HTTPConnection"): "an HTTP connection",
-    ("cv2", "VideoCapture"): "an open video",
-    ("av.container", "InputContainer"): "an open video",
-    ("decord", "VideoReader"): "an open video",
-    ("soundfile", "SoundFile"): "an open sound file",
-}
-# These hold an open file, but lock it or read it by position.
-_SAFE = (
-    ("zipfile", "ZipFile"),
-    ("numpy.lib.npyio", "NpzFile"),
-    ("h5py", "HLObject"),
-    ("logging", "Logger"),
-    ("PIL.Image", "Image"),
-    ("datasets", "Dataset"),
-    ("torch", "Tensor"),
-)
+_MOST_PARTS = 10_000
+# The members of a container are followed up to the first number, which the containers among them
+# then share. Of a larger one, only the second number are followed.
+_MOST_MEMBERS, _SAMPLED_MEMBERS = 128, 8
+
+CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+_CONSTANTS: tuple[type, ...] = (*IMMUTABLE, range, PurePath, enum.Enum, CodeType)
+_CONSTANTS += (np.generic, np.dtype, np.ufunc)
+_OPAQUE = (np.ndarray, mmap.mmap, io.IOBase, GeneratorType, logging.Logger)
+_METHODS = (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod)
+_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_DYNAMIC_NAMES = frozenset({"getattr", "setattr", "vars", "__dict__", "__setattr__"})
+_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_LIBRARIES = tuple(os.path.join(folder, "") for folder in _FOLDERS)
 
 
-def find_unsafe(roots: dict[str, Any]) -> tuple[str, str] | None:
-    """The path to the nearest such object, and what it is. No code of the user's is run."""
-    found = list(within_reach(roots))
-    mapped = {_size_of_file(value) for _, value in found if type(value) in (mmap.mmap, np.memmap)}
-    for path, value in found:
-        # A file that is kept beside its memory map is read through that.
-        if (what := _what_is_unsafe(value)) and _size_of_file(value) not in mapped - {None}:
-            return path, what
-    return None
+class Part(NamedTuple):
+    """An object within reach."""
+
+    path: str
+    value: Any
+    is_users: bool  # whether it is the user's data, and not a library's bookkeeping
+    is_whole: bool  # whether all its attributes are followed, or only those that code names
+    quota: int = _MOST_MEMBERS
 
 
-def find_generator(roots: dict[str, Any]) -> str | None:
-    """The path to the nearest random generator of the user's own."""
-    kinds = (random.Random, np.random.Generator, np.random.RandomState)
-    for path, value in within_reach(roots):
-        if issubclass(type(value), kinds) or is_kind_of(type(value), "torch", "Generator"):
-            return path
-    return None
+class Reach:
+    """The objects that `roots` refer to, nearest first.
 
-
-def _size_of_file(value: Any) -> int | None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        if issubclass(type(value), io.IOBase):
-            return os.fstat(value.fileno()).st_size
-        if type(value) in (mmap.mmap, np.memmap):
-            return int(getattr(value, "_mmap", value).size())
-    return None
-
-
-def within_reach(roots: dict[str, Any], members: int = _MOST_MEMBERS) -> Iterator[tuple[str, Any]]:
-    """The objects that these refer to, nearest first, each with the path to it.
-
-    Only the first `members` of a list or dict are followed.
+    Of the user's own objects, classes and modules, it follows only the attributes that their code
+    names, so that a `map` which is a trainer's method does not reach the model and the optimiser.
     """
-    pending = deque((path, value, 0) for path, value in roots.items())
-    seen: set[int] = set()
-    while pending and len(seen) < _MOST_OBJECTS:
-        path, value, depth = pending.popleft()
-        if type(value) in IMMUTABLE or id(value) in seen:
-            continue
-        seen.add(id(value))
-        yield path, value
-        if depth < _DEPTH:
-            with contextlib.suppress(RuntimeError):  # a worker has changed it meanwhile
-                pending += [(path + step, part, depth + 1) for step, part in _parts(value, members)]
+
+    def __init__(self, roots: Mapping[str, Any], every_attribute: bool = False) -> None:
+        self.names: set[str] = set()  # of the attributes and globals that the user's code uses
+        self._every_attribute = every_attribute
+        # Users install their own packages too, so the public attributes of these count as theirs.
+        self._packages = {_package_of(root) for root in roots.values()}
+        self._packages -= {"dataworkers", *sys.stdlib_module_names}
+        self._pending = deque(self._part(path, value, True) for path, value in roots.items())
+        self._unnamed: dict[str, list[Part]] = {}
+        found: dict[int, Part] = {}
+        while self._pending and len(found) < _MOST_PARTS:
+            part = self._pending.popleft()
+            known = found.get(id(part.value))
+            if not is_constant(part.value) and (known is None or part.is_users > known.is_users):
+                found[id(part.value)] = part = known._replace(is_users=True) if known else part
+                with contextlib.suppress(RuntimeError):  # another thread is changing it
+                    self._enter(part)
+        self.parts = list(found.values())
+
+    @property
+    def values(self) -> list[Any]:
+        return [part.value for part in self.parts]
+
+    def _part(self, path: str, value: Any, is_users: bool, is_member: bool = False) -> Part:
+        """A container's member may be a sample, of which the loop can use any attribute."""
+        kind: type = type(value)
+        is_whole = kind is not ModuleType and (is_member or not _is_all_users(kind))
+        return Part(path, value, is_users, is_whole)
+
+    def _enter(self, part: Part) -> None:
+        value, kind = part.value, type(part.value)
+        if kind is FunctionType and is_users_module(value.__globals__.get("__name__")):
+            self._add_names(_names_in(value.__code__).all)
+        if issubclass(kind, CONTAINERS):
+            members = _some_members(value, part.quota)
+            quota = max(part.quota // max(len(members), 1), _SAMPLED_MEMBERS)
+            self._pending += [
+                self._part(part.path + step, member, part.is_users, True)._replace(quota=quota)
+                for step, member in members
+                if type(member) not in IMMUTABLE
+            ]
+        for name, held in attributes_of(value).items():
+            if type(held) not in IMMUTABLE:
+                step = step_to(name, held if issubclass(kind, type) else None)
+                inner = self._part(part.path + step, held, self.may_count(part, name))
+                if self.follows(part, name, held):
+                    self._pending.append(inner._replace(is_users=self.counts(part, name)))
+                else:
+                    self._unnamed.setdefault(name, []).append(inner)
+        for base in value.__mro__ if issubclass(kind, type) else kind.__mro__:
+            if is_users_module(base.__module__):
+                self._pending.append(Part(part.path, base, True, not _is_all_users(base)))
+
+    def _add_names(self, names: frozenset[str]) -> None:
+        self.names |= names
+        self._every_attribute |= not _DYNAMIC_NAMES.isdisjoint(names)
+        for name in list(self._unnamed):
+            if name in names or (self._every_attribute and not name.startswith("__")):
+                found = self._unnamed.pop(name)
+                self._pending += [part for part in found if name in names or not _is_code(part)]
+
+    def follows(self, part: Part, name: str, held: Any) -> bool:
+        """Whether the user's code can depend on this attribute."""
+        kind = type(part.value)
+        if issubclass(kind, (type, ModuleType)) and name.startswith("__"):
+            is_called = part.is_whole or name not in _CONSTRUCTORS
+            return kind is not ModuleType and type(held) is FunctionType and is_called
+        if part.is_whole or name in self.names:
+            return True
+        return self._every_attribute and not issubclass(kind, (type, ModuleType))
+
+    def counts(self, part: Part, name: str) -> bool:
+        """Whether this attribute is the user's data."""
+        kind: type = type(part.value)
+        if is_users_module(kind.__module__) and not _is_all_users(kind) and name not in self.names:
+            return False  # a library's base class keeps it
+        return self.may_count(part, name)
+
+    def may_count(self, part: Part, name: str = "public") -> bool:
+        """Whether it would be the user's data if their code named it."""
+        value = part.value
+        kind: type = type(value)
+        if kind is FunctionType:
+            return is_users_module(value.__globals__.get("__name__"))
+        if issubclass(kind, (type, ModuleType)) or is_users_module(kind.__module__):
+            return True
+        is_public = not name.startswith("_") and _package_of(value) in self._packages
+        return part.is_users and (is_public or _only_holds(kind))
 
 
-def _what_is_unsafe(value: Any) -> str | None:
+def attributes_of(value: Any) -> Mapping[str, Any]:
+    """What an object holds by name. For a function, that includes the variables that it uses."""
     kind = type(value)
-    if issubclass(kind, (io.BufferedReader, io.BufferedRandom, io.TextIOWrapper, io.FileIO)):
-        with contextlib.suppress(ValueError):  # it is closed
-            if value.readable() and value is not sys.stdin:
-                return "an open file, which has one position for all threads"
-    return next((what for names, what in _UNSAFE.items() if is_kind_of(kind, *names)), None)
-
-
-def _parts(value: Any, members: int) -> Iterator[tuple[str, Any]]:
-    kind = type(value)
+    if kind in CONTAINERS or issubclass(kind, _OPAQUE):
+        return {}
     if kind is FunctionType:
-        yield from _parts_of_function(value)
-    elif kind is MethodType:
-        yield from (("", value.__self__), ("", value.__func__))
-    elif kind is functools.partial:
-        yield from (("", value.func), (".args", value.args), (".keywords", value.keywords))
-    elif kind is list or kind is tuple:
-        yield from ((f"[{n}]", part) for n, part in enumerate(value[:members]))
-    elif issubclass(kind, dict):
-        items = itertools.islice(dict.items(value), members)
-        yield from ((f"[{key!r}]" if type(key) in IMMUTABLE else "[]", part) for key, part in items)
-    elif issubclass(kind, (type, ModuleType, np.ndarray, mmap.mmap)):
-        return
-    elif is_kind_of(kind, "dataworkers.engine.controller", "Controller"):
-        # Python reads an object's attributes more slowly once they have been listed, and the rest
-        # of an engine holds nothing more of the user's.
-        yield ".options", value.options
-    elif not any(is_kind_of(kind, *names) for names in _SAFE) and not _is_per_thread(kind):
-        yield from ((f".{name}", part) for name, part in attributes(value).items())
-        for name in ("__getitem__", "__getitems__", "__call__"):
-            if type(method := getattr(kind, name, None)) is FunctionType:
-                yield "", method
+        return _variables_of(value)
+    if issubclass(kind, (type, ModuleType)):
+        return dict(vars(value))
+    if kind in _METHODS:
+        return {name: getattr(value, name, None) for name in ("__self__", "__func__")}
+    if kind is functools.partial:
+        return {"__func__": value.func, "args": value.args, "keywords": value.keywords}
+    if is_kind_of(kind, "dataworkers", "Loader"):
+        return {"running": value.__dataworkers_running__}
+    if is_generator(value) or nest.is_tensor(value):
+        return {}
+    own = attributes(value)
+    if own or is_users_module(kind.__module__) or issubclass(kind, CONTAINERS):
+        return own
+    # An extension's object, such as a data frame's blocks, shows its parts only to the collector.
+    return {f"_{number}": held for number, held in enumerate(gc.get_referents(value)[:16])}
 
 
-def _is_per_thread(kind: type) -> bool:
-    return is_kind_of(kind, "threading", "local")
+def is_constant(value: Any) -> bool:
+    """Whether nothing in it is worth following, as with a number or a library's module."""
+    kind = type(value)
+    if issubclass(kind, type):
+        return not is_users_module(value.__module__)
+    if issubclass(kind, ModuleType):
+        return kind is not ModuleType or not is_users_module(vars(value).get("__name__"))
+    return issubclass(kind, _CONSTANTS)
 
 
-def _parts_of_function(function: Any) -> Iterator[tuple[str, Any]]:
-    code = function.__code__
+@functools.lru_cache(maxsize=4096)
+def is_users_module(name: object) -> bool:
+    """Whether it is neither installed, nor built in, nor ours."""
+    package = str(name).partition(".")[0]
+    if package == "dataworkers" or package in sys.stdlib_module_names:
+        return False
+    module = sys.modules.get(str(name)) or sys.modules.get(package)
+    if module is None or name == "__main__":
+        return not package.startswith(("_", "pybind")) or package.startswith("__")
+    file = vars(module).get("__file__") or vars(sys.modules.get(package, module)).get("__file__")
+    return not isinstance(file, str) or not file.startswith(_LIBRARIES)
+
+
+def _package_of(value: Any) -> str:
+    named = value if type(value) is FunctionType else type(value)
+    return str(named.__module__).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_all_users(kind: type) -> bool:
+    """Whether only the user's code keeps attributes on its instances."""
+    keepers = [base for base in kind.__mro__[:-1] if base is kind or "__init__" in vars(base)]
+    return kind is not object and all(is_users_module(base.__module__) for base in keepers)
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_holds(kind: type) -> bool:
+    """Whether a library's class does no more than hold what it is given."""
+    holders = (MutableMapping, MutableSequence, MutableSet, SimpleNamespace, functools.partial)
+    return (
+        issubclass(kind, (*holders, *_METHODS))
+        or kind.__module__ in ("queue", "argparse")
+        or is_kind_of(kind, "dataworkers", "Loader")
+    )
+
+
+def _is_code(part: Part) -> bool:
+    return issubclass(type(part.value), (FunctionType, type, ModuleType))
+
+
+def step_to(name: str, class_member: Any = None) -> str:
+    """Saved states of the drop-in name generators by these paths, so they must never change."""
+    if name in ("__self__", "__func__") or type(class_member) is FunctionType:
+        return ""
+    return name if name.startswith("'") else f".{name}"
+
+
+def _some_members(container: Any, quota: int) -> list[tuple[str, Any]]:
+    """All of them if they are few, or are datasets or transforms, and otherwise a sample."""
+    base: Any = next(base for base in CONTAINERS if isinstance(container, base))
+    size = base.__len__(container)
+    values = dict.values(container) if base is dict else base.__iter__(container)
+    is_code = size > quota and _is_dataset_or_function(next(iter(values)))
+    count = min(size, _MOST_PARTS) if size <= quota or is_code else _SAMPLED_MEMBERS
+    if base in (list, tuple):
+        numbers = [size * n // count for n in range(count)]
+        return [(f"[{number}]", base.__getitem__(container, number)) for number in numbers]
+    items = dict.items(container) if base is dict else enumerate(base.__iter__(container))
+    return [
+        (f"[{key!r}]" if type(key) in IMMUTABLE else "[]", member)
+        for key, member in itertools.islice(items, count)
+    ]
+
+
+def _is_dataset_or_function(value: Any) -> bool:
+    is_data = isinstance(value, (*CONTAINERS, *_CONSTANTS)) or nest.is_array(value)
+    return not is_data and (callable(value) or hasattr(type(value), "__getitem__"))
+
+
+def _variables_of(function: FunctionType) -> dict[str, Any]:
+    code, variables = function.__code__, function.__globals__
+    found = dict(vars(function))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            yield f"'s variable {name}", cell.cell_contents
-    yield "'s defaults", function.__defaults__
-    inner = [constant for constant in code.co_consts if type(constant) is CodeType]
-    for name in dict.fromkeys(name for part in (code, *inner) for name in part.co_names):
-        if name in function.__globals__:
-            yield f"'s global {name}", function.__globals__[name]
+        with contextlib.suppress(ValueError):  # it is not assigned yet
+            found[f"'s variable {name}"] = cell.cell_contents
+    found["'s defaults"] = function.__defaults__
+    found["'s keyword defaults"] = function.__kwdefaults__
+    if is_users_module(variables.get("__name__")):
+        used = [name for name in _names_in(code).globals if name in variables]
+    else:
+        used = [name for name in code.co_names if is_generator(variables.get(name))]
+    return found | {f"'s global {name}": variables[name] for name in used}
+
+
+class _Names(NamedTuple):
+    all: frozenset[str]
+    globals: tuple[str, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> _Names:
+    codes = list(_with_inner_code(code))
+    steps = [step for each in codes for step in dis.get_instructions(each)]
+    used = [step.argval for step in steps if step.opname.endswith("_GLOBAL")]
+    names = frozenset(name for each in codes for name in each.co_names)
+    return _Names(names, tuple(dict.fromkeys(used)))
+
+
+def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _with_inner_code(constant)

@@ -48,6 +48,11 @@ class Net:
 
     # Building
 
+    @property
+    def __dataworkers_calls__(self) -> list[object]:
+        """So that a loader can tell whether it runs any code of the user's."""
+        return [op.action for op in self._added if isinstance(op, (Call, Dequeue))]
+
     def _add(self, op: AnyOp) -> None:
         self._added += (op,)
         for cached in ("_schedule", "_traced"):
@@ -150,7 +155,7 @@ class Net:
     @functools.cached_property
     def _schedule(self) -> tuple[list[NetStep], list[list[str]]]:
         graph, keep = self._graph, self._keep
-        steps: list[NetStep] = [op if keep is None else _optimised(op) for op in self._added]
+        steps: list[NetStep] = [op if keep is None else _optimised(op) for op in self._added if isinstance(op, (Call, Dequeue))]
         kept = [value.name for value in (*self.inputs, *self.outputs)] + list(keep or ())
         if graph is not None:
             # A workspace gets every traced value, unless the net is optimised.

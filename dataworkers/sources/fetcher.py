@@ -217,7 +217,7 @@ class CallFetcher(Task):
                 return Fetched([], ends=True)
             if value is None:
                 return Fetched([], idle=True)
-            if code.map is not None or scope.samples_to_show:
+            if code.map is not None:
                 scope.has_only_copy = True
                 value = code.retried(scope, code.mapped, scope, value)
         except Exception as error:

@@ -12,7 +12,6 @@ from dataworkers.batching.buckets import Bucketing
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Pipeline, Task
-from dataworkers.environment.settings import Isolation
 from dataworkers.hazards.ranks import check_same_on_every_rank
 from dataworkers.options import Options
 from dataworkers.sources import order_plan
@@ -43,11 +42,10 @@ class IndexedSource(Source):
         self.shares_steps = options.sequences is None
         collator = self.code.collator
         self._bucketing = collator if isinstance(collator, Bucketing) else None
-        self._sampler: Stream | None = None
         for role, order in (("sampler", options.sampler), ("batching", options.index_lists)):
             if order is not None:
-                self._sampler, self.read_by = Stream(order, role), ReadBy.suiting(options)
-        if self._sampler is not None and self._sampler.one_shot:
+                self.stream, self.read_by = Stream(order, role), ReadBy.suiting(options)
+        if self.stream is not None and self.stream.one_shot:
             self.after_break = AfterBreak.SAME_ITERATOR
         # An epoch may be opened again, and a second pass over a sampler might give other indices.
         self._recorded: WeakKeyDictionary[Position, SamplerOrder] = WeakKeyDictionary()
@@ -56,9 +54,9 @@ class IndexedSource(Source):
         options = self.options
         if not needs_splits(options) and not (options.even and options.sequences):
             return None
-        if options.sampler is None or self._sampler is None:
+        if options.sampler is None or self.stream is None:
             return IndexDealer(self.code.source)
-        return StreamDealer(self._sampler, self.read_by, self.code.source)
+        return StreamDealer(self.stream, self.read_by, self.code.source)
 
     def calls_per_task(self) -> int:
         options = self.options
@@ -71,10 +69,10 @@ class IndexedSource(Source):
             )
         if options.sampler is not None and not (options.batching is None or options.sequences):
             raise ValueError("this batching gives the order itself; leave out sampler")
-        if self._sampler is not None and options.shuffle:
-            raise ValueError(f"{self._sampler.role} gives the order itself; leave out shuffle")
-        if self._sampler is not None and options.world_size > 1:
-            check_same_on_every_rank(self._sampler.origin, self._sampler.role)
+        if self.stream is not None and options.shuffle:
+            raise ValueError(f"{self.stream.role} gives the order itself; leave out shuffle")
+        if self.stream is not None and options.world_size > 1:
+            check_same_on_every_rank(self.stream.origin, self.stream.role)
         if self._bucketing is not None:
             self.length()
 
@@ -101,8 +99,8 @@ class IndexedSource(Source):
         if self._bucketing is not None:
             steps, rest = divmod(len(self._bucketing.cuts) - 1, options.world_size)
             return steps + (rest > 0 and options.last != "drop")
-        if self._sampler is not None:
-            length = self._length_of_sampler(self._sampler, position)
+        if self.stream is not None:
+            length = self._length_of_sampler(self.stream, position)
         return steps_for(length, options)
 
     def _length_of_sampler(self, sampler: Stream, position: Position) -> int:
@@ -116,8 +114,8 @@ class IndexedSource(Source):
         return len(sampler.origin)
 
     def return_to(self, position: Position) -> None:
-        if self._sampler is not None:
-            self._sampler.set_epoch(position.began)
+        if self.stream is not None:
+            self.stream.set_epoch(position.began)
 
     def rows_in_last_step(self, options: Options) -> int | None:
         order = self.code.source if options.sampler is None else options.sampler
@@ -128,11 +126,11 @@ class IndexedSource(Source):
     # States
 
     def used_up(self) -> str | None:
-        return self._sampler.role if self._sampler and self._sampler.used_up else None
+        return self.stream.role if self.stream and self.stream.used_up else None
 
     def check_position(self, position: Position) -> None:
         """A sampler is compared now if that runs no user code, and otherwise at the first read."""
-        if self._sampler and isinstance(self._sampler.origin, (list, tuple, range, np.ndarray)):
+        if self.stream and isinstance(self.stream.origin, (list, tuple, range, np.ndarray)):
             self._new_order(position).resume(position, self._first_needed()(position.done.prefix))
 
     # Reading
@@ -143,20 +141,20 @@ class IndexedSource(Source):
             position.length = self.length()
         start = position.copy()
         order = self._recorded.get(position) or self._new_order(start)
-        if self._sampler is not None:
+        if self.stream is not None:
             assert isinstance(order, SamplerOrder)
-            self._recorded[position], self._sampler.used_up = order, self._sampler.one_shot
+            self._recorded[position], self.stream.used_up = order, self.stream.one_shot
         in_blocks = options.sequences is not None or (self._closes_gaps and self.may_fail)
         tasks = self._blocks(order, start) if in_blocks else self._batches(order, start)
         items = options.block_size if in_blocks else 1
         on_threads = options.on_threads and options.workers > 0 and not options.calls
-        groups = on_threads and not (in_blocks or self._sampler or options.buffer_batches)
+        groups = on_threads and not (in_blocks or self.stream or options.buffer_batches)
         reader = PlanReader(
             OrderPlan(tasks, order, start, items, self._first_needed()),
             queue_for(options),
             position,
             limits,
-            turn=self.turn if self._sampler else None,
+            turn=self.turn if self.stream else None,
             shares_fetches=self._may_share_fetches(),
             group=self.make_group if groups else None,
         )
@@ -181,12 +179,13 @@ class IndexedSource(Source):
         return min(self.options.max_skips * self.options.world_size + 1, _MOST_FILLER_INDICES)
 
     def _new_order(self, position: Position) -> Order:
-        options, sampler = self.options, self._sampler
+        options, sampler = self.options, self.stream
         length = position.length or 0
         head = self._filler_indices
         if sampler is not None:
             kind = SamplerOrder if sampler.role == "sampler" else ListOrder
-            return kind(sampler, position.began, length, head, Isolation(options.workers > 0))
+            isolation = sampler.isolation(position.began, options.workers > 0)
+            return kind(sampler, position.began, length, head, isolation)
         if self._bucketing is not None:
             length = len(self._bucketing.cuts) - 1
         return seeded_order(options, position, length, head)

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from dataworkers.environment.seeding import OwnDraws
 from dataworkers.environment.settings import Isolation
 from dataworkers.errors import StateError
 
@@ -53,8 +54,15 @@ class Stream:
         self.one_shot = isinstance(origin, Iterator)
         self.used_up = False  # whether it can no longer be read from its start
         self.resting_at: object = None  # the edge between epochs that it was last read up to
+        # Gives the seed of an epoch's global draws, if the loop's thread reads it.
+        self.draw_key: Callable[[int], bytes] | None = None
         self._latest: Iteration | None = None
         self._was_given_epoch = False
+
+    def isolation(self, epoch: int, on_workers: bool) -> Isolation:
+        """For one pass."""
+        draws = None if self.draw_key is None else OwnDraws(self.draw_key(epoch))
+        return Isolation(on_workers, draws)
 
     def close(self) -> None:
         """End an abandoned pass, whose clean-up may touch the object that is about to be reused."""

@@ -101,10 +101,10 @@ class PlanReader(Reader):
         """
         self.results = results
         self.independent = turn is None
-        self._plan = plan
+        self.plan = plan
         self._position = position
         self._limits = limits
-        self._turn = turn or Turn()
+        self.turn = turn or Turn()
         self._shares_fetches = shares_fetches
         self._make_group = group
         self._tasks: deque[Task] = deque()
@@ -166,9 +166,9 @@ class PlanReader(Reader):
 
     def _should_read(self, role: Role, room: Room) -> bool:
         workers = self._limits.workers
-        if self._planned_all or self._turn.taken:
+        if self._planned_all or self.turn.taken:
             return False
-        if not self._plan.runs_user_code:  # it is read early, to see its end come
+        if not self.plan.runs_user_code:  # it is read early, to see its end come
             return role.works and len(self._tasks) < workers
         if not role.reads:
             return False
@@ -179,11 +179,11 @@ class PlanReader(Reader):
         return has_spare_room and (workers > 1 or not role.works)
 
     def _read(self) -> Assignment:
-        self._turn.taken = True
+        self.turn.taken = True
         pace, grain = self._limits.pace, 1
         if pace.rows >= _ROWS_BEFORE_TRUST:
             grain += int(_WORTHWHILE_SECONDS / (pace.seconds_per_row + 1e-7))
-        return Assignment(READ, ReadPlan(self._plan, Hints(self._position.done.prefix, grain)))
+        return Assignment(READ, ReadPlan(self.plan, Hints(self._position.done.prefix, grain)))
 
     def _group_size(self, room: Room) -> int:
         limits, pace, rows = self._limits, self._limits.pace, self._rows_per_fetch
@@ -242,13 +242,13 @@ class PlanReader(Reader):
         return 0
 
     def _accept_plan(self, outcome: Outcome) -> None:
-        self._turn.taken = False
+        self.turn.taken = False
         planned = Planned([Known(outcome)], True) if type(outcome) is Failure else outcome
         assert type(planned) is Planned
         self._position.bookmarks += planned.bookmarks
         if self._planned_all:
             return
-        if self._plan.runs_user_code and planned.tasks:
+        if self.plan.runs_user_code and planned.tasks:
             number = self.results.issued + len(self._tasks)
             self._unfetched[number] = (planned.items, planned.nbytes)
             self._unfetched_items += planned.items
@@ -293,7 +293,7 @@ class PlanReader(Reader):
             self._given_back.update(drain(group.waiting))
 
     def resize(self, batch_size: int) -> None:
-        self._plan.resize(self._position.done.prefix, batch_size)
+        self.plan.resize(self._position.done.prefix, batch_size)
 
     def close(self) -> None:
-        self._plan.close()
+        self.plan.close()

@@ -15,12 +15,13 @@ from dataworkers.batching.pad import pads_by_itself
 from dataworkers.core.functions import is_async
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
-from dataworkers.core.protocols import Pipeline
+from dataworkers.core.protocols import Pipeline, Reader
 from dataworkers.core.results import Origin
 from dataworkers.core.state_format import Json
 from dataworkers.environment.machine import threads_beside_event_loop
 from dataworkers.options import Options
 from dataworkers.sources.batchers import collator_for, name_of_batching
+from dataworkers.sources.iteration import Stream
 from dataworkers.sources.plan_reader import Turn
 from dataworkers.splits.records import Deal
 from dataworkers.work.collators import Collator
@@ -43,6 +44,7 @@ class ReadBy(enum.Enum):
     NOBODY = enum.auto()
     FIRST_WORKER = enum.auto()  # whose slow tasks then keep the others short of work
     OWN_THREAD = enum.auto()
+    CONSUMER = enum.auto()  # so that the user's code never runs beside their loop
 
     @classmethod
     def suiting(cls, options: Options) -> ReadBy:
@@ -60,6 +62,7 @@ class Source(abc.ABC):
     reopens = True  # whether `open` can go on from any position, if need be by a replay
     shares_steps = False  # whether ranks take slices of each step, and so can share one position
     after_break = AfterBreak.NEXT_EPOCH
+    stream: Stream | None = None  # the user's stream or sampler
     read_by = ReadBy.NOBODY
     advice = ""  # for a user whose loader is slow
     is_elastic = False  # whether `load_progress` decides which ranks a state serves
@@ -82,12 +85,22 @@ class Source(abc.ABC):
             collator=collator or collator_for(options),
             max_skips=options.max_skips,
             retries=options.retries,
+            guarded=options.automatic,
             mover=options.mover,
         )
 
     @abc.abstractmethod
     def open(self, position: Position, limits: Limits) -> Pipeline:
         """What delivers the rest of the epoch. `position` moves on as batches are delivered."""
+
+    @property
+    def takes_back(self) -> bool:
+        """Whether the work ahead can be dropped and done again, with no replay."""
+        return self.refetches
+
+    def reopen(self, position: Position, limits: Limits, old: Reader) -> Pipeline:
+        """As `open`, for a source that `takes_back` what was handed out by the `old` reader."""
+        return self.open(position, limits)
 
     def dealer(self) -> Dealer | None:
         """What deals its data to splits, if the options call for that and it has none yet."""
@@ -110,9 +123,7 @@ class Source(abc.ABC):
         """If it has any, `workers` counts calls, and the engine needs enough tasks to make them."""
         options = self.options
         if is_async(options.collate) or is_async(options.transform):
-            self.code.alerts.warn(
-                "coroutine", "collate and transform are not awaited; do the awaiting in map"
-            )
+            raise TypeError("collate and transform cannot be async; do the awaiting in map")
         if not any(map(is_async, [options.map, *self.fetching_code()])):
             return
         if not options.on_threads:
@@ -125,9 +136,7 @@ class Source(abc.ABC):
         # Twice as many as it takes, so that some can wait for their slowest call or their thread.
         wanted = max(2 * -(-calls // self.calls_per_task()), threads_beside_event_loop())
         tasks = options.workers and min(calls, wanted)
-        self.options = replace(
-            options, workers=tasks, calls=max(calls, 1), tuned=False, backend="thread"
-        )
+        self.options = replace(options, workers=tasks, calls=max(calls, 1), tuned=False)
         if tasks and self.read_by is ReadBy.FIRST_WORKER:
             self.read_by = ReadBy.OWN_THREAD  # a read may block, and a worker shares its thread
 
@@ -231,13 +240,15 @@ class Source(abc.ABC):
         """`steps` was asked about another epoch, but this is still the one under way."""
 
     def parallel_code(self) -> dict[str, Any]:
-        """The user's objects that several workers call, by name."""
-        code = self.code
+        """The user's objects that workers call, by name."""
+        options, data = self.options, self.fetching_code()
+        names = [f"source {name!r}" for name in self.names] or ["source"]
         return {
-            "source": code.source,
-            "map": code.map,
-            "collate": code.collate,
-            "transform": code.transform,
+            **dict(zip(names, data, strict=True)),
+            "map": options.map,
+            "collate": options.collate,
+            "transform": options.transform,
+            "batching": options.pooled_buckets and options.pooled_buckets.lengths,
         }
 
 
@@ -250,6 +261,7 @@ class Dealer(abc.ABC):
     data: Any  # which tasks find in `code.source.data`
     refetches = True
     after_break = AfterBreak.NEXT_EPOCH
+    stream: Stream | None = None
     read_by = ReadBy.NOBODY
     advice = ""
     pins_workers = False  # whether a worker keeps what it reads open

@@ -52,7 +52,7 @@ class SplitSource(Source):
         self._first = first = dealers[0]  # a Mix has only kinds that agree in what is read from it
         self.names, self.is_endless = self._terms.names, self._terms.until == "never"
         self.refetches, self.after_break = first.refetches, first.after_break
-        self.read_by, self.advice = first.read_by, first.advice
+        self.stream, self.read_by, self.advice = first.stream, first.read_by, first.advice
         data, expands = [dealer.data for dealer in dealers], options.expands and not first.in_chunks
         self.code.source = Inputs(data, self.names, expands, self._gauge())
 
@@ -89,9 +89,6 @@ class SplitSource(Source):
             )
         if options.sampler is not None and not self._first.follows_sampler:
             super().check_order(options)
-
-    def parallel_code(self) -> dict[str, Any]:
-        return {**super().parallel_code(), "source": self.code.source.data}
 
     def fetching_code(self) -> Sequence[Any]:
         return [dealer.fetching_code for dealer in self._dealers]

@@ -10,12 +10,12 @@ from dataworkers.batching.pad import pads_by_itself
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
-from dataworkers.core.protocols import Pipeline
+from dataworkers.core.protocols import Pipeline, Reader
 from dataworkers.hazards.ranks import check_same_on_every_rank, counts_its_own_epochs
 from dataworkers.options import Options
 from dataworkers.sources.batchers import pipeline_of_samples, queue_for
 from dataworkers.sources.iteration import Stream
-from dataworkers.sources.plan_reader import PlanReader
+from dataworkers.sources.plan_reader import PlanReader, Turn
 from dataworkers.sources.source import AfterBreak, Dealer, ReadBy, Source
 from dataworkers.sources.split_source import needs_splits
 from dataworkers.sources.stream_deal import StreamDealer
@@ -26,12 +26,13 @@ log = logging.getLogger("dataworkers")
 
 class StreamSource(Source):
     kind = "stream"
+    stream: Stream
     advice = "A stream is read by one thread at a time, so move the slow part into map."
 
     def __init__(self, options: Options, origin: Any) -> None:
         super().__init__(options)  # its plan reads the stream, so tasks and workers never see it
-        self._stream = Stream(origin, gives_rows=partial(_gives_rows, options))
-        if self._stream.one_shot:
+        self.stream = Stream(origin, gives_rows=partial(_gives_rows, options))
+        if self.stream.one_shot:
             self.after_break = AfterBreak.SAME_ITERATOR
         # On threads, the stream may rely on what a worker's `worker_context` gives it.
         needs_context = options.worker_context is not None and options.on_threads
@@ -39,7 +40,7 @@ class StreamSource(Source):
 
     def dealer(self) -> Dealer | None:
         is_dealt = needs_splits(self.options) or self.options.even
-        return StreamDealer(self._stream, self.read_by) if is_dealt else None
+        return StreamDealer(self.stream, self.read_by) if is_dealt else None
 
     def check_order(self, options: Options) -> None:
         if options.shuffle and not options.shuffle_buffer:
@@ -48,13 +49,13 @@ class StreamSource(Source):
             )
         super().check_order(options)
         if options.world_size > 1:
-            check_same_on_every_rank(self._stream.origin, "source")
+            check_same_on_every_rank(self.stream.origin, "source")
 
     def used_up(self) -> str | None:
-        return "source" if self._stream.used_up else None
+        return "source" if self.stream.used_up else None
 
     def check_position(self, position: Position) -> None:
-        if position.epoch and counts_its_own_epochs(self._stream.origin):
+        if position.epoch and counts_its_own_epochs(self.stream.origin):
             log.warning(
                 "%s: WebDataset's detshuffle counts its own epochs, so a new one repeats the "
                 "orders from epoch 0 on; leave it out, and pass shuffle=N here",
@@ -68,14 +69,27 @@ class StreamSource(Source):
                 self.options.name,
             )
 
+    @property
+    def takes_back(self) -> bool:
+        return self.options.automatic and not self.options.on_threads
+
     def open(self, position: Position, limits: Limits) -> Pipeline:
-        options, stream = self.options, self._stream
+        options, stream = self.options, self.stream
         stream.used_up = stream.one_shot
-        plan = StreamPlan(options, stream, position.copy(), self.code.reuse)
+        plan = StreamPlan(options, stream, position.copy(), self.takes_back and options.workers > 0)
         # Each call of a function gives an iterator of its own, but an object may be in use.
-        turn = None if stream.is_function else self.turn
-        reader = PlanReader(plan, queue_for(options), position, limits, turn=turn)
-        return pipeline_of_samples(reader, options, position)
+        return self._pipeline(plan, None if stream.is_function else self.turn, position, limits)
+
+    def reopen(self, position: Position, limits: Limits, old: Reader) -> Pipeline:
+        assert isinstance(old, PlanReader) and isinstance(old.plan, StreamPlan)
+        old.plan.take_back(self.options, position.copy().done)
+        return self._pipeline(old.plan, old.turn, position, limits)
+
+    def _pipeline(
+        self, plan: StreamPlan, turn: Turn | None, position: Position, limits: Limits
+    ) -> Pipeline:
+        reader = PlanReader(plan, queue_for(self.options), position, limits, turn=turn)
+        return pipeline_of_samples(reader, self.options, position)
 
 
 def _gives_rows(options: Options, table: Any) -> bool:

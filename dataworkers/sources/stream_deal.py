@@ -11,7 +11,6 @@ from typing import Any
 from dataworkers.core.position import Position
 from dataworkers.core.results import Origin
 from dataworkers.core.scope import Scope
-from dataworkers.environment.settings import Isolation
 from dataworkers.hazards.ranks import check_same_on_every_rank
 from dataworkers.options import Options
 from dataworkers.sources.cursor import END, Cursor
@@ -28,39 +27,40 @@ _VISIT = Visit(0, 0, 0, 0)
 
 class StreamDealer(Dealer):
     refetches = False
+    stream: Stream
 
     def __init__(self, stream: Stream, read_by: ReadBy, dataset: Any = None) -> None:
         """With a `dataset`, the stream gives indices into that."""
         self.data, self.read_by = dataset, read_by
         self.follows_sampler = dataset is not None
         self.after_break = AfterBreak.SAME_ITERATOR if stream.one_shot else AfterBreak.NEXT_EPOCH
-        self._stream = stream
+        self.stream = stream
 
     def check(self, options: Options) -> None:
         if options.shuffle and not options.shuffle_buffer:
             raise ValueError(
-                f"the {self._stream.role} gives the order, which only a buffer can shuffle: give "
+                f"the {self.stream.role} gives the order, which only a buffer can shuffle: give "
                 "its size, as in shuffle=1000"
             )
         if options.prefetch_next_epoch:
             raise ValueError(
-                f"with splits, a {self._stream.role} is read for one epoch at a time; leave out "
+                f"with splits, a {self.stream.role} is read for one epoch at a time; leave out "
                 "prefetch_next_epoch"
             )
         if options.world_size > 1:
-            check_same_on_every_rank(self._stream.origin, self._stream.role)
+            check_same_on_every_rank(self.stream.origin, self.stream.role)
 
     def length(self) -> int | None:
         return None if self.data is None else len(self.data)
 
     def used_up(self) -> str | None:
-        return self._stream.role if self._stream.used_up else None
+        return self.stream.role if self.stream.used_up else None
 
     def deal(
         self, options: Options, position: Position, splits: int, source: int, name: str | None
     ) -> Deal:
-        self._stream.used_up = self._stream.one_shot
-        return StreamDeal(self._stream, position.copy(), splits, options.workers > 0, self.length())
+        self.stream.used_up = self.stream.one_shot
+        return StreamDeal(self.stream, position.copy(), splits, options.workers > 0, self.length())
 
 
 class StreamDeal(Deal):
@@ -88,7 +88,7 @@ class StreamDeal(Deal):
     def pass_of(self, stream: int) -> ReadPass:
         if self._open is None or self._open[0] != stream:
             self.close()
-            isolation = Isolation(own_variables=self._on_workers)
+            isolation = self._stream.isolation(self._start.began, self._on_workers)
             cursor = self._cursor = Cursor(self._stream, self._start, isolation, None)
             # Not `iter(cursor.next, END)`, which compares each item with `==`.
             items: Iterator[Any] = starmap(cursor.next, repeat(()))

@@ -13,13 +13,11 @@ from typing import Any
 from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.sizes import size_of
-from dataworkers.core.position import Position, Unsaved
+from dataworkers.core.position import Position, Ranges, Unsaved
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Bookmark, Failure, Planned
 from dataworkers.core.scope import Scope, Stage
-from dataworkers.environment.settings import Isolation
 from dataworkers.errors import StateError
-from dataworkers.hazards.reuse import ReuseWatch
 from dataworkers.options import Options
 from dataworkers.sources.cursor import END, Cursor
 from dataworkers.sources.iteration import Stream, is_about_threads
@@ -49,20 +47,18 @@ class StreamPlan(Plan):
     runs_user_code = True
 
     def __init__(
-        self,
-        options: Options,
-        stream: Stream,
-        position: Position,
-        watch: ReuseWatch,
+        self, options: Options, stream: Stream, position: Position, keeps_items: bool
     ) -> None:
+        """If it `keeps_items` until they are delivered, it can hand them out again."""
         self._options = options
         self._stream = stream
         self._position = position
-        self._watch = watch
+        self._handed_out: deque[_ReadItem] | None = deque() if keeps_items else None
+        self._is_taking_back = False
+        self._failure: Failure | None = None
         self._rank, self._world = options.rank, options.world_size
-        self._isolation = Isolation(own_variables=options.workers > 0)
-        self._done = position.done
-        self._done_end = max((stop for _, stop in position.done.spans()), default=0)
+        self._isolation = stream.isolation(position.began, options.workers > 0)
+        self._leave_out(position.done)
         self._marks = not options.shuffle_buffer
         self._marked_at = 0
         self._read_end = 0  # every place before this has been handed out, or is about to be
@@ -74,6 +70,14 @@ class StreamPlan(Plan):
         start = position.bookmark
         self._begin(start, position.digest, start and start.ahead)
         self.resize(position.done.prefix, options.batch_size or 1)
+
+    def _leave_out(self, done: Ranges) -> None:
+        self._done, self._done_end = done, max((stop for _, stop in done.spans()), default=0)
+
+    def take_back(self, options: Options, done: Ranges) -> None:
+        """From the next read on, hand out again the items that are not `done`."""
+        self._options, self._is_taking_back = options, True
+        self._leave_out(done)
 
     def _begin(self, start: Bookmark | None, *expected: tuple[int, int] | None) -> None:
         """Read from `start`, or from the epoch's first item, and compare at these places."""
@@ -105,18 +109,22 @@ class StreamPlan(Plan):
     def read(self, scope: Scope, hints: Hints) -> Planned:
         self._moved |= self._reader not in (None, scope)
         self._reader = scope
+        if self._is_taking_back and (kept := self._handed_out) is not None:
+            self._ready.extendleft(item for item in reversed(kept) if item[0] not in self._done)
+            self._handed_out, self._is_taking_back = deque(), False
         block: list[_ReadItem] = []
-        failures: list[Task] = []
         try:
             self._isolation.run(self._read_block, scope, hints.grain, block)
         except Exception as error:
             failure = Failure.caught(error, scope.describe())
             if is_about_threads(error):
                 failure = failure._replace(remark=_THREAD_REMARK)
-            failures.append(Known(failure))
+            self._failure, self._finished, self._expected = failure, True, []
+            self._ready.clear()
         tasks: list[Task] = []
         nbytes = 0
         if block:
+            self._keep(block, hints.delivered)
             first, stop = block[0][0], block[-1][0] + 1
             places = range(first * self._world + self._rank, stop * self._world, self._world)
             _, indices, values, checksums = map(list, zip(*block, strict=True))
@@ -125,8 +133,17 @@ class StreamPlan(Plan):
             samples = Samples(first, values, indices, nbytes, None, checksums)
             tasks.append(MapSamples(self._position.began, places, samples))
         bookmarks, self._confirmed = self._cursor.take_opening_mark() + self._confirmed, []
-        last = bool(failures) or (self._finished and not self._ready)
-        return Planned(tasks + failures, last, len(block) or 1, nbytes, bookmarks)
+        last = self._finished and not self._ready
+        if last and self._failure is not None:
+            tasks.append(Known(self._failure))
+        return Planned(tasks, last, len(block) or 1, nbytes, bookmarks)
+
+    def _keep(self, block: list[_ReadItem], delivered: int) -> None:
+        if (kept := self._handed_out) is not None:
+            while kept and kept[0][0] < delivered:
+                kept.popleft()
+            # A process gets copies, but in the loop's thread `map` may change the items themselves.
+            kept += block if self._options.workers else snapshot(block)
 
     def _read_block(self, scope: Scope, grain: int, block: list[_ReadItem]) -> None:
         """Fill `block` with undelivered items from consecutive places."""
@@ -226,6 +243,8 @@ class StreamPlan(Plan):
                 "dw.rng(); or go on with the next epoch, by set_epoch"
             )
         self._marks = False
+        if self._isolation.draws is not None:
+            self._isolation.draws.restart()
         self._begin(None, self._position.digest)
 
     def _read_own(self, scope: Scope) -> Item | None:
@@ -238,6 +257,4 @@ class StreamPlan(Plan):
         self._index = index + 1
         if index % self._world != self._rank:
             return None
-        if scope.samples_to_show:
-            self._watch.look(value, scope)
         return index, snapshot(value)

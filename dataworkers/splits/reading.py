@@ -194,8 +194,6 @@ class ReadRecords(ReadTask, abc.ABC):
                 if record in checks and checks[record] != crc:
                     raise self._changed(f"its first {record + 1} records are not those of then")
                 if record >= starts[record % parts] or record in earlier:
-                    if scope.samples_to_show:
-                        code.reuse.look(value, scope)
                     found.append((record, snapshot(value), crc))
                     left = 0 if is_retry else left - 1
                 scope.row = record = record + 1

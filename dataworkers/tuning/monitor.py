@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
 
+from dataworkers.core.budget import Budget
+from dataworkers.environment import processes
 from dataworkers.environment.machine import HAS_GIL, usable_cores
-from dataworkers.options import Backend, Options
+from dataworkers.options import Options
 from dataworkers.sources.source import Source
 from dataworkers.stats import PATIENCE, Counters, Delivered, Skipped, Stats
-from dataworkers.tuning.diagnosis import diagnose, holds_the_gil
+from dataworkers.tuning.diagnosis import diagnose
 from dataworkers.tuning.span import Span
-from dataworkers.tuning.tuner import Tuner
+from dataworkers.tuning.tuner import Tuner, most_processes, most_workers
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 1.0
-_PROBES_TO_MOVE = 5
-_FEWEST_PROBES_TO_TUNE, _MOST_PROBES_TO_TUNE = 3, 18  # about 0.1 and 4 seconds
-_WORTHWHILE_TASK = 0.002  # In seconds. It is several times the cost of sending a task to a process.
 _DIAGNOSIS_SECONDS = 30.0  # A diagnosis looks back between one and two times this long.
 
 
@@ -31,8 +31,11 @@ class Monitor:
         self._has_context = options.worker_context is not None
         self._checking = threading.RLock()  # nobody waits for it: one consumer's check serves all
         self._clock: tuple[float, float | None] = (0.0, None)  # earlier seconds, and running since
-        self._probing = HAS_GIL and options.workers > 0
-        self._may_move = self._probing and options.backend == "auto"
+        self._probing = HAS_GIL and options.workers > 0 and options.on_threads
+        self._core_budget, self._memory_budget = Budget(), Budget()
+        self._waits_for_cores: dict[str, float] | None = None  # by thread
+        self._starved = 0.0
+        self._process_bytes = 0  # the most that a worker has had to itself
         self._probes = self._late_probes = 0
         self._probe_at = time.perf_counter()
         self._probe_interval = _SHORTEST_INTERVAL
@@ -53,12 +56,15 @@ class Monitor:
     def stop_clock(self) -> None:
         self._clock = (self.seconds, None)
 
-    def check(self, now: float, waited: float, counters: Counters, backend: Backend) -> int | None:
+    def check(self, now: float, waited: float, counters: Counters, options: Options) -> int | None:
         """The worker count to go on with, if that is tuned. `waited` is for this read so far."""
         self.due = now + min(max(waited / 4, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-        if not self._checking.acquire(False):
+        if not options.workers or not self._checking.acquire(False):
             return None
         try:
+            if self._core_budget.is_due:
+                with self._core_budget:
+                    self._note_waits_for_cores(counters)
             totals = self._totals(counters)
             if totals.seconds - self._marks[1].seconds > _DIAGNOSIS_SECONDS:
                 self._marks = (self._marks[1], totals)
@@ -66,36 +72,26 @@ class Monitor:
                 self._probe(now, counters)
             if self._tuner is None:
                 return None
-            if backend != "thread":
-                return self._cores
-            if self._may_move and self._suspects_the_gil():
-                return self._tuner.count
-            fitting = 0 if self._has_context else counters.fetches_that_fit
-            return self._tuner.observe(totals, counters.running_tasks, fitting)
+            most = most_workers(self._cores, 0 if self._has_context else counters.fetches_that_fit)
+            if not options.on_threads:
+                most = min(most, self._most_processes(counters))
+            return self._tuner.observe(totals, counters.running_tasks, most)
         finally:
             self._checking.release()
 
-    def processes_would_help(self, counters: Counters) -> bool:
-        """Whether Python code is the limit, in tasks that are worth sending to a process."""
-        span = self._totals(counters).since(self._marks[0])
-        is_worthwhile = span.worker_cpu > _WORTHWHILE_TASK * span.tasks and self._cores > 1
-        # More threads than cores have paid only if the code also waits, as processes would too.
-        is_enough = self._tuner is None or self._tuner.count <= self._cores
-        is_held = span.late_probes >= max(0.7 * span.probes, _PROBES_TO_MOVE)
-        # Python code between many short native calls releases the GIL too often for a probe to
-        # see it. It shows as workers that use about one core while the consumer waits.
-        consumer_waits = span.seconds > 1 and span.share(span.waited) > 0.1
-        is_capped = HAS_GIL and consumer_waits and 0.85 < span.share(span.worker_cpu) < 1.3
-        return is_worthwhile and is_enough and (is_capped or (is_held and holds_the_gil(span)))
+    def _note_waits_for_cores(self, counters: Counters) -> None:
+        before = self._waits_for_cores
+        now = processes.seconds_waited_for_cores([os.getpid(), *counters.remote.process_ids])
+        if before is not None:
+            self._starved += sum(waited - before.get(thread, 0) for thread, waited in now.items())
+        self._waits_for_cores = now
 
-    def _suspects_the_gil(self) -> bool:
-        """Whether to put off tuning until the probes have decided on a move to processes.
-
-        On a busy machine, threads that wait for the GIL look to the tuner as if they waited for a
-        store. It would add more, which rules out the move.
-        """
-        is_likely = self._probes < _FEWEST_PROBES_TO_TUNE or self._late_probes >= 0.4 * self._probes
-        return is_likely and self._probes < _MOST_PROBES_TO_TUNE
+    def _most_processes(self, counters: Counters) -> int:
+        if counters.remote.process_ids and self._memory_budget.is_due:
+            with self._memory_budget:
+                latest = processes.private_bytes(counters.remote.process_ids[0])
+                self._process_bytes = max(self._process_bytes, latest)
+        return most_processes(self._cores, self._process_bytes)
 
     def _probe(self, now: float, counters: Counters) -> None:
         """Let go of the GIL. Python code gives it back only when the switch interval is up."""
@@ -116,10 +112,11 @@ class Monitor:
             counters.task_seconds,
             counters.task_seconds + counters.running_seconds,
             counters.cpu_seconds,
-            time.process_time() - self._cpu_before,
+            time.process_time() - self._cpu_before + counters.remote.cpu_seconds,
             self._probes,
             self._late_probes,
             counters.calls,
+            self._starved,
         )
 
     def wait_warning(self, counters: Counters) -> str | None:
@@ -139,10 +136,10 @@ class Monitor:
         )
 
     def stats(
-        self, source: Source, counters: Counters, skipped: tuple[Skipped, ...], backend: Backend
+        self, source: Source, counters: Counters, skipped: tuple[Skipped, ...], why_inline: str
     ) -> Stats:
         options, recent = source.options, self._totals(counters).since(self._marks[0])
-        bottleneck, advice = diagnose(recent, options, backend, self._cores, source.advice)
+        bottleneck, advice = diagnose(recent, options, self._cores, source.advice)
         return Stats(
             name=self._name,
             workers=options.shown_workers,
@@ -161,8 +158,8 @@ class Monitor:
             buffered_bytes=counters.buffered_bytes,
             buffer_bytes=options.buffer_bytes,
             bottleneck=bottleneck,
-            advice=advice,
-            backend=backend,
+            advice=why_inline or advice,
+            backend=options.backend if options.workers else "inline",
             cut_tokens=counters.cut_tokens,
             sources={name: counters.sources.get(name, Delivered(0, 0)) for name in source.names},
         )

@@ -17,6 +17,7 @@ class Span(NamedTuple):
     probes: float = 0  # How often the consumer let go of the GIL, to time its return.
     late_probes: float = 0  # How often a worker then held on to it.
     calls: float = 0  # The calls into the source, with those of tasks that are still running.
+    starved: float = 0.0  # The seconds for which threads were ready to run, and had no core.
 
     def since(self, earlier: Span) -> Span:
         return Span(*(now - then for now, then in zip(self, earlier, strict=True)))

@@ -1,4 +1,4 @@
-"""Chooses the thread count for `workers="auto"`. Pure: it sees only measurements.
+"""Chooses the worker count for `workers="auto"`. Pure: it sees only measurements.
 
 While the consumer waits, a change is a trial, which is kept only if it pays; each one that does not
 makes the next come later. The exception is a few workers that are all stuck in their calls:
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from dataworkers.tuning.span import Span
 
 _MOST_WORKERS = 256
+_MOST_PROCESSES, _MOST_BYTES_OF_PROCESSES = 64, 2**31
 _MOST_UNTRIED = 32  # Workers that are stuck are multiplied up to this count without a trial.
 _LEAST_WAIT = 0.03  # Nothing changes unless the consumer waits for over this share of its time.
 _SHORTEST_SPAN = 0.06
@@ -29,6 +30,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 def most_workers(cores: int, tasks_that_fit: float = math.inf) -> int:
     """Each worker holds its task's rows, so there are many only if the buffer could take those."""
     return max(int(min(_MOST_WORKERS, tasks_that_fit)), _MOST_UNTRIED, 2 * cores)
+
+
+def most_processes(cores: int, bytes_of_each: int) -> int:
+    """There are more than one for each core only while they take little memory."""
+    return max(cores, min(_MOST_PROCESSES, _MOST_BYTES_OF_PROCESSES // (bytes_of_each + 1)))
 
 
 class _Trial(NamedTuple):
@@ -53,12 +59,12 @@ class Tuner:
         self._may_queue = False  # If calls queue at the store, fewer workers might do as well.
         self._next_fewer = 0.0
 
-    def observe(self, totals: Span, running: int, tasks_that_fit: float) -> int:
+    def observe(self, totals: Span, running: int, most: int) -> int:
         """The count to go on with. `running` is the number of tasks that are running now."""
         span = totals.since(self._start)
-        self._most = most_workers(self._cores, tasks_that_fit)
-        if self.count < _MOST_UNTRIED and self._is_stuck(span):
-            self._change(min(4 * self.count, _MOST_UNTRIED), totals)
+        self._most, untried = most, min(most, _MOST_UNTRIED)
+        if self.count < untried and self._is_stuck(span):
+            self._change(min(4 * self.count, untried), totals)
         elif self._settling:
             # Parked workers finish their tasks first, and until then fewer would seem no slower.
             if running <= 1.1 * self.count + 1 and self._rounds(span) >= 1:
@@ -71,7 +77,8 @@ class Tuner:
     def _is_stuck(self, span: Span) -> bool:
         if self._trial is not None or span.seconds < max(10 * (self._latency or 0), 0.01):
             return False
-        is_idle = span.share(span.process_cpu) < 0.5 and span.calls < _ROUNDS * self.count
+        cores_wanted = span.share(span.process_cpu + span.starved)
+        is_idle = cores_wanted < 0.5 and span.calls < _ROUNDS * self.count
         return is_idle and _consumer_waits(span) and self._busy(span)
 
     def _busy(self, span: Span) -> bool:
@@ -91,7 +98,8 @@ class Tuner:
         # Workers also seem to wait if the GIL holds them to one core, or if all cores are in use.
         may_be_full = 0.9 < cores_used < 1.15 or cores_used > 0.85 * self._cores
         is_slow = span.busy_seconds > _SLOW_CALL * span.calls
-        return is_slow and not may_be_full and span.process_cpu < 0.25 * span.busy_seconds
+        is_idle = span.process_cpu + span.starved < 0.25 * span.busy_seconds
+        return is_slow and is_idle and not may_be_full
 
     def _decide(self, span: Span, totals: Span) -> None:
         if self._waiting != self._mostly_wait(span):  # the work has changed, so learn it afresh
@@ -153,7 +161,7 @@ class Tuner:
         return False
 
     def _more(self, span: Span) -> int:
-        cores_used = span.share(span.process_cpu)
+        cores_used = span.share(span.process_cpu + span.starved)
         factor = 1.0
         if self._waiting:
             factor = 1 if not self._busy(span) else 4 if self.count < _MOST_UNTRIED / 2 else 2

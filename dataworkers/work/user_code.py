@@ -5,7 +5,10 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, final
 
 from dataworkers.assembly import nest
@@ -13,21 +16,22 @@ from dataworkers.assembly.chunk import Layout
 from dataworkers.assembly.copies import copy_for_map, snapshot
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.sizes import size_of
-from dataworkers.core.functions import is_async
+from dataworkers.core.functions import is_async, yields
 from dataworkers.core.items import Items
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Batch, Failure, Fetched, Outcome
 from dataworkers.core.retries import retrying
 from dataworkers.core.scope import Scope, Stage, Subject, name_items
 from dataworkers.device import Mover
+from dataworkers.environment.seeding import Seeding
 from dataworkers.environment.settings import Settings
 from dataworkers.errors import BatchError
 from dataworkers.hazards.alerts import Alerts
-from dataworkers.hazards.reuse import ReuseWatch
 from dataworkers.work.collators import Collator
 
 _FETCH, _MAP, _COLLATE = Stage.FETCH, Stage.MAP, Stage.COLLATE
-_LOCAL = ("mover", "settings", "memory", "alerts", "reuse", "likely_layout")
+_LOCAL = ("mover", "settings", "memory", "alerts", "likely_layout")
+_LAZY = frozenset({GeneratorType, CoroutineType, AsyncGeneratorType})
 
 
 @dataclass(kw_only=True, eq=False)
@@ -43,18 +47,21 @@ class UserCode:
     collator: Collator
     max_skips: int
     retries: int = 0
-    seeded: bool = True  # whether worker processes seed the global generators for each item
+    parts: dict[str, Any] = field(default_factory=dict)  # the user's own among these, by name
+    seeded: bool = True  # whether worker processes seed the random generators for each item
+    seeding: Seeding = field(default_factory=Seeding)
+    guarded: bool = False  # whether a worker process must report what its tasks change
+    lock: AbstractContextManager[Any] | None = None  # if threads must take turns in the functions
     stateful: bool = False  # whether each worker's copy of `source` keeps a place in the data
     mover: Mover | None = None
     settings: Settings | None = None  # of the consumer, if there are workers
 
     def __post_init__(self) -> None:
-        self.awaits_map = is_async(self.map)
+        self.awaits_map, self._map_yields = is_async(self.map), yields(self.map)
         # Only of that very class, as a subclass may do more.
         self._map_only_reads = "__dataworkers_only_reads__" in vars(type(self.map))
         self.memory = Recycler()
         self.alerts = Alerts(self.name)
-        self.reuse = ReuseWatch(self.alerts)
         # Only a guess that saves checks, so workers may overwrite each other's.
         self.likely_layout: Layout | None = None
 
@@ -70,8 +77,7 @@ class UserCode:
     def items(self, scope: Scope, source: Any, keys: Iterable[Any]) -> Items:
         """`source[key]` after `map`. Each is valid only until the next is drawn."""
         unseeded = scope.seeder is None or scope.seeder.skips_items()
-        is_watched = scope.samples_to_show or self.retries or scope.awaiter
-        plain = unseeded and self.map is None and not is_watched
+        plain = unseeded and self.map is None and not self.retries and not scope.awaiter
         return Items(scope, source if plain else _Mapped(self, scope, source), keys)
 
     def attempts(
@@ -131,18 +137,22 @@ class UserCode:
 
     def mapped(self, scope: Scope, item: Any, private: bool = False) -> Any:
         """What `map` makes of an item. Unless that is `private`, it is still the source's."""
-        if scope.samples_to_show and not private:
-            self.reuse.look(item, scope)
         if (function := self.map) is None:
             return item
         scope.stage = _MAP
         if self.awaits_map:  # a call that is cancelled must leave its item as it was
-            item = self.fetched(scope, _call_on_copy, function, item)
-        else:
-            item = function(item if private or self._map_only_reads else copy_for_map(item))
-        if scope.samples_to_show:
-            self.reuse.look(item, scope, from_source=False)
+            return self.fetched(scope, _call_on_copy, function, item)
+        item = item if private or self._map_only_reads else copy_for_map(item)
+        item = function(item) if self.lock is None else self._in_turn(function, item)
+        if type(item) in _LAZY and not self._map_yields:
+            raise _lazy_result_error(item)
         return item
+
+    def _in_turn(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A copy of what it returns, as its next call may refill that."""
+        assert self.lock is not None
+        with self.lock:
+            return snapshot(function(*arguments))
 
     def lookup(self, scope: Scope) -> tuple[Any, Iterable[Any]]:
         """The arguments of `items` for an indexed source, through `__getitems__` if it has one."""
@@ -173,12 +183,18 @@ class UserCode:
             batch.counts = self.collator.counts(samples, batch.indices)
             if scope.seeder is not None and self.collate is not None:
                 scope.seeder.seed(scope, False)
-            batch.value = self.collator.join(samples, scope, self.memory, batch.indices)
+            join = self.collator.join
+            if self.lock is not None and self.collate is not None:
+                join = partial(self._in_turn, join)
+            batch.value = join(samples, scope, self.memory, batch.indices)
         if self.transform is not None:
             scope.stage = Stage.TRANSFORM
             if scope.seeder is not None:
                 scope.seeder.seed(scope, False)
-            batch.value, batch.nbytes = self.transform(batch.value), None
+            transform = self.transform
+            if self.lock is not None:
+                transform = partial(self._in_turn, transform)
+            batch.value, batch.nbytes = transform(batch.value), None
         if batch.nbytes is None:
             batch.nbytes = size_of(batch.value)
         return batch
@@ -260,6 +276,17 @@ class FinishBatch(Task):
     def describe(self) -> tuple[str, str]:
         noun, indices = self.subject.noun, self.subject.indices
         return noun, name_items(noun, indices) if len(indices) else "a batch"
+
+
+def _lazy_result_error(result: Any) -> TypeError:
+    is_generator = type(result) is GeneratorType
+    if type(result) is CoroutineType:
+        result.close()  # or Python would warn that it was never awaited
+    fix = "`def`, and `yield from` that" if is_generator else "`async def`, and use that there"
+    return TypeError(
+        f"map returned a {type(result).__name__}, which would go into the batch as it is; write "
+        f"map itself with {fix}"
+    )
 
 
 def _call_on_copy(function: Callable[[Any], Any], item: Any) -> Any:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from dataworkers.core.libraries import is_kind_of
-from dataworkers.hazards.reach import within_reach
+from dataworkers.hazards.reach import Reach
 
 
 def _streams_in(dataset: Any) -> list[Any]:
-    parts = within_reach({"": dataset})
-    return [part for _, part in parts if is_kind_of(type(part), "datasets", "IterableDataset")]
+    parts = Reach({"": dataset}, every_attribute=True).values
+    return [part for part in parts if is_kind_of(type(part), "datasets", "IterableDataset")]
 
 
 def _steps_of(dataset: Any) -> list[Any]:

@@ -1,0 +1,221 @@
+"""Where `backend="auto"` runs the user's code, and when its work ahead is no longer right.
+
+It only decides. The controller acts on that, by a resume from the delivered position.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import io
+import logging
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from dataworkers.assembly import nest
+from dataworkers.core.functions import is_async
+from dataworkers.core.position import Position
+from dataworkers.core.results import Failure
+from dataworkers.core.unfit import IN_CONTEXT, ON_COPIES, ON_THREADS, Doubts, WorkerUnfit
+from dataworkers.engine.records import EpochRun
+from dataworkers.environment.seeding import Salts
+from dataworkers.hazards.changes import ChangeWatch
+from dataworkers.hazards.reach import Reach, is_users_module
+from dataworkers.options import Backend
+from dataworkers.sources.source import ReadBy, Source
+
+log = logging.getLogger("dataworkers")
+
+PROCESSES: Backend | None = {"linux": "fork", "darwin": "process"}.get(sys.platform)  # type: ignore[assignment]
+# Workers are given up if their work is dropped so many times running, each within so many looks.
+_MOST_SETBACKS, _FEW_LOOKS = 3, 8
+
+
+class Placement:
+    """The controller's lock guards it."""
+
+    def __init__(self, source: Source) -> None:
+        self.doubts = Doubts(source.options.automatic)
+        self.advice = ""  # why the code runs in the loop's thread, and how to leave that
+        self.trial: Failure | None = None  # a worker's, which the loop's thread is trying again
+        self.has_moved = False  # to or from the loop's thread, so that its workers must go
+        self.watch: ChangeWatch | None = None
+        self._source = source
+        self._on_workers = source.options
+        self._salts_due = source.options.follows_program
+        self._setbacks = self._looks = 0
+        self._tried_at: tuple[Position, int] | None = None
+        source.code.parts = source.parallel_code()
+        if source.options.automatic:
+            self._choose(source)
+
+    # At the start
+
+    def _choose(self, source: Source) -> None:
+        options, code = source.options, source.code
+        called = [
+            part for name, part in code.parts.items() if name != "source" or not code.stateful
+        ]
+        ordinary = [part for part in called if _is_users(part) and not is_async(part)]
+        stream = source.stream
+        is_read = stream is not None and _is_users(stream.origin)
+        if stream is not None and is_read:
+            stream.draw_key = partial(code.seeding.key_of_pass, options.seed, options.world_size)
+            source.read_by = ReadBy.CONSUMER
+        if options.calls or code.stateful:
+            code.lock = threading.RLock() if ordinary else None
+            return
+        has_work = bool(ordinary) or options.worker_context is not None
+        source.options = replace(options, backend=PROCESSES or "process" if has_work else "thread")
+        if options.workers and has_work and PROCESSES is None:
+            self.settle("this system has no worker processes", ON_THREADS, logging.INFO)
+        elif options.workers and is_read and (cause := self._ties_stream_to_loop(has_work)):
+            self.settle(cause, ON_THREADS, logging.INFO)
+
+    def _ties_stream_to_loop(self, has_work: bool) -> str | None:
+        """Why the loop's thread, which reads a stream or sampler, should not read ahead."""
+        source, options = self._source, self._source.options
+        assert source.stream is not None
+        role = "stream" if source.stream.role == "source" else source.stream.role
+        if not source.refetches:
+            if not has_work and not any((options.map, options.collate, options.transform)):
+                return f"a {role} keeps its place in your own objects"
+            if options.worker_context is not None:
+                return f"a {role} may need what worker_context gives"
+            if has_work and not source.takes_back:
+                return f"splits cannot take back what a {role} has given"
+        for part in Reach({role: source.stream.origin}).parts:
+            if part.is_users and type(part.value).__module__ in ("queue", "threading"):
+                return f"the {role} may wait for your loop, through {part.path}"
+        return None
+
+    def take_salts(self) -> None:
+        """Once, as late as possible, so that the program has done its seeding."""
+        source, options = self._source, self._source.options
+        if self._salts_due:
+            is_read = source.stream is not None and source.stream.draw_key is not None
+            if is_read or (source.code.seeded and not options.on_threads):
+                source.code.seeding.hold(Reach(source.code.parts).values)
+                source.code.seeding.follow_program(options.world_size > 1)
+            self._salts_due = False
+
+    def adopt_salts(self, salts: Salts | None) -> None:
+        self._source.code.seeding.salts, self._salts_due = salts, False
+
+    def survey(self) -> str | None:
+        """Look at the user's objects as work begins, and say what keeps them from a process."""
+        source, options = self._source, self._source.options
+        self._looks = 0 if options.workers else self._looks
+        if options.on_threads and self.watch is not None:
+            return None  # threads have the objects themselves, and these are as they were
+        reach = Reach(source.code.parts)
+        source.code.seeding.hold(reach.values)
+        if not (options.automatic and options.workers and source.takes_back):
+            return None
+        self.watch = ChangeWatch(reach, in_worker=False)
+        return None if options.on_threads else _shared_place(reach)
+
+    # As the loader runs
+
+    def change(self, thorough: bool) -> str | None:
+        """The path to something that the loop has changed since the workers began."""
+        if self.watch is None:
+            return None
+        self._looks += 1
+        return self.watch.change(thorough)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether to look for changes in the middle of a loop. Threads see those by themselves."""
+        watch = self.watch
+        return watch is not None and not self._source.options.on_threads and watch.is_due
+
+    def after_change(self, path: str) -> None:
+        if not self._source.options.on_threads and self._is_one_setback_too_many():
+            remedy = f"change it less often, or {ON_COPIES}"
+            self.settle(f"your loop keeps changing {path}", remedy)
+
+    def after_failure(self, failure: Failure, position: Position) -> None:
+        if type(failure.error) is WorkerUnfit:
+            self.settle(*failure.error.args)
+        else:
+            self.trial, self._tried_at = failure, (position, position.step)
+            self._go_inline()
+
+    def confirm(self, failures: Iterable[Failure]) -> None:
+        """The loop's thread has had these failures."""
+        if self.trial is not None:
+            self.doubts.real_errors.update(type(failure.error) for failure in failures)
+
+    def end_trial(self, run: EpochRun) -> bool:
+        """Whether the workers go on, which they may once `run` has got any further."""
+        failure = self.trial
+        if failure is None or (
+            run.under_way and self._tried_at == (run.position, run.position.step)
+        ):
+            return False
+        self.trial = self._tried_at = None
+        if type(failure.error) not in self.doubts.real_errors and self._is_one_setback_too_many():
+            self.settle(f"{failure.where} fails only in a process: {failure.summary}", IN_CONTEXT)
+            return False
+        old, options = self._on_workers, self._source.options
+        self._source.options = replace(options, workers=old.workers, tuned=old.tuned)
+        self.has_moved = True
+        return True
+
+    def _is_one_setback_too_many(self) -> bool:
+        self._setbacks = self._setbacks + 1 if self._looks <= _FEW_LOOKS else 1
+        return self._setbacks >= _MOST_SETBACKS
+
+    def settle(self, cause: str, remedy: str, level: int = logging.WARNING) -> None:
+        """Go on in the loop's thread for good."""
+        self._go_inline()
+        self.advice = (
+            f"Your code runs in the loop's thread, as {cause}. For parallel work, {remedy}."
+        )
+        log.log(level, "%s: %s", self._source.options.name, self.advice)
+
+    def _go_inline(self) -> None:
+        source = self._source
+        if source.options.workers:
+            self._on_workers = source.options
+        source.options = replace(source.options, workers=0, tuned=False)
+        source.code.settings = self.watch = None
+        self.has_moved = True
+
+
+def _is_users(code: Any) -> bool:
+    """Whether a source or function is, or calls, anything but ours and Python's built-ins."""
+    if code is None or type(code) in (list, tuple, range) or nest.is_array(code):
+        return False
+    if type(code) is partial:
+        return _is_users(code.func)
+    if type(code) is MethodType:
+        return _is_users(code.__self__)
+    if any(code is builtin for builtin in vars(builtins).values()):
+        return False
+    if str(getattr(code, "__module__", None)).partition(".")[0] != "dataworkers":
+        return True
+    wrapped = getattr(code, "__dataworkers_wrapped__", None)
+    return any(map(_is_users, [wrapped, *getattr(code, "__dataworkers_calls__", ())]))
+
+
+def _shared_place(reach: Reach) -> str | None:
+    """An iterator or a pipe has a place in its data that a watch cannot see."""
+    for path, value, is_users, *_ in reach.parts:
+        kind = type(value)
+        if issubclass(kind, io.IOBase):
+            with contextlib.suppress(OSError, ValueError):  # it is closed
+                is_pipe = kind.__module__ == "_io" and stat.S_ISFIFO(os.fstat(value.fileno()).st_mode)
+                if (is_users or is_pipe) and value.readable() and not value.seekable():
+                    return f"{path} is a pipe or a connection, which workers cannot share"
+        elif is_users and hasattr(kind, "__next__") and not is_users_module(kind.__module__):
+            return f"{path} is an iterator, of which each worker would get a copy"
+    return None

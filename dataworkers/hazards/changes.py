@@ -1,0 +1,200 @@
+"""Notices when the objects within reach of the user's code change.
+
+docs/reference/backends.md states its limits.
+"""
+
+from __future__ import annotations
+
+import io
+import itertools
+import mmap
+import operator
+import os
+import sys
+import zlib
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly import nest
+from dataworkers.assembly.copies import is_copied
+from dataworkers.assembly.kinds import IMMUTABLE, is_cached_property, is_dense
+from dataworkers.core.budget import Budget
+from dataworkers.hazards.reach import CONTAINERS, Part, Reach, attributes_of, is_constant, step_to
+
+# Sizes are in bytes, and a container's member counts as so many, since it takes as long to compare.
+_MEMBER = 128
+_SMALL, _MOST_LARGE = 2**16, 2**24
+_SAMPLE = 64  # members or elements of a large value, which every look compares
+_OF_HANDLES = ("close", "__exit__", "__getitem__")
+
+Contents = dict[Any, Any]
+
+
+@dataclass(slots=True)
+class _Cell:
+    part: Part
+    read: Callable[[], Contents]
+    before: Contents
+
+
+class ChangeWatch:
+    """The contents of some objects when it was made."""
+
+    def __init__(self, reach: Reach, in_worker: bool) -> None:
+        """In a worker, a library's bookkeeping and a handle that is opened are no change."""
+        self.found_handle = False
+        self._in_worker = in_worker
+        self._quick: list[_Cell] = []
+        self._large: list[_Cell] = []
+        self._quick_budget, self._large_budget = Budget(), Budget()
+        room = _MOST_LARGE
+        for part in reach.parts:
+            value, size = part.value, _size_of(part.value)
+            if size is not None and (part.is_users or not in_worker or nest.is_array(value)):
+                read = _of_array if nest.is_array(value) else _of_container
+                self._add(self._quick, part, partial(read, value, size <= _SMALL))
+                if _SMALL < size <= room:
+                    room -= size
+                    self._add(self._large, part, partial(read, value, True))
+            if type(value) not in CONTAINERS and (not in_worker or reach.may_count(part)):
+                self._add(self._quick, part, partial(_of_attributes, reach, part, in_worker, {}))
+
+    def _add(self, cells: list[_Cell], part: Part, read: Callable[[], Contents]) -> None:
+        cells.append(_Cell(part, read, _read_at_rest(read)))
+
+    @property
+    def is_due(self) -> bool:
+        """Whether another look would keep within its share of the time."""
+        return self._quick_budget.is_due
+
+    def change(self, thorough: bool = False) -> str | None:
+        """The path to something that has changed. Large values are compared whole now and then."""
+        with self._quick_budget:
+            found = self._first_change(self._quick)
+        if found is None and self._large and (thorough or self._large_budget.is_due):
+            with self._large_budget:
+                return self._first_change(self._large)
+        return found
+
+    def _first_change(self, cells: list[_Cell]) -> str | None:
+        for cell in cells:
+            before, now = cell.before, _read_at_rest(cell.read)
+            if all(map(operator.is_, now.values(), before.values())) and list(now) == list(before):
+                continue
+            for key in _differences(before, now):
+                if not self._is_bookkeeping(cell.part, key, before.get(key), now.get(key)):
+                    is_attribute = type(key) is str and key in attributes_of(cell.part.value)
+                    return cell.part.path + (step_to(key) if is_attribute else "")
+                self.found_handle = True
+            cell.before = now
+        return None
+
+    def _is_bookkeeping(self, part: Part, key: Any, old: Any, new: Any) -> bool:
+        if not self._in_worker:
+            return False
+        if type(new) is int and new == os.getpid():  # beside a handle, to reopen it in a fork
+            return True
+        is_lazy = type(key) is str and is_cached_property(type(part.value), key)
+        return is_lazy or (_is_handle(new) and (old is None or _is_handle(old)))
+
+
+def _read_at_rest(read: Callable[[], Contents]) -> Contents:
+    try:
+        return read()
+    except RuntimeError:  # another thread is changing it, and this differs from any other result
+        return {None: object()}
+
+
+def _differences(before: Contents, now: Contents) -> Iterator[Any]:
+    for key in before | now:
+        old, new = before.get(key, ...), now.get(key, ...)
+        is_equal_constant = type(old) is type(new) and type(old) in IMMUTABLE and old == new
+        if old is not new and not is_equal_constant:
+            yield key
+
+
+def _is_handle(value: Any) -> bool:
+    """Whether it gives access to data, as a file or a tokenizer does, and is no data itself."""
+    kind = type(value)
+    if issubclass(kind, (np.memmap, mmap.mmap)):
+        return True
+    if kind in (list, tuple, dict):
+        return bool(value) and all(map(_is_handle, value.values() if kind is dict else value))
+    if issubclass(kind, (Mapping, io.IOBase)):  # which loads on demand, as an HDF5 group does
+        return not issubclass(kind, (dict, UserDict, io.BytesIO, io.StringIO))
+    if is_copied(kind) or is_constant(value) or hasattr(kind, "__next__"):
+        return False
+    return callable(value) or any(hasattr(kind, name) for name in _OF_HANDLES)
+
+
+def _size_of(value: Any) -> int | None:
+    """None unless it has members or elements that a fork could change for itself alone."""
+    if isinstance(value, (tuple, frozenset, np.memmap)):
+        return None
+    if isinstance(value, (*CONTAINERS, bytearray)):
+        return len(value) * _MEMBER
+    if nest.is_tensor(value):
+        is_plain = is_dense(value) and not value.is_shared()
+        return value.numel() * value.element_size() if is_plain else None
+    return value.nbytes if isinstance(value, np.ndarray) else None
+
+
+def _of_attributes(reach: Reach, part: Part, in_worker: bool, known: dict[str, bool]) -> Contents:
+    found = attributes_of(part.value)
+    for name in found.keys() - known.keys():
+        is_followed = reach.follows(part, name, found[name])
+        known[name] = is_followed and (not in_worker or reach.counts(part, name))
+    return {name: held for name, held in found.items() if known[name]}
+
+
+def _of_container(value: Any, whole: bool) -> Contents:
+    if isinstance(value, dict):
+        members: Iterator[tuple[Any, Any]] = iter(dict.items(value))
+    elif whole or not isinstance(value, list):
+        members = enumerate(value)
+    else:
+        members = enumerate(list.__getitem__(value, slice(0, None, len(value) // _SAMPLE + 1)))
+    return dict(members) if whole else {**dict(itertools.islice(members, _SAMPLE)), ...: len(value)}
+
+
+def _of_array(value: Any, whole: bool) -> Contents:
+    version = None
+    if not isinstance(value, np.ndarray):
+        version = value.data_ptr(), value.is_inference() or value._version
+        value = _elements_of(value)
+    elements = np.asarray(value).flat[:: 1 if whole else value.size // _SAMPLE | 1]
+    return {"elements": f"{version} {value.shape} {zlib.crc32(elements.tobytes())}"}
+
+
+def _elements_of(tensor: Any) -> Any:
+    """A change through `.data` leaves a tensor's version as it is, so its bytes are compared.
+
+    `Tensor.numpy` would not do, as it fixes the size of the tensor's storage for good.
+    """
+    if not tensor.is_cpu or not tensor.is_contiguous() or not tensor.numel():
+        return np.zeros(0)
+    torch = sys.modules["torch"]
+    return np.from_dlpack(tensor.detach().reshape(-1).view(torch.uint8))
+
+
+def files_in(reach: Reach) -> dict[str, Any]:
+    """The open files that the user's own objects hold, by their paths."""
+    standard = set(map(id, (sys.stdin, sys.stdout, sys.stderr)))
+    return {
+        part.path: part.value
+        for part in reach.parts
+        if part.is_users and isinstance(part.value, io.IOBase) and id(part.value) not in standard
+    }
+
+
+def position_in(file: Any) -> object:
+    """It is equal to no other if the file is being read by lines, which hides it."""
+    try:
+        return None if file.closed or not file.seekable() else file.tell()
+    except (OSError, ValueError):
+        return object()

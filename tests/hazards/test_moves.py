@@ -1,0 +1,109 @@
+"""Wherever the loader forks again or goes on in the loop's thread, the batches are unchanged."""
+
+import os
+import random
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_same, examples, through_json
+
+import dataworkers as dw
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it is about forks")
+N = 48
+LOOP = os.getpid()
+# Rows of the others are mapped ahead of their batch with no workers too.
+MAPPED_WITH_THEIR_BATCH = {"indexed", "sampler", "stream", "iterator"}
+
+
+class Code:
+    """It draws, and at certain items it changes itself, fails in a worker, or is bad."""
+
+    def __init__(self, changes, fails, bad):
+        self.changes, self.fails, self.bad = changes, fails, bad
+        self.rng, self.noted, self.scale, self.unused = np.random.default_rng(0), set(), 1, 0
+
+    def __call__(self, value):
+        items = set(np.ravel(value).tolist())
+        if items & self.fails and os.getpid() != LOOP:
+            raise OSError("only in a worker")
+        if items & self.bad:
+            raise ValueError("bad")
+        self.noted |= items & self.changes
+        noise = (random.random() + self.rng.random() + dw.rng().random()) / 4 + 0 * self.unused
+        value += 0  # an array is changed in place
+        return np.atleast_1d(value + 1000 * self.scale + noise)
+
+
+class Shuffled:
+    def __iter__(self):
+        return iter(np.random.permutation(N).tolist())
+
+
+def stream():
+    return (np.array(n) for n in np.random.permutation(N))
+
+
+def read_shard(name):
+    yield from range(int(name), N, 3)
+
+
+def source_and_options(kind, size):
+    batches = {"batch_size": size}
+    return {
+        "indexed": (range(N), {**batches, "shuffle": True}),
+        "sampler": (range(N), {**batches, "sampler": Shuffled()}),
+        "stream": (stream, batches),
+        "iterator": (iter(range(3 * N)), batches),
+        "buffer": (stream, {**batches, "shuffle": 7}),
+        "chunks": (dw.Chunks(lambda n: np.arange(6 * n, 6 * n + 6), N // 6), batches),
+        "shards": (dw.Shards(["0", "1", "2"], read_shard), {**batches, "shuffle": 8}),
+        "pack": (range(N), {"batching": dw.Pack(2, size), "shuffle": True}),
+    }[kind]
+
+
+def run(kind, size, troubles, script, **workers):
+    code, made = Code(*troubles), []
+
+    def make():
+        source, options = source_and_options(kind, size)
+        return dw.Loader(source, map=code, seed=1, max_skips=N, **options, **workers)
+
+    loader = make()
+    for action, count in script:
+        made += loader.steps(count)
+        if action == "change" and kind in MAPPED_WITH_THEIR_BATCH:
+            code.scale += 1
+        elif action == "change":
+            code.unused += 1
+        elif action == "stop":
+            loader.stop()
+        elif action == "resume":
+            state, _ = through_json(loader.state_dict()), loader.stop()
+            loader = make()
+            loader.load_state_dict(state)
+    made += loader
+    loader.stop()
+    return made
+
+
+items = st.sets(st.integers(0, N - 1), max_size=3)
+actions = st.tuples(st.sampled_from(["change", "stop", "resume", "none"]), st.integers(1, 5))
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    "kind", ["indexed", "sampler", "stream", "iterator", "buffer", "chunks", "shards", "pack"]
+)
+@settings(max_examples=examples(24))
+@given(st.integers(2, 5), st.tuples(items, items, items), st.lists(actions, max_size=4))
+def test_the_bytes_are_those_of_no_workers(kind, size, troubles, script):
+    expected = run(kind, size, troubles, script, workers=0)
+    assert_same(run(kind, size, troubles, script), expected)
+    if kind in ("indexed", "sampler", "stream", "buffer", "shards"):
+        good = sorted(set(range(N)) - troubles[2])
+        delivered = np.concatenate(expected).ravel().astype(int) % 1000
+        assert sorted(delivered[: len(good)]) == good
