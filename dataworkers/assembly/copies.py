@@ -7,9 +7,11 @@ import contextlib
 import copy
 import enum
 import functools
+import itertools
 import sys
+import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MappingProxyType
 from typing import Any
 
@@ -18,14 +20,22 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.assembly.images import cannot_share_frames, copy_image
 from dataworkers.assembly.kinds import IMMUTABLE, attributes, is_arrow, is_dense
-from dataworkers.core.libraries import is_kind_of
+from dataworkers.assembly.sizes import size_of
+from dataworkers.core.libraries import is_kind_of, is_users_module
 from dataworkers.errors import BatchError
+
+_CONTAINERS = (list, tuple, dict, deque)
+# An instance of a class with one of these is code, or owns something that a copy must not share.
+_NOT_DATA = {"__call__", "__await__", "__next__", "close", "__exit__", "__aexit__", "__del__"}
+# An object inside another is copied only within these bounds, as all samples may share it.
+_SMALL_DEPTH, _SMALL_MEMBERS, _SMALL_BYTES = 6, 256, 2**20
+_known_by_identity: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def snapshot(value: Any, depth: int = 0, for_map: bool = False) -> Any:
     """A copy that neither its maker nor whoever gets it can change for the other.
 
-    An object of an unknown class is not copied, as it may own a file or refer to a whole dataset.
+    An object of a library's unknown class is not copied, as it may own a file or a whole dataset.
     """
     kind: Any = type(value)
     if kind is np.ndarray and not value.dtype.hasobject:
@@ -50,7 +60,7 @@ def snapshot(value: Any, depth: int = 0, for_map: bool = False) -> Any:
     if kind is dict:
         return {key: snapshot(member, depth + 1, for_map) for key, member in value.items()}
     copier = _copier_for(kind)
-    if copier is None or (for_map and _is_left_for_map(value)):
+    if copier is None or kind in _known_by_identity or (for_map and _is_left_for_map(value)):
         return value
     return copier(value, lambda inner: snapshot(inner, depth + 1, for_map))
 
@@ -69,9 +79,31 @@ def copy_for_map(value: Any) -> Any:
         return with_members(value, lambda m: m if nest.is_cyclic(m) else snapshot(m, 1, True))
 
 
+def keep_identities(values: Iterable[Any]) -> None:
+    """Stop copying the classes whose instances code may look up or compare, as a copy would miss.
+
+    `values` are what `map`, `collate` and `transform` reach. The classes are those of the keys of
+    their dicts and sets, and those of their constants, which hold nothing but numbers and text.
+    """
+    for value in values:
+        kind = type(value)
+        if issubclass(kind, (dict, set, frozenset)):
+            base: Any = next(base for base in (dict, set, frozenset) if issubclass(kind, base))
+            keys = list(itertools.islice(base.__iter__(value), _SMALL_MEMBERS))
+            keys += [part for key in keys if type(key) is tuple for part in key]
+            found = {type(key() if type(key) is weakref.ref else key) for key in keys}
+        else:
+            is_constant = _is_object(kind) and IMMUTABLE.issuperset(map(type, _held_by(value)))
+            found = {kind} if is_constant else set()
+        _known_by_identity.update(k for k in found if _lacks_equality(k) and _is_object(k))
+
+
+def _lacks_equality(kind: Any) -> bool:
+    return kind.__eq__ is object.__eq__
+
+
 def is_known_by_identity(kind: type) -> bool:
-    """Whether it is a `dataclass(eq=False)`, whose copy a dict keyed by such records would miss."""
-    return kind.__hash__ is object.__hash__ and nest.is_record_class(kind)  # type: ignore[comparison-overlap]
+    return kind in _known_by_identity
 
 
 def is_copied(kind: type) -> bool:
@@ -88,7 +120,7 @@ def _is_left_for_map(value: Any) -> bool:
     kind = type(value)
     if is_kind_of(kind, "PIL.Image", "Image"):
         return cannot_share_frames(value)
-    return is_known_by_identity(kind) or is_arrow(kind)
+    return is_arrow(kind)
 
 
 Inner = Callable[[Any], Any]  # gives what takes the place of a member or an attribute
@@ -121,7 +153,52 @@ def _copier_for(kind: type) -> Callable[[Any, Inner], Any] | None:
         or is_kind_of(kind, "scipy.sparse", "sparray", "spmatrix")
     ):
         return lambda value, _: value.copy()
-    return None
+    names = {name for base in kind.__mro__ for name in vars(base)}
+    is_data = names.isdisjoint(_NOT_DATA) and not names >= {"__len__", "__getitem__"}
+    return _copy_object if is_data and is_users_module(kind.__module__) else None
+
+
+def _is_object(kind: type) -> bool:
+    return _copier_for(kind) in (_copy_object, _copy_record)
+
+
+def _copy_object(value: Any, inner: Inner) -> Any:
+    """Copy an instance of a user's class with its arrays, containers and small objects."""
+
+    def held(member: Any) -> Any:
+        if _is_object(type(member)):
+            return inner(member) if _is_small(member) else member
+        if isinstance(member, _CONTAINERS) and not IMMUTABLE.issuperset(
+            map(type, _held_by(member))
+        ):
+            return member if nest.is_cyclic(member) else with_members(member, held)
+        return inner(member)
+
+    if not (state := attributes(value)):  # it is a sentinel
+        return value
+    try:
+        twin = object.__new__(type(value))
+    except TypeError:  # it derives from a built-in class, such as str
+        return value
+    _set_attributes(twin, {name: held(member) for name, member in state.items()})
+    return twin
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, _CONTAINERS):
+        return dict.values(value) if isinstance(value, dict) else value
+    return attributes(value).values() if _is_object(type(value)) else ()
+
+
+def _is_small(value: Any) -> bool:
+    """Whether it is cheap to copy, which it is not if it leads back to itself."""
+    level = [value]
+    for _ in range(_SMALL_DEPTH):
+        members = itertools.chain.from_iterable(map(_held_by, level))
+        level = list(itertools.islice(members, _SMALL_MEMBERS))
+        if not level or len(level) == _SMALL_MEMBERS or size_of(level) > _SMALL_BYTES:
+            break
+    return not level
 
 
 def _copy_array(value: Any, inner: Inner) -> Any:
@@ -154,7 +231,7 @@ def _copy_attributes(value: Any, twin: Any, inner: Inner) -> None:
 
 def _copy_record(value: Any, inner: Inner) -> Any:
     twin = with_members(value, lambda member: member if nest.is_cyclic(member) else inner(member))
-    if is_known_by_identity(type(value)) and value.__dataclass_params__.frozen:
+    if _lacks_equality(type(value)) and value.__dataclass_params__.frozen:
         held = attributes(twin)
         if all(held[name] is old for name, old in attributes(value).items()):
             return value  # nothing in it can change

@@ -282,7 +282,7 @@ def check_depth(depth: int) -> None:
     if depth >= _MAX_DEPTH:
         raise BatchError(
             f"a value is nested more than {_MAX_DEPTH} deep, or contains itself; "
-            "flatten it, or wrap it in an object of your own, which passes by reference"
+            "flatten it, or wrap it in an object of your own"
         )
 
 

@@ -5,10 +5,11 @@ import dataclasses
 import enum
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
-from support import optional, rows
+from support import Items, optional, rows
 
 import dataworkers as dw
 
@@ -74,24 +75,85 @@ class Record:
     x: np.ndarray
 
 
-def test_a_record_that_is_a_key_is_found(caplog):
+class Plain:
+    def __init__(self, x):
+        self.x = x
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize("make", [list, iter])
+@pytest.mark.parametrize("way", ["dict", "pair", "set", "weak", "constant"])
+def test_an_object_that_code_looks_up_is_found(way, make):
+    class Key(Plain):
+        pass
+
+    keys = [Key("a" if way == "constant" else np.ones(1)) for _ in range(2)]
+    first, table, pairs, chosen = keys[0], {keys[0]: 1}, {(keys[0], 0): 1}, {keys[0]}
+    weak = weakref.WeakKeyDictionary(table)
+    is_first = {
+        "dict": lambda key: key in table,
+        "pair": lambda key: (key, 0) in pairs,
+        "set": lambda key: key in chosen,
+        "weak": lambda key: key in weak,
+        "constant": lambda key: key is first,
+    }[way]
+    assert rows(dw.Loader(make(keys), 2, map=is_first)) == [True, False]
+    assert list(dw.Loader(make(keys), 2, collate=lambda both: is_first(both[0]))) == [True]
+
+
+def test_a_frozen_record_stays_itself():
     @dataclasses.dataclass(eq=False, frozen=True)
     class Frozen:
         path: str
 
-    for records, make in (([Record(np.ones(1))] * 2, list), ([Frozen("a")] * 2, iter)):
-        assert rows(dw.Loader(make(records), 2, map={records[0]: 7}.get)) == [7, 7]
-    assert not caplog.text
+    record = Frozen("a")
+    assert dw.Loader(iter([record])).get() is record
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_map_that_changes_such_a_record_is_warned_of(workers, caplog):
+@pytest.mark.parametrize("options", [{}, {"workers": 0}])
+@pytest.mark.parametrize("kind", [Record, Plain, Slotted])
+def test_map_cannot_change_an_object_of_the_source(kind, options):
     def double(record):
-        record.x *= 2
-        return record
+        record.x[0] *= 2
+        record.x[1].x *= 2
+        record.x.append(None)
+        return record.x[0][0] + record.x[1].x + len(record.x)
 
-    list(dw.Loader([Record(np.ones(1)) for _ in range(4)], 2, map=double, workers=workers))
-    assert "map changed a Record of the source" in caplog.text
+    loader = dw.Loader([kind([np.ones(1), kind(1)]) for _ in range(4)], 2, map=double, **options)
+    assert rows(loader) == rows(loader) == [7] * 4
+
+
+@pytest.mark.parametrize("kind", [Plain, Slotted])
+def test_a_generator_may_refill_an_object(kind):
+    def stream():
+        record = kind(0)
+        for record.x in range(200):
+            yield record
+
+    assert rows(dw.Loader(stream, 8, map=lambda record: record.x)) == list(range(200))
+
+
+def test_what_an_object_only_refers_to_is_not_copied():
+    class Reader(Plain):
+        def close(self):
+            pass
+
+    class Name(str):
+        pass
+
+    name, parent = Name("a"), Plain([])
+    name.language = "en"
+    shared = [Reader([]), Plain(np.zeros(2**18)), Items(3), Slotted.__new__(Slotted), name, parent]
+    parent.x += [Plain(shared) for _ in range(2)]
+    sample = dw.Loader(parent.x).get()
+    assert sample is not parent.x[0]
+    assert list(map(id, sample.x)) == list(map(id, shared))
 
 
 def test_a_stream_may_refill_such_a_record(caplog):
