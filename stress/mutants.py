@@ -284,10 +284,10 @@ MUTANTS = [
         "sources/test_cached.py",
     ),
     Mutant(
-        "cached-repeats-draws-unwarned",
+        "cached-repeats-draws-unrefused",
         "sources/cached.py",
-        "is not None and scope.has_drawn:",
-        "is not None and scope.has_drawn and scope.epoch:",
+        "scope.has_drawn and not had_drawn:",
+        "scope.has_drawn and scope.epoch:",
         "sources/test_cached.py",
     ),
     Mutant(

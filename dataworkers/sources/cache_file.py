@@ -11,6 +11,7 @@ import os
 import secrets
 import struct
 import tempfile
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,6 +24,8 @@ from dataworkers.environment import memory_file
 
 _HEADER = struct.Struct("<qQQII")  # the fields of `_Record`, and the CRC of those
 _ALIGNMENT = 16
+_QUICK_CRC = 2048  # bytes; their CRC takes no longer than asking for the file's time
+_CLOCK_TICK_NS = 50_000_000  # two changes that are this close may give a file the same time
 
 
 class _Record(NamedTuple):
@@ -55,8 +58,7 @@ class CacheFile:
     def _open(self) -> None:
         # Threads update these without a lock. At worst they read a header, or check a CRC, twice.
         self._places: dict[int, tuple[int, int]] = {}  # each item's offset and size
-        self._checked: set[tuple[int, int]] = set()
-        self._damaged: set[tuple[int, int]] = set()
+        self._checked: dict[int, int] = {}  # by offset, the file's time when its CRC last agreed
         self._end = 0
         label = f"dataworkers-cache-{self._writer:x}"
         if self._is_lasting:
@@ -80,38 +82,57 @@ class CacheFile:
     def name(self) -> str:
         return self._path if self._is_lasting else "the cache"
 
+    def items(self) -> list[int]:
+        self.refresh()
+        return list(self._places)
+
     def read(self, item: int) -> Stored | None:
-        """In memory of the caller's own."""
-        if self._place_of(item) is None:
+        """The item in memory of the caller's own, or None if it is absent or damaged."""
+        if item not in self._places:
             self._catch_up()
-        if (place := self._place_of(item)) is None:
+        if (place := self._places.get(item)) is None:
             return None
         offset, size = place
         data = np.empty(_HEADER.size + size, np.uint8).data
-        record = _record_in(data) if self._read_into(data, offset) else None
-        contents, needs_check = (
-            data[_HEADER.size :],
-            self._is_lasting and place not in self._checked,
-        )
-        if (
-            record is None
-            or record[:2] != (item, size)
-            or (needs_check and crc32(contents) != record.crc)
-        ):
-            self._damaged.add(place)  # it is fetched again, and a later record stands for it
+        is_whole = self._read_into(data, offset)
+        found, found_size, writer, crc, _ = _HEADER.unpack_from(data)
+        if not is_whole or found != item or found_size != size:  # the file was cut or rewritten
+            self._places, self._end = {}, 0
             return None
-        if needs_check:
-            self._checked.add(place)
-        return Stored(_split(contents), None if record.writer == self._writer else record.writer)
+        contents = data[_HEADER.size :]
+        if self._is_lasting and not self._is_intact(contents, crc, offset):
+            self._places.pop(item, None)  # it is fetched again, and a later record stands for it
+            return None
+        return Stored(_split(contents), None if writer == self._writer else writer)
 
-    def _place_of(self, item: int) -> tuple[int, int] | None:
-        place = self._places.get(item)
-        return None if place in self._damaged else place
+    def _is_intact(self, contents: memoryview, crc: int, offset: int) -> bool:
+        """Check the CRC, unless the file is unchanged since it last agreed."""
+        if len(contents) <= _QUICK_CRC:
+            return crc32(contents) == crc
+        changed = os.fstat(self._descriptor).st_ctime_ns
+        if self._checked.get(offset) == changed:
+            return True
+        is_settled = time.time_ns() - changed > _CLOCK_TICK_NS
+        if (agrees := crc32(contents) == crc) and is_settled:
+            self._checked[offset] = changed
+        return agrees
 
     def _read_into(self, data: memoryview, offset: int) -> bool:
         while data and (count := os.preadv(self._descriptor, [data], offset)):
             data, offset = data[count:], offset + count
         return not data
+
+    def refresh(self) -> int:
+        """Catch up with the file, from its start if it does not end where its records do."""
+        if (end := self._catch_up()) == os.fstat(self._descriptor).st_size:
+            return end
+        self._places, self._end = {}, 0
+        return self._catch_up()
+
+    def cut(self, size: int) -> None:
+        """Drop what was added since `refresh` gave that size."""
+        with contextlib.suppress(OSError), self._locked() as file:
+            file.truncate(min(size, self.refresh()))
 
     def _catch_up(self) -> int:
         """Note the records that others have added, and say where the last whole one ends."""
@@ -133,8 +154,8 @@ class CacheFile:
         fields = _HEADER.pack(item, len(contents), self._writer, crc, 0)[:-4]
         header = fields + crc32(fields).to_bytes(4, "little")
         with self._locked() as file:
-            end = self._catch_up()
-            if self._place_of(item) is not None:
+            end = self.refresh()
+            if item in self._places:
                 return True
             if end + len(header) + len(contents) > self._max_bytes:
                 return False
@@ -161,7 +182,7 @@ class CacheFile:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do, after a fork
 
 
-def _record_in(data: bytes | memoryview) -> _Record | None:
+def _record_in(data: bytes) -> _Record | None:
     if len(data) < _HEADER.size:
         return None
     *fields, crc = _HEADER.unpack_from(data)
