@@ -322,9 +322,9 @@ class Loader(Generic[B]):
         return self._controller.options.world_size
 
     @property
-    def __dataworkers_running__(self) -> bool:
+    def __dataworkers_holds__(self) -> dict[str, object]:
         """So that a worker process notices if user code reads its copy of this loader."""
-        return self._controller.running
+        return {"running": self._controller.running}
 
     def __reduce__(self) -> Never:
         raise TypeError(

@@ -12,7 +12,7 @@ import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FunctionType, MappingProxyType
+from types import CoroutineType, FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -102,10 +102,6 @@ def _lacks_equality(kind: Any) -> bool:
     return kind.__eq__ is object.__eq__
 
 
-def is_known_by_identity(kind: type) -> bool:
-    return kind in _known_by_identity
-
-
 def is_copied(kind: type) -> bool:
     return kind in IMMUTABLE or _copier_for(kind) is not None
 
@@ -128,6 +124,8 @@ Inner = Callable[[Any], Any]  # gives what takes the place of a member or an att
 
 @functools.lru_cache(maxsize=256)
 def _copier_for(kind: type) -> Callable[[Any, Inner], Any] | None:
+    if kind is CoroutineType:
+        return _refuse_coroutine
     if issubclass(kind, enum.Enum):
         return lambda value, _: value
     if issubclass(kind, np.ndarray):
@@ -156,6 +154,14 @@ def _copier_for(kind: type) -> Callable[[Any, Inner], Any] | None:
     names = {name for base in kind.__mro__ for name in vars(base)}
     is_data = names.isdisjoint(_NOT_DATA) and not names >= {"__len__", "__getitem__"}
     return _copy_object if is_data and is_users_module(kind.__module__) else None
+
+
+def _refuse_coroutine(value: Any, inner: Inner) -> Any:
+    value.close()  # or Python would warn that it was never awaited
+    raise TypeError(
+        "a sample holds a coroutine, which nothing here awaits; write the __getitem__, map or "
+        "function that returns it with `async def`"
+    )
 
 
 def _is_object(kind: type) -> bool:

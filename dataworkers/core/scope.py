@@ -105,9 +105,9 @@ class Scope:
 
     __slots__ = (
         "_drawing_for", "_earlier_calls", "_generator", "_is_fetching", "_rank", "_seed",
-        "abandoned", "awaiter", "epoch", "fatal", "first_index", "has_only_copy", "indices",
-        "noun", "offset", "open_shards", "places", "reading", "resource", "row", "seeder",
-        "source", "stage", "worker_id",
+        "abandoned", "awaiter", "epoch", "fatal", "first_index", "has_changed", "has_only_copy",
+        "indices", "noun", "offset", "open_shards", "places", "reading", "resource", "row",
+        "seeder", "source", "stage", "worker_id",
     )  # fmt: skip
 
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
@@ -116,6 +116,7 @@ class Scope:
         self.abandoned = False  # set by another thread: the result is no longer wanted
         self.has_only_copy = False  # of the rows in hand, so it must not give them up
         self.fatal: dict[int | None, str] = {}  # items that killed the worker before, and how
+        self.has_changed: Callable[[], bool] = bool  # the user's objects, in a guarded process
         self.seeder: Seeder | None = None
         self.awaiter: Awaiter | None = None
         self._earlier_calls, self._is_fetching = 0, False

@@ -21,13 +21,14 @@ from typing import Any
 
 from dataworkers.assembly import nest
 from dataworkers.core.functions import is_async
+from dataworkers.core.libraries import is_users_module
 from dataworkers.core.position import Position
 from dataworkers.core.results import Failure
 from dataworkers.core.unfit import IN_CONTEXT, ON_COPIES, ON_THREADS, Doubts, WorkerUnfit
 from dataworkers.engine.records import EpochRun
 from dataworkers.environment.seeding import Salts
 from dataworkers.hazards.changes import ChangeWatch
-from dataworkers.hazards.reach import Reach, is_users_module
+from dataworkers.hazards.reach import Reach
 from dataworkers.options import Backend
 from dataworkers.sources.source import ReadBy, Source
 
@@ -102,7 +103,7 @@ class Placement:
         if self._salts_due:
             is_read = source.stream is not None and source.stream.draw_key is not None
             if is_read or (source.code.seeded and not options.on_threads):
-                source.code.seeding.hold(Reach(source.code.parts).values)
+                source.code.survey()
                 source.code.seeding.follow_program(options.world_size > 1)
             self._salts_due = False
 
@@ -113,12 +114,14 @@ class Placement:
         """Look at the user's objects as work begins, and say what keeps them from a process."""
         source, options = self._source, self._source.options
         self._looks = 0 if options.workers else self._looks
-        if options.on_threads and self.watch is not None:
-            return None  # threads have the objects themselves, and these are as they were
-        reach = Reach(source.code.parts)
-        source.code.seeding.hold(reach.values)
+        reach = source.code.survey()
+        for value in reach.values:
+            if hasattr(type(value), "__dataworkers_key__"):  # a cache checks its source
+                value.__dataworkers_key__()
         if not (options.automatic and options.workers and source.takes_back):
             return None
+        if options.on_threads and self.watch is not None:
+            return None  # threads have the objects themselves, and these are as they were
         self.watch = ChangeWatch(reach, in_worker=False)
         return None if options.on_threads else _shared_place(reach)
 
@@ -213,7 +216,9 @@ def _shared_place(reach: Reach) -> str | None:
         kind = type(value)
         if issubclass(kind, io.IOBase):
             with contextlib.suppress(OSError, ValueError):  # it is closed
-                is_pipe = kind.__module__ == "_io" and stat.S_ISFIFO(os.fstat(value.fileno()).st_mode)
+                is_pipe = kind.__module__ == "_io" and stat.S_ISFIFO(
+                    os.fstat(value.fileno()).st_mode
+                )
                 if (is_users or is_pipe) and value.readable() and not value.seekable():
                     return f"{path} is a pipe or a connection, which workers cannot share"
         elif is_users and hasattr(kind, "__next__") and not is_users_module(kind.__module__):

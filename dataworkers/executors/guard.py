@@ -22,6 +22,10 @@ class Guard:
     def _adopt(self, reach: Reach) -> None:
         self._watch, self._files = ChangeWatch(reach, in_worker=True), files_in(reach)
 
+    def has_changed(self) -> bool:
+        """For the middle of a task."""
+        return self._watch.change() is not None
+
     def change(self, run_again: Callable[[], bool]) -> str | None:
         """The path to what the last task changed. `run_again` says whether it got to its end."""
         return self._watch.change() or self._new_generator() or self._moved_file(run_again)

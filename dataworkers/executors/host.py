@@ -22,7 +22,6 @@ from dataworkers.executors.guard import Guard
 from dataworkers.executors.imports import when_imported
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.executors.surroundings import Adopter, Surroundings
-from dataworkers.hazards.reach import Reach
 from dataworkers.work.user_code import UserCode
 
 _LARGEST_HANDOVER = 2**26  # bytes; more would slow every stop
@@ -77,12 +76,13 @@ class Host:
         if self._dead_end is not None:
             self._dead_end.forget_writes()
         if code.seeded:
-            reach = Reach(code.parts)
-            code.seeding.hold(reach.values)
+            reach = code.survey()
             may_hide_draws = any(map(_ABOUT_STATES.search, reach.names))
             self._seeder = self._executor.scope.seeder = WorkerSeeder(code.seeding, may_hide_draws)
             when_imported("torch", "seed", self._seeder.seed_torch)
-            self._guard = Guard(code, reach) if code.guarded else None
+            if code.guarded:
+                self._guard = Guard(code, reach)
+                self._executor.scope.has_changed = self._guard.has_changed
 
     def load(self, pickled: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
         """Take on the user's objects. A `Prepare` comes next."""

@@ -18,12 +18,13 @@ from typing import Any
 
 import cloudpickle
 
+from dataworkers.core.libraries import is_users_module
 from dataworkers.environment import memory_file
 from dataworkers.environment.settings import Settings
 from dataworkers.executors import wire
 from dataworkers.executors.surroundings import Surroundings
 from dataworkers.hazards.alerts import Alerts
-from dataworkers.hazards.reach import Reach, is_users_module
+from dataworkers.hazards.reach import Reach
 from dataworkers.work.user_code import UserCode
 
 log = logging.getLogger("dataworkers")

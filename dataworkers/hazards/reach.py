@@ -14,10 +14,7 @@ import io
 import itertools
 import logging
 import mmap
-import os
-import site
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from pathlib import PurePath
@@ -37,7 +34,7 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.kinds import IMMUTABLE, attributes
-from dataworkers.core.libraries import is_kind_of
+from dataworkers.core.libraries import is_users_module
 from dataworkers.environment.generators import is_generator
 
 _MOST_PARTS = 10_000
@@ -52,8 +49,6 @@ _OPAQUE = (np.ndarray, mmap.mmap, io.IOBase, GeneratorType, logging.Logger)
 _METHODS = (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod)
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _DYNAMIC_NAMES = frozenset({"getattr", "setattr", "vars", "__dict__", "__setattr__"})
-_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_LIBRARIES = tuple(os.path.join(folder, "") for folder in _FOLDERS)
 
 
 class Part(NamedTuple):
@@ -175,8 +170,8 @@ def attributes_of(value: Any) -> Mapping[str, Any]:
         return {name: getattr(value, name, None) for name in ("__self__", "__func__")}
     if kind is functools.partial:
         return {"__func__": value.func, "args": value.args, "keywords": value.keywords}
-    if is_kind_of(kind, "dataworkers", "Loader"):
-        return {"running": value.__dataworkers_running__}
+    if hasattr(kind, "__dataworkers_holds__"):  # one of ours, apart from its bookkeeping
+        return dict(value.__dataworkers_holds__)
     if is_generator(value) or nest.is_tensor(value):
         return {}
     own = attributes(value)
@@ -194,19 +189,6 @@ def is_constant(value: Any) -> bool:
     if issubclass(kind, ModuleType):
         return kind is not ModuleType or not is_users_module(vars(value).get("__name__"))
     return issubclass(kind, _CONSTANTS)
-
-
-@functools.lru_cache(maxsize=4096)
-def is_users_module(name: object) -> bool:
-    """Whether it is neither installed, nor built in, nor ours."""
-    package = str(name).partition(".")[0]
-    if package == "dataworkers" or package in sys.stdlib_module_names:
-        return False
-    module = sys.modules.get(str(name)) or sys.modules.get(package)
-    if module is None or name == "__main__":
-        return not package.startswith(("_", "pybind")) or package.startswith("__")
-    file = vars(module).get("__file__") or vars(sys.modules.get(package, module)).get("__file__")
-    return not isinstance(file, str) or not file.startswith(_LIBRARIES)
 
 
 def _package_of(value: Any) -> str:
@@ -228,7 +210,7 @@ def _only_holds(kind: type) -> bool:
     return (
         issubclass(kind, (*holders, *_METHODS))
         or kind.__module__ in ("queue", "argparse")
-        or is_kind_of(kind, "dataworkers", "Loader")
+        or hasattr(kind, "__dataworkers_holds__")
     )
 
 

@@ -104,11 +104,6 @@ class Cached:
         """The copy's source may then be changed, so it does not take this one's items on trust."""
         return Cached(copy.deepcopy(self.source, memo), *self._terms)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if state["_items"] is None:
-            Cached.__init__(self, self.source, *self._terms)
-
     def __len__(self) -> int:
         if self._dataset is None:
             raise TypeError("cached Chunks are not an indexed source; give them to a Loader")
@@ -124,10 +119,6 @@ class Cached:
             return IndexedSource(options, self)
         chunks: Chunks = dataclasses.replace(self.source, fn=self._items)
         return chunks.__dataworkers_source__(options)
-
-
-def _ItemCache(*_: object) -> None:
-    """Pickles of the first release name this. Their items have no key, so they are left behind."""
 
 
 def _name_of(code: Any) -> str:
@@ -154,6 +145,10 @@ class _KeyedCache:
     @property
     def __dataworkers_wrapped__(self) -> Callable[[int], Any]:
         return self._fetch
+
+    @property
+    def __dataworkers_holds__(self) -> dict[str, object]:
+        return {"source": self._source}
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out what moves in each epoch, or worker processes would be sent a new copy."""
@@ -286,7 +281,7 @@ class _KeyedCache:
     async def _fetch_refusing_draws(self, index: int) -> Any:
         """Fetch twice if a generator has moved, as another thread or a constant `p=1` can do it."""
         if self._fetches <= _CHECKS or self._generators is None:  # the first fetch may make one
-            values = [part.value for part in Reach({"source": self._source}).parts]
+            values = Reach({"source": self._source}).values
             self._makes_generators = any(map(_makes_unseeded_generator, values))
             self._generators = list(filter(is_generator, values))
         scope = scope_in_hand()
@@ -314,7 +309,9 @@ class _KeyedCache:
         raise StateError(message)
 
     def _keep(self, index: int, item: Any) -> None:
-        if self._misfits >= _MISFITS_UNTIL_FULL:
+        scope = scope_in_hand()
+        # What a process makes after a change is wrong, and the loop's thread will make it again.
+        if self._misfits >= _MISFITS_UNTIL_FULL or (scope is not None and scope.has_changed()):
             return
         try:
             item = snapshot(item)  # a view of a tensor would take all its storage along

@@ -13,7 +13,7 @@ from typing import Any, final
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.chunk import Layout
-from dataworkers.assembly.copies import copy_for_map, snapshot
+from dataworkers.assembly.copies import copy_for_map, keep_identities, snapshot
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.sizes import size_of
 from dataworkers.core.functions import is_async, yields
@@ -27,10 +27,12 @@ from dataworkers.environment.seeding import Seeding
 from dataworkers.environment.settings import Settings
 from dataworkers.errors import BatchError
 from dataworkers.hazards.alerts import Alerts
+from dataworkers.hazards.reach import Reach
 from dataworkers.work.collators import Collator
 
 _FETCH, _MAP, _COLLATE = Stage.FETCH, Stage.MAP, Stage.COLLATE
 _LOCAL = ("mover", "settings", "memory", "alerts", "likely_layout")
+_AFTER_SOURCE = ("map", "collate", "transform", "batching")
 _LAZY = frozenset({GeneratorType, CoroutineType, AsyncGeneratorType})
 
 
@@ -71,6 +73,12 @@ class UserCode:
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.__post_init__()
+
+    def survey(self) -> Reach:
+        """Find the user's generators, and the classes whose instances must not be copied."""
+        keep_identities(Reach({name: self.parts.get(name) for name in _AFTER_SOURCE}).values)
+        self.seeding.hold((reach := Reach(self.parts)).values)
+        return reach
 
     # Items
 

@@ -394,6 +394,11 @@ def test_a_global_and_a_variable_of_a_module_and_of_a_class():
     assert rows(dw.Loader(range(N), 8, map=next_id)) == list(range(1, N + 1))
 
 
+def test_a_vocabulary_under_a_cache():
+    loader = dw.Loader(dw.Cached(Vocabulary(), 10**6), 8)
+    assert loaded_rows(loader) == plain_rows(Vocabulary())
+
+
 def test_a_collate_that_refills_one_array():
     batch = np.zeros(8, int)
 
@@ -582,7 +587,7 @@ def test_torchs_random_samplers():
         torch.manual_seed(seed)
         sampler = torch.utils.data.WeightedRandomSampler(torch.ones(N), N)
         loader = dw.Loader(np.arange(N), 8, sampler=sampler, last="keep", **options)
-        return [(batch.tolist(), torch.rand(1)) [0] for _ in range(2) for batch in loader]
+        return [(batch.tolist(), torch.rand(1))[0] for _ in range(2) for batch in loader]
 
     first = run(1)
     assert first == run(1) == run(1, workers=0) != run(2)
@@ -716,7 +721,9 @@ def test_torchs_default_device_is_the_plain_loops_unless_forks_are_stated():
 
 def test_a_stream_is_read_in_the_loops_thread():
     connection = sqlite3.connect(":memory:")
-    query = "with recursive t(n) as (select 0 union select n + 1 from t where n < 99) select n from t"
+    query = (
+        "with recursive t(n) as (select 0 union select n + 1 from t where n < 99) select n from t"
+    )
     loader = dw.Loader(connection.execute(query), 8, map=lambda row: row[0])
     assert (rows(loader), loader.stats().backend) == (list(range(100)), "fork")
 

@@ -187,7 +187,9 @@ def test_in_a_notebook(tmp_path, monkeypatch):
         )
         assert run("next(loader.steps())", manager.interrupt_kernel)[1] == "KeyboardInterrupt"
         run("def change(n): return os.getpid() if n == 4 else n")
-        worker, item, backend = run("print(*next(loader.steps()), loader.stats().backend)")[0].split()
+        worker, item, backend = run("print(*next(loader.steps()), loader.stats().backend)")[
+            0
+        ].split()
         assert (item, backend) == ("5", "fork")
     finally:
         client.stop_channels()

@@ -15,7 +15,7 @@ import dataworkers as dw
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it is about forks")
 N = 48
 LOOP = os.getpid()
-# Rows of the others are mapped ahead of their batch with no workers too.
+# Rows of the others, and those after a skip, are mapped ahead of their batch with no workers too.
 MAPPED_WITH_THEIR_BATCH = {"indexed", "sampler", "stream", "iterator"}
 
 
@@ -75,7 +75,7 @@ def run(kind, size, troubles, script, **workers):
     loader = make()
     for action, count in script:
         made += loader.steps(count)
-        if action == "change" and kind in MAPPED_WITH_THEIR_BATCH:
+        if action == "change" and kind in MAPPED_WITH_THEIR_BATCH and not code.bad:
             code.scale += 1
         elif action == "change":
             code.unused += 1
