@@ -1,6 +1,6 @@
 """Readers of common kinds of shard, for `dw.Shards(files, read)`.
 
-Each takes a path or a URL, compressed or not, and is a generator that closes its file when it is
+Each takes a path or a URL, and is a generator that closes its file when it is
 closed or dropped. A damaged shard is a `ValueError` that names it, and never a short read.
 """
 

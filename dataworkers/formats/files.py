@@ -1,99 +1,100 @@
-"""Finds files and opens them, wherever they lie and however they are compressed."""
+"""Opens a path or a URL, and undoes the compression that its name states."""
 
 from __future__ import annotations
 
+import importlib
+import io
 import os
+import re
+import sys
+import zlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import NamedTuple, Protocol
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-from dataworkers.formats.compression import MAGIC_BYTES, compression_of, decompress
-from dataworkers.formats.filesystems import StoredBytes
-from dataworkers.formats.problems import File, name_of
-from dataworkers.formats.store_listing import find_in_store
-from dataworkers.formats.web import WebBytes, is_web
-from dataworkers.formats.web_listing import find_on_web
+from dataworkers.core.libraries import require
+from dataworkers.formats.problems import File, damaged, name_of
+from dataworkers.formats.remote import RemoteFile
 
 _READ_BYTES = 2**18
-
-
-class ByteSource(Protocol):
-    def read(self, position: int, count: int) -> bytes:
-        """Up to `count` bytes, and none only at the end of the file."""
-
-    def size(self) -> int | None:
-        """None if the file can only be read in order. Ask after the first read."""
-
-    def close(self) -> None: ...
-
-
-class LocalBytes:
-    def __init__(self, path: str) -> None:
-        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        self._position = 0
-
-    def read(self, position: int, count: int) -> bytes:
-        if position != self._position:  # a pipe cannot seek, even to where it is
-            self._file.seek(position)
-        data = self._file.read(count)
-        self._position = position + len(data)
-        return data
-
-    def size(self) -> int | None:
-        return os.fstat(self._file.fileno()).st_size if self._file.seekable() else None
-
-    def close(self) -> None:
-        self._file.close()
+_MODULES = {
+    "gzip": ("gz", "gzip", "tgz"),
+    "bz2": ("bz2", "tbz2"),
+    "lzma": ("xz", "txz"),
+    "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd": (
+        "zst",
+        "zstd",
+        "tzst",
+    ),
+}
+COMPRESSED_START = re.compile(
+    rb"\x1f\x8b|BZh[1-9]1AY&SY|\xfd7zXZ\x00|\x28\xb5\x2f\xfd|[P-_]\x2aM\x18"
+)
 
 
 class Content(NamedTuple):
     name: str  # for messages
-    chunks: Iterator[bytes]  # decompressed, and none of them empty
+    file: io.BufferedReader
     is_compressed: bool
 
 
-def open_bytes(file: File, *, streaming: bool) -> ByteSource:
-    """The stored bytes. `streaming` says that they will be read in order."""
+def open_stored(file: File, *, streaming: bool) -> io.BufferedReader:
+    """Open the bytes as they are stored. `streaming` says that they will be read in order."""
     location = os.fspath(file)
-    if is_web(location):
-        return WebBytes(location, streaming=streaming)
-    if "://" in location:
-        return StoredBytes(location)
-    return LocalBytes(os.path.expanduser(location))
+    is_url = "://" in location
+    raw = RemoteFile(location, streaming) if is_url else io.FileIO(os.path.expanduser(location))
+    return io.BufferedReader(raw, _READ_BYTES if streaming else 1)
 
 
 @contextmanager
-def open_content(file: File) -> Iterator[Content]:
-    with closing(open_bytes(file, streaming=True)) as source:
-        name, head = name_of(file), read_fully(source, 0, MAGIC_BYTES)
-        chunks = read_on(source, head)
-        if compression := compression_of(name, head):
-            chunks = decompress(name, compression, chunks)
-        yield Content(name, chunks, compression is not None)
+def open_content(file: File, compression: str | None) -> Iterator[Content]:
+    """Open a file to be read in order. `compression` is a suffix that overrules the file's own."""
+    name = name_of(file)
+    member = re.sub(r"(://.*?)::\w+:.*", r"\1", name)  # as in "zip://a.gz::s3://bucket/all.zip"
+    suffix = compression or member.rpartition(".")[2].lower()
+    module = next((module for module in _MODULES if suffix in _MODULES[module]), None)
+    with open_stored(file, streaming=True) as stored:
+        if module is None:
+            # Under `max_skips`, compressed bytes would be skipped as bad lines.
+            if COMPRESSED_START.match(stored.peek()):
+                raise ValueError(
+                    f"{name} is compressed, but its name does not say how. End the name in .gz, "
+                    '.bz2, .xz or .zst, or give the reader that suffix, as in compression="gz"'
+                )
+            yield Content(name, stored, False)
+            return
+        if not stored.peek():  # gzip would take it for an archive of nothing
+            raise damaged(name, "it is empty")
+        opened, invalid = _open_compressed(module, stored)
+        with opened, reporting_damage(name, stored, f".{suffix} data", (EOFError, *invalid)):
+            yield Content(name, io.BufferedReader(opened._buffer.raw, _READ_BYTES), True)
 
 
-def read_fully(source: ByteSource, position: int, count: int) -> bytes:
-    """Fewer than `count` bytes only if the file ends."""
-    parts, end = [], position + count
-    while position < end and (data := source.read(position, end - position)):
-        parts.append(data)
-        position += len(data)
-    return b"".join(parts)
+def _open_compressed(module: str, stored: io.BufferedReader) -> tuple[Any, list[type[Exception]]]:
+    """Return the library's file, and the errors by which it reports invalid data."""
+    if module.endswith("zstd"):
+        zstd = require(module, "formats", "Reading Zstandard")
+        # Large dumps are often made with `zstd --long=31`, which the default would refuse.
+        window = zstd.DecompressionParameter.window_log_max
+        return zstd.open(stored, options={window: window.bounds()[1]}), [zstd.ZstdError]
+    library = importlib.import_module(module)
+    opened = library.open(stored)
+    # Otherwise bz2 and lzma take a later stream whose start is damaged for the end of the file.
+    opened._buffer.raw._trailing_error = ()
+    return opened, [OSError, getattr(library, "LZMAError", zlib.error)]
 
 
-def read_on(source: ByteSource, head: bytes) -> Iterator[bytes]:
-    """The whole file in chunks, given the `head` that has been read from it."""
-    position, data = 0, head
-    while data:
-        yield data
-        position += len(data)
-        data = source.read(position, _READ_BYTES)
-
-
-def expand(pattern: str) -> list[str]:
-    """The sorted URLs of the files that a URL means, be it one file, a folder or a glob.
-
-    A folder means the files directly in it, apart from hidden ones. A listing that fails
-    is an error, and never a shorter list.
-    """
-    return sorted(set(find_on_web(pattern) if is_web(pattern) else find_in_store(pattern)))
+@contextmanager
+def reporting_damage(
+    name: str, stored: io.BufferedReader, kind: str, errors: tuple[type[Exception], ...]
+) -> Iterator[None]:
+    """Turn a decoder's `errors` into one that names the file, unless it was a read that failed."""
+    try:
+        yield
+    except errors as error:
+        if failure := getattr(stored.raw, "failure", None):
+            raise failure from None
+        if isinstance(error, (MemoryError, NotImplementedError)) or getattr(error, "errno", None):
+            error.add_note(f"while reading {name}")
+            raise
+        raise damaged(name, f"it is not valid {kind} ({str(error).strip()})") from None

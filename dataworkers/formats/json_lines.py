@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import json
 import re
 from collections.abc import Generator, Iterator
-from itertools import chain
+from functools import partial
 from typing import Any
 
 from dataworkers.core.reading import skip_or_raise
@@ -22,12 +21,13 @@ _CONVERT = (
 )
 
 
-def jsonl(file: File) -> Generator[Any, None, None]:
+def jsonl(file: File, compression: str | None = None) -> Generator[Any, None, None]:
     """The value of each line of a UTF-8 file, as `json.loads` gives it. Blank lines are ignored.
 
     A bad line is a `ValueError` that names it, and a loader can skip it under `max_skips`.
+    `compression` is a suffix such as "gz", for a file whose name lacks it.
     """
-    with open_content(file) as content:
+    with open_content(file, compression) as content:
         values = _values(content)
         for first in values:
             # On a single line, a whole array of records would pass for one record.
@@ -47,55 +47,34 @@ def jsonl(file: File) -> Generator[Any, None, None]:
 
 def _values(content: Content) -> Iterator[Any]:
     parse = json.JSONDecoder().raw_decode
+    lines = iter(partial(content.file.readline, MAX_LINE_BYTES + 1), b"")
     number = blank_lines = 0
-    try:
-        for line in chain.from_iterable(map(io.BytesIO, _whole_lines(content.chunks))):
-            number += 1
-            try:
-                text = line.decode()
-                value, end = parse(text)
-                is_plain = text[end:] in ("\n", "\r\n")
-            except (ValueError, RecursionError):
-                is_plain = False
-            if is_plain:
-                yield value
-                continue
-            try:
-                values = _parse_with_care(line)
-            except (ValueError, RecursionError) as error:
-                cause = _describe(error)
-            else:
-                blank_lines += not values
-                yield from values
-                continue
-            _report(content, line, number, cause, is_first=number == blank_lines + 1)
-    except _LineTooLong:
-        raise ValueError(
-            f"{content.name}, line {number + 1}, is longer than the limit of {MAX_LINE_BYTES:,} "
-            f"bytes; the file may be one JSON array. {_CONVERT}"
-        ) from None
-
-
-class _LineTooLong(Exception):
-    pass
-
-
-def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """The same bytes, in blocks that end where a line does."""
-    begun: list[bytes] = []
-    length = 0
-    for chunk in chunks:
-        end = chunk.rfind(b"\n") + 1
-        if length + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
-            begun.clear()  # or the error's traceback would keep it all
-            raise _LineTooLong
-        if end:
-            block = b"".join([*begun, memoryview(chunk)[:end]])
-            begun, length = [], 0
-            yield block
-        begun.append(chunk[end:])
-        length += len(chunk) - end
-    yield b"".join(begun)
+    for line in lines:
+        number += 1
+        if len(line) > MAX_LINE_BYTES and not line.endswith(b"\n"):
+            del line  # or the error's traceback would keep it
+            raise ValueError(
+                f"{content.name}, line {number}, is longer than the limit of {MAX_LINE_BYTES:,} "
+                f"bytes; the file may be one JSON array. {_CONVERT}"
+            )
+        try:
+            text = line.decode()
+            value, end = parse(text)
+            is_plain = text[end:] in ("\n", "\r\n")
+        except (ValueError, RecursionError):
+            is_plain = False
+        if is_plain:
+            yield value
+            continue
+        try:
+            values = _parse_with_care(line)
+        except (ValueError, RecursionError) as error:
+            cause = _describe(error)
+        else:
+            blank_lines += not values
+            yield from values
+            continue
+        _report(content, line, number, cause, is_first=number == blank_lines + 1)
 
 
 def _parse_with_care(line: bytes) -> list[Any]:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from dataworkers.core.libraries import require
-from dataworkers.formats.compression import MAGIC_BYTES, compression_of, decompress
-from dataworkers.formats.files import ByteSource, open_bytes, read_fully, read_on
+from dataworkers.formats.files import COMPRESSED_START, open_stored, reporting_damage
 from dataworkers.formats.problems import File, damaged, name_of
 
 if TYPE_CHECKING:
@@ -31,26 +28,20 @@ def parquet(
     arrow = require("pyarrow", "formats", "Reading Parquet")
     reader_class = require("pyarrow.parquet", "formats", "Reading Parquet").ParquetFile
     name = name_of(file)
-    with ExitStack() as stack:
-        seekable = _open_seekable(file, stack)
-        try:
-            # All reads stay on this thread, which is where the loader's `retries` apply.
-            reader = reader_class(
-                seekable,
-                buffer_size=_BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            _check_columns(name, reader, columns)
-            yield from _rows(name, reader, None if columns is None else list(columns))
-        except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            if isinstance(seekable, _SeekableFile) and seekable.failure is not None:
-                raise seekable.failure from None
-            if isinstance(error, (MemoryError, NotImplementedError)):
-                error.add_note(f"while reading {name}")
-                raise
-            # pyarrow reports much damage as an OSError, which would be tried again.
-            raise damaged(name, f"it is not valid Parquet ({str(error).strip()})") from None
+    # pyarrow reports much damage as an OSError, which would be tried again.
+    errors = (arrow.ArrowException, OSError, UnicodeDecodeError)
+    with (
+        open_stored(file, streaming=False) as stored,
+        reporting_damage(name, stored, "Parquet", errors),
+    ):
+        if COMPRESSED_START.match(stored.read(10)):
+            raise ValueError(f"{name} is compressed whole, and Parquet needs to seek. Unpack it")
+        # All reads stay on this thread, which is where the loader's `retries` apply.
+        reader = reader_class(
+            stored, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        _check_columns(name, reader, columns)
+        yield from _rows(name, reader, None if columns is None else list(columns))
 
 
 def _check_columns(name: str, reader: ParquetFile, columns: Sequence[str] | None) -> None:
@@ -76,45 +67,3 @@ def _rows(name: str, reader: ParquetFile, columns: list[str] | None) -> Iterator
             yield from batch.to_pylist()
         if missing:
             raise damaged(name, f"row group {index} lacks {missing} of its rows")
-
-
-def _open_seekable(file: File, stack: ExitStack) -> object:
-    """Parquet's index is at its end, so a file that cannot seek is first copied to the disk."""
-    source = stack.enter_context(closing(open_bytes(file, streaming=False)))
-    name, head = name_of(file), read_fully(source, 0, MAGIC_BYTES)
-    # A name such as "a.parquet.gz" often means only that the pages inside are compressed.
-    compression = None if head.startswith(b"PAR1") else compression_of(name, head)
-    if compression is None and (size := source.size()) is not None:
-        return _SeekableFile(source, size)
-    chunks = read_on(source, head)
-    import tempfile  # it is slow to import, and seldom needed
-
-    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    copy.writelines(decompress(name, compression, chunks) if compression else chunks)
-    source.close()
-    return copy
-
-
-class _SeekableFile(io.RawIOBase):
-    def __init__(self, source: ByteSource, size: int) -> None:
-        self._source, self._size, self._position = source, size, 0
-        self.failure: BaseException | None = None  # kept, as pyarrow may change its type
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        try:
-            data = read_fully(self._source, self._position, self._size if size < 0 else size)
-        except BaseException as error:
-            self.failure = error
-            raise
-        self._position += len(data)
-        return data

@@ -10,10 +10,8 @@ File = str | os.PathLike[str]
 
 def name_of(file: File) -> str:
     """How a message names a file. A URL's password and query are left out, as they may be keys."""
-    name = os.fspath(file)
-    if not name.startswith(("http://", "https://")):
-        return re.sub(r"://[^/@]*:[^/@]*@", "://", name)
-    return re.sub(r"://[^/]*@", "://", name.partition("?")[0])
+    name = re.sub(r"(https?://)(?:[^/]*@)?([^?]*).*", r"\1\2", os.fspath(file), flags=re.DOTALL)
+    return re.sub(r"://[^/@]*:[^/@]*@", "://", name)
 
 
 def damaged(name: str, evidence: str) -> ValueError:

@@ -7,7 +7,7 @@ at the first of several that were joined, and spends longer on a header than we 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from dataworkers.formats.problems import damaged
 
@@ -26,29 +26,9 @@ class TarMember(NamedTuple):
     problem: str | None = None  # why its data cannot be had
 
 
-class _ChunkReader:
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._chunk, self._offset = b"", 0
-
-    def take(self, count: int) -> bytes:
-        """Fewer than `count` bytes only at the end."""
-        start = self._offset
-        self._offset = end = start + count
-        if end <= len(self._chunk):
-            return self._chunk[start:end]
-        parts = [memoryview(self._chunk)[start:]]
-        count -= len(parts[0])
-        while count and (chunk := next(self._chunks, b"")):
-            parts.append(memoryview(chunk)[:count])
-            self._chunk, self._offset = chunk, len(parts[-1])
-            count -= self._offset
-        return b"".join(parts)
-
-
-def tar_members(name: str, chunks: Iterator[bytes]) -> Iterator[TarMember | None]:
-    """Files and links, and None at the end of each of the archives that are joined in `chunks`."""
-    take = _ChunkReader(chunks).take
+def tar_members(name: str, file: BinaryIO) -> Iterator[TarMember | None]:
+    """Files and links, and None at the end of each of the archives that are joined in `file`."""
+    take = file.read
     position = zero_blocks = 0
     stated: dict[bytes, bytes] = {}  # about the next member, by the headers before it
     while True:

@@ -18,15 +18,16 @@ _METADATA = re.compile(r"__[^/]*__($|/)|__MACOSX/")  # WebDataset's own names, a
 _KEYS_WATCHED = 1000  # the first of an archive are enough to show that it is not sorted
 
 
-def tar(file: File) -> Generator[dict[str, Any], None, None]:
+def tar(file: File, compression: str | None = None) -> Generator[dict[str, Any], None, None]:
     """A dict for each sample, with its `"__key__"` and the bytes of its files by extension.
 
     The key is the path up to the first dot of the file's name, and the extension is the rest in
     lower case: `a/b.seg.PNG` is `"seg.png"` of `"a/b"`. A sample that has a link or repeats an
     extension is a `ValueError`, and a loader can skip it under `max_skips`.
+    `compression` is a suffix such as "gz", for a file whose name lacks it.
     """
-    with open_content(file) as (name, chunks, _):
-        yield from _warn_if_scattered(name, _samples(name, tar_members(name, chunks)))
+    with open_content(file, compression) as (name, content, _):
+        yield from _warn_if_scattered(name, _samples(name, tar_members(name, content)))
 
 
 def _samples(name: str, members: Iterator[TarMember | None]) -> Iterator[dict[str, Any]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import inspect
-import logging
 import os
 from collections.abc import (
     AsyncGenerator,
@@ -30,7 +29,7 @@ from dataworkers.core.results import Origin, add_note
 from dataworkers.core.scope import Scope
 from dataworkers.core.state_format import Json
 from dataworkers.environment.settings import Isolation
-from dataworkers.formats.files import expand
+from dataworkers.formats.listing import expand
 from dataworkers.formats.problems import name_of
 from dataworkers.options import Options
 from dataworkers.sources.source import Dealer, Source
@@ -39,8 +38,6 @@ from dataworkers.splits.mapping import Label
 from dataworkers.splits.reading import CHECKED_EVERY, OpenShards, ReadPass, ReadRecords
 from dataworkers.splits.records import Deal, Pointer, RecordRequest, Visit, Want
 from dataworkers.work.user_code import UserCode
-
-log = logging.getLogger("dataworkers")
 
 _MOST_SKIPPED_AT_ONCE = 256  # records, on the way to where a resume goes on
 
@@ -253,20 +250,22 @@ def _matches(given: str | os.PathLike[str]) -> list[str] | list[Path]:
         elif os.path.exists(pattern):  # its name may have brackets
             pattern = glob.escape(pattern)
         names = sorted(set(glob.glob(pattern, recursive=True)))  # `**` can find a file twice
-        _warn_of_unreadable_folders(pattern)
+        _refuse_unreadable_folders(pattern)
     if not names:
         hint = "; braces are not expanded, so use * or a list" if "{" in pattern else ""
         raise FileNotFoundError(f"Shards found no files at {name_of(given)!r}{hint}")
     return names if isinstance(given, str) else [Path(name) for name in names]
 
 
-def _warn_of_unreadable_folders(pattern: str) -> None:
-    """`glob` takes them for empty."""
+def _refuse_unreadable_folders(pattern: str) -> None:
+    """Raise if the pattern searches a folder that cannot be read, which `glob` takes for empty."""
     for parent in filter(glob.has_magic, map(str, Path(pattern, "*").parents)):
         is_searched = parent != str(Path(pattern)) or parent.endswith("**")
         for folder in glob.glob(parent + os.sep, recursive=True) if is_searched else ():
             if not os.access(folder, os.R_OK | os.X_OK):
-                log.warning("Shards cannot read %s, so any files in it are left out", folder)
+                raise PermissionError(
+                    f"Shards cannot read {folder}; allow that, or narrow the glob to leave it out"
+                )
 
 
 def _plain(file: Any) -> Any:

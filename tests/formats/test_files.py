@@ -6,17 +6,32 @@ import sys
 from contextlib import suppress
 
 import pytest
-from support import optional, run_script
+from fsspec.implementations.local import LocalFileOpener
+from support import run_script
 
 from dataworkers import formats
 
 
-def test_every_compression_of_every_format(kind, codec, save):
+@pytest.mark.parametrize("kind", ["jsonl", "tar"], indirect=True)
+def test_every_compression_is_known_by_its_suffix(kind, codec, save):
     (read, make), (suffix, compress) = kind, codec
     data, records = make(50)
-    assert list(read(save(f"a.{suffix}", compress(data)))) == records
     joined = compress(data[:777]) + compress(b"") + compress(data[777:])
-    assert list(read(str(save("no suffix", joined)))) == records
+    assert list(read(save(f"a.{suffix.upper()}", joined))) == records
+    assert list(read(save("no suffix", joined), compression=suffix)) == records
+
+
+def test_compression_that_cannot_be_undone_is_never_skipped(kind, codec, save, as_loader):
+    (read, make), skipped = kind, as_loader()
+    fix = "Unpack it" if read is formats.parquet else 'compression="gz"'
+    with pytest.raises(ValueError, match=rf"a\.data is compressed.*{fix}"):
+        next(read(save("a.data", codec[1](make(50)[0]))))
+    assert skipped == []
+
+
+def test_a_plain_file_with_the_suffix_of_a_compressed_one(codec, save):
+    with pytest.raises(ValueError, match=rf"it is not valid \.{codec[0]} data"):
+        next(formats.jsonl(save(f"a.{codec[0]}", b"1\n" * 50)))
 
 
 def test_content_far_larger_than_its_compressed_form(codec, save):
@@ -41,17 +56,23 @@ def test_a_damaged_later_stream_is_an_error(codec, save):
         list(formats.jsonl(save(f"a.{suffix}", compress(b"1\n") + b"?" + compress(b"2\n")[1:])))
 
 
-def test_padding_and_frames_to_skip(codec, save):
+def test_padding_never_hides_a_later_stream(codec, save):
     suffix, compress = codec
-    before = b"P*M\x18\x02\0\0\0ab" if suffix == "zst" else b""
-    data = before + compress(b"1\n") + bytes(8) + compress(b"2\n") + bytes(512)
-    assert list(formats.jsonl(save(f"a.{suffix}", data))) == [1, 2]
+    path = save(f"a.{suffix}", compress(b"1\n") + bytes(16) + compress(b"2\n") + bytes(512))
+    if suffix == "gz":
+        assert list(formats.jsonl(path)) == [1, 2]
+    else:
+        with pytest.raises(ValueError, match="is truncated or damaged"):
+            list(formats.jsonl(path))
+
+
+@pytest.mark.parametrize("codec", ["zst"], indirect=True)
+def test_the_frame_with_which_pzstd_begins(codec, save):
+    assert list(formats.jsonl(save("a.zst", b"P*M\x18\x02\0\0\0ab" + codec[1](b"1\n")))) == [1]
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"])
 def test_a_name_is_never_a_glob(kind, save, scheme):
-    if scheme:
-        optional("fsspec")
     read, make = kind
     data, records = make(3)
     save("a1x", make(5)[0])
@@ -93,16 +114,15 @@ def test_importing_loads_no_optional_library():
 
 
 @pytest.mark.parametrize(
-    ("module", "read"), [("fsspec", formats.jsonl), ("pyarrow", formats.parquet)]
+    ("module", "read"), [("aiohttp", formats.jsonl), ("pyarrow", formats.parquet)]
 )
 def test_a_missing_library_names_the_extra(module, read, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"{module}: pip install 'dataworkers\[formats\]'"):
-        next(read("memory://a"))
+        next(read("http://127.0.0.1/a"))
 
 
 def test_a_store_is_opened_again_at_the_byte_where_it_failed(save, as_loader, monkeypatch):
-    opener = optional("fsspec.implementations.local").LocalFileOpener
     positions = []
 
     def read(self, count):
@@ -110,9 +130,9 @@ def test_a_store_is_opened_again_at_the_byte_where_it_failed(save, as_loader, mo
         if len(positions) == 2:
             self.f.read(3)
             raise ConnectionResetError
-        return self.f.read(count)
+        return self.f.read(min(count, 10))
 
-    monkeypatch.setattr(opener, "read", read, raising=False)
+    monkeypatch.setattr(LocalFileOpener, "read", read, raising=False)
     as_loader(retries=1)
     path = save("a.gz", gzip.compress(b"1\n2\n"))
     assert list(formats.jsonl(f"file://{path}")) == [1, 2]

@@ -19,7 +19,7 @@ def batches(files, read, **options):
 
 @pytest.mark.parametrize("where", ["thread", "process", "fork"])
 def test_a_flaky_server_gives_the_same_batches_as_the_disk(kind, where, save, tmp_path):
-    optional("fsspec"), optional("aiohttp")
+    optional("aiohttp")
     read, make = kind
     paths = [save(f"{shard}", make(40, first=40 * shard)[0]) for shard in range(2)]
     expected = batches(paths, read, workers=0, shuffle=10)
@@ -29,8 +29,23 @@ def test_a_flaky_server_gives_the_same_batches_as_the_disk(kind, where, save, tm
         assert batches(urls, read, workers=2, backend=where, shuffle=10, retries=4) == expected
 
 
+@pytest.mark.parametrize("prefix", ["", "simplecache::"])
+def test_forks_read_from_a_server_that_the_parent_has_used(kind, prefix, save, tmp_path):
+    optional("aiohttp")
+    read, make = kind
+    for shard in range(2):
+        save(f"{shard}", make(40, first=40 * shard)[0])
+    with FileServer(tmp_path) as server:
+        urls = [prefix + url for url in dw.Shards(server.url("*"), read).files]
+        half_read = read(urls[0])
+        next(half_read)
+        found = batches(urls, read, workers=2, backend="fork")
+        assert sorted(number for batch in found for number in batch) == list(range(80))
+        assert len(list(half_read)) == 39
+
+
 def test_a_folder_on_a_server(save, tmp_path):
-    optional("fsspec"), optional("aiohttp")
+    optional("aiohttp")
     for number in range(3):
         save(f"{number}.jsonl.gz", gzip.compress(b'{"n": %d}\n' % number))
     with FileServer(tmp_path) as server:
@@ -61,7 +76,7 @@ def test_a_truncated_shard_is_never_skipped(save):
 @pytest.mark.parametrize("pattern", ["", "*", "*.jsonl"])
 @pytest.mark.parametrize("place", ["server", "store"])
 def test_a_folder_that_a_url_matches_is_warned_of(place, pattern, save, tmp_path, caplog):
-    optional("fsspec"), optional("aiohttp")
+    optional("aiohttp")
     save("a.jsonl", b'{"n": 0}\n'), save("b.jsonl/part-0.jsonl", b'{"n": 1}\n')
     with FileServer(tmp_path) as server:
         root = server.url("") if place == "server" else f"file://{tmp_path}/"

@@ -1,17 +1,16 @@
 """Finding and reading files through fsspec's file systems."""
 
+import gzip
 import io
 import tarfile
 import zipfile
 
+import fsspec
 import pytest
-from support import optional
 
 from dataworkers import formats
 from dataworkers.formats import files
-from dataworkers.formats.files import expand
-
-fsspec = optional("fsspec")
+from dataworkers.formats.listing import expand
 
 
 class Bucket(fsspec.AbstractFileSystem):
@@ -87,6 +86,12 @@ def test_expand_keeps_a_chain_of_urls(tmp_path):
     for pattern in ("*.jsonl", ""):
         urls = expand(f"zip://{pattern}::file://{tmp_path}/all.zip")
         assert [list(formats.jsonl(url)) for url in urls] == [[1], [2]]
+
+
+def test_the_suffix_of_a_chain_is_that_of_its_member(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("a.jsonl.gz", gzip.compress(b"1\n"))
+    assert list(formats.jsonl(f"zip://a.jsonl.gz::file://{tmp_path}/all.zip")) == [1]
 
 
 def test_the_dot_that_begins_an_archives_paths_is_not_hidden(tmp_path):

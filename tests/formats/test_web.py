@@ -1,16 +1,19 @@
 import gzip
 import os
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import pytest
 from http_server import Fault, FileServer, flaky, in_turn
 from support import optional, run_script, until
 
+import dataworkers as dw
 from dataworkers import formats
 from dataworkers.formats import web
-from dataworkers.formats.files import expand
+from dataworkers.formats.listing import expand
 
-fsspec, aiohttp = optional("fsspec"), optional("aiohttp")
+aiohttp = optional("aiohttp")
 
 NUMBERS = list(range(1000))
 LINES = "".join(f"{number}\n" for number in NUMBERS).encode()
@@ -29,22 +32,37 @@ def server(tmp_path, save):
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-@pytest.mark.parametrize("compress", [bytes, gzip.compress])
-def test_a_flaky_server_gives_the_same_records(kind, compress, ranges, server, save, as_loader):
+@pytest.mark.parametrize("name", ["b[1]", "b[1].gz"])
+@pytest.mark.parametrize("kind", ["jsonl", "tar"], indirect=True)
+def test_a_flaky_server_gives_the_same_records(kind, name, ranges, server, save, as_loader):
     read, make = kind
     data, records = make(300, size=400)
-    save("b[1]", compress(data))
+    save(name, gzip.compress(data) if name.endswith(".gz") else data)
     server.faults, server.ranges = flaky, ranges
     skipped = as_loader(retries=4)
-    assert list(read(server.url("b[1]?key=a::b*"))) == records
+    assert list(read(server.url(f"{name}?key=a::b*"))) == records
     assert skipped == []
 
 
+@pytest.mark.parametrize("kind", ["parquet"], indirect=True)
+def test_parquet_without_ranges_needs_a_cache(kind, server, save):
+    read, make = kind
+    data, records = make(300)
+    save("b", data)
+    server.ranges = False
+    with pytest.raises(ValueError, match="Put simplecache:: before the URL"):
+        next(read(server.url("b")))
+    assert list(read("simplecache::" + server.url("b"))) == records
+
+
 def test_a_read_goes_on_from_the_byte_where_it_broke(server, as_loader):
-    server.faults = in_turn(Fault(cut_after=5), Fault(status=503), Fault(cut_after=0))
+    server.faults = in_turn(Fault(cut_after=5, stall=True), Fault(status=503), Fault(cut_after=0))
     as_loader(retries=2)
-    assert list(formats.jsonl(server.url("a.jsonl"))) == NUMBERS
-    assert [request.range for request in server.requests] == ["bytes=0-"] + ["bytes=5-"] * 3
+    records = formats.jsonl(server.url("a.jsonl"))
+    first = next(records)
+    server.drop_connections()
+    assert [first, *records] == NUMBERS
+    assert [request.range for request in server.requests] == [None] + ["bytes=5-"] * 3
     assert server.bytes_sent == len(LINES)
 
 
@@ -69,12 +87,22 @@ def test_which_failures_are_tried_again(kind, fault, expected, requests, server,
     assert "secret" not in str(caught.value)
 
 
-def test_a_failure_inside_pyarrow_keeps_its_type(kind, server, save):
+def test_a_failure_inside_a_decoder_keeps_its_type(kind, server, save, as_loader):
     read, make = kind
-    save("b", make(300)[0])
-    server.faults = in_turn(Fault(cut_after=10), Fault(status=403))
+    data = make(300)[0]
+    save("b.gz", data if read is formats.parquet else gzip.compress(data))
+    server.faults = lambda _, number: Fault(status=403) if number else Fault(cut_after=10)
+    as_loader(retries=1)
     with pytest.raises(PermissionError, match="403"):
-        list(read(server.url("b")))
+        list(read(server.url("b.gz")))
+
+
+@pytest.mark.parametrize("chain", ["simplecache::", "zip://a.jsonl::"])
+def test_a_chain_of_urls_shows_no_key(chain, server):
+    shards = dw.Shards([chain + server.url("absent?key=secret")], formats.jsonl)
+    with pytest.raises(FileNotFoundError, match="absent") as caught:
+        list(dw.Loader(shards, 1, workers=0))
+    assert "secret" not in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize("ranges", [True, False])
@@ -82,12 +110,13 @@ def test_a_body_that_is_always_cut_is_never_a_short_read(ranges, server, as_load
     server.ranges = ranges
     server.faults = lambda path, number: Fault(cut_after=0 if ranges and number else 20)
     as_loader(retries=2)
-    with pytest.raises(ConnectionError, match=r"a\.jsonl failed at byte \d"):
+    with pytest.raises(ConnectionError, match=r"a\.jsonl failed"):
         list(formats.jsonl(server.url("a.jsonl")))
 
 
 def test_a_silent_server_times_out(server, monkeypatch):
     monkeypatch.setattr(web, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setitem(fsspec.config.conf, "http", {"block_size": 1})  # so as to get a new session
     server.faults = lambda *_: Fault(cut_after=0, stall=True)
     with pytest.raises(ConnectionError, match=r"a\.jsonl fell silent"):
         next(formats.jsonl(server.url("a.jsonl")))
@@ -219,14 +248,17 @@ def test_the_links_of_an_index_page(server):
     page = b"""
         <a href=a>a</a> <A data-href="no" HREF='b&amp;c'>b</A> <!-- <a href="gone"> -->
         <a href="/k%3d1/d#top">d</a> <a href="?sort=name"></a> <a href="/k=2/e"></a> <a name="f">
+        <a href="it's"></a>
     """
     server.faults = lambda *_: Fault(200, headers=(("Content-Type", "text/html"),), body=page)
-    assert expand(server.url("k=1/")) == [server.url(f"k=1/{name}") for name in ("a", "b&c", "d")]
+    assert expand(server.url("k=1/")) == [
+        server.url(f"k=1/{name}") for name in ("a", "b&c", "d", "it's")
+    ]
 
 
 @pytest.mark.parametrize("status", [404, 503])
 def test_a_listing_that_fails_is_not_taken_for_an_empty_one(status, server, save):
     save("d/b.jsonl", b"1\n")
     server.faults = lambda path, number: Fault(status) if path == "d/" else None
-    with pytest.raises(OSError, match=str(status)):
+    with pytest.raises(OSError, match="d/ was not found" if status == 404 else "503"):
         expand(server.url("**/*.jsonl"))

@@ -242,13 +242,13 @@ def test_an_error_in_read_names_the_file_and_is_not_skipped(kind):
 
 
 @pytest.mark.parametrize("pattern", ["*/*.txt", "**/*.txt", "**"])
-def test_a_folder_that_cannot_be_searched_is_warned_of(pattern, tmp_path, monkeypatch, caplog):
+def test_a_folder_that_cannot_be_searched_is_refused(pattern, tmp_path, monkeypatch):
     for name in ("open", "locked"):
         (tmp_path / name).mkdir()
     (tmp_path / "open" / "a.txt").touch()
     monkeypatch.setattr("os.access", lambda path, mode: "locked" not in path)  # root reads all
-    dw.Shards(tmp_path / pattern, read)
-    assert [record.args for record in caplog.records] == [(f"{tmp_path}/locked/",)]
+    with pytest.raises(PermissionError, match=f"cannot read {tmp_path}/locked/"):
+        dw.Shards(tmp_path / pattern, read)
 
 
 def test_a_glob_may_begin_at_home(tmp_path, monkeypatch):

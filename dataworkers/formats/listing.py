@@ -1,0 +1,178 @@
+"""Finds the files that a URL means, by the rules of Python's `glob`.
+
+fsspec's own search would lose shards silently. It treats a folder that fails to be listed as empty,
+and misses a web page's links if they have an apostrophe or no quotes.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from glob import has_magic
+from html.parser import HTMLParser
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import unquote, urljoin, urlsplit
+
+from dataworkers.core.retries import retrying
+from dataworkers.core.scope import Scope
+from dataworkers.formats.remote import filesystem_of, request
+from dataworkers.formats.web import is_web, plain_errors
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+T = TypeVar("T")
+
+log = logging.getLogger("dataworkers")
+
+_RETRIES = 6  # files are listed before there is a loader whose `retries` could apply
+# These list a whole tree by one series of requests, which is far faster and fails as a whole.
+_OBJECT_STORES = {"s3", "gs", "abfs"}
+# The brackets of an IPv6 host are no wildcard.
+_GLOB = re.compile(r"(?P<folder>(\w+://[^/]*/)?+([^*?\[/]*/)*)(?P<rest>.*[*?\[].*)")
+
+
+def expand(url: str) -> list[str]:
+    """Return the sorted URLs of the files that `url` means, be it one file, a folder or a glob.
+
+    A folder means the files directly in it, apart from hidden ones. A listing that fails
+    is an error, and never a shorter list.
+    """
+    filesystem, path = _ask(url, lambda: filesystem_of(url))
+    filesystem.invalidate_cache()  # an earlier listing may lack files that were written since
+    if is_web(url):
+        path = path.partition("?")[0]  # so a "?" begins the query, and is no wildcard
+    try:
+        if not _ask(url, lambda: _is_folder(filesystem, url, path)):
+            return [url]
+        folder, segments = path and path.rstrip("/") + "/", ["*"]
+    except FileNotFoundError:
+        if not (glob := _GLOB.fullmatch(path)):
+            return []
+        folder, segments = glob["folder"], glob["rest"].split("/")
+    names_in: Callable[[str], set[str]] = cache(partial(_names_in, filesystem))
+    if "**" in segments and _OBJECT_STORES & {filesystem.protocol, *filesystem.protocol}:
+        names_in = _tree_of(_ask(url, lambda: filesystem.find(folder.rstrip("/")))).__getitem__
+    paths = set(_search(names_in, folder, segments, is_listed=False))
+    # The readers would each drop this listing, and fsspec's cache is not safe for threads.
+    filesystem.invalidate_cache()
+    folders = {one for one in paths if one.endswith("/")}
+    if folders and "**" not in segments:
+        log.warning(
+            "the URL matches %d folders, such as %s, whose files are left out; end it in /**/* to "
+            "read those too, or narrow it to the files that you want",
+            *(len(folders), min(folders).split("/")[-2]),
+        )
+    if is_web(url):
+        return sorted(paths - folders)
+    return sorted(
+        _url_like(url, path, one) or filesystem.unstrip_protocol(one) for one in paths - folders
+    )
+
+
+def _ask(url: str, call: Callable[[], T]) -> T:
+    """Make a call to the store of `url`, and repeat it after a failure that may pass."""
+    return retrying(Scope(0, 0, 0), _RETRIES, plain_errors(url)(call))
+
+
+def _is_folder(filesystem: AbstractFileSystem, url: str, path: str) -> bool:
+    if is_web(url):  # to fsspec, every page is a file
+        with request(filesystem, url, {}) as page:
+            return bool(page.r.content_type == "text/html")
+    return bool(filesystem.info(path)["type"] == "directory")
+
+
+def _search(
+    names_in: Callable[[str], set[str]], folder: str, segments: list[str], *, is_listed: bool
+) -> Iterator[str]:
+    """Yield the paths below `folder` that match `segments`, a pattern that is split at each "/"."""
+    segment, rest = segments[0], segments[1:]
+    if rest and not has_magic(segment):
+        yield from _search(names_in, f"{folder}{segment}/", rest, is_listed=False)
+        return
+    try:
+        names = names_in(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        if is_listed:  # its parent shows that it exists, so it may hold shards
+            raise
+        return
+    if segment == "**":
+        yield from _search(names_in, folder, rest or ["*"], is_listed=is_listed)
+        segment, rest = "*", segments
+    decode = unquote if is_web(folder) else str
+    for name in names:
+        # In many archives, every path begins with "./".
+        is_hidden = name.startswith(".") and name != "./" and not segment.startswith(".")
+        if is_hidden or not fnmatchcase(decode(name.rstrip("/")), decode(segment)):
+            continue
+        if name.endswith("/") and rest:
+            yield from _search(names_in, folder + name, rest, is_listed=True)
+        elif not rest:
+            yield folder + name
+
+
+def _names_in(filesystem: AbstractFileSystem, folder: str) -> set[str]:
+    """Return what is in `folder`, with a "/" after the name of each folder."""
+    if is_web(folder):
+        return _ask(folder, lambda: _linked_names(filesystem, folder))
+    names = set()
+    for entry in _ask(folder, lambda: filesystem.ls(folder.rstrip("/") or folder, detail=True)):
+        path, kind = entry["name"].rstrip("/"), entry["type"]
+        if path.lstrip("/") == folder.strip("/"):  # S3's console marks a folder by an empty object
+            continue
+        # Any other kind is a link, which may lead to a folder.
+        is_folder = kind == "directory" or (kind != "file" and filesystem.isdir(path))
+        names.add(path.rpartition("/")[2] + "/" * is_folder)
+    return names
+
+
+class _LinkParser(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.links: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a" and (link := dict(attrs).get("href")):
+            self.links.append(link)
+
+
+def _linked_names(filesystem: AbstractFileSystem, url: str) -> set[str]:
+    """Return the names that the index page at `url` links to, within its own folder."""
+    parser = _LinkParser()
+    with request(filesystem, url, {}) as page:
+        if page.r.content_type == "text/html":
+            parser.feed(page.read().decode(errors="replace"))
+        folder = str(page.r.url).partition("?")[0].rstrip("/") + "/"  # after redirects
+    here, names = urlsplit(folder), set()
+    for link in parser.links:
+        target = urlsplit(urljoin(folder, link))
+        parent, _, name = target.path.removesuffix("/").rpartition("/")
+        # The page may quote its own path in another way than the request did.
+        is_inside = target.hostname == here.hostname and unquote(f"{parent}/") == unquote(here.path)
+        if is_inside and name and not target.query:
+            names.add(name + "/" * target.path.endswith("/"))
+    return names
+
+
+def _tree_of(paths: list[str]) -> defaultdict[str, set[str]]:
+    """Return the names in each folder, given the paths of all files."""
+    tree = defaultdict(set)
+    for path in paths:
+        for name in re.finditer(r"[^/]*/|[^/]+", path):
+            tree[path[: name.start()]].add(name[0])
+    return tree
+
+
+def _url_like(pattern: str, path: str, found: str) -> str | None:
+    """Give `found` what fsspec stripped from `pattern` to get `path`, such as a host or a chain."""
+    first, chain, rest = pattern.partition("::")
+    if chain and "://" not in first:  # as in "simplecache::s3://bucket/*"
+        first, chain, rest = pattern, "", ""
+    if not path.strip("/"):  # the root, as in "zip://::all.zip"
+        return first + found.lstrip("/") + chain + rest if first.endswith("/") else None
+    first, path = first.rstrip("/"), path.rstrip("/")
+    return first.removesuffix(path) + found + chain + rest if first.endswith(path) else None

@@ -1,0 +1,173 @@
+"""Reads a URL through fsspec, whose files neither resume after a failure nor notice a new file."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from dataworkers.core.reading import with_retries
+from dataworkers.formats.problems import changed, name_of
+from dataworkers.formats.web import is_web, plain_errors, web_options
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime")  # each store has its own
+
+# A forked child must never finalise these. It would wait for an event loop that has no thread
+# there, and take the parent's sockets out of the selector that both share.
+_kept_for_forks: dict[int, object] = {}
+
+
+def filesystem_of(url: str) -> tuple[AbstractFileSystem, str]:
+    """Return this process's file system for `url`, and the path in it. No pattern is expanded."""
+    import fsspec
+
+    if is_web(url):  # `url_to_fs` would split it at any "::" in its query
+        filesystem, path = fsspec.filesystem(url.partition(":")[0], **web_options(url)), url
+    else:
+        filesystem, path = fsspec.url_to_fs(url)
+    if filesystem.async_impl and filesystem.cachable:
+        _kept_for_forks[id(filesystem)] = filesystem
+    return filesystem, path
+
+
+def request(filesystem: AbstractFileSystem, url: str, headers: dict[str, str]) -> Any:
+    """Make one GET request, and return fsspec's stream of its body. Its `r` is the response."""
+    headers = {**filesystem.kwargs.get("headers", {}), **headers, "Accept-Encoding": "identity"}
+    # Any size stops fsspec from asking for it, by a request whose every failure is "not found".
+    return filesystem.open(
+        url, block_size=0, size=-1, headers=headers, auto_decompress=False, read_bufsize=2**19
+    )
+
+
+class RemoteFile(io.RawIOBase):
+    """A file at a URL. After a failure it is opened again at the same byte, if it is unchanged.
+
+    If `streaming`, it is fetched ahead of the reads. Otherwise each read fetches only its bytes.
+    """
+
+    def __init__(self, url: str, streaming: bool) -> None:
+        self._url, self._name, self._streaming = url, name_of(url), streaming
+        self._pid = os.getpid()
+        self._file: Any = None
+        self._position = 0
+        self._size: int | None = None
+        self._version: object = None
+        self.failure: BaseException | None = None  # kept, as a decoder may change its type
+        with plain_errors(url):  # a chain such as "zip://a::https://host/all.zip" is opened now
+            self._filesystem, self._path = filesystem_of(url)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """Move to another byte. The end of the file is known only after the first read."""
+        position = offset + (0, self._position, self._size or 0)[whence]
+        if position != self._position and is_web(self._url):
+            self._hang_up()
+        elif position != self._position and self._file is not None:
+            self._file.seek(position)
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._size and self._position >= self._size:
+            return 0
+        try:
+            data = with_retries(lambda: self._read(len(buffer)))
+        except BaseException as error:
+            self.failure = error
+            raise
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self._hang_up()
+        super().close()
+
+    def _read(self, count: int) -> bytes:
+        # Servers hang up on a slow reader, so that costs none of the retries. It cannot go on for
+        # ever, because a file that is still open has brought new bytes.
+        if self._file is not None:
+            with suppress(ConnectionError):
+                return self._read_once(count)
+        return self._read_once(count)
+
+    def _read_once(self, count: int) -> bytes:
+        try:
+            with plain_errors(self._url):
+                if self._file is None and is_web(self._url):
+                    self._open_on_web(count)
+                elif self._file is None:
+                    self._open_in_store()
+                data: bytes = self._file.read(count)
+            if not data and self._position < (self._size or 0):
+                raise ConnectionError(f"{self._name} stopped short, at byte {self._position}")
+        except BaseException:
+            self._hang_up()
+            raise
+        return data
+
+    def _open_on_web(self, count: int) -> None:
+        start, last = self._position, "" if self._streaming else self._position + count - 1
+        is_whole = self._streaming and not start  # an empty file has no range to ask for
+        wanted = {} if is_whole else {"Range": f"bytes={start}-{last}"}
+        self._file = request(self._filesystem, self._url, wanted)
+        _kept_for_forks[id(self._file)] = self._file
+        response, headers = self._file.r, self._file.r.headers
+        span = re.fullmatch(rf"bytes {start}-\d+/(\d+)", headers.get("Content-Range", ""))
+        if not span and not (response.status == 200 and self._streaming):
+            raise ValueError(
+                f"the server of {self._name} does not send the range of bytes that is asked for. "
+                "Put simplecache:: before the URL, to read a downloaded copy"
+            )
+        size = int(span[1]) if span else response.content_length
+        self._check_unchanged(size, headers.get("ETag", headers.get("Last-Modified")))
+        # A server that ignores ranges sends again what has been read already.
+        while not span and self._file.loc < start:
+            if not self._file.read(min(start - self._file.loc, 2**20)):
+                raise changed(self._name)
+
+    def _open_in_store(self) -> None:
+        from fsspec.implementations.cached import WholeFileCacheFileSystem
+
+        filesystem, path = self._filesystem, self._path
+        # A file is read only up to the size that a cached listing gives, which may be out of date.
+        filesystem.invalidate_cache(path)
+        self._file = filesystem.open(path, **({} if self._streaming else {"cache_type": "none"}))
+        details = getattr(self._file, "details", {})
+        size = getattr(self._file, "size", None)
+        # "simplecache::" takes a broken or unfinished download for the whole file.
+        if isinstance(filesystem, WholeFileCacheFileSystem) and not filesystem.compression:
+            size = os.fstat(self._file.fileno()).st_size
+            if size < (filesystem.fs.size(path) or 0):
+                raise OSError(
+                    f"the cached copy of {self._name} is incomplete. Delete {self._file.name}, "
+                    "unless another process is still writing it"
+                )
+        if not isinstance(size, int):
+            size = None if self._streaming else filesystem.size(path)
+        self._check_unchanged(size, [details.get(key) for key in _VERSION_KEYS])
+        if self._position:
+            self._file.seek(self._position)
+
+    def _check_unchanged(self, size: int | None, version: object) -> None:
+        for old, new in ((self._size, size), (self._version, version)):
+            if old is not None and new is not None and old != new:
+                raise changed(self._name)
+        self._size, self._version = size or self._size, version or self._version
+
+    def _hang_up(self) -> None:
+        file, self._file = self._file, None
+        if file is not None and self._pid == os.getpid():
+            _kept_for_forks.pop(id(file), None)
+            with suppress(OSError):  # a broken connection may fail again, and nothing is lost
+                file.close()
