@@ -13,6 +13,7 @@ from dataworkers.formats.files import Content, open_content
 from dataworkers.formats.problems import File
 
 MAX_LINE_BYTES = 256 * 2**20
+_PIECE_BYTES = 2**20  # `readline` holds a line twice, which is too much for one over the limit
 
 _BLANK = " \t\r\n\ufeff"  # a byte-order mark can begin any of several files that were joined
 _BLANK_RUN = re.compile(f"[{_BLANK}]*")
@@ -47,16 +48,9 @@ def jsonl(file: File, compression: str | None = None) -> Generator[Any, None, No
 
 def _values(content: Content) -> Iterator[Any]:
     parse = json.JSONDecoder().raw_decode
-    lines = iter(partial(content.file.readline, MAX_LINE_BYTES + 1), b"")
-    number = blank_lines = 0
-    for line in lines:
-        number += 1
-        if len(line) > MAX_LINE_BYTES and not line.endswith(b"\n"):
-            del line  # or the error's traceback would keep it
-            raise ValueError(
-                f"{content.name}, line {number}, is longer than the limit of {MAX_LINE_BYTES:,} "
-                f"bytes; the file may be one JSON array. {_CONVERT}"
-            )
+    pieces = iter(partial(content.file.readline, _PIECE_BYTES), b"")
+    blank_lines = 0
+    for number, line in enumerate(pieces, 1):
         try:
             text = line.decode()
             value, end = parse(text)
@@ -66,6 +60,8 @@ def _values(content: Content) -> Iterator[Any]:
         if is_plain:
             yield value
             continue
+        if len(line) == _PIECE_BYTES:
+            line = _whole_line(content, line, number)
         try:
             values = _parse_with_care(line)
         except (ValueError, RecursionError) as error:
@@ -75,6 +71,20 @@ def _values(content: Content) -> Iterator[Any]:
             yield from values
             continue
         _report(content, line, number, cause, is_first=number == blank_lines + 1)
+
+
+def _whole_line(content: Content, start: bytes, number: int) -> bytes:
+    """Read the rest of a long line, or raise if it is over the limit."""
+    line = bytearray(start)
+    while not line.endswith(b"\n") and (piece := content.file.readline(_PIECE_BYTES)):
+        line += piece
+        if len(line) - line.endswith(b"\n") > MAX_LINE_BYTES:
+            line.clear()  # or the error's traceback would keep it all
+            raise ValueError(
+                f"{content.name}, line {number}, is longer than the limit of {MAX_LINE_BYTES:,} "
+                f"bytes; the file may be one JSON array. {_CONVERT}"
+            )
+    return bytes(line)
 
 
 def _parse_with_care(line: bytes) -> list[Any]:

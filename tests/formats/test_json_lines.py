@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from dataworkers import formats
-from dataworkers.formats import files, json_lines
+from dataworkers.formats import json_lines
 
 BOM = b"\xef\xbb\xbf"
 RECORDS = [{"text": "caf\u00e9\u2028\u0085\ufeff"}, {"text": "two\nlines"}, {"n": [1, 2.5, None]}]
@@ -27,7 +27,7 @@ A, B, C = (json.dumps(record, ensure_ascii=False).encode() for record in RECORDS
     ],
 )
 def test_files_as_people_save_them(layout, read_bytes, save, monkeypatch):
-    monkeypatch.setattr(files, "_READ_BYTES", read_bytes)
+    monkeypatch.setattr(json_lines, "_PIECE_BYTES", read_bytes)
     assert list(formats.jsonl(save("a.jsonl", layout % (A, B, C)))) == RECORDS
 
 
@@ -97,7 +97,7 @@ def test_other_json_is_refused_as_a_whole(text, cause, save, as_loader):
 
 def test_the_limit_on_a_line_is_exact(save, monkeypatch):
     monkeypatch.setattr(json_lines, "MAX_LINE_BYTES", 20)
-    monkeypatch.setattr(files, "_READ_BYTES", 8)
+    monkeypatch.setattr(json_lines, "_PIECE_BYTES", 8)
     assert list(formats.jsonl(save("a", b"1" * 20 + b"\n"))) == [int("1" * 20)]
     with pytest.raises(ValueError, match="line 1, is longer than the limit of 20 bytes"):
         list(formats.jsonl(save("a", b"1" * 21 + b"\n")))
