@@ -364,16 +364,9 @@ MUTANTS = [
     ),
     Mutant(
         "compression-accepts-truncation",
-        "formats/files.py",
-        "if not stored.peek():",
-        "if False:",
-        "formats/test_files.py",
-    ),
-    Mutant(
-        "compression-drops-damaged-stream",
-        "formats/files.py",
-        "    opened._buffer.raw._trailing_error = ()\n",
-        "",
+        "formats/compression.py",
+        'raise damaged(name, f"it ends in the middle of its {kind} data")',
+        "return 0",
         "formats/test_files.py",
     ),
     Mutant(

@@ -6,7 +6,8 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dataworkers.core.libraries import require
-from dataworkers.formats.files import COMPRESSED_START, open_stored, reporting_damage
+from dataworkers.formats.compression import COMPRESSED_START
+from dataworkers.formats.files import open_stored
 from dataworkers.formats.problems import File, damaged, name_of
 
 if TYPE_CHECKING:
@@ -28,20 +29,25 @@ def parquet(
     arrow = require("pyarrow", "formats", "Reading Parquet")
     reader_class = require("pyarrow.parquet", "formats", "Reading Parquet").ParquetFile
     name = name_of(file)
-    # pyarrow reports much damage as an OSError, which would be tried again.
-    errors = (arrow.ArrowException, OSError, UnicodeDecodeError)
-    with (
-        open_stored(file, streaming=False) as stored,
-        reporting_damage(name, stored, "Parquet", errors),
-    ):
+    with open_stored(file, streaming=False) as stored:
         if COMPRESSED_START.match(stored.read(10)):
             raise ValueError(f"{name} is compressed whole, and Parquet needs to seek. Unpack it")
-        # All reads stay on this thread, which is where the loader's `retries` apply.
-        reader = reader_class(
-            stored, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
-        _check_columns(name, reader, columns)
-        yield from _rows(name, reader, None if columns is None else list(columns))
+        try:
+            # All reads stay on this thread, which is where the loader's `retries` apply.
+            reader = reader_class(
+                stored, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+            _check_columns(name, reader, columns)
+            yield from _rows(name, reader, None if columns is None else list(columns))
+        except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            if failure := getattr(stored.raw, "failure", None):
+                raise failure from None
+            is_of_system = isinstance(error, OSError) and error.errno is not None
+            if is_of_system or isinstance(error, (MemoryError, NotImplementedError)):
+                error.add_note(f"while reading {name}")
+                raise
+            # pyarrow reports much damage as an OSError, which would be tried again.
+            raise damaged(name, f"it is not valid Parquet ({str(error).strip()})") from None
 
 
 def _check_columns(name: str, reader: ParquetFile, columns: Sequence[str] | None) -> None:

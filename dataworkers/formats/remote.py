@@ -57,7 +57,7 @@ class RemoteFile(io.RawIOBase):
         self._position = 0
         self._size: int | None = None
         self._version: object = None
-        self.failure: BaseException | None = None  # kept, as a decoder may change its type
+        self.failure: BaseException | None = None  # kept, as pyarrow may change its type
         with plain_errors(url):  # a chain such as "zip://a::https://host/all.zip" is opened now
             self._filesystem, self._path = filesystem_of(url)
 

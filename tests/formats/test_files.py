@@ -30,7 +30,7 @@ def test_compression_that_cannot_be_undone_is_never_skipped(kind, codec, save, a
 
 
 def test_a_plain_file_with_the_suffix_of_a_compressed_one(codec, save):
-    with pytest.raises(ValueError, match=rf"it is not valid \.{codec[0]} data"):
+    with pytest.raises(ValueError, match=r"its \w+ data is invalid"):
         next(formats.jsonl(save(f"a.{codec[0]}", b"1\n" * 50)))
 
 
@@ -56,19 +56,11 @@ def test_a_damaged_later_stream_is_an_error(codec, save):
         list(formats.jsonl(save(f"a.{suffix}", compress(b"1\n") + b"?" + compress(b"2\n")[1:])))
 
 
-def test_padding_never_hides_a_later_stream(codec, save):
+def test_padding_and_frames_to_skip(codec, save):
     suffix, compress = codec
-    path = save(f"a.{suffix}", compress(b"1\n") + bytes(16) + compress(b"2\n") + bytes(512))
-    if suffix == "gz":
-        assert list(formats.jsonl(path)) == [1, 2]
-    else:
-        with pytest.raises(ValueError, match="is truncated or damaged"):
-            list(formats.jsonl(path))
-
-
-@pytest.mark.parametrize("codec", ["zst"], indirect=True)
-def test_the_frame_with_which_pzstd_begins(codec, save):
-    assert list(formats.jsonl(save("a.zst", b"P*M\x18\x02\0\0\0ab" + codec[1](b"1\n")))) == [1]
+    before = b"P*M\x18\x02\0\0\0ab" if suffix == "zst" else b""
+    data = before + compress(b"1\n") + bytes(8) + compress(b"2\n") + bytes(512)
+    assert list(formats.jsonl(save(f"a.{suffix}", data))) == [1, 2]
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"])
