@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -304,15 +304,6 @@ def _check_collate(options: Options) -> None:
         raise ValueError("your collate lays the batch out, so leave out batch_axes")
     if options.batch_size is None and options.batching is None:
         raise ValueError("collate needs batch_size or batching; for single items use map")
-
-
-def cache_keys(values: Iterable[Any]) -> list[str]:
-    """Have each `Cached` among a walk's values check its source, and give their keys.
-
-    If they differ from the last ones, work done ahead is stale and workers need new copies.
-    """
-    caches = [value for value in values if hasattr(type(value), "__dataworkers_key__")]
-    return [cache.__dataworkers_key__() for cache in caches]
 
 
 def steps_for(items: int, options: Options) -> int:
