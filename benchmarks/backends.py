@@ -1,6 +1,8 @@
-"""What each back end does for samples that are pure Python.
+"""What each back end costs.
 
 python benchmarks/backends.py step       a torch training step beside one busy worker
+python benchmarks/backends.py start      short epochs, beside torch's workers
+python benchmarks/backends.py heavy      heavy first tasks on a busy machine
 python benchmarks/backends.py threads    scaling on threads; run it on a free-threaded Python
 scripts/loopback-only python benchmarks/backends.py ray
 """
@@ -8,15 +10,18 @@ scripts/loopback-only python benchmarks/backends.py ray
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from contestants import Plan
 from workloads import Large, PurePython, Tiny, Workload
 
@@ -59,6 +64,15 @@ def restarted(loader: dw.Loader) -> dw.Loader:
     return loader
 
 
+@contextlib.contextmanager
+def busy_program() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: sum(range(99))"]) as stranger:
+        try:
+            yield
+        finally:
+            stranger.kill()
+
+
 def step() -> None:
     import torch
 
@@ -83,21 +97,63 @@ def step() -> None:
             return seconds_per_step()
 
     def beside_a_stranger() -> float:
-        with subprocess.Popen([sys.executable, "-c", "while True: sum(range(99))"]) as stranger:
-            try:
-                return seconds_per_step()
-            finally:
-                stranger.kill()
+        with busy_program():
+            return seconds_per_step()
 
     ways = {
         "alone": seconds_per_step,
-        "beside a busy thread": lambda: beside("thread"),
-        "beside a busy process": lambda: beside("process"),
+        "beside a busy loader": lambda: beside("auto"),
+        'the same with `backend="thread"`': lambda: beside("thread"),
         "beside an unrelated busy program": beside_a_stranger,
     }
     print("| a training step | takes | against alone |\n|---|---|---|")
     for name, (seconds, ratio) in interleaved(ways).items():
         print(f"| {name} | {seconds * 1000:.2f} ms | {ratio:.2f}x |")
+
+
+def start() -> None:
+    from torch.utils.data import DataLoader
+
+    workload = Tiny()
+    workload.rows = 320
+    loaders = {"torch, 2 workers": DataLoader(workload, 32, num_workers=2)}
+    loaders["ours"] = dw.Loader(workload, 32)
+
+    def seconds(loader: Iterable[Any], whole: bool) -> float:
+        times = []
+        for _ in range(20):
+            began = time.perf_counter()
+            arrivals = [time.perf_counter() for _ in loader]
+            times.append((time.perf_counter() if whole else arrivals[0]) - began)
+        return statistics.mean(times)
+
+    print("| ten cheap batches | takes | against torch |\n|---|---|---|")
+    for part, whole in (("first batch", False), ("epoch", True)):
+        ways = {name: partial(seconds, loader, whole) for name, loader in loaders.items()}
+        for name, (median, ratio) in interleaved(ways).items():
+            print(f"| {part}, {name} | {median * 1000:.1f} ms | {ratio:.2f}x |")
+
+
+def heavy() -> None:
+    import datasets
+
+    columns = {f"c{n}": np.arange(16 * 4096) for n in range(20)}
+    dataset = datasets.Dataset.from_dict(columns)
+
+    def seconds(workers: int | None, counts: list[int]) -> float:
+        began = time.perf_counter()
+        with dw.Loader(dataset, 4096, workers=workers) as loader:
+            counts += [loader.stats().workers for _ in loader]
+        return time.perf_counter() - began
+
+    counts: dict[int | None, list[int]] = {2: [], None: []}
+    ways = {f"workers={workers}": partial(seconds, workers, counts[workers]) for workers in counts}
+    print("| beside two busy programs | an epoch | against workers=2 | most workers |")
+    print("|---|---|---|---|")
+    with busy_program(), busy_program():
+        results = interleaved(ways)
+    for (name, (median, ratio)), seen in zip(results.items(), counts.values(), strict=True):
+        print(f"| {name} | {median:.2f} s | {ratio:.2f}x | {max(seen)} |")
 
 
 def threads() -> None:
@@ -126,7 +182,7 @@ def ray() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (step, threads, ray)}
+    parts = {part.__name__: part for part in (step, start, heavy, threads, ray)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parts[parser.parse_args().part]()

@@ -7,6 +7,7 @@ import workloads
 
 WORKLOADS: dict[str, type[workloads.Workload]] = {
     "images": image_workloads.Images,
+    "torchvision": image_workloads.UsualImages,
     "photos": image_workloads.Photos,
     "cached": image_workloads.CachedImages,
     "cached-smaller": image_workloads.CachedSmaller,
@@ -15,7 +16,6 @@ WORKLOADS: dict[str, type[workloads.Workload]] = {
     "http": async_workloads.HttpStorage,
     "storage": workloads.SlowStorage,
     "python": workloads.PurePython,
-    "large-processes": workloads.LargeInProcesses,
     "jpeg": workloads.Jpeg,
     "large": workloads.Large,
     "arrays": workloads.Gather,

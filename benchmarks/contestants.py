@@ -58,15 +58,15 @@ def dataworkers(workload: Workload, counts: Iterable[Any] = ()) -> Ways:
     return ways or {name or "defaults": functools.partial(make, **workload.own_options)}
 
 
-def by_hand(workload: Workload) -> Ways:
-    """What `backend="auto"` chooses between."""
+def on_threads(workload: Workload) -> Ways:
+    """For code that its user knows to be safe on them. `Arrays` run there anyway."""
     import dataworkers as dw
 
-    def make(backend: Any) -> Epochs:
-        return dw.Loader(workload, workload.batch_size, shuffle=True, backend=backend).__iter__
+    def make() -> Epochs:
+        options = {"shuffle": workload.shuffle, "backend": "thread", **workload.own_options}
+        return dw.Loader(workload, workload.batch_size, **options).__iter__
 
-    backends = ("thread", "process", "fork") if "auto" in workload.own_options.values() else ()
-    return {f"backend={backend!r}": functools.partial(make, backend) for backend in backends}
+    return {} if isinstance(workload, Gather) or workload.processes else {'backend="thread"': make}
 
 
 def bare_threads(workload: Any) -> Ways:
@@ -231,7 +231,7 @@ LIBRARIES: dict[str, Callable[[Workload], Ways]] = {
     "torchdata": torchdata,
     "Grain": grain,
     "SPDL": spdl,
-    "chosen by hand": by_hand,
+    "ours on threads": on_threads,
     "plain loop": plain_loop,
     "two bare threads": bare_threads,
 }

@@ -174,9 +174,9 @@ def tokenising_ways(folder: Path) -> dict[str, Way]:
     ways: dict[str, Way] = {
         "bare loop, one thread": one_thread,
         "dataworkers, threads": partial(ours, "thread"),
-        "dataworkers, fork": partial(ours, "fork"),
+        "dataworkers": partial(ours, "auto"),
         "dataworkers, threads, also shuffled and packed": partial(ours_packed, "thread"),
-        "dataworkers, fork, also shuffled and packed": partial(ours_packed, "fork"),
+        "dataworkers, also shuffled and packed": partial(ours_packed, "auto"),
         "Hugging Face streaming, under torch's loader": hugging_face,
         "WebDataset (tar), under torch's loader": web_dataset,
     }

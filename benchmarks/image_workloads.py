@@ -40,6 +40,11 @@ class Images(Workload):
         return np.arange(CLASSES).repeat(self.rows // CLASSES)
 
 
+class UsualImages(Images):
+    title = "the same, with torchvision's usual pipeline for both"
+    step_seconds = 0.0
+
+
 class Photos(Images):
     title = "JPEGs of 1600 x 1200"
     rows = 512
@@ -70,7 +75,10 @@ def dataworkers(workload: Images) -> Ways:
         crop, normalize = RandomCrop(SIDE), Normalize(MEAN, STD)
         return dw.Loader(source, 32, shuffle=True, map=crop, transform=normalize).__iter__
 
-    return {"defaults": make}
+    def make_usual() -> Epochs:
+        return dw.Loader(_folder(workload, transform=_usual()), 32, shuffle=True).__iter__
+
+    return {"defaults": make_usual if isinstance(workload, UsualImages) else make}
 
 
 def _normalised(images: Any) -> Any:
@@ -80,29 +88,37 @@ def _normalised(images: Any) -> Any:
     return images.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
 
 
-def _under_torch(workload: Images, **options: Any) -> Any:
-    from torch.utils.data import DataLoader
+def _folder(workload: Images, **options: Any) -> Any:
     from torchvision.datasets import ImageFolder
 
-    folder = ImageFolder(workload.root, **options)
-    return DataLoader(folder, 32, shuffle=True, num_workers=2, persistent_workers=True)
+    return ImageFolder(workload.root, **options)
+
+
+def _under_torch(workload: Images, workers: int = 2, **options: Any) -> Any:
+    from torch.utils.data import DataLoader
+
+    folder = _folder(workload, **options)
+    return DataLoader(folder, 32, shuffle=True, num_workers=workers, persistent_workers=True)
+
+
+def _usual() -> Any:
+    from torchvision import transforms as t
+
+    crop = [t.RandomResizedCrop(SIDE), t.RandomHorizontalFlip()]
+    return t.Compose([*crop, t.ToTensor(), t.Normalize(MEAN, STD)])
 
 
 def torch(workload: Images) -> Ways:
-    from torchvision import transforms as t
+    def make(workers: int) -> Epochs:
+        return _under_torch(workload, workers, transform=_usual()).__iter__
 
-    steps = [
-        t.RandomResizedCrop(SIDE),
-        t.RandomHorizontalFlip(),
-        t.ToTensor(),
-        t.Normalize(MEAN, STD),
-    ]
-    return {
-        "2 workers, as usual": lambda: _under_torch(workload, transform=t.Compose(steps)).__iter__
-    }
+    counts = (2, 3, 4) if isinstance(workload, UsualImages) else (2,)
+    return {f"{count} workers, as usual": functools.partial(make, count) for count in counts}
 
 
 def torchvision_v2(workload: Images) -> Ways:
+    if isinstance(workload, UsualImages):
+        return {}
     import torch
     from torchvision.io import decode_image
     from torchvision.transforms import v2
@@ -122,7 +138,8 @@ def torchvision_v2(workload: Images) -> Ways:
 
 
 def spdl(workload: Images) -> Ways:
-    if workload.is_cached:  # no peer caches, and it is not the fastest of them on these files
+    # No peer caches, and it is not the fastest of them on these files.
+    if workload.is_cached or isinstance(workload, UsualImages):
         return {}
     import spdl.io
     import torch

@@ -11,7 +11,7 @@ from measure import Run
 from dataworkers.environment.machine import usable_cores
 
 PEERS = ("torch", "torchvision v2", "torchdata", "Grain", "SPDL")
-REFERENCES = ("the drop-in", "chosen by hand", "plain loop", "two bare threads")
+REFERENCES = ("the drop-in", "ours on threads", "plain loop", "two bare threads")
 
 
 class Entrant(NamedTuple):
@@ -74,9 +74,11 @@ def print_summary(results: Results) -> None:
     for name, entrants in results.items():
         own, peer = entrants[0], _fastest_peer(entrants)
         ratios = [_against(own, _usual(entrants)), _against(own, peer)]
-        rows.append([WORKLOADS[name].title, f"{own.median.rate:,.0f}", *ratios, peer.library])
+        threads = [_against(e, peer) for e in entrants if e.library == "ours on threads"] or [""]
+        rate = f"{own.median.rate:,.0f}"
+        rows.append([WORKLOADS[name].title, rate, *ratios, peer.library, *threads])
     heads = ["workload", "our rows/s", "against torch as usual", "against the fastest peer"]
-    _print_table([*heads, "which is"], rows)
+    _print_table([*heads, "which is", '`backend="thread"` against it'], rows)
 
 
 def print_waits(results: Results) -> None:

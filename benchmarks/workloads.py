@@ -84,13 +84,6 @@ class Large(Workload):
         return self.data[index % 8], index
 
 
-class LargeInProcesses(Large):
-    title = "large samples, 2 processes"
-    workers = (2,)
-    own_options: Any = {"backend": "process", "workers": 2}  # noqa: RUF012
-    processes = True
-
-
 class Jpeg(Workload):
     title = "the same Pillow code for all"
     rows = 1024
@@ -151,11 +144,10 @@ class FarStorage(SlowStorage):
 
 
 class PurePython(Workload):
-    title = 'pure Python, backend="auto"'
+    title = "pure Python"
     rows = 4096
     step_seconds = 0.016
-    workers = (2,)
-    own_options: Any = {"backend": "auto"}  # noqa: RUF012
+    workers = (2, 3, 4)
     processes = True
 
     def __getitem__(self, index: int) -> tuple[Any, int]:

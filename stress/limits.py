@@ -81,7 +81,7 @@ def workers():
             return index
 
     source = Items(2 * WORKERS, wait_for_all)
-    with dw.Loader(source, 1, workers=WORKERS) as loader:
+    with dw.Loader(source, 1, workers=WORKERS, backend="thread") as loader:
         assert rows(loader) == list(range(2 * WORKERS))
     assert threading.active_count() < 4
 

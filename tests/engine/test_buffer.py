@@ -14,6 +14,7 @@ from dataworkers.core.position import Position
 from dataworkers.core.protocols import FETCH, READ, Role
 from dataworkers.core.results import Abandoned, Batch, Failure
 from dataworkers.core.scope import Scope, current
+from dataworkers.core.unfit import Doubts
 from dataworkers.engine.buffer import End, EpochBuffer
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.loader import controller_of
@@ -29,7 +30,8 @@ class Bench:
         self.limits = Limits(options["workers"], options.get("buffer_batches"), nbytes)
         self.position = Position(0, 0)
         pipeline = self.source.open(self.position, self.limits)
-        self.buffer = EpochBuffer(pipeline, self.position, self.limits, options.get("max_skips", 0))
+        max_skips = options.get("max_skips", 0)
+        self.buffer = EpochBuffer(pipeline, self.position, self.limits, max_skips, Doubts())
         self.skipped = deque()
 
     def run(self, assignment, role=ROLE):

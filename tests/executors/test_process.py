@@ -210,7 +210,7 @@ def test_what_cannot_be_pickled_is_named():
     source = Items(2)
     source.handles = {"index": lock}
     with pytest.raises(
-        pickle.PicklingError, match=r"source\.handles\.index, a lock,.*worker_context"
+        pickle.PicklingError, match=r"source\.handles\['index'\], a lock,.*worker_context"
     ):
         loader(source)
     with pytest.raises(pickle.PicklingError, match="map's variable lock, a lock"):

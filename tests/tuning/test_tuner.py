@@ -27,7 +27,9 @@ def simulate(tuner, model, seconds, totals=None, tasks_that_fit=1e9):
         busy = tuner.count * TICK * (1 if hungry else 0.1)
         step = Span(TICK, TICK * hungry, tasks, 32 * tasks, busy, busy, cpu, cpu, 0, 0, 32 * tasks)
         totals = Span(*map(sum, zip(totals, step, strict=True)))
-        counts.append(tuner.observe(totals, tuner.count, tasks_that_fit))
+        counts.append(
+            tuner.observe(totals, tuner.count, most_workers(tuner._cores, tasks_that_fit))
+        )
     return counts, totals
 
 
@@ -134,8 +136,9 @@ def test_blocked_workers_are_multiplied_and_the_rows_stay_the_same():
 
 @pytest.mark.parametrize(("context", "most"), [(None, 256), (contextlib.nullcontext, 32)])
 def test_workers_that_may_each_hold_a_connection_stay_few(context, most):
-    monitor = Monitor(Options(name="loader", workers=2, tuned=True, worker_context=context))
-    monitor.check(0, 0, Counters(fetches_that_fit=1e9), "thread")
+    options = Options(name="loader", workers=2, tuned=True, worker_context=context)
+    monitor = Monitor(options)
+    monitor.check(0, 0, Counters(fetches_that_fit=1e9), options)
     assert monitor._tuner._most == max(most, 2 * usable_cores())
 
 
