@@ -1,4 +1,4 @@
-"""Finds the pitch of clips in tar shards, in batches of similar duration. It needs only NumPy.
+"""Finds the pitch of clips in tar shards, in batches of similar duration. It needs no extra.
 
     python examples/audio_shards.py clips
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -159,12 +160,10 @@ def test_the_http_recipe_fails_on_any_status_but_200(status):
             self.end_headers()
             self.wfile.write(body)
 
-    def connect(worker_id):
-        return contextlib.closing(HTTPConnection(*server.server_address, timeout=PATIENCE))
-
     def read(**options):
-        options |= {"map": download, "worker_context": connect, "workers": 1}
-        with dw.Loader([6, 7, 8], 3, **options) as loader:
+        connection = HTTPConnection(*server.server_address, timeout=PATIENCE)
+        loader = dw.Loader([6, 7, 8], 3, map=partial(download, connection), workers=1, **options)
+        with contextlib.closing(connection), loader:
             return loader.get().tolist()
 
     download = runpy.run_path(str(ROOT / "examples" / "recipes" / "http_store.py"))["download"]

@@ -1,4 +1,4 @@
-"""An HDF5 file with a handle for each worker. h5py reads under one lock, so they are processes."""
+"""A dataset in an HDF5 file. h5py reads under one lock, but each worker process has its own."""
 
 import tempfile
 
@@ -12,14 +12,6 @@ with tempfile.TemporaryDirectory() as folder:
     with h5py.File(path, "w") as file:
         file["x"] = np.arange(3000).reshape(1000, 3)
 
-    with dw.Loader(
-        range(1000),
-        100,
-        map=lambda index: dw.context().resource["x"][index],
-        worker_context=lambda _: h5py.File(path),
-        shuffle=True,
-        backend="process",
-        workers=2,
-    ) as loader:
-        rows = np.stack(list(loader))
+    with h5py.File(path) as file:
+        rows = np.stack(list(dw.Loader(file["x"], 100, shuffle=True)))
     print(f"{rows.shape}: {len(np.unique(rows[..., 0]))} different rows")

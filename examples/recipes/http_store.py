@@ -1,6 +1,6 @@
-"""A slow object store. Each worker keeps a connection, and workers are added while they help."""
+"""A slow object store. Each worker connects on first use, and more are added while they help."""
 
-import contextlib
+import functools
 import threading
 import time
 from http.client import HTTPConnection
@@ -20,8 +20,7 @@ class SlowStore(BaseHTTPRequestHandler):
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
 
 
-def download(key: int) -> np.ndarray:
-    connection = dw.context().resource
+def download(connection: HTTPConnection, key: int) -> np.ndarray:
     connection.request("GET", f"/{key}")
     response = connection.getresponse()
     body = response.read()  # even an error's, or the connection could not be used again
@@ -35,12 +34,9 @@ def main() -> None:
     with ThreadingHTTPServer(("127.0.0.1", 0), SlowStore) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
-        def connect(worker_id: int) -> contextlib.closing[HTTPConnection]:
-            return contextlib.closing(HTTPConnection("127.0.0.1", server.server_port, timeout=10))
-
-        with dw.Loader(
-            range(1000), 10, map=download, worker_context=connect, shuffle=True
-        ) as loader:
+        connection = HTTPConnection("127.0.0.1", server.server_port, timeout=10)
+        fetch = functools.partial(download, connection)
+        with dw.Loader(range(1000), 10, map=fetch, shuffle=True) as loader:
             rows = np.stack(list(loader))
         print(f"{rows.shape}: {len(np.unique(rows))} different rows\n{loader.stats()}")
         server.shutdown()

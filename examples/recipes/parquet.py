@@ -10,7 +10,7 @@ import dataworkers as dw
 
 
 def read(index: int) -> dict[str, np.ndarray]:
-    table = dw.context().resource.read_row_group(index, use_threads=False)
+    table = file.read_row_group(index, use_threads=False)
     return {name: table[name].to_numpy() for name in table.column_names}
 
 
@@ -18,9 +18,7 @@ with tempfile.TemporaryDirectory() as folder:
     path = f"{folder}/rows.parquet"
     pq.write_table(pa.table({"id": range(1000), "x": np.ones(1000)}), path, row_group_size=90)
 
-    groups = dw.Chunks(read, pq.read_metadata(path).num_row_groups, copy=False)
-    with dw.Loader(
-        groups, 100, shuffle=300, worker_context=lambda _: pq.ParquetFile(path)
-    ) as loader:
-        ids = np.stack([batch["id"] for batch in loader])
+    with pq.ParquetFile(path) as file:
+        groups = dw.Chunks(read, file.num_row_groups, copy=False)
+        ids = np.stack([batch["id"] for batch in dw.Loader(groups, 100, shuffle=300)])
     print(f"{ids.shape}: {len(np.unique(ids))} different rows")
