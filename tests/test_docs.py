@@ -20,9 +20,10 @@ API = ROOT / "docs" / "reference" / "api.md"
 MODULES = [
     "dataworkers",
     *(f"dataworkers.{name}" for name in ("formats", "images", "keras", "testing")),
-    *(f"dataworkers.{name}" for name in ("torch", "torch.data")),
+    "dataworkers.torch.data",
     *(f"dataworkers.caffe2.{m.name}" for m in pkgutil.iter_modules(dataworkers.caffe2.__path__)),
 ]
+ALIAS = "dataworkers.torch"  # it only has another name for the drop-in
 # Users never construct the first, whose fields are listed one by one. The second is an alias.
 WITHOUT_SIGNATURE = {"Stats", "StatefulDataLoader"}
 
@@ -129,7 +130,7 @@ def faults_of(reference, module):
 
 
 def test_the_reference_has_a_section_for_each_public_module():
-    assert sorted(re.findall(r"^## (.*)", API.read_text(), re.M)) == sorted(MODULES)
+    assert sorted(re.findall(r"^## (.*)", API.read_text(), re.M)) == sorted([*MODULES, ALIAS])
 
 
 @pytest.mark.parametrize("module", [module for module in MODULES if "keras" not in module])
@@ -137,6 +138,13 @@ def test_the_reference_has_every_signature(module):
     if "torch" in module:
         installed("torch")
     assert faults_of(API.read_text(), module) == []
+
+
+def test_the_alias_has_only_the_drop_in():
+    installed("torch")
+    module = importlib.import_module(ALIAS)
+    assert list(entries_of(API.read_text(), ALIAS)) == module.__all__ == ["DataLoader"]
+    assert module.DataLoader is module.data.DataLoader
 
 
 def test_the_reference_has_every_signature_for_keras(monkeypatch):
