@@ -43,7 +43,7 @@ _TORCH_NAMES = {
     "worker_init_fn": "use worker_context",
     "generator": "use seed",
     "prefetch_factor": "use buffer_batches",
-    "persistent_workers": "workers always persist",
+    "persistent_workers": "leave it out",
     "in_order": "use ordered",
     "multiprocessing_context": 'use backend="fork" or "process"',
 }

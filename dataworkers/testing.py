@@ -23,9 +23,9 @@ __all__ = ["check_loader"]
 
 _RACING_BATCHES, _MOST_RUNS = 32, 4
 _ADVICE = (
-    "User code must depend only on its input, the epoch and dw.rng(): look for np.random, random, "
-    "torch.rand, the clock, a value that one call leaves for the next, or a file, tokenizer or "
-    "buffer that threads share."
+    "User code must depend only on its input and the epoch: look for the clock, or a value that "
+    "one call leaves for the next. On threads, also look for draws that are not from dw.rng(), "
+    "and for a shared file, tokenizer or buffer."
 )
 _RANK_ADVICE = (
     "Every rank must see the same data in the same order, of which shard takes its part: look for "

@@ -35,6 +35,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: it runs only with --thorough, as in CI")
+    config.addinivalue_line("markers", "threads: its loaders default to threads, to share memory")
+    config.addinivalue_line("markers", "threads_too: the same, and with --thorough, also as usual")
     if not config.getoption("thorough"):
         settings.register_profile("quick", settings.default, max_examples=25)
         settings.load_profile("quick")
@@ -46,6 +48,12 @@ def pytest_runtest_setup(item):
 
 
 def pytest_generate_tests(metafunc):
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if "threads" in marks:
+        metafunc.parametrize("default_backend", ["thread"], indirect=True)
+    elif "threads_too" in marks and "backend" not in metafunc.fixturenames:
+        defaults = ["thread", "auto"] if metafunc.config.getoption("thorough") else ["thread"]
+        metafunc.parametrize("default_backend", defaults, indirect=True)
     if "backend" in metafunc.fixturenames:
         backends = ["ray"] if metafunc.config.getoption("ray") else ["thread", "process", "fork"]
         metafunc.parametrize("backend", backends, indirect=True)
@@ -62,6 +70,12 @@ def pytest_collection_finish():
     """Many tests collect garbage, which would search the tests and the frameworks each time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def default_backend(request, monkeypatch):
+    if hasattr(request, "param"):
+        monkeypatch.setitem(dw.Loader.__init__.__kwdefaults__, "backend", request.param)
 
 
 @pytest.fixture(autouse=True)

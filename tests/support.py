@@ -54,18 +54,20 @@ class Gate:
 
 
 class Items:
-    """An indexed source whose item i is `make(i)`. It records what was asked for."""
+    """An indexed source whose item i is `make(i)`. It records what this process asks for."""
 
     def __init__(self, length, make=int):
         self.length = length
         self.make = make
         self.asked = []
+        self._process_id = os.getpid()
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        self.asked.append(index)
+        if os.getpid() == self._process_id:  # or the default would give up its processes
+            self.asked.append(index)
         return self.make(index)
 
 

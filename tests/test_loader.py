@@ -96,6 +96,7 @@ def test_map_collate_and_transform_run_in_that_order():
     assert list(loader) == ["(0+1)", "(2+3)"]
 
 
+@pytest.mark.threads
 def test_getitems_gets_each_whole_batch():
     class Batched(Items):
         def __getitems__(self, indices):
@@ -149,6 +150,7 @@ def test_after_a_break_the_next_loop_begins_the_next_epoch(kind):
     assert found == [([0, 1], 1, 0), ([2, 3], 1, 1), ([4, 5], 1, 2)]
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("relabel", [False, True])
 @pytest.mark.parametrize("kind", ["fetcher", "iterator", "sampler"])
 def test_after_a_break_what_cannot_be_read_again_goes_on(kind, relabel):
@@ -207,6 +209,7 @@ def test_len_is_exact_or_refused():
             len(loader)
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("workers", [0, 1, 3])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("size", [32, 3])
@@ -242,6 +245,7 @@ def test_a_batch_size_that_cannot_be_rebuilt_is_refused_and_nothing_is_lost():
     assert lists(loader) == [list(range(0, -8, -1))]
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
 def test_every_sample_sees_its_own_epochs_value(kind):
     value = [None]
@@ -261,6 +265,7 @@ def test_a_dataset_may_grow_between_epochs():
     assert (len(loader), rows(loader)) == (2, [0, 1, 2])
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
 def test_prefetch_next_epoch_starts_early_within_the_bound(kind):
     source = source_of(kind, 6, lambda index: 10 * dw.context().epoch + index)

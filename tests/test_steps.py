@@ -24,6 +24,7 @@ def test_steps_never_rewind_an_endless_stream():
     assert rows(loader.steps(2)) + rows(itertools.islice(loader.steps(), 2)) == list(range(2, 10))
 
 
+@pytest.mark.threads
 def test_steps_raise_rather_than_give_fewer(gate):
     with pytest.raises(dw.EndOfData, match="no batch in epoch"):
         list(dw.Loader(range(3), 4, last="drop").steps(1))
@@ -71,6 +72,7 @@ def ending_at_2(gate=None):
     return chunk
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("count", [6, None])
 def test_unordered_chunks_give_no_rows_from_after_their_end(count, gate):
     def chunk(index):
@@ -84,6 +86,7 @@ def test_unordered_chunks_give_no_rows_from_after_their_end(count, gate):
         gate.open()
 
 
+@pytest.mark.threads
 def test_unordered_chunks_raise_if_rows_from_after_their_end_were_let_through(gate):
     with dw.Loader(dw.Chunks(ending_at_2(gate), 6), 1, ordered=False, workers=2) as loader:
         gate.wait_for()

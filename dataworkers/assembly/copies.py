@@ -98,6 +98,10 @@ def keep_identities(values: Iterable[Any]) -> None:
         _known_by_identity.update(k for k in found if _lacks_equality(k) and _is_object(k))
 
 
+def is_known_by_identity(kind: type) -> bool:
+    return kind is object or kind in _known_by_identity
+
+
 def _lacks_equality(kind: Any) -> bool:
     return kind.__eq__ is object.__eq__
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import multiprocessing.util  # noqa: F401  (its exit hook kills workers, so ours must be the newer)
 import os
 import threading
 import time

@@ -133,7 +133,7 @@ class Host:
             return self._reply(self._hand_over())
         outcome = self._unfit or self._outcome_of(task, pickled, buffers)
         try:
-            return self._reply(outcome)
+            return wire.dumps(outcome, self._pickler, self._code.guarded)
         except Exception as error:
             where = scope.describe()
             cause = f"the result of {where} cannot be pickled to leave its worker ({error})"

@@ -70,7 +70,9 @@ class RelatedLauncher(Launcher):
         store: PayloadStore,
         quiet: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._options = options
+        # Not the options themselves, as an idle worker must hold no user object.
+        self._setup = Setup.of(0, options)
+        self._keeps_device = options.automatic or options.process_context is not None
         self._context = options.process_context or multiprocessing.get_context("fork")
         self._store = store
         self._quiet = quiet
@@ -79,16 +81,15 @@ class RelatedLauncher(Launcher):
 
     def start(self, worker_ids: Iterable[int], code: UserCode) -> None:
         """Start processes for these workers to claim."""
-        options, context, origin = self._options, self._context, None
+        context, origin = self._context, None
         try:
             with contextlib.ExitStack() as forking:
                 if context.get_start_method() == "fork":
                     forking.enter_context(self._quiet())
-                    keeps_device = options.automatic or options.process_context is not None
-                    origin = _ForkOrigin(descriptors.open_files(), keeps_device)
+                    origin = _ForkOrigin(descriptors.open_files(), self._keeps_device)
                 for worker_id in worker_ids:
                     with _starting, _without_fork_warnings():
-                        setup = Setup.of(worker_id, options)
+                        setup = self._setup._replace(worker_id=worker_id)
                         link = RelatedLink(setup, self._store, context, code, origin)
                         self._unclaimed[worker_id] = link
         except BaseException:

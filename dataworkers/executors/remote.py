@@ -163,7 +163,7 @@ class RemoteExecutor(LocalExecutor):
         losses = 0
         while True:
             try:
-                request = wire.dumps((task, fatal), self._launcher.pickler)
+                request = wire.dumps((task, fatal), self._launcher.pickler, code.guarded)
             except Exception as error:
                 return unfit(f"{items} cannot be pickled for a worker ({error})", ON_THREADS, items)
             try:

@@ -17,6 +17,7 @@ import cloudpickle
 import numpy as np
 
 from dataworkers.assembly import nest
+from dataworkers.assembly.copies import is_known_by_identity
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.results import Batch, Coverage, Failure, Fetched, add_note
 from dataworkers.errors import WorkerError
@@ -37,6 +38,7 @@ _IN_EVERY_MESSAGE = frozenset(
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     for_workers = False
+    keeps_identities = False  # by refusing an object whose copy would not be equal to it
 
     def __init__(self) -> None:
         self.file = io.BytesIO()
@@ -56,6 +58,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if id(value) in _IN_EVERY_MESSAGE or id(kind) in _IN_EVERY_MESSAGE:
             return NotImplemented
+        if self.keeps_identities and is_known_by_identity(kind):
+            raise pickle.PicklingError(f"your code tells one {kind.__name__} from its copy")
         if isinstance(value, np.ndarray):
             return self._reduce_array(value)
         if kind is Failure:
@@ -170,8 +174,11 @@ class _AbsentLoader:
         raise AttributeError(f"a worker cannot use {name} of a Loader in another process")
 
 
-def dumps(value: Any, kind: type[Pickler] = Pickler) -> tuple[bytes, list[memoryview]]:
+def dumps(
+    value: Any, kind: type[Pickler] = Pickler, keeps_identities: bool = False
+) -> tuple[bytes, list[memoryview]]:
     pickler = kind()
+    pickler.keeps_identities = keeps_identities
     pickler.dump(value)
     _sent.update(pickler.classes)
     pickler.dump(dict(pickler.classes))

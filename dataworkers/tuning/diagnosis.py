@@ -21,7 +21,7 @@ def diagnose(span: Span, options: Options, cores: int, advice: str) -> tuple[Bot
     advice = advice and f" {advice}"
     # The GIL is checked first, because it slows even a consumer that never waits for a batch.
     if options.on_threads and holds_the_gil(span):
-        remedy = 'Pass backend="process"'
+        remedy = "Leave out `backend`, so that your code runs in processes"
         if options.calls or options.automatic:
             remedy = "Do less in Python for each row"
         return "gil", (

@@ -175,6 +175,7 @@ def test_a_member_of_an_enum_stays_itself(make):
     assert rows(dw.Loader(make(Pair), 2, map=lambda pair: pair is Pair.A)) == [True, False]
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("make", [list, iter])
 def test_a_record_may_refer_to_its_parent_and_leave_a_field_unset(make):
     @dataclasses.dataclass

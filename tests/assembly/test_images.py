@@ -97,6 +97,7 @@ def test_map_cannot_change_an_opened_image(pillow, tmp_path, monkeypatch, form, 
         assert abs(red(image) - 80) < 5
 
 
+@pytest.mark.threads
 def test_a_jpeg_is_decoded_by_map_and_keeps_its_draft(pillow, tmp_path):
     def images():
         with pillow.open(save(pillow, tmp_path / "a", "JPEG")) as image:

@@ -67,6 +67,7 @@ def test_a_view_of_a_batch_stays_as_it_was():
     assert [view[0] for view in views] == list(range(1, 200, 4))
 
 
+@pytest.mark.threads
 def test_copy_false_may_deliver_views():
     data = np.arange(8)
     first, _ = dw.Loader(dw.Chunks(lambda _: data, 1, copy=False), 4)

@@ -231,6 +231,7 @@ def test_pad_takes_the_rows_of_a_record_batch_and_the_whole_of_a_frame():
     assert_same(dw.Loader(frames, 2, collate=dw.Pad()).get(), batch)
 
 
+@pytest.mark.threads
 def test_nulls_among_integers_are_named(caplog):
     arrow = optional("pyarrow")
     counts = arrow.table({"count": [1, None]})

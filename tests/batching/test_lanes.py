@@ -81,6 +81,7 @@ def test_a_sequence_under_way_that_changed_before_a_resume():
             resumed(source)
 
 
+@pytest.mark.threads
 def test_windows_of_a_long_sequence_keep_to_the_buffer():
     with dw.Loader(
         Items(2, lambda _: np.ones(10**5)), batching=dw.Lanes(2, 4), buffer_batches=3, workers=2

@@ -57,6 +57,7 @@ def test_the_global_one_knows_running_loaders_without_keeping_them(no_gc):
     assert not worker_threads()
 
 
+@pytest.mark.threads
 def test_stop_says_if_a_worker_is_stuck(gate):
     coordinator = dw.Coordinator()
     coordinator.add(dw.Loader(Items(9, lambda _: gate.hold()), workers=1))

@@ -204,6 +204,7 @@ def test_a_streams_own_error_is_not_retried():
             list(dw.Loader(stream, retries=3, **options))
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("place", PLACES)
 def test_a_stop_ends_the_pause_and_loses_nothing(place, monkeypatch):
     monkeypatch.setattr(retries, "_FIRST_PAUSE", 10 * PATIENCE)

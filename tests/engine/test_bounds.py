@@ -22,6 +22,8 @@ from support import (
 import dataworkers as dw
 from dataworkers.environment.machine import HAS_GIL
 
+pytestmark = pytest.mark.threads_too
+
 MIB = 2**20
 
 
@@ -50,6 +52,7 @@ def four_mebibytes(name):
     return {"object": Holder, "slots": Slotted}[name]
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", ["indexed", "stream"])
 @pytest.mark.parametrize("name", ["image", "sparse", "sparse tensor", "object", "slots"])
 def test_objects_count_for_what_they_hold(name, kind):
@@ -60,6 +63,7 @@ def test_objects_count_for_what_they_hold(name, kind):
         assert 4 <= next(made) <= 4 + 2  # one task for each worker
 
 
+@pytest.mark.threads
 def test_what_the_objects_of_a_batch_share_counts_once():
     class View:
         def __init__(self, index, table=np.empty(MIB, np.uint8)):  # noqa: B008
@@ -124,6 +128,7 @@ def test_no_user_code_runs_under_the_lock(way, workers):
     assert list(calls) == [False]
 
 
+@pytest.mark.threads
 def test_a_stop_lists_only_a_few_of_many_stuck_workers(gate, caplog):
     loader = dw.Loader(Items(40, lambda _: gate.hold()), workers=40)
     loader.start()
@@ -133,6 +138,7 @@ def test_a_stop_lists_only_a_few_of_many_stuck_workers(gate, caplog):
     assert "and 32 more" in caplog.text
 
 
+@pytest.mark.threads
 def test_a_stop_of_many_workers_does_not_queue_for_the_lock(gate):
     loader = dw.Loader(Items(200, holding_at(0, gate)), workers=100)
     loader.start()
@@ -145,6 +151,7 @@ def test_a_stop_of_many_workers_does_not_queue_for_the_lock(gate):
     assert list(loader) == list(range(200))
 
 
+@pytest.mark.threads
 def test_a_stuck_worker_does_not_keep_idle_ones_from_ending(gate):
     loader = dw.Loader(Items(1, lambda _: gate.hold()), workers=50)
     loader.start()
@@ -167,7 +174,7 @@ def test_the_exit_is_clean_while_a_worker_is_in_torch(ending):
             while True:
                 matrix @ matrix
 
-        loader = dw.Loader(range(9), map=multiply, workers=1)
+        loader = dw.Loader(range(9), map=multiply, workers=1, backend="thread")
         loader.start()
         inside.wait()
         {ending}

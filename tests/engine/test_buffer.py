@@ -25,7 +25,7 @@ ROLE = Role(0, reads=True)
 
 class Bench:
     def __init__(self, source, batch_size, nbytes=2**30, **options):
-        options = {"workers": 1, **options}
+        options = {"workers": 1, "backend": "thread", **options}
         self.source = controller_of(dw.Loader(source, batch_size, **options)).source
         self.limits = Limits(options["workers"], options.get("buffer_batches"), nbytes)
         self.position = Position(0, 0)

@@ -14,6 +14,8 @@ from support import KINDS, Items, failing_at, holding_at, lists, rows, source_of
 import dataworkers as dw
 from dataworkers.engine import consumer
 
+pytestmark = pytest.mark.threads_too
+
 STAGES = [(kind, stage) for kind in KINDS for stage in ("source", "map", "transform")]
 STAGES += [("indexed", "collate"), ("stream", "collate")]
 
@@ -98,6 +100,7 @@ def test_an_exception_that_is_frozen_still_gets_its_note():
     assert "item 0" in notes[0]
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize(("error", "arrives"), [(OSError, OSError), (SystemExit, dw.WorkerError)])
 @pytest.mark.parametrize("workers", [0, 3])
 def test_a_failing_worker_context_is_raised_even_if_others_do_the_work(error, arrives, workers):
@@ -116,6 +119,7 @@ def test_a_failing_worker_context_is_raised_even_if_others_do_the_work(error, ar
     assert rows(loader) == [0, 1, 2, 3]
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_timeout_halfway_through_a_batch_loses_nothing(kind, gate):
     loader = dw.Loader(source_of(kind, 12, holding_at(6, gate)), 4, workers=1)
@@ -131,6 +135,7 @@ def test_a_timeout_halfway_through_a_batch_loses_nothing(kind, gate):
     assert rows([first, *loader]) == list(range(12))
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("same_iterator", [True, False])
 def test_a_loop_goes_on_after_a_timeout(gate, same_iterator):
     loader = dw.Loader(Items(6, holding_at(0, gate)), 2, timeout=0.01)
@@ -202,6 +207,7 @@ def test_failing_to_leave_a_worker_context_is_logged(caplog):
     assert "cannot close" in caplog.text
 
 
+@pytest.mark.threads
 def test_unordered_chunks_ignore_what_probes_past_the_end_raise(gate):
     def chunk(index):
         if index == 5:
@@ -224,6 +230,7 @@ def test_chunks_are_held_to_the_first_ones_dtype_across_a_restart():
         list(loader)
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
 def test_ctrl_c_at_any_call_of_a_read_leaves_the_position_and_the_failure_whole(kind, no_gc):
     def read_interrupted_at(loader, call):

@@ -19,7 +19,10 @@ from dataworkers.engine import lifetime
 from dataworkers.executors import related
 
 # Python prints and drops what is raised in a generator that it is freeing.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = [
+    pytest.mark.threads_too,
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +115,7 @@ def test_with_no_workers_another_thread_can_read_afterwards():
         check(call)
 
 
+@pytest.mark.threads
 def test_idle_workers_are_woken_for_a_new_epoch():
     loader = dw.Loader(range(2), 2, workers=1, timeout=5)
 
@@ -167,9 +171,8 @@ def test_a_fork_that_is_being_replaced_leaves_nothing_behind():
 
     before = held()
     loader = dw.Loader(range(1), 1, workers=2, backend="fork")
-    # One worker has no task in an epoch, and so leaves its new fork to be closed in the next.
-    for call in (0, 1, 2):
-        assert any(interrupted(lambda: rows(loader), call, "ProcessLink.close") for _ in range(9))
+    for call in range(0, 200, 10):
+        assert interrupted(lambda: rows(loader), call, "Controller._start_workers")
     assert loader.stop(PATIENCE)
     assert all(now <= then for now, then in zip(held(), before, strict=True))
 

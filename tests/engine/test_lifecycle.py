@@ -11,6 +11,8 @@ from support import PATIENCE, Items, examples, rows, through_json
 
 import dataworkers as dw
 
+pytestmark = pytest.mark.threads_too
+
 WORKERS, SIZES = st.integers(0, 4), st.integers(1, 7)
 
 

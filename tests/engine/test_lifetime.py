@@ -28,7 +28,10 @@ from support import (
 import dataworkers as dw
 from dataworkers.environment.wakeup import Wakeup
 
+pytestmark = pytest.mark.threads_too
 
+
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", KINDS)
 def test_stop_with_full_queues_and_nobody_reading(kind):
     loader = dw.Loader(source_of(kind, 10**6), 2, workers=4)
@@ -56,6 +59,7 @@ def test_stop_from_another_thread_wakes_every_consumer(workers, restart):
         assert isinstance(consumer.exception(20), dw.Stopped)
 
 
+@pytest.mark.threads
 def test_stop_names_the_workers_that_are_stuck(gate, caplog):
     loader = dw.Loader(dw.Fetcher(lambda *_: gate.hold()), 2, workers=8, name="stuck")
     loader.start()
@@ -86,6 +90,7 @@ def test_stopping_after_every_batch_loses_nothing(kind, workers, patience):
     assert (found if in_order else sorted(found)) == list(range(90))
 
 
+@pytest.mark.threads
 def test_a_late_worker_cannot_pollute_the_next_run(gate):
     first = [True]
 
@@ -105,6 +110,7 @@ def test_a_late_worker_cannot_pollute_the_next_run(gate):
     assert rows([*found, *loader]) == list(range(6))
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", ["stream", "fetcher"])
 def test_rows_of_a_call_that_outlasts_a_stop_keep_their_place(kind, gate):
     loader = dw.Loader(source_of(kind, 6, holding_at(2, gate)), 1, workers=1)
@@ -117,6 +123,7 @@ def test_rows_of_a_call_that_outlasts_a_stop_keep_their_place(kind, gate):
     assert rows(loader) == list(range(6))
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("workers", [0, 3])
 def test_a_worker_context_is_entered_and_left_on_its_worker(workers):
     events = []
@@ -137,6 +144,7 @@ def test_a_worker_context_is_entered_and_left_on_its_worker(workers):
     assert sorted(event[1:] for event in events if event[0] == "exit") == entered
 
 
+@pytest.mark.threads
 @pytest.mark.slow
 def test_breaking_and_dropping_500_loaders_leaks_nothing(no_gc):
     closed, alive = [], weakref.WeakSet()
@@ -175,6 +183,7 @@ def test_a_loop_keeps_its_loader_running():
     assert rows(loop) == list(range(100))
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", KINDS)
 def test_idle_workers_sleep_with_no_timer(kind):
     with dw.Loader(source_of(kind, 1000), 2, workers=3) as loader:
@@ -221,7 +230,7 @@ def test_ctrl_c_during_the_wait_is_prompt_and_loses_nothing():
                 go.wait()
             return np.array([index])
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        loader, found = dw.Loader(dw.Chunks(chunk, 6), 2, workers=1), []
+        loader, found = dw.Loader(dw.Chunks(chunk, 6), 2, workers=1, backend="thread"), []
         try:
             for batch in loader:
                 found += batch.tolist()
@@ -321,6 +330,7 @@ def test_a_lock_that_ctrl_c_left_held_is_given_back():
     assert len([loader.get(20) for _ in range(99)]) == 99
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("many", [False, True])
 def test_a_stop_wakes_the_consumer_rather_than_leave_it_to_its_timer(gate, monkeypatch, many):
     if many:  # such a stop takes no lock that the workers queue for
@@ -345,6 +355,7 @@ def test_a_thread_that_cannot_be_added_leaves_the_loader_able_to_go_on(monkeypat
     assert [*first, *(loader.get(5)[0] for _ in range(99))] == list(range(100))
 
 
+@pytest.mark.threads
 @pytest.mark.skipif(
     bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
     reason="without the GIL, the thread that made an object frees it when Python chooses",
@@ -378,7 +389,7 @@ def test_the_exit_is_silent_when_it_interrupts_a_finaliser():
             Slow()
             return np.zeros(1)
 
-        loader = dw.Loader(dw.Chunks(chunk, 1), 1, workers=1)
+        loader = dw.Loader(dw.Chunks(chunk, 1), 1, workers=1, backend="thread")
         loader.start()
         freeing.wait()
     """)
@@ -399,7 +410,8 @@ def test_a_busy_thread_of_the_users_does_not_hold_up_the_exit():
         arrived, looks, join_by = threading.Event(), [], threads.join_by
         threads.join_by = lambda *given: looks.append(1) or join_by(*given)
         threading.Thread(target=compute, daemon=True).start()
-        loader = dw.Loader(range(1), map=lambda _: arrived.set() or time.sleep(100), workers=1)
+        wait = lambda _: arrived.set() or time.sleep(100)
+        loader = dw.Loader(range(1), map=wait, workers=1, backend="thread")
         loader.start()
         arrived.wait()
         lifetime._stop_at_exit()

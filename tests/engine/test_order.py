@@ -19,7 +19,10 @@ from support import (
 
 import dataworkers as dw
 
+pytestmark = pytest.mark.threads_too
 
+
+@pytest.mark.threads
 def test_order_survives_many_workers_random_delays_and_the_smallest_buffer():
     edges = np.cumsum([0, *np.random.default_rng(0).integers(1, 51, 300)])
 
@@ -35,6 +38,7 @@ def test_order_survives_many_workers_random_delays_and_the_smallest_buffer():
     assert found == list(range(edges[-1]))
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
 def test_unordered_delivery_goes_past_a_slow_item(kind, gate):
     loader = dw.Loader(
@@ -50,6 +54,7 @@ def test_unordered_delivery_goes_past_a_slow_item(kind, gate):
     assert rows(loader) == [0]
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("make", [int, lambda index: 1 / 0])
 def test_ordered_delivery_runs_ahead_only_to_its_bound(gate, make):
     source = Items(1000, lambda index: holding_at(0, gate)(0) if not index else make(index))
@@ -61,6 +66,7 @@ def test_ordered_delivery_runs_ahead_only_to_its_bound(gate, make):
         assert loader.get().tolist() == [0]
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_buffer_fills_to_its_bound_with_nobody_reading(kind):
     with dw.Loader(source_of(kind, 10**6), 1, workers=2, buffer_batches=5) as loader:
@@ -69,6 +75,7 @@ def test_the_buffer_fills_to_its_bound_with_nobody_reading(kind):
         assert loader.stats().buffered_batches >= 5
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
 def test_bytes_are_bounded_and_one_larger_item_still_passes(kind):
     sizes = [1000, 20 * 2**20, 2**20, 5 * 2**20] * 10 + [100 * 2**20, 1000]
@@ -85,6 +92,7 @@ def test_bytes_are_bounded_and_one_larger_item_still_passes(kind):
         assert [len(item) for item in loader] == sizes
 
 
+@pytest.mark.threads
 def test_a_huge_chunk_is_not_cut_up_beyond_the_byte_bound():
     source = dw.Chunks(lambda _: np.zeros(10**4, np.uint8), 1)
     enlarge = lambda batch: np.zeros(2**20, np.uint8)  # noqa: E731
@@ -93,6 +101,7 @@ def test_a_huge_chunk_is_not_cut_up_beyond_the_byte_bound():
         assert loader.stats().buffered_bytes <= 6 * 2**20
 
 
+@pytest.mark.threads
 def test_a_stream_is_read_once_and_mapped_in_parallel():
     together = threading.Barrier(4, timeout=20)
 
@@ -104,11 +113,13 @@ def test_a_stream_is_read_once_and_mapped_in_parallel():
     assert list(dw.Loader((n for n in range(10)), map=meet, workers=4)) == list(range(10))
 
 
+@pytest.mark.threads
 def test_a_batch_does_not_wait_for_the_streams_next_item(gate):
     loader = dw.Loader(source_of("stream", 200, holding_at(100, gate)), 50, workers=1)
     assert rows([loader.get(20), loader.get(20)]) == list(range(100))
 
 
+@pytest.mark.threads
 def test_a_blocked_fetch_strands_no_rows(gate):
     numbers = counting_fetcher(6)
 
@@ -138,6 +149,7 @@ def test_several_consumers_share_every_row_once(kind, workers):
     assert sorted(row for consumer in consumers for row in consumer.result(30)) == list(range(1500))
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", ["fetcher", "stream"])
 def test_a_new_batch_size_strands_no_rows_behind_a_blocked_fetch(kind, gate):
     loader = dw.Loader(source_of(kind, 20, holding_at(12, gate)), 4, workers=1)
@@ -147,6 +159,7 @@ def test_a_new_batch_size_strands_no_rows_behind_a_blocked_fetch(kind, gate):
     assert rows([first, *(loader.get(20) for _ in range(4))]) == list(range(12))
 
 
+@pytest.mark.threads
 def test_key_order_does_not_depend_on_which_chunk_comes_first(gate):
     def chunk(index):
         holding_at(0, gate)(index)
@@ -159,6 +172,7 @@ def test_key_order_does_not_depend_on_which_chunk_comes_first(gate):
         assert list(loader.get()) == ["a", "b"]
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("max_skips", [0, 1])
 def test_a_first_batch_is_shared_among_the_workers(max_skips):
     together = threading.Barrier(4, timeout=20)
@@ -166,6 +180,7 @@ def test_a_first_batch_is_shared_among_the_workers(max_skips):
     assert rows(dw.Loader(source, 4, workers=4, max_skips=max_skips)) == [0, 1, 2, 3]
 
 
+@pytest.mark.threads
 def test_moving_to_a_prefetched_epoch_keeps_its_running_jobs(gate):
     source = Items(4, lambda index: holding_at(10, gate)(10 * dw.context().epoch + index))
     loader = dw.Loader(source, 4, workers=1, prefetch_next_epoch=True)
@@ -177,6 +192,7 @@ def test_moving_to_a_prefetched_epoch_keeps_its_running_jobs(gate):
     assert source.asked[:8] == [0, 1, 2, 3] * 2
 
 
+@pytest.mark.threads
 def test_a_quick_source_that_blocks_holds_back_no_finished_batch(gate):
     for held in range(200, 204):  # one of these is not the first of its group
         loader = dw.Loader(Items(300, holding_at(held, gate)), 1, workers=1)

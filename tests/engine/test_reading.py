@@ -10,6 +10,8 @@ from support import optional, rows, until, wait_until_idle
 
 import dataworkers as dw
 
+pytestmark = pytest.mark.threads_too
+
 
 class Table:
     """Notes the threads on which each pass is read and closed."""
@@ -59,6 +61,7 @@ def test_a_pass_is_read_and_closed_on_one_thread(way, options):
     assert [len(threads) for threads in table.passes] == [1, 1, 1]
 
 
+@pytest.mark.threads
 def test_a_dropped_loaders_pass_is_closed_on_its_thread():
     table = Table()
     loader = dw.Loader(table.read, 4, workers=2)
@@ -97,6 +100,7 @@ def test_a_stream_reads_with_worker_zeros_resource():
     assert rows(dw.Loader(stream, 4, workers=3, worker_context=context)) == list(range(50))
 
 
+@pytest.mark.threads
 def test_an_abandoned_pass_that_blocks_does_not_hold_up_the_next(gate):
     def stream():
         yield 0
@@ -155,6 +159,7 @@ def test_a_generators_errstate_is_its_own():
     assert set(loader) == {("raise", "warn")}
 
 
+@pytest.mark.threads
 def test_a_connection_from_another_thread_is_explained():
     connection = sqlite3.connect(":memory:")
     with contextlib.closing(connection), pytest.raises(sqlite3.ProgrammingError) as caught:

@@ -4,7 +4,10 @@ from support import Items, failing_at, lists, rows, source_of
 
 import dataworkers as dw
 
+pytestmark = pytest.mark.threads_too
 
+
+@pytest.mark.threads
 @pytest.mark.parametrize("workers", [0, 4])
 @pytest.mark.parametrize("kind", ["indexed", "chunks", "fetcher", "map"])
 def test_damaged_items_are_skipped_listed_and_bounded(kind, workers, caplog):

@@ -18,6 +18,8 @@ from support import (
 import dataworkers as dw
 from dataworkers.core.position import Ranges
 
+pytestmark = pytest.mark.threads_too
+
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
@@ -143,6 +145,7 @@ def test_a_state_saved_after_a_failure_tries_again():
     assert rows(loader) == [4, 5, 6, 7]
 
 
+@pytest.mark.threads
 def test_nothing_that_was_delivered_is_fetched_again():
     fresh = Items(20)
     sources = [fresh, Items(20)]
@@ -162,6 +165,7 @@ def _a_state_every_batch(monkeypatch):
     monkeypatch.setattr("dataworkers.sources.cursor._FREE_SECONDS", float("inf"))
 
 
+@pytest.mark.threads
 @pytest.mark.usefixtures("_a_state_every_batch")
 def test_a_stream_resumes_through_its_own_state_which_comes_back_unchanged():
     extra = [
@@ -262,7 +266,7 @@ def test_a_per_rank_state_fits_only_its_rank_until_the_epoch_ends(kind, other):
 def test_replaying_a_sampler_that_gives_other_indices_is_refused():
     class Fickle:
         def __iter__(self):
-            return iter(random.sample(range(1000), 1000))
+            return iter(random.SystemRandom().sample(range(1000), 1000))
 
     with pytest.raises(dw.StateError, match="other indices"):
         resumed(lambda: dw.Loader(range(1000), 10, sampler=Fickle()), 2)[1].get()
@@ -324,6 +328,7 @@ class Rolling:
         vars(self).update(state)
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("options", [{}, {"shuffle": 10}, {"prefetch_next_epoch": True}])
 def test_reading_ahead_never_costs_a_stream_with_a_state_its_rows(options):
     def make(workers):

@@ -1,5 +1,6 @@
 """The guarantees of a loader's lifetime, with default options and the user's code in forks."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -93,6 +94,18 @@ def test_nothing_is_left_by_an_epoch_a_break_an_error_or_a_drop(no_gc):
     with dw.Loader(range(40), 4, map=failing) as loader, pytest.raises(ZeroDivisionError):
         list(loader)
     until(lambda: held() == before)
+
+
+def test_a_loader_whose_map_refers_to_it_is_collected():
+    class Owner:
+        def __init__(self):
+            self.loader = dw.Loader(range(1000), 2, map=self.process_of)
+
+        def process_of(self, _):
+            return os.getpid()
+
+    worker = Owner().loader.get()[0]
+    until(lambda: gc.collect() >= 0 and not is_running(worker))
 
 
 def test_workers_end_with_a_program_that_is_killed():

@@ -77,6 +77,7 @@ def test_mistakes_in_building_a_net_are_named():
         dw.Workspace()["x"]
 
 
+@pytest.mark.threads
 def test_a_run_that_timed_out_goes_on_without_losing_or_misaligning_a_batch(gate):
     net, workspace = dw.Net(), dw.Workspace()
     net.dequeue(dw.Loader(range(3)), "a")

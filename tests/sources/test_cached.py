@@ -68,6 +68,7 @@ def test_each_use_of_an_item_gets_its_own_copy():
     assert [set(use.tolist()) for use in uses] == [{0}, {1}, {2}]
 
 
+@pytest.mark.threads
 def test_it_fills_up_and_never_evicts(tmp_path):
     source = Logged(tmp_path / "log", length=100)
     cached = dw.Cached(source, 250_000, tmp_path)
@@ -82,6 +83,7 @@ def test_it_fills_up_and_never_evicts(tmp_path):
     assert 240_000 < next(tmp_path.glob("*.cache")).stat().st_size <= 250_000
 
 
+@pytest.mark.threads
 def test_an_item_that_is_too_large_does_not_close_the_cache():
     source = Items(4, lambda index: np.zeros(10 if index else 10**6))
     cached = dw.Cached(source, 10_000)
@@ -89,6 +91,7 @@ def test_an_item_that_is_too_large_does_not_close_the_cache():
     assert source.asked == [0, 1, 0]
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("count", [5, None])
 def test_chunks(count, tmp_path):
     source = Logged(tmp_path / "log", lambda index: np.arange(3 * index, 3 * index + 3))
@@ -103,6 +106,7 @@ def test_chunks(count, tmp_path):
     assert source.asked() == list(range(5))
 
 
+@pytest.mark.threads
 def test_an_async_source_and_a_member_of_a_mix():
     class Remote(Items):
         async def __getitem__(self, index):
@@ -149,6 +153,7 @@ def test_a_folder_of_other_data_is_refused_before_any_of_it_is_delivered(tmp_pat
     assert found == []
 
 
+@pytest.mark.threads
 def test_each_fold_has_its_own_file(tmp_path):
     subset, source = optional("torch.utils.data").Subset, Logged(tmp_path / "log", int, 100)
     for most_fetches in (80, 8):
@@ -358,6 +363,7 @@ def test_ranks_fill_one_folder_side_by_side(tmp_path):
     assert next(tmp_path.iterdir()).stat().st_size < 601 * (12_000 + 256)
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("in_use", [False, True])
 def test_a_damaged_file_gives_the_right_items_and_is_mended(tmp_path, in_use):
     source = Logged(tmp_path / "log", length=8)
@@ -446,6 +452,7 @@ def test_a_source_that_augments_is_refused(kind, options, tmp_path):
         epochs(cached, 1, **options)
 
 
+@pytest.mark.threads
 def test_draws_that_change_no_item_are_not_refused(tmp_path):
     held = random.Random(0)
     source = Logged(tmp_path / "log", lambda index: index if held.random() < 1 else None)
@@ -471,6 +478,7 @@ def test_a_copy_that_outlives_its_maker_starts_empty():
     assert (other[1], pickle.loads(saved)[1]) == ("1", 1)
 
 
+@pytest.mark.threads
 def test_tensors_and_images(tmp_path, caplog):
     torch, image = optional("torch"), optional("PIL.Image")
     table, file = torch.arange(10**6).reshape(1000, 1000), io.BytesIO()

@@ -89,6 +89,7 @@ def test_options_that_it_would_ignore_are_refused(options, message):
         loader_of(**options)
 
 
+@pytest.mark.threads
 def test_a_file_is_read_lazily_and_closed_on_drop(gate):
     closed = threading.Event()
 

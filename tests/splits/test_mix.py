@@ -115,6 +115,7 @@ def test_tokens_need_a_sequence():
         list(dw.Loader(dw.Mix({"a": A}, {"a": 1}, by="tokens", until="all")))
 
 
+@pytest.mark.threads
 def test_a_source_without_weight_is_never_read():
     unused = Items(10)
     mix = dw.Mix({"a": range(9), "b": unused}, {"a": 1, "b": 0}, until="all")

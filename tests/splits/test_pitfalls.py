@@ -106,6 +106,7 @@ def test_a_stream_may_wait_for_its_consumer(workers):
     assert list(loader) == []
 
 
+@pytest.mark.threads
 def test_a_read_that_is_stuck_does_not_hold_up_the_next_epoch(gate):
     def stream():
         if not dw.context().epoch:
@@ -136,6 +137,7 @@ def test_an_epoch_that_began_early_sees_a_source_that_has_grown():
     assert rows(loader) == numbers
 
 
+@pytest.mark.threads
 def test_all_shuffle_buffers_fill_side_by_side(gate):
     def read(file):
         if file == 0:

@@ -171,6 +171,7 @@ def test_an_error_in_read_names_the_shard_and_is_never_skipped():
         next(loop)
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("count", [1, 6, 100])
 @pytest.mark.parametrize("as_shard", [True, False])
 def test_a_read_that_blocks_does_not_withhold_earlier_rows(gate, as_shard, count):
@@ -202,6 +203,7 @@ class Files:
                 self.closed_by_opener.append(file)
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("workers", [0, 1, 3])
 @pytest.mark.parametrize("end", ["stop", "drop", "set_epoch"])
 def test_open_shards_are_closed_by_the_thread_that_opened_them(end, workers, no_gc):

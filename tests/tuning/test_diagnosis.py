@@ -57,7 +57,7 @@ def test_native_code_is_cpu():
 @pytest.mark.skipif(not HAS_GIL, reason="this Python has no GIL")
 def test_python_code_is_the_gil_and_the_remedy_works():
     advice = settled(dw.Loader(endless(interpreting), 4, workers=2), "gil").advice
-    assert 'backend="process"' in advice
+    assert "runs in processes" in advice
     settled(dw.Loader(endless(interpreting), 4, workers=2, backend="process"), "cpu")
 
 
@@ -80,6 +80,7 @@ def test_the_wait_warning_comes_ever_more_rarely():
     assert warned_at(0.2) == []
 
 
+@pytest.mark.threads
 def test_a_long_wait_is_logged_with_its_item(gate, caplog, monkeypatch):
     monkeypatch.setattr("dataworkers.engine.consumer.PATIENCE", 0.01)
     with caplog.at_level(logging.WARNING, "dataworkers"):
@@ -89,6 +90,7 @@ def test_a_long_wait_is_logged_with_its_item(gate, caplog, monkeypatch):
     assert batch.result().tolist() == [0]
 
 
+@pytest.mark.threads
 def test_the_timeline_shows_each_workers_jobs_and_the_consumers_waits(gate, tmp_path):
     loader = dw.Loader(Items(6, holding_at(0, gate)), 1, workers=2, name="feed")
     with loader.record_timeline(tmp_path / "trace.json"):
