@@ -70,9 +70,6 @@ class Chunk:
             coverage.parts.append((self.place, start, stop, self.rows))
             coverage.chunks.append((self.place, self.checksum))
 
-    def contents(self) -> list[Any]:
-        return self.select(0, self.rows)
-
     def traits_of_chunks(self) -> list[traits.Traits]:
         return [self.traits]
 

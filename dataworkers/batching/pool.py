@@ -48,9 +48,6 @@ class Pool:
             parts.append(chunks.take(self.layout, chunk.fields, own))
         return chunks.take(self.layout, chunks.join(self.layout, parts), np.argsort(by_source))
 
-    def contents(self) -> list[Any]:
-        return self.select(0, self.rows)
-
     def traits_of_chunks(self) -> list[Traits]:
         return [chunk.traits for chunk, _, _ in self._pieces]
 

@@ -163,9 +163,6 @@ class Block(Protocol):
     def cover(self, start: int, stop: int, coverage: Coverage) -> None:
         """Add what delivering these rows means for the position."""
 
-    def contents(self) -> Sequence[Any]:
-        """The user's values in it, to compare with those of another fetch."""
-
 
 Piece = tuple[Block, int, int]  # a block, and a range of its rows
 Entry = Piece | Batch | Failure | Skip | Empty | Dropped
@@ -214,10 +211,6 @@ class OwnResult:
     """What came of a task, in a form that only its own reader knows."""
 
     __slots__ = ()
-
-    def contents(self) -> Sequence[Any]:
-        """As for a `Block`, with a `Skip` or `Failure` in place of a value that is missing."""
-        return ()
 
 
 Result = Fetched | Batch | Planned | Attempts | OwnResult

@@ -53,10 +53,6 @@ class Mapped(OwnResult):
     records: int
     nbytes: int
 
-    def contents(self) -> list[Any]:
-        entries = (entry for part in self.entries.values() for entry in part)
-        return [entry.what if isinstance(entry, Notice) else entry[0] for entry in entries]
-
 
 @dataclass(slots=True)
 class Read(OwnResult):

@@ -48,9 +48,6 @@ class Samples(NamedTuple):
         coverage.spans.append((self.place + start, self.place + stop))
         coverage.add_digest(self.digest_at(stop - 1))
 
-    def contents(self) -> list[Any]:
-        return self.values
-
     def digest_at(self, row: int) -> Digest | None:
         return (self.place + row + 1, self.checksums[row]) if self.checksums else self.digest
 
