@@ -19,8 +19,8 @@ from dataworkers.core.results import Block, Coverage, Piece
 _CHECKSUMS_OF_A_POOL = 8
 
 
-class Pool:
-    """A block that holds the rows of several pieces of chunks, in a shuffled order."""
+class Pool(Chunk):
+    """The rows of several pieces of chunks, in a shuffled order. It has no fields of its own."""
 
     def __init__(
         self, pieces: list[Piece], key: Callable[[int, int], int], repeatable: bool
@@ -29,11 +29,10 @@ class Pool:
         self._pieces = cast("list[tuple[Chunk, int, int]]", pieces)
         self._repeatable = repeatable
         first, self.offset, _ = self._pieces[0]
-        self.layout, self.place, self.label = first.layout, first.place, first.label
-        self.traits = first.traits
         self._edges = np.cumsum([0] + [stop - start for _, start, stop in pieces])
-        self.rows = int(self._edges[-1])
-        self.nbytes = sum(c.nbytes * (stop - start) // c.rows for c, start, stop in pieces)
+        nbytes = sum(c.nbytes * (stop - start) // c.rows for c, start, stop in pieces)
+        super().__init__(first.layout, [], int(self._edges[-1]), nbytes)
+        self.place, self.label, self.traits = first.place, first.label, first.traits
         self._order = Permutation(self.rows, key(self.place, self.offset))
 
     def select(self, start: int, stop: int) -> list[Any]:

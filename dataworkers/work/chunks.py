@@ -3,42 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import numpy as np
 
 from dataworkers.assembly import chunk as chunks
-from dataworkers.assembly.chunk import Chunk, Layout
+from dataworkers.assembly.chunk import Chunk
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.memory import LARGE
 from dataworkers.assembly.traits import Traits
 from dataworkers.core.protocols import Task
-from dataworkers.core.results import Batch, Block, Coverage, Failure, Fetched, Piece, Skip
+from dataworkers.core.results import Batch, Coverage, Failure, Fetched, Piece, Skip
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.work.user_code import FinishBatch, UserCode
 
 _COLLATE = Stage.COLLATE
-
-
-class Columns(Block, Protocol):
-    """A block whose rows are held field by field: a chunk, or a pool of several."""
-
-    layout: Layout
-    place: int
-    label: int | str
-
-    @property
-    def traits(self) -> Traits:
-        """Of its first chunk."""
-
-    @property
-    def offset(self) -> int:
-        """With `place`, tells it from every other block."""
-
-    def select(self, start: int, stop: int) -> list[Any]:
-        """Some consecutive rows of each field."""
-
-    def traits_of_chunks(self) -> list[Traits]: ...
 
 
 def skipped(error: Exception, scope: Scope, place: int | None) -> Fetched:
@@ -76,7 +55,7 @@ class JoinChunks(Task):
         return True
 
     def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
-        pieces: list[tuple[Columns, int, int]] = self.pieces  # type: ignore[assignment]
+        pieces: list[tuple[Chunk, int, int]] = self.pieces  # type: ignore[assignment]
         first, offset, _ = pieces[0]
         coverage = Coverage() if self.step is None else None
         parts = []
@@ -109,7 +88,7 @@ class JoinChunks(Task):
         return code.finish_on_worker(scope, batch)
 
     def _join(
-        self, pieces: list[tuple[Columns, int, int]], parts: list[list[Any]], rows: int, slots: int
+        self, pieces: list[tuple[Chunk, int, int]], parts: list[list[Any]], rows: int, slots: int
     ) -> Any:
         first = pieces[0][0]
         # A view of our own copy would keep the whole chunk alive for as long as the batch.
