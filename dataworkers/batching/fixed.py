@@ -58,7 +58,6 @@ class FixedBatcher(Batcher):
         self._size = size
         self._last = last
         self._queue = RowQueue()
-        self._ended = False
 
     @abc.abstractmethod
     def _task_for(self, pieces: list[Piece]) -> Task: ...
@@ -68,12 +67,9 @@ class FixedBatcher(Batcher):
 
     def cut(self) -> Task | None:
         rows = self._queue.rows
-        if rows >= self._size or (self._ended and rows and self._last != "drop"):
+        if rows >= self._size or (self.ended and rows and self._last != "drop"):
             return self._task_for(self._queue.take(self._size))
         return None
-
-    def end(self) -> None:
-        self._ended = True
 
     @property
     def dropped_rows(self) -> int:

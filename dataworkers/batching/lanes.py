@@ -13,7 +13,7 @@ from dataworkers.assembly.column import Column, stack
 from dataworkers.batching.fields import Field, checked_fields, oriented
 from dataworkers.batching.measured import Measured, fill_grid, measured_in
 from dataworkers.core.checks import whole_number
-from dataworkers.core.protocols import Batcher, Task
+from dataworkers.core.protocols import Batcher, LocalTask
 from dataworkers.core.results import Batch, Block, Carry, Coverage
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.errors import StateError
@@ -66,7 +66,6 @@ class LaneBatcher(Batcher):
         self._reserved: dict[int | None, tuple[int, int]] = {
             lane[0]: (row, lane[1]) for row, lane in enumerate(carry or ()) if lane
         }
-        self._ended = False
 
     def add(self, block: Block, start: int, stop: int) -> None:
         for sequence in measured_in(block, start, stop):
@@ -88,7 +87,7 @@ class LaneBatcher(Batcher):
     def end(self) -> None:
         if self._reserved:
             raise StateError("a sequence that the state was in is gone; resume from the same data")
-        self._ended = True
+        self.ended = True
 
     def cut(self) -> JoinWindow | None:
         if self._reserved:
@@ -97,7 +96,7 @@ class LaneBatcher(Batcher):
         for row, lane in enumerate(lanes):
             if lane is None and self._queue:
                 lanes[row] = (self._queue.popleft(), 0)
-        if not (any(lanes) if self._ended else all(lanes)):
+        if not (any(lanes) if self.ended else all(lanes)):
             return None
         coverage = Coverage()
         self._lanes = [None] * len(lanes)
@@ -111,15 +110,12 @@ class LaneBatcher(Batcher):
 
 
 @dataclass(slots=True)
-class JoinWindow(Task):
+class JoinWindow(LocalTask):
     epoch: int
     lanes: list[Lane]
     steps: int
     coverage: Coverage
     moved: Container[int] = ()  # rows whose sequence began in a lane of another run
-
-    def stays_local(self, code: UserCode) -> bool:
-        return True
 
     def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
         rows = len(self.lanes)

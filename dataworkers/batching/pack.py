@@ -16,7 +16,7 @@ from dataworkers.batching import fields
 from dataworkers.batching.fields import Field, TooLong
 from dataworkers.batching.measured import Measured, fill_grid, measured_in
 from dataworkers.core.checks import whole_number
-from dataworkers.core.protocols import Batcher, Task
+from dataworkers.core.protocols import Batcher, LocalTask
 from dataworkers.core.results import Batch, BatchCounts, Block, Coverage
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.errors import BatchError
@@ -84,7 +84,6 @@ class PackBatcher(Batcher):
         self._lacking = max(_POOL_BATCHES * pack.rows, _POOL_ROWS) * pack.length
         self._coverage = Coverage()
         self._dropped = 0
-        self._ended = False
 
     def add(self, block: Block, start: int, stop: int) -> None:
         pack = self._pack
@@ -92,9 +91,6 @@ class PackBatcher(Batcher):
             if sequence.length > pack.length and pack.too_long == "error":
                 raise too_long_to_pack(pack, sequence.item, sequence.length)
             self._queue.append(sequence)
-
-    def end(self) -> None:
-        self._ended = True
 
     @property
     def dropped_rows(self) -> int:
@@ -112,7 +108,7 @@ class PackBatcher(Batcher):
             else:
                 sequence.cover(self._coverage)
                 self._coverage.dropped_rows += 1
-        if not self._pool or (self._lacking > 0 and not self._ended):
+        if not self._pool or (self._lacking > 0 and not self.ended):
             return None
         rows: list[list[Measured]] = []
         while self._pool and len(rows) < pack.rows:
@@ -151,14 +147,11 @@ class PackBatcher(Batcher):
 
 
 @dataclass(slots=True)
-class JoinPack(Task):
+class JoinPack(LocalTask):
     epoch: int
     rows: list[list[Measured]]
     length: int
     coverage: Coverage
-
-    def stays_local(self, code: UserCode) -> bool:
-        return True
 
     def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
         sequences = [sequence for row in self.rows for sequence in row]

@@ -90,7 +90,6 @@ class PoolBatcher(Batcher):
         self._make_pool = make_pool
         self._delivered = delivered
         self._queue = RowQueue()
-        self._ended = False
 
     def add(self, block: Block, start: int, stop: int) -> None:
         self._check.apply(block)
@@ -98,8 +97,8 @@ class PoolBatcher(Batcher):
 
     def cut(self) -> Task | None:
         while (task := self._batcher.cut()) is None:
-            if self._queue.rows < (1 if self._ended else self._capacity):
-                if self._ended:
+            if self._queue.rows < (1 if self.ended else self._capacity):
+                if self.ended:
                     self._batcher.end()
                 return self._batcher.cut()
             pool = self._make_pool(self._queue.take(self._capacity))
@@ -107,9 +106,6 @@ class PoolBatcher(Batcher):
                 self._batcher.add(pool, self._delivered, pool.rows)
             self._delivered = 0
         return task
-
-    def end(self) -> None:
-        self._ended = True
 
     @property
     def dropped_rows(self) -> int:

@@ -55,6 +55,15 @@ class Task(Protocol):
         return None
 
 
+class LocalTask(Task, Protocol):
+    """A task that runs in the loader's process on every back end."""
+
+    __slots__ = ()
+
+    def stays_local(self, code: UserCode) -> bool:
+        return True
+
+
 @dataclass(slots=True)
 class Assignment:
     """A task that a worker has been given."""
@@ -125,6 +134,8 @@ class Batcher(Protocol):
     `add` and `end` may raise `BatchError` or `StateError`, which then ends the epoch.
     """
 
+    ended: bool = False
+
     def add(self, block: Block, start: int, stop: int) -> None: ...
 
     def cut(self) -> Task | None:
@@ -136,7 +147,7 @@ class Batcher(Protocol):
 
     def end(self) -> None:
         """Nothing more will come."""
-        return
+        self.ended = True
 
     @property
     def dropped_rows(self) -> int:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from dataworkers.core.results import Batch
 from dataworkers.engine.consumer import Consumer
@@ -14,14 +14,11 @@ from dataworkers.errors import EndOfData, FetchTimeout, Stopped
 Describe = Callable[[Batch], object]  # if given, each value comes in a pair with its result
 
 
-class EpochLoop:
+class EpochLoop(Iterator[Any]):
     def __init__(self, consumer: Consumer, describe: Describe | None = None) -> None:
         self._consumer = consumer
         self._describe = describe
         self._run: EpochRun | None = None
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         run = self._run
@@ -51,15 +48,12 @@ class EpochLoop:
         return self._run
 
 
-class StepLoop:
+class StepLoop(Iterator[Any]):
     def __init__(self, consumer: Consumer, count: int | None, describe: Describe | None) -> None:
         self._consumer = consumer
         self._left = math.inf if count is None else count
         self._describe = describe
         self._begun = False
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         controller = self._consumer.controller

@@ -125,9 +125,6 @@ class IndexedSource(Source):
 
     # States
 
-    def used_up(self) -> str | None:
-        return self.stream.role if self.stream and self.stream.used_up else None
-
     def check_position(self, position: Position) -> None:
         """A sampler is compared now if that runs no user code, and otherwise at the first read."""
         if self.stream and isinstance(self.stream.origin, (list, tuple, range, np.ndarray)):

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from dataworkers.core.limits import Limits
 from dataworkers.core.ordering import ResultQueue
 from dataworkers.core.position import Position
-from dataworkers.core.protocols import FETCH, READ, Assignment, Reader, Role, Room, Task
+from dataworkers.core.protocols import FETCH, READ, Assignment, LocalTask, Reader, Role, Room, Task
 from dataworkers.core.results import Abandoned, Attempts, Failure, Fetched, Outcome, Planned
 from dataworkers.core.scope import Scope
 from dataworkers.work.samples import FetchItems
@@ -56,15 +56,12 @@ class Turn:
 
 
 @dataclass(slots=True)
-class ReadPlan(Task):
+class ReadPlan(LocalTask):
     plan: Plan
     hints: Hints
 
     def run(self, code: UserCode, scope: Scope) -> Planned:
         return self.plan.read(scope, self.hints)
-
-    def stays_local(self, code: UserCode) -> bool:
-        return True
 
 
 @dataclass(slots=True)

@@ -234,7 +234,7 @@ class Source(abc.ABC):
 
     def used_up(self) -> str | None:
         """What the user calls an iterator that has been read from, and cannot be read again."""
-        return None
+        return self.stream.role if self.stream and self.stream.used_up else None
 
     def return_to(self, position: Position) -> None:  # noqa: B027
         """`steps` was asked about another epoch, but this is still the one under way."""
@@ -289,9 +289,6 @@ class Dealer(abc.ABC):
 
     def warning(self, options: Options, splits: int) -> str | None:
         """Of options that will do much less than they seem to."""
-        return None
-
-    def used_up(self) -> str | None:
         return None
 
 

@@ -129,9 +129,6 @@ class SplitSource(Source):
         self._terms.check_past(state["weights"], position.total_step)
         progress.load(state["progress"], position, options.rank, options.world_size)
 
-    def used_up(self) -> str | None:
-        return self._first.used_up()
-
     # Reading
 
     def open(self, position: Position, limits: Limits) -> Pipeline:

@@ -51,9 +51,6 @@ class StreamSource(Source):
         if options.world_size > 1:
             check_same_on_every_rank(self.stream.origin, "source")
 
-    def used_up(self) -> str | None:
-        return "source" if self.stream.used_up else None
-
     def check_position(self, position: Position) -> None:
         if position.epoch and counts_its_own_epochs(self.stream.origin):
             log.warning(

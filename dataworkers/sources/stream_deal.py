@@ -53,9 +53,6 @@ class StreamDealer(Dealer):
     def length(self) -> int | None:
         return None if self.data is None else len(self.data)
 
-    def used_up(self) -> str | None:
-        return self.stream.role if self.stream.used_up else None
-
     def deal(
         self, options: Options, position: Position, splits: int, source: int, name: str | None
     ) -> Deal:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from dataworkers.assembly.copies import snapshot
 from dataworkers.core.scope import Scope, awaited_scope
@@ -22,7 +22,7 @@ class _Ending:
     error: BaseException | None
 
 
-class AsyncRecords:
+class AsyncRecords(Iterator[Any]):
     """One asyncio task reads the whole shard, as a generator's timeouts belong to its task."""
 
     def __init__(self, make: Callable[[], AsyncGenerator[Any, None]], scope: Scope) -> None:
@@ -37,9 +37,6 @@ class AsyncRecords:
         self._has_some, self._has_all, self._has_room = (asyncio.Event() for _ in range(3))
 
     # On the worker's thread
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         if not self._ready:

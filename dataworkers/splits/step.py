@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dataworkers.core.protocols import Task
+from dataworkers.core.protocols import LocalTask
 from dataworkers.core.results import (
     Batch,
     BatchCounts,
@@ -33,7 +33,7 @@ _Row = tuple[int, Pointer] | None  # a sample without its value, which `Info` mu
 
 
 @dataclass(slots=True)
-class Step(Task):
+class Step(LocalTask):
     """With no `cut` it is the last, and gives only its notices."""
 
     config: SplitConfig
@@ -44,9 +44,6 @@ class Step(Task):
     spent: Sequence[object] = ()  # samples to be freed off the lock, as that may run user code
     _counts: BatchCounts | None = None
     _rows: Sequence[Any] = ()
-
-    def stays_local(self, code: UserCode) -> bool:
-        return True
 
     def run(self, code: UserCode, scope: Scope) -> Fetched | Batch | FinishBatch:
         for warning in self.warnings:

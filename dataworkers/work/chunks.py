@@ -12,7 +12,7 @@ from dataworkers.assembly.chunk import Chunk
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.memory import LARGE
 from dataworkers.assembly.traits import Traits
-from dataworkers.core.protocols import Task
+from dataworkers.core.protocols import LocalTask
 from dataworkers.core.results import Batch, Coverage, Failure, Fetched, Piece, Skip
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.work.user_code import FinishBatch, UserCode
@@ -43,16 +43,13 @@ def as_batch(
 
 
 @dataclass(slots=True)
-class JoinChunks(Task):
+class JoinChunks(LocalTask):
     epoch: int
     pieces: list[Piece]
     size: int
     pad: bool
     copied: bool  # whether the chunks are the loader's own copies
     step: int | None  # keys the draws of a batch whose rows have no places
-
-    def stays_local(self, code: UserCode) -> bool:
-        return True
 
     def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
         pieces: list[tuple[Chunk, int, int]] = self.pieces  # type: ignore[assignment]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.sizes import size_of
-from dataworkers.core.protocols import Calls, Task
+from dataworkers.core.protocols import Calls, LocalTask, Task
 from dataworkers.core.results import (
     Attempts,
     Batch,
@@ -259,16 +259,13 @@ def _without_failures(
 
 
 @dataclass(slots=True)
-class JoinSamples(Task):
+class JoinSamples(LocalTask):
     """Makes a batch of samples that were fetched apart."""
 
     epoch: int
     pieces: list[Piece]
     size: int | None  # None for a lone item that is not made into a batch
     pad: bool
-
-    def stays_local(self, code: UserCode) -> bool:
-        return True
 
     def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
         samples: list[Any] = []

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from dataworkers.core.protocols import Task
+from dataworkers.core.protocols import LocalTask, Task
 from dataworkers.core.results import Abandoned, Entry, Failure, Fetched, Outcome
 from dataworkers.core.scope import Scope
 from dataworkers.work.user_code import FinishBatch, UserCode
@@ -28,7 +28,7 @@ def attempt(task: Task, code: UserCode, scope: Scope) -> Outcome | FinishBatch:
 
 
 @dataclass(slots=True)
-class Known(Task):
+class Known(LocalTask):
     """A result that is already known, and that only needs its turn in the order."""
 
     entry: Entry
@@ -36,11 +36,8 @@ class Known(Task):
     def run(self, code: UserCode, scope: Scope) -> Fetched:
         return Fetched([self.entry])
 
-    def stays_local(self, code: UserCode) -> bool:
-        return True
 
-
-class TaskGroup(Task):
+class TaskGroup(LocalTask):
     """Quick fetches of whole batches, which would each cost less than handing it over.
 
     Any of them may block after all. So the reader may take the results so far, and the fetches that
@@ -67,9 +64,6 @@ class TaskGroup(Task):
             if time.perf_counter() > self.deadline:
                 break
         return Fetched([])
-
-    def stays_local(self, code: UserCode) -> bool:
-        return True
 
     def add_result(self, code: UserCode, number: int, fetched: Fetched) -> None:
         if code.mover is not None:

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch.utils import data
@@ -288,7 +288,7 @@ class PassLog:
         return chosen
 
 
-class BatchIterator:
+class BatchIterator(Iterator[Any]):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
         self._log = loader._passes  # a state that is loaded later has another
@@ -309,9 +309,6 @@ class BatchIterator:
             self._pass.prefetch(skip)
             self._log.note(self._pass)
         return self._pass
-
-    def __iter__(self) -> Self:
-        return self
 
     def __len__(self) -> int:
         return len(self._loader)
