@@ -8,7 +8,6 @@ from typing import Any
 
 from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.copies import snapshot
-from dataworkers.core.position import Position
 from dataworkers.core.results import Origin
 from dataworkers.core.scope import Scope
 from dataworkers.core.state_format import Json
@@ -16,8 +15,8 @@ from dataworkers.errors import BatchError
 from dataworkers.options import Options
 from dataworkers.sources.batchers import check_chunk_options
 from dataworkers.sources.index_deal import IndexDeal
-from dataworkers.sources.source import Dealer
-from dataworkers.splits.mapping import Label, MapRecords
+from dataworkers.sources.source import Dealer, DealTerms
+from dataworkers.splits.mapping import MapRecords
 from dataworkers.splits.records import Deal, Pointer
 from dataworkers.work.chunks import checked_chunk
 from dataworkers.work.user_code import UserCode
@@ -35,26 +34,16 @@ class ChunkDealer(Dealer):
     def identity(self) -> Json:
         return {"chunks": self.count}
 
-    def deal(
-        self, options: Options, position: Position, splits: int, source: int, name: str | None
-    ) -> Deal:
-        kind = ChunkRowDeal if options.batch_size else ChunkDeal
-        return kind(options, position.began, splits, source, name, self.count)
+    def deal(self, terms: DealTerms) -> Deal:
+        task = MapChunksToRows if terms.options.batch_size else MapChunks
+        return ChunkDeal(terms, self.count, task)
 
 
 class ChunkDeal(IndexDeal):
     noun = "chunk"
 
-    def task(self, label: Label, records: Sequence[int], indices: Sequence[int]) -> MapRecords:
-        return MapChunks(label, self._splits, records, indices, None, ())
-
     def origin(self, index: int, pointer: Pointer) -> Origin:
         return Origin(None, index, pointer[2])
-
-
-class ChunkRowDeal(ChunkDeal):
-    def task(self, label: Label, records: Sequence[int], indices: Sequence[int]) -> MapRecords:
-        return MapChunksToRows(label, self._splits, records, indices, None, ())
 
 
 class MapChunks(MapRecords):

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from dataworkers.core.permutation import Permutation, Use, make_key
-from dataworkers.core.position import Position
 from dataworkers.core.results import Origin
-from dataworkers.options import Options
-from dataworkers.sources.source import Dealer
+from dataworkers.sources.source import Dealer, DealTerms
 from dataworkers.splits.mapping import Label, MapRecords
 from dataworkers.splits.records import Deal, Pointer, Read, RecordRequest, Visit, Want
 
@@ -25,10 +23,8 @@ class IndexDealer(Dealer):
     def length(self) -> int:
         return len(self.data)
 
-    def deal(
-        self, options: Options, position: Position, splits: int, source: int, name: str | None
-    ) -> Deal:
-        return IndexDeal(options, position.began, splits, source, name, len(self.data))
+    def deal(self, terms: DealTerms) -> Deal:
+        return IndexDeal(terms, len(self.data), MapRecords)
 
 
 class IndexDeal(Deal):
@@ -37,13 +33,13 @@ class IndexDeal(Deal):
     pinned = False
     noun = "item"
 
-    def __init__(
-        self, options: Options, epoch: int, splits: int, source: int, name: str | None, length: int
-    ) -> None:
-        self._epoch, self._splits, self._length = epoch, splits, length
+    def __init__(self, terms: DealTerms, length: int, task: type[MapRecords]) -> None:
+        options, position, splits, source, name = terms
+        self._epoch, self._splits, self._length = position.began, splits, length
+        self._task = task
         self._source, self._name = source, name
         self._noun = self.noun if name is None else f"source {name!r}, {self.noun}"
-        self._key = (options.seed, epoch, *([] if name is None else [source]))
+        self._key = (options.seed, self._epoch, *([] if name is None else [source]))
         self._order = None
         if options.shuffle:
             self._order = Permutation(length, make_key(Use.ORDER, *self._key))
@@ -69,11 +65,9 @@ class IndexDeal(Deal):
         is_first = self._name is None and not want.visit.round  # it draws as it does without splits
         key = 0 if is_first else make_key(Use.SOURCE, *want.visit)
         label = Label(self._epoch, want.visit, self._noun, key)
-        task = self.task(label, records, self._indices(want.visit.round, records))
+        indices = self._indices(want.visit.round, records)
+        task = self._task(label, self._splits, records, indices, None, [0] * len(records))
         return Read(stop, stop - 1 + want.parts >= self._length, 0, task)
-
-    def task(self, label: Label, records: Sequence[int], indices: Sequence[int]) -> MapRecords:
-        return MapRecords(label, self._splits, records, indices, None, [0] * len(records))
 
     def _indices(self, round: int, records: Sequence[int]) -> Sequence[int]:
         if self._order is None or not records:

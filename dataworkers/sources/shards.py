@@ -23,7 +23,6 @@ from dataworkers.assembly.checksums import checksum
 from dataworkers.core.checks import check_callable
 from dataworkers.core.functions import is_async
 from dataworkers.core.permutation import Permutation, Use, make_key
-from dataworkers.core.position import Position
 from dataworkers.core.protocols import Calls
 from dataworkers.core.results import Origin, add_note
 from dataworkers.core.scope import Scope
@@ -32,7 +31,7 @@ from dataworkers.environment.settings import Isolation
 from dataworkers.formats.listing import expand
 from dataworkers.formats.problems import name_of
 from dataworkers.options import Options
-from dataworkers.sources.source import Dealer, Source
+from dataworkers.sources.source import Dealer, DealTerms, Source
 from dataworkers.sources.split_source import SplitSource
 from dataworkers.splits.mapping import Label
 from dataworkers.splits.reading import CHECKED_EVERY, OpenShards, ReadPass, ReadRecords
@@ -100,10 +99,8 @@ class ShardDealer(Dealer):
     def identity(self) -> Json:
         return {"files": self.data._described}
 
-    def deal(
-        self, options: Options, position: Position, splits: int, source: int, name: str | None
-    ) -> Deal:
-        return ShardDeal(self.data.files, options, position.began, splits, source, name)
+    def deal(self, terms: DealTerms) -> Deal:
+        return ShardDeal(self.data.files, terms)
 
 
 class ShardDeal(Deal):
@@ -111,17 +108,10 @@ class ShardDeal(Deal):
 
     pinned = True
 
-    def __init__(
-        self,
-        files: Sequence[Any],
-        options: Options,
-        epoch: int,
-        splits: int,
-        source: int,
-        name: str | None,
-    ) -> None:
-        self._files, self._epoch, self._splits = files, epoch, splits
-        self._source, self._name = source, name
+    def __init__(self, files: Sequence[Any], terms: DealTerms) -> None:
+        options, epoch, source = terms.options, terms.position.began, terms.source
+        self._files, self._epoch, self._splits = files, epoch, terms.splits
+        self._source, self._name = source, terms.name
         self._key = (options.seed, epoch, source)
         self._order = None
         if options.shuffle:

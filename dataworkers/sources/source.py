@@ -6,7 +6,7 @@ import abc
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from dataworkers.batching.buckets import Buckets
 from dataworkers.batching.lanes import Lanes
@@ -255,6 +255,16 @@ class Source(abc.ABC):
 MakeSource = Callable[[Options], Source]
 
 
+class DealTerms(NamedTuple):
+    """What one source's data is dealt by, in the epoch of `position`."""
+
+    options: Options
+    position: Position
+    splits: int
+    source: int  # its number in a `Mix`, and its name there
+    name: str | None
+
+
 class Dealer(abc.ABC):
     """One source's data, as splits see it. Members that `Source` has too mean the same."""
 
@@ -279,10 +289,7 @@ class Dealer(abc.ABC):
         return {"length": self.length()}
 
     @abc.abstractmethod
-    def deal(
-        self, options: Options, position: Position, splits: int, source: int, name: str | None
-    ) -> Deal:
-        """For the epoch of `position`. In a `Mix`, it has this number and name."""
+    def deal(self, terms: DealTerms) -> Deal: ...
 
     def check(self, options: Options) -> None:  # noqa: B027
         """Refuse options that it cannot honour."""

@@ -20,7 +20,7 @@ from dataworkers.core.state_format import Json
 from dataworkers.errors import StateError
 from dataworkers.options import Options
 from dataworkers.sources.batchers import pipeline_of_batches
-from dataworkers.sources.source import AfterBreak, Dealer, Source
+from dataworkers.sources.source import AfterBreak, Dealer, DealTerms, Source
 from dataworkers.splits import cutters, progress
 from dataworkers.splits.assembler import Assembler
 from dataworkers.splits.gauges import BucketGauge, Gauge, SequenceGauge, TokenGauge
@@ -138,7 +138,7 @@ class SplitSource(Source):
         position.progress = known = self._progress_of(position)
         names = terms.names or (None,)
         deals = [
-            dealer.deal(options, position, known.splits, source, names[source])
+            dealer.deal(DealTerms(options, position, known.splits, source, names[source]))
             for source, dealer in enumerate(self._dealers)
         ]
         slots = -(-options.shuffle_buffer // (known.splits * len(deals)))

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import repeat, starmap, takewhile
 from typing import Any
 
-from dataworkers.core.position import Position
 from dataworkers.core.results import Origin
 from dataworkers.core.scope import Scope
 from dataworkers.hazards.ranks import check_same_on_every_rank
@@ -16,10 +15,10 @@ from dataworkers.options import Options
 from dataworkers.sources.cursor import END, Cursor
 from dataworkers.sources.iteration import Stream
 from dataworkers.sources.orders import index_error
-from dataworkers.sources.source import AfterBreak, Dealer, ReadBy
-from dataworkers.splits.mapping import Label, MapRecords
+from dataworkers.sources.source import AfterBreak, Dealer, DealTerms, ReadBy
+from dataworkers.splits.mapping import Label
 from dataworkers.splits.reading import ReadPass, ReadRecords
-from dataworkers.splits.records import Deal, Notice, Pointer, RecordRequest, Visit, Want
+from dataworkers.splits.records import Deal, Pointer, RecordRequest, Visit, Want
 from dataworkers.work.user_code import UserCode
 
 _VISIT = Visit(0, 0, 0, 0)
@@ -53,22 +52,18 @@ class StreamDealer(Dealer):
     def length(self) -> int | None:
         return None if self.data is None else len(self.data)
 
-    def deal(
-        self, options: Options, position: Position, splits: int, source: int, name: str | None
-    ) -> Deal:
+    def deal(self, terms: DealTerms) -> Deal:
         self.stream.used_up = self.stream.one_shot
-        return StreamDeal(self.stream, position.copy(), splits, options.workers > 0, self.length())
+        return StreamDeal(self.stream, terms, self.length())
 
 
 class StreamDeal(Deal):
     pinned = by_reading_thread = True
 
-    def __init__(
-        self, stream: Stream, start: Position, splits: int, on_workers: bool, length: int | None
-    ) -> None:
+    def __init__(self, stream: Stream, terms: DealTerms, length: int | None) -> None:
         self.length = length  # of the dataset, if the stream gives indices
-        self._stream, self._start, self._splits = stream, start, splits
-        self._on_workers = on_workers
+        self._stream, self._start, self._splits = stream, terms.position.copy(), terms.splits
+        self._on_workers = terms.options.workers > 0
         self.independent = stream.is_function
         self._cursor: Cursor | None = None
         self._open: tuple[int, ReadPass] | None = None
@@ -117,19 +112,7 @@ def _checked_index(length: int, value: Any) -> int:
 class ReadStream(ReadRecords):
     def __init__(self, label: Label, request: RecordRequest, deal: StreamDeal) -> None:
         super().__init__(label, request)
-        self._deal = deal
+        self._deal, self.gives_indices = deal, deal.length is not None
 
     def pass_for(self, code: UserCode, scope: Scope, first: int) -> ReadPass:
         return self._deal.pass_of(self.request.stream)
-
-    def map_task(
-        self,
-        records: Sequence[int],
-        values: Sequence[Any],
-        checksums: Sequence[int],
-        bad: list[Notice],
-    ) -> MapRecords:
-        task = super().map_task(records, values, checksums, bad)
-        if self._deal.length is not None:
-            task.indices, task.values = values, None
-        return task

@@ -8,7 +8,7 @@ import logging
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dataworkers.assembly.checksums import checksum
@@ -85,6 +85,8 @@ class OpenShards:
 
 class ReadRecords(ReadTask, abc.ABC):
     """A subclass says where its pass comes from."""
+
+    gives_indices = False  # as a sampler does, whose records are then looked up in the source
 
     def __init__(self, label: Label, request: RecordRequest) -> None:
         self.label = label
@@ -230,7 +232,9 @@ class ReadRecords(ReadTask, abc.ABC):
         records, values, checksums = zip(*good, strict=True) if good else ((), (), ())
         samples: MapRecords | Mapped = Mapped({}, 0, 0)
         if items:
-            samples = self.map_task(records, values, checksums, bad)
+            parts = self.request.wants[0].parts
+            indices, given = (values, None) if self.gives_indices else (records, values)
+            samples = MapRecords(self.label, parts, records, indices, given, checksums, bad, False)
         if not finished:
             return Read(records[-1] + 1, False, checksums[-1], samples)
         return Read(self._stop, self._ended, self._checksum, samples, self._failure)
@@ -240,16 +244,6 @@ class ReadRecords(ReadTask, abc.ABC):
         while isinstance(items[-1], Notice):
             self._found.appendleft(items.pop())
         return items
-
-    def map_task(
-        self,
-        records: Sequence[int],
-        values: Sequence[Any],
-        checksums: Sequence[int],
-        bad: list[Notice],
-    ) -> MapRecords:
-        parts = self.request.wants[0].parts
-        return MapRecords(self.label, parts, records, records, values, checksums, bad, False)
 
 
 class _BadRecords:
