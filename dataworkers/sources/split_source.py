@@ -23,7 +23,7 @@ from dataworkers.sources.batchers import pipeline_of_batches
 from dataworkers.sources.source import AfterBreak, Dealer, DealTerms, Source
 from dataworkers.splits import cutters, progress
 from dataworkers.splits.assembler import Assembler
-from dataworkers.splits.gauges import BucketGauge, Gauge, SequenceGauge, TokenGauge
+from dataworkers.splits.gauges import Gauge, measure_bucketed, measure_sequence, measure_tokens
 from dataworkers.splits.mapping import Inputs
 from dataworkers.splits.progress import SplitProgress
 from dataworkers.splits.reader import SplitReader
@@ -59,10 +59,11 @@ class SplitSource(Source):
     def _gauge(self) -> Gauge | None:
         collator, batching = self.code.collator, self.options.batching
         if isinstance(collator, MeasuringCollator):
-            return SequenceGauge(collator, batching if isinstance(batching, Pack) else None)
+            pack = batching if isinstance(batching, Pack) else None
+            return partial(measure_sequence, collator, pack)
         if isinstance(collator, BucketCollator):
-            return BucketGauge(collator)
-        return TokenGauge(self._terms.by == "tokens") if self.names else None
+            return partial(measure_bucketed, collator)
+        return partial(measure_tokens, self._terms.by == "tokens") if self.names else None
 
     # Options
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from dataworkers.assembly import nest
 from dataworkers.batching import fields
@@ -12,53 +13,41 @@ from dataworkers.batching.pack import Pack, too_long_to_pack
 from dataworkers.core.checks import whole_number
 from dataworkers.errors import BatchError
 
-
-class Gauge(Protocol):
-    def measure(self, sample: Any, index: int) -> tuple[Any, int] | None:
-        """The sample as its batching takes it, and its length. None if it is left out."""
-
-
-class SequenceGauge(Gauge):
-    def __init__(self, collator: MeasuringCollator, pack: Pack | None) -> None:
-        self._collator = collator
-        self._pack = pack
-
-    def measure(self, sample: Any, index: int) -> tuple[Any, int] | None:
-        sequence, pack = self._collator.measure(sample, index), self._pack
-        if pack is not None and sequence.length > pack.length:
-            if pack.too_long == "error":
-                raise too_long_to_pack(pack, index, sequence.length)
-            if pack.too_long == "skip":
-                return None
-        return sequence, sequence.length
+# Given a sample and its index, it gives the sample as its batching takes it, and its length. It
+# gives None for one that is left out.
+Gauge = Callable[[Any, int], tuple[Any, int] | None]
 
 
-class BucketGauge(Gauge):
-    def __init__(self, collator: BucketCollator) -> None:
-        self._collator = collator
-
-    def measure(self, sample: Any, index: int) -> tuple[Any, int] | None:
-        collator, buckets = self._collator, self._collator.buckets
-        length = whole_number("what Buckets' lengths returns", buckets.lengths(sample), 0)
-        if length > collator.limit and buckets.too_long == "error":
-            raise collator.too_long_error(index, length)
-        if length > collator.limit and buckets.too_long == "skip":
+def measure_sequence(
+    collator: MeasuringCollator, pack: Pack | None, sample: Any, index: int
+) -> tuple[Any, int] | None:
+    sequence = collator.measure(sample, index)
+    if pack is not None and sequence.length > pack.length:
+        if pack.too_long == "error":
+            raise too_long_to_pack(pack, index, sequence.length)
+        if pack.too_long == "skip":
             return None
-        return collator.fit(sample, index, length, nest.structure_of(sample)), length
+    return sequence, sequence.length
 
 
-class TokenGauge(Gauge):
-    def __init__(self, is_needed: bool) -> None:
-        """Unless the length `is_needed`, a sample with no sequence has the length 0."""
-        self._is_needed = is_needed
+def measure_bucketed(collator: BucketCollator, sample: Any, index: int) -> tuple[Any, int] | None:
+    buckets = collator.buckets
+    length = whole_number("what Buckets' lengths returns", buckets.lengths(sample), 0)
+    if length > collator.limit and buckets.too_long == "error":
+        raise collator.too_long_error(index, length)
+    if length > collator.limit and buckets.too_long == "skip":
+        return None
+    return collator.fit(sample, index, length, nest.structure_of(sample)), length
 
-    def measure(self, sample: Any, index: int) -> tuple[Any, int]:
-        length = length_of(sample)
-        if length is None and self._is_needed:
-            raise BatchError(
-                f'by="tokens" counts a sample\'s length, but {fields.no_sequence(index, sample)}'
-            )
-        return sample, length or 0
+
+def measure_tokens(is_needed: bool, sample: Any, index: int) -> tuple[Any, int]:
+    """Unless the length `is_needed`, a sample with no sequence has the length 0."""
+    length = length_of(sample)
+    if length is None and is_needed:
+        raise BatchError(
+            f'by="tokens" counts a sample\'s length, but {fields.no_sequence(index, sample)}'
+        )
+    return sample, length or 0
 
 
 def length_of(sample: Any) -> int | None:

@@ -114,7 +114,7 @@ class MapRecords(Task):
         gauge = code.source.gauge
         for output, sample in enumerate(samples):
             try:
-                measured = (sample, 0) if gauge is None else gauge.measure(sample, index)
+                measured = (sample, 0) if gauge is None else gauge(sample, index)
             except Exception as error:
                 entries.append(
                     Notice(visit, record, output, Failure.caught(error, scope.describe()))
