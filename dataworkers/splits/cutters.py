@@ -8,6 +8,7 @@ from __future__ import annotations
 import abc
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from dataworkers.batching.buckets import BucketCollator
@@ -65,12 +66,12 @@ class Cut(NamedTuple):
     pieces: Sequence[Piece] | None  # the same as one run, unless the rows are whole samples
 
 
+@dataclass(eq=False)
 class Cutter(abc.ABC):
-    def __init__(self, turns: Turns, epoch: int, last: str, notices: list[Skip | Dropped]) -> None:
-        self._turns = turns
-        self._epoch = epoch
-        self._last = last
-        self._notices = notices
+    turns: Turns
+    epoch: int
+    last: str
+    notices: list[Skip | Dropped]
 
     @abc.abstractmethod
     def cut(self, step: int) -> Cut | None:
@@ -93,33 +94,32 @@ class Cutter(abc.ABC):
         return ()
 
 
+@dataclass(eq=False)
 class RowCutter(Cutter):
-    def __init__(
-        self, turns: Turns, epoch: int, last: str, notices: list[Skip | Dropped], size: int | None
-    ) -> None:
-        super().__init__(turns, epoch, last, notices)
-        self._size = size
+    size: int | None
+
+    def __post_init__(self) -> None:
         self._rows: list[Sample] = []
 
     def cut(self, step: int) -> Cut | None:
-        rows, size = self._rows, self._size or 1
-        self._turns.fill(rows, size)
-        if len(rows) < size and (not rows or self._last == "drop"):
-            self._notices.append(Dropped(len(rows)))
+        rows, size = self._rows, self.size or 1
+        self.turns.fill(rows, size)
+        if len(rows) < size and (not rows or self.last == "drop"):
+            self.notices.append(Dropped(len(rows)))
             return None
         self._rows = []
         return Cut(self._join(step, rows), rows, None)
 
     @property
     def lacking(self) -> int:
-        return (self._size or 1) - len(self._rows)
+        return (self.size or 1) - len(self._rows)
 
     def filler(self, step: int, model: Sample) -> Task:
         return self._join(step, [model], borrowed=True)
 
     def _join(self, step: int, rows: list[Sample], borrowed: bool = False) -> Task:
-        slots = self._size and (self._size if self._last == "pad" else len(rows))
-        return JoinRows(self._epoch, step, rows, slots, borrowed)
+        slots = self.size and (self.size if self.last == "pad" else len(rows))
+        return JoinRows(self.epoch, step, rows, slots, borrowed)
 
 
 class ChunkRowCutter(RowCutter):
@@ -127,7 +127,7 @@ class ChunkRowCutter(RowCutter):
 
     def _join(self, step: int, rows: list[Sample], borrowed: bool = False) -> Task:
         rows.sort(key=lambda sample: sample[3])  # so that rows of one chunk are copied together
-        return JoinRowsOfChunks(self._epoch, step, rows, self._size or 1, self._last == "pad")
+        return JoinRowsOfChunks(self.epoch, step, rows, self.size or 1, self.last == "pad")
 
 
 class PoolCutter(Cutter, Generic[P]):
@@ -143,51 +143,44 @@ class PoolCutter(Cutter, Generic[P]):
         return self._pools[split].held()
 
 
+@dataclass(eq=False)
 class BucketCutter(PoolCutter[BucketPool]):
     """The splits take turns by whole batches."""
 
-    def __init__(
-        self,
-        turns: Turns,
-        epoch: int,
-        last: str,
-        notices: list[Skip | Dropped],
-        collator: BucketCollator,
-    ) -> None:
-        super().__init__(turns, epoch, last, notices)
-        self._collator = collator
-        self._pools = {split: BucketPool(split.next, collator) for split in turns.splits}
+    collator: BucketCollator
+
+    def __post_init__(self) -> None:
+        self._pools = {split: BucketPool(split.next, self.collator) for split in self.turns.splits}
 
     def cut(self, step: int) -> Cut | None:
-        batch = self._turns.take(lambda split: self._pools[split].take_batch())
+        batch = self.turns.take(lambda split: self._pools[split].take_batch())
         if batch is None:
             return None
         pieces, slots = batch
         rows = [piece.sample for piece in pieces]
-        return Cut(JoinRows(self._epoch, step, rows, slots), rows, pieces)
+        return Cut(JoinRows(self.epoch, step, rows, slots), rows, pieces)
 
     def filler(self, step: int, model: Sample) -> Task:
-        pool = BucketPool(lambda: None, self._collator)
+        pool = BucketPool(lambda: None, self.collator)
         pool.add(Piece(model, 0, model[1]))
         _, slots = pool.take_batch() or ((), 1)
-        return JoinRows(self._epoch, step, [model], slots, borrowed=True)
+        return JoinRows(self.epoch, step, [model], slots, borrowed=True)
 
 
+@dataclass(eq=False)
 class PackCutter(PoolCutter[PackPool]):
-    def __init__(
-        self, turns: Turns, epoch: int, last: str, notices: list[Skip | Dropped], pack: Pack
-    ) -> None:
-        super().__init__(turns, epoch, last, notices)
-        self._pack = pack
-        self._pools = {split: PackPool(split.next, pack) for split in turns.splits}
+    pack: Pack
+
+    def __post_init__(self) -> None:
+        self._pools = {split: PackPool(split.next, self.pack) for split in self.turns.splits}
         self._rows: list[list[Piece]] = []
 
     def cut(self, step: int) -> Cut | None:
-        pack, rows = self._pack, self._rows
+        pack, rows = self.pack, self._rows
         slots, length, is_last = pack.rows, pack.length, False
         try:
             while len(rows) < slots and not is_last:
-                row = self._turns.take(self._next_row)
+                row = self.turns.take(self._next_row)
                 is_last = row is None
                 if row is not None:
                     rows.append(row)
@@ -195,27 +188,27 @@ class PackCutter(PoolCutter[PackPool]):
                         slots, length = 1, row[0].stop
         except _GoesAlone:
             pass
-        if is_last and (not rows or self._last == "drop"):
-            self._notices.append(Dropped(sum(map(len, rows))))
+        if is_last and (not rows or self.last == "drop"):
+            self.notices.append(Dropped(sum(map(len, rows))))
             return None
         self._rows = []
         grid = [[_measured(piece, step) for piece in row] for row in rows]
-        if self._last != "keep":
+        if self.last != "keep":
             grid += [[] for _ in range(slots - len(rows))]
-        join = JoinPack(self._epoch, grid, length, Coverage())
+        join = JoinPack(self.epoch, grid, length, Coverage())
         return Cut(join, rows, [piece for row in rows for piece in row])
 
     def _next_row(self, split: Split) -> list[Piece] | None:
         pool = self._pools[split]
         row = pool.plan_row()
-        if row and row[0][1] > self._pack.length and self._rows:
+        if row and row[0][1] > self.pack.length and self._rows:
             raise _GoesAlone
         return pool.take_row(row) or None
 
     def filler(self, step: int, model: Sample) -> Task:
-        rows: list[list[Measured]] = [[] for _ in range(self._pack.rows)]
+        rows: list[list[Measured]] = [[] for _ in range(self.pack.rows)]
         rows[0].append(model[0].emptied()._replace(place=step))
-        return JoinPack(self._epoch, rows, self._pack.length, Coverage())
+        return JoinPack(self.epoch, rows, self.pack.length, Coverage())
 
 
 class _GoesAlone(Exception):
@@ -227,26 +220,25 @@ def _measured(piece: Piece, step: int) -> Measured:
     return sequence._replace(place=step, start=piece.start, length=piece.stop - piece.start)
 
 
+@dataclass(eq=False)
 class LaneCutter(Cutter):
     """If the splits divide the lanes, each keeps to its own, and so gives a fixed share of rows."""
 
-    def __init__(
-        self, turns: Turns, epoch: int, last: str, notices: list[Skip | Dropped], lanes: Lanes
-    ) -> None:
-        super().__init__(turns, epoch, last, notices)
-        self._steps = lanes.steps
-        self._lanes: list[tuple[Split, Piece] | None] = [None] * lanes.rows
+    layout: Lanes
+
+    def __post_init__(self) -> None:
+        self._lanes: list[tuple[Split, Piece] | None] = [None] * self.layout.rows
         # Sequences that were under way on other ranks. They go on first, with `reset`.
-        self._laneless: dict[Split, deque[Piece]] = {split: deque() for split in turns.splits}
+        self._laneless: dict[Split, deque[Piece]] = {split: deque() for split in self.turns.splits}
         self._moved: set[int] = set()
 
     def cut(self, step: int) -> Cut | None:
-        lanes, splits = self._lanes, self._turns.splits
+        lanes, splits = self._lanes, self.turns.splits
         for row, lane in enumerate(lanes):
             if lane is None:
                 has_own = splits and not len(lanes) % len(splits)
                 lane = self._next_lane(splits[row % len(splits)]) if has_own else None
-                lane = lanes[row] = lane or self._turns.take(self._next_lane)
+                lane = lanes[row] = lane or self.turns.take(self._next_lane)
                 if lane is not None and lane[1].start:
                     self._moved.add(row)
         if not any(lanes):
@@ -259,15 +251,17 @@ class LaneCutter(Cutter):
         for row, lane in enumerate(lanes):
             if lane is not None:
                 split, (sample, start, length) = lane
-                stop = min(start + self._steps, length)
+                stop = min(start + self.layout.steps, length)
                 pieces.append(Piece(sample, start, stop))
                 lanes[row] = (split, Piece(sample, stop, length)) if stop < length else None
-                self._turns.touched[split] = None
+                self.turns.touched[split] = None
         moved, self._moved = self._moved, set()
-        return Cut(JoinWindow(self._epoch, windows, self._steps, Coverage(), moved), rows, pieces)
+        return Cut(
+            JoinWindow(self.epoch, windows, self.layout.steps, Coverage(), moved), rows, pieces
+        )
 
     def _next_lane(self, split: Split) -> tuple[Split, Piece] | None:
-        self._turns.touched[split] = None
+        self.turns.touched[split] = None
         if self._laneless[split]:
             return split, self._laneless[split].popleft()
         sample = split.next()
@@ -275,10 +269,10 @@ class LaneCutter(Cutter):
 
     def filler(self, step: int, model: Sample) -> Task:
         empty = (model[0].emptied()._replace(place=step), 0)
-        return JoinWindow(self._epoch, [empty] * len(self._lanes), self._steps, Coverage())
+        return JoinWindow(self.epoch, [empty] * len(self._lanes), self.layout.steps, Coverage())
 
     def restore(self, split: Split, pieces: list[tuple[Piece, int]], moved: bool) -> None:
-        self._turns.touched[split] = None  # its mark may name the lanes of another rank
+        self.turns.touched[split] = None  # its mark may name the lanes of another rank
         for piece, row in pieces:
             if moved or not 0 <= row < len(self._lanes):
                 self._laneless[split].append(piece)
