@@ -190,7 +190,7 @@ def _copy_object(value: Any, inner: Inner) -> Any:
         twin = object.__new__(type(value))
     except TypeError:  # it derives from a built-in class, such as str
         return value
-    _set_attributes(twin, {name: held(member) for name, member in state.items()})
+    nest.set_attributes(twin, {name: held(member) for name, member in state.items()})
     return twin
 
 
@@ -236,7 +236,7 @@ def _copy_tensor(value: Any, inner: Inner) -> Any:
 def _copy_attributes(value: Any, twin: Any, inner: Inner) -> None:
     """`twin` keeps the private attributes that its class has set for it, such as a mask."""
     own = {name for name in attributes(twin) if name.startswith("_")}
-    _set_attributes(twin, {n: inner(a) for n, a in attributes(value).items() if n not in own})
+    nest.set_attributes(twin, {n: inner(a) for n, a in attributes(value).items() if n not in own})
 
 
 def _copy_record(value: Any, inner: Inner) -> Any:
@@ -357,7 +357,7 @@ def with_members(value: Any, inner: Inner) -> Any:
         copied = holds_data and id(old) not in made and not name.startswith("_")
         return inner(old) if copied else replaced(old)
 
-    _set_attributes(
+    nest.set_attributes(
         twin, {n: attribute(n, old) for n, old in attributes(value).items() if n not in own}
     )
     return twin
@@ -373,8 +373,3 @@ def _storage_of(mapping: Mapping[Any, Any]) -> Sequence[str] | None:
         return None
     held = {id(member) for group in (state, *map(dicts.get, storage)) for member in group.values()}  # type: ignore[union-attr]
     return storage if all(id(member) in held for member in mapping.values()) else None
-
-
-def _set_attributes(instance: Any, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        nest.set_attribute(instance, name, value)

@@ -156,13 +156,13 @@ def _stands_for(built: Any, given: Any) -> bool:
     return list(inside[0]) == list(wanted[0]) and all(map(_stands_for, inside[1], wanted[1]))
 
 
-def set_attribute(instance: Any, name: str, value: Any) -> None:
-    """Store an attribute without running a `__setattr__` or a property of its class."""
-    in_slot = isinstance(getattr(type(instance), name, None), MemberDescriptorType)
-    if in_slot:
-        object.__setattr__(instance, name, value)
-    else:
-        vars(instance)[name] = value
+def set_attributes(instance: Any, values: Mapping[str, Any]) -> None:
+    """Store attributes without running a `__setattr__` or a property of its class."""
+    for name, value in values.items():
+        if isinstance(getattr(type(instance), name, None), MemberDescriptorType):  # a slot
+            object.__setattr__(instance, name, value)
+        else:
+            vars(instance)[name] = value
 
 
 class Mismatch(Exception):

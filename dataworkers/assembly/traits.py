@@ -97,8 +97,7 @@ def _build(
     members = [_build(child, fields, rows, (*path, key)) for key, child in pairs]
     built = nest.rebuild(structure.kind, structure.keys, members)
     if type(built) is structure.kind and path in rows[0]:
-        for name, held in _shared_attributes(rows, path).items():
-            nest.set_attribute(built, name, held)
+        nest.set_attributes(built, _shared_attributes(rows, path))
     return built
 
 
@@ -120,8 +119,7 @@ def as_rows_were(joined: Any, rows: Sequence[Traits], path: Path) -> Any:
         _warn_of_loss(path, f"class, {trait.kind.__name__},")
         return joined
     joined = getattr(joined, "view" if is_numpy else "as_subclass")(trait.kind)
-    for name, held in shared.items():
-        nest.set_attribute(joined, name, held)
+    nest.set_attributes(joined, shared)
     return joined
 
 

@@ -44,8 +44,7 @@ def reduce_array(array: Any) -> Any:
 
 def _as_subclass(array: Any, kind: type, state: dict[str, Any]) -> Any:
     view = array.view(kind)
-    for name, value in state.items():
-        nest.set_attribute(view, name, value)
+    nest.set_attributes(view, state)
     return view
 
 

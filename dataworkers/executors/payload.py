@@ -122,9 +122,8 @@ class PayloadStore:
 
     def __init__(self, name: str, shared: bool) -> None:
         self.lock = threading.Lock()
-        self._name = name
+        self._alerts = Alerts(name)
         self._shared = shared
-        self._warned = False
         self.latest = Payload(b"", [], False)  # it stays empty if workers start with their code
         self.surroundings = Surroundings({}, {}, [])
         # For each worker of a Fetcher that has run: its objects as it left them, if they came back.
@@ -154,17 +153,11 @@ class PayloadStore:
                 "%s: worker %d starts over from the first copy of its Fetcher, as the last one was "
                 "killed, too large or not picklable. If the Fetcher keeps a place in the data, "
                 "rows will repeat; dw.Chunks needs no such state",
-                self._name,
+                self._alerts.name,
                 worker_id,
             )
         return left or self.latest
 
     def warn_of_pipes(self, reason: str) -> None:
-        with self.lock:
-            warned, self._warned = self._warned, True
-        if not warned:
-            log.warning(
-                "%s: no shared memory (%s), so arrays go through pipes, which is slower",
-                self._name,
-                reason,
-            )
+        message = f"no shared memory ({reason}), so arrays go through pipes, which is slower"
+        self._alerts.warn("pipes", message)

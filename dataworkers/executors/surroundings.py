@@ -8,11 +8,11 @@ import os
 import pickle
 import re
 import sys
-import sysconfig
 import warnings
 from contextvars import ContextVar, Token
 from typing import Any, NamedTuple
 
+from dataworkers.core.libraries import is_users_module
 from dataworkers.environment import settings
 from dataworkers.executors import variables, wire
 from dataworkers.executors.imports import when_imported
@@ -78,7 +78,7 @@ class Surroundings(NamedTuple):
             try:
                 found[address] = _pickled(value)
             except Exception as error:
-                if not _is_library(address.module):
+                if is_users_module(address.module or "__main__"):
                     alerts.warn(
                         f"variable {variable.name}",
                         f"the context variable {variable.name!r} cannot be pickled ({error}), so "
@@ -101,12 +101,6 @@ def _warning_filters() -> list[Any]:
 def _pickled(value: Any) -> Pickled:
     payload, buffers = wire.dumps(value, wire.CodePickler)
     return payload, list(map(bytes, buffers))
-
-
-def _is_library(module: str | None) -> bool:
-    file = getattr(sys.modules.get(module or "__main__"), "__file__", None) or ""
-    folders = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-    return module is not None and (not file or file.startswith(folders))
 
 
 def _filter(action: str, message: Any, category: Any, module: Any, line: int) -> Filter:

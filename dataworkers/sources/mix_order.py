@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from dataworkers.core.permutation import Permutation, Use, make_key
 from dataworkers.core.position import ENDLESS
-from dataworkers.sources.orders import Order
+from dataworkers.sources.orders import SeededOrder
 from dataworkers.splits.weights import Until
 
 _BLOCK = 4096  # places that are put in order at a time. Saved states depend on it.
@@ -79,10 +79,8 @@ class _Stretch:
         return rows, np.argsort(np.concatenate(times), kind="stable")
 
 
-class MixOrder(Order):
+class MixOrder(SeededOrder):
     """Its indices count the sources' items end to end."""
-
-    runs_user_code = False
 
     def __init__(
         self,
@@ -93,10 +91,10 @@ class MixOrder(Order):
         head: int,
     ) -> None:
         """`stages` are the weights from some places on. A `key` shuffles each source."""
-        self._sizes, self._key, self._head = sizes, key, head
+        super().__init__(ENDLESS, None, head)
+        self._sizes, self._key = sizes, key
         self._firsts = [0, *itertools.accumulate(sizes)]
         self._stretches: list[_Stretch] = []
-        self.length = ENDLESS
         taken = [0] * len(sizes)
         for start, weights in stages:
             if start > self.length:
@@ -110,13 +108,6 @@ class MixOrder(Order):
             self._stretches.append(stretch := _Stretch(start, weights, taken, left))
             self.length = min(start + stretch.length(until), ENDLESS)
         self._shuffles: dict[int, tuple[int, Permutation]] = {}  # each source's latest round
-        self._start, self._block = 0, np.zeros(0, np.int64)
-
-    def reach(self, stop: int) -> int:
-        return min(stop, self.length)
-
-    def first_indices(self) -> NDArray[np.int64]:
-        return self.take(0, self.reach(self._head))
 
     def take(self, start: int, stop: int) -> NDArray[np.int64]:
         parts = [self._block[:0]]

@@ -53,14 +53,14 @@ class SeededOrder(Order):
     runs_user_code = False
 
     def __init__(self, length: int, shuffle_key: int | None, head: int) -> None:
-        self._length = length
+        self.length = length
         self._permutation = None if shuffle_key is None else Permutation(length, shuffle_key)
         self._head = head
         self._start = 0
         self._block = np.zeros(0, np.int64)
 
     def reach(self, stop: int) -> int:
-        return stop if stop < self._length else self._length
+        return stop if stop < self.length else self.length
 
     def take(self, start: int, stop: int) -> NDArray[np.int64]:
         if self._permutation is None:
