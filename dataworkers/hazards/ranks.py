@@ -24,10 +24,6 @@ _SELF_SPLITTING = (
     ("litdata", "StreamingDataset"),
     ("webdataset", "ResampledShards"),
 )
-_RANDOM_SAMPLERS = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
-# A WebDataset does not record whether its seed was given. It draws one of up to a million, and
-# few people choose one from this part of that range.
-_LIKELY_DRAWN = range(10_000, 1_000_001)
 
 
 def check_same_on_every_rank(given: Any, role: str) -> None:
@@ -60,9 +56,7 @@ def warn_if_unsplit_under_accelerate(alerts: Alerts, given: Iterable[Any]) -> No
 
 def counts_its_own_epochs(given: Any) -> bool:
     """Whether its order depends on how often it has been read, which a new process cannot know."""
-    pipelines = [p for p in _parts(given) if is_kind_of(type(p), "webdataset", "DataPipeline")]
-    stages = [stage for pipeline in pipelines for stage in pipeline.pipeline]
-    return any(is_kind_of(type(stage), "webdataset", "detshuffle") for stage in stages)
+    return any(is_kind_of(type(part), "webdataset", "detshuffle") for part in _parts(given))
 
 
 def _fault(part: Any, role: str) -> str | None:
@@ -72,7 +66,7 @@ def _fault(part: Any, role: str) -> str | None:
             f"the {role} already gives each rank its own part ({name}), so shard would split "
             "it again and lose rows; leave out shard, or that split"
         )
-    if None in _shuffle_seeds(part):
+    if _shuffles_by_clock(part):
         return (
             "this WebDataset shuffles by the clock, so each rank would see another order, and "
             "shard would lose rows; leave out its shuffle and pass shuffle=N here, or give it "
@@ -82,25 +76,12 @@ def _fault(part: Any, role: str) -> str | None:
 
 
 def _doubt(part: Any) -> str | None:
-    kind = type(part)
-    if is_kind_of(kind, "torch.utils.data", *_RANDOM_SAMPLERS) and part.generator is None:
-        cause = f"a {kind.__name__} draws from torch's global generator"
-        fix = "give it a generator with one seed for all ranks, or use shuffle=True"
-    elif is_kind_of(kind, "webdataset", "RandomMix"):
-        cause = "a RandomMix draws from the global generator of `random`"
-        fix = "use RoundRobin and pass shuffle=N here"
-    elif is_kind_of(kind, "datasets", "IterableDataset") and _is_unseeded(part._ex_iterable):
-        cause = "a Hugging Face stream is shuffled or interleaved without a seed"
-        fix = "pass seed= to its shuffle and to interleave_datasets"
-    elif any(
-        type(seed) is int and seed in _LIKELY_DRAWN and seed is getattr(part, "seed", None)
-        for seed in _shuffle_seeds(part)
-    ):
-        cause = "a WebDataset shuffles its shards by a seed"
-        fix = "each process draws its own unless you pass seed= to it, so ignore this if you did"
-    else:
-        return None
-    return f"{cause}, and shard loses rows if the ranks' draws differ; {fix}"
+    if is_kind_of(type(part), "datasets", "IterableDataset") and _is_unseeded(part._ex_iterable):
+        return (
+            "a Hugging Face stream is shuffled or interleaved without a seed, and shard loses rows "
+            "if the ranks' draws differ; pass seed= to its shuffle and to interleave_datasets"
+        )
+    return None
 
 
 def _is_unseeded(stage: Any) -> bool:
@@ -154,15 +135,9 @@ def _is_from_webdataset(function: Any, name: str) -> bool:
     )
 
 
-def _shuffle_seeds(dataset: Any) -> Iterator[Any]:
-    """The seed of each shuffle in a WebDataset, or None for one that goes by the clock."""
-    for stage in (
-        dataset.pipeline if is_kind_of(type(dataset), "webdataset", "DataPipeline") else ()
-    ):
-        if is_kind_of(type(stage), "webdataset", "detshuffle"):
-            if stage.bufsize >= 2:
-                yield stage.seed or 0
-        elif _is_from_webdataset(getattr(stage, "f", None), "_shuffle"):
-            size = stage.args[0] if stage.args else stage.kw.get("bufsize", 2)
-            if size >= 2 and stage.kw.get("rng") is None:
-                yield stage.kw.get("seed")
+def _shuffles_by_clock(stage: Any) -> bool:
+    """Whether a stage of a WebDataset is a shuffle with neither a seed nor a generator."""
+    if not _is_from_webdataset(getattr(stage, "f", None), "_shuffle"):
+        return False
+    size = stage.args[0] if stage.args else stage.kw.get("bufsize", 2)
+    return size >= 2 and stage.kw.get("rng") is None and stage.kw.get("seed") is None

@@ -14,7 +14,7 @@ def sharded(source, rank=0, **options):
     return dw.Loader(source, 4, shard=(rank, 2), last="keep", **options)
 
 
-def test_a_webdataset_that_differs_by_rank_is_refused(tmp_path, caplog, monkeypatch):
+def test_a_webdataset_that_differs_by_rank_is_refused(tmp_path, caplog):
     wds, paths = optional("webdataset"), tar_shards(tmp_path, 4, 40)
 
     def dataset(shardshuffle=False, **options):
@@ -29,11 +29,6 @@ def test_a_webdataset_that_differs_by_rank_is_refused(tmp_path, caplog, monkeypa
     assert sorted(rows(ranks[0]) + rows(ranks[1])) == list(range(160))
     sharded(dataset(shardshuffle=4, seed=1))
     assert not caplog.text
-    monkeypatch.setattr(random, "randint", lambda *_: 654_321)  # the seed that it draws
-    for detshuffle in (False, True):
-        caplog.clear()
-        sharded(dataset(shardshuffle=4, detshuffle=detshuffle))
-        assert "unless you pass seed=" in caplog.text
 
 
 def test_what_may_differ_by_rank_is_warned_of(tmp_path, caplog):
@@ -59,10 +54,6 @@ def test_what_may_differ_by_rank_is_warned_of(tmp_path, caplog):
     assert "without a seed" in warning(stream.shuffle(buffer_size=5).map(dict))
     assert "without a seed" in warning(mixed(None))
     assert "by the clock" in warning(Wrapper(tars.shuffle(9)))
-    assert "RandomMix" in warning(wds.RandomMix([tars, tars]))
-    assert "RandomSampler" in warning(range(8), sampler=data.RandomSampler(range(8)))
-    seeded = data.RandomSampler(range(8), generator=optional("torch").Generator())
-    assert not warning(range(8), sampler=seeded)
     for source in (stream.shuffle(seed=0), mixed(0), Wrapper(tars)):
         assert not warning(source)
 
