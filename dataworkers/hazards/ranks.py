@@ -137,7 +137,7 @@ def _is_from_webdataset(function: Any, name: str) -> bool:
 
 def _shuffles_by_clock(stage: Any) -> bool:
     """Whether a stage of a WebDataset is a shuffle with neither a seed nor a generator."""
-    if not _is_from_webdataset(getattr(stage, "f", None), "_shuffle"):
+    if not _is_from_webdataset(attributes(stage).get("f"), "_shuffle"):
         return False
     size = stage.args[0] if stage.args else stage.kw.get("bufsize", 2)
     return size >= 2 and stage.kw.get("rng") is None and stage.kw.get("seed") is None
