@@ -66,7 +66,7 @@ def test_pure_logic_knows_nothing_of_threads():
 
 def test_nets_know_nothing_of_the_engine():
     used = {name[0] for path, name in own_imports() if layer_of(path) == "nets"}
-    assert used == {"nets", "assembly", "errors", "core"}
+    assert used == {"nets", "assembly", "errors", "core", "environment", "hazards"}
 
 
 def test_nothing_outside_sources_asks_what_kind_a_source_is():

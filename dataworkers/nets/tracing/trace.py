@@ -147,7 +147,7 @@ def _record(
         recorder.least_shapes[name] = tuple(
             1 if n == axis else s for n, s in enumerate(array.shape)
         )
-    tracers, watch = [Tracer(recorder, name) for name in arrays], Watch(recorder, detail)
+    tracers, watch = [Tracer(recorder, name) for name in arrays], Watch(fn, recorder, detail)
     try:
         with watch.watching():
             result = fn(*takes.build(tracers))

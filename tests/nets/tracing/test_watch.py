@@ -21,12 +21,12 @@ def work(monkeypatch):
     """Traces a function. Gives the count of state reads and searches, and whether it refused."""
 
     def count(fn):
-        counts = dict.fromkeys(["generator_state", "within_reach"], 0)
+        counts = dict.fromkeys(["state_of", "Reach"], 0)
 
         def counting(name, original):
-            def call(*arguments):
+            def call(*arguments, **named):
                 counts[name] += 1
-                return original(*arguments)
+                return original(*arguments, **named)
 
             return call
 
