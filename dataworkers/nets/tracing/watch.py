@@ -72,7 +72,7 @@ class Watch:
         self._follows_lines = detail is not Detail.RUN
         self._skips_repeats = detail is not Detail.EVERY_LINE
         self._states: dict[object, bytes] = {}
-        self._calls: collections.Counter[CodeType] = collections.Counter()
+        self._calls: collections.Counter[tuple[CodeType, str]] = collections.Counter()
         self._visits: collections.Counter[tuple[int, int]] = collections.Counter()
         self._lines: dict[FrameType, int] = {}
         self._checking_line = True  # Whether the line that is running is compared at both ends.
@@ -94,7 +94,8 @@ class Watch:
 
     def _watch_generators(self, roots: list[Any]) -> None:
         """Note the state of each generator that these lead to."""
-        for found in filter(is_generator, Reach({"": roots}, every_attribute=True).values):
+        reach = Reach({str(id(root)): root for root in roots}, every_attribute=True)
+        for found in filter(is_generator, reach.values):
             self._states.setdefault(found, _state(found))
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> TraceHook | None:
@@ -108,7 +109,7 @@ class Watch:
             return self._on_import_event
         if not is_users(frame):
             return None
-        self._calls[code] = calls = self._calls[code] + 1
+        self._calls[code, code.co_filename] = calls = self._calls[code, code.co_filename] + 1
         if calls == 1:
             self._patches.install_in(frame.f_globals, code.co_names)
             # The function may import these modules itself, which no variable would lead to.
