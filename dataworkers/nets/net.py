@@ -155,11 +155,7 @@ class Net:
     @functools.cached_property
     def _schedule(self) -> tuple[list[NetStep], list[list[str]]]:
         graph, keep = self._graph, self._keep
-        steps: list[NetStep] = [
-            op if keep is None else _optimised(op)
-            for op in self._added
-            if isinstance(op, (Call, Dequeue))
-        ]
+        steps: list[NetStep] = [op if keep is None else _optimised(op) for op in self._added]
         kept = [value.name for value in (*self.inputs, *self.outputs)] + list(keep or ())
         if graph is not None:
             # A workspace gets every traced value, unless the net is optimised.
