@@ -408,8 +408,8 @@ MUTANTS = [
     Mutant(
         "hazards-miss-split-in-batch-sampler",
         "hazards/ranks.py",
-        '("dataset", "sampler", "batch_sampler")',
-        '("dataset", "sampler")',
+        "(dataset|sampler|batch_sampler)",
+        "(dataset|sampler)",
         "hazards/test_ranks.py",
     ),
 ]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
+import re
 import sys
-from collections.abc import Iterable, Iterator
-from types import FunctionType, MethodType
+from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -24,17 +24,17 @@ _SELF_SPLITTING = (
     ("litdata", "StreamingDataset"),
     ("webdataset", "ResampledShards"),
 )
+_KNOWN_PATH = re.compile(r"(\.(dataset|sampler|batch_sampler)|\.(pipeline|datasets)\[\d+\])*")
 
 
 def check_same_on_every_rank(given: Any, role: str) -> None:
     """Refuse what is sure to differ by rank, and warn of what may."""
-    known = list(_parts(given))
-    for part in known:
+    for part in _parts(given):
         if (fault := _fault(part, role)) is not None:
             raise ValueError(fault)
     doubts = []
     # A wrapper of the user's may do anything with what it holds, so that is never refused.
-    for part in known + Reach({role: given}, every_attribute=True).values:
+    for part in Reach({role: given}, every_attribute=True).values:
         with contextlib.suppress(AttributeError):  # it is not fully made yet
             doubts.append(_fault(part, role) or _doubt(part))
     for doubt in dict.fromkeys(filter(None, doubts)):
@@ -97,21 +97,10 @@ def _is_unseeded(stage: Any) -> bool:
     return any(_is_unseeded(part) for part in inner if part is not None)
 
 
-def _parts(value: Any, depth: int = 4) -> Iterator[Any]:
+def _parts(given: Any) -> list[Any]:
     """It, and what it is known to read from."""
-    yield value
-    if isinstance(value, MethodType):
-        inner = [value.__self__]
-    elif isinstance(value, functools.partial):
-        inner = [value.func]
-    else:
-        state = attributes(value)
-        inner = [state.get(name) for name in ("dataset", "sampler", "batch_sampler")]
-        for name in ("pipeline", "datasets"):
-            inner += state[name][:64] if type(state.get(name)) is list else []
-    for part in inner:
-        if part is not None and depth:
-            yield from _parts(part, depth - 1)
+    parts = Reach({"": given}, every_attribute=True).parts
+    return [part.value for part in parts if _KNOWN_PATH.fullmatch(part.path)]
 
 
 def _splits_itself(part: Any) -> bool:
