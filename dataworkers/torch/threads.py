@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import random
+import pickle
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from dataworkers.environment.generators import global_generators, set_state, state_of
 from dataworkers.torch.internals import visible
 
+_UNUSED = 624  # the place of a Mersenne Twister that has just been seeded
 _initialising = threading.Lock()
 
 
@@ -51,21 +52,14 @@ def own_copy(dataset: Any, copies: dict[int, Any] | None = None) -> Any:
     return copies[id(dataset)]
 
 
-def _torch_is_fresh(now: Any, before: Any) -> bool:
-    fresh = torch.Generator().manual_seed(torch.initial_seed()).get_state()
-    return bool(torch.equal(now, fresh) and not torch.equal(now, before))
-
-
-_UNUSED = 624  # the place of a Mersenne Twister that has just been seeded
-_GLOBAL_GENERATORS: list[tuple[Any, Any, Callable[[Any, Any], bool]]] = [
-    (random.getstate, random.setstate, lambda now, before: now[1][-1] == _UNUSED and now != before),
-    (
-        np.random.get_state,
-        np.random.set_state,
-        lambda now, before: now[2] == _UNUSED and (now[1] != before[1]).any(),
-    ),
-    (torch.get_rng_state, torch.set_rng_state, _torch_is_fresh),
-]
+def _was_seeded(generator: Any, before: Any) -> bool:
+    """One that has merely moved may be in use by another thread."""
+    now = state_of(generator)
+    if isinstance(generator, torch.Generator):
+        is_fresh = now == state_of(torch.Generator().manual_seed(generator.initial_seed()))
+    else:
+        is_fresh = (now[1][-1] if type(now) is tuple else now["state"].get("pos")) == _UNUSED
+    return bool(is_fresh) and pickle.dumps(now) != pickle.dumps(before)
 
 
 class ThreadStart:
@@ -86,16 +80,13 @@ class ThreadStart:
 def _call_and_undo_seeding(worker_init_fn: Callable[[int], object], info: Any) -> None:
     """Undoes any seeding: threads share the generators, and every epoch would draw alike."""
     with _initialising, showing(info):
-        before = [get() for get, _, _ in _GLOBAL_GENERATORS]
+        before = {generator: state_of(generator) for generator in global_generators()}
         try:
             worker_init_fn(info.id)
         finally:
-            seeded = False
-            for (get, put, is_fresh), state in zip(_GLOBAL_GENERATORS, before, strict=True):
-                # One that has merely moved may be in use by another thread.
-                if is_fresh(get(), state):
-                    put(state)
-                    seeded = True
+            seeded = [each for each, state in before.items() if _was_seeded(each, state)]
+            for generator in seeded:
+                set_state(generator, before[generator])
     if seeded:
         warnings.warn(
             "worker_init_fn seeded a global random generator, which threads share, so that was "
