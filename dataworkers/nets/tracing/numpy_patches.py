@@ -7,6 +7,7 @@ convert their argument to an array, or for the indices of `take`.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -33,23 +34,12 @@ def _dispatching(function: Callable[..., Any]) -> Callable[..., Any]:
 _WRAPPERS = {id(vars(np)[name]): _dispatching(vars(np)[name]) for name in UNDISPATCHED}
 
 
-class NumpyPatches:
-    """The names that one trace has replaced. Only one trace may have any at a time."""
+def patch(namespace: dict[str, Any], names: Iterable[str], undo: ExitStack) -> None:
+    """Wrap those of `names` that hold such a function, until `undo` is closed.
 
-    def __init__(self) -> None:
-        self._originals: list[tuple[dict[str, Any], str, object]] = []
-
-    def install(self) -> None:
-        self.install_in(vars(np), UNDISPATCHED)
-
-    def install_in(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
-        """Replace those of `names` that hold such a function, as `from numpy import` makes them."""
-        for name in names:
-            if (wrapper := _WRAPPERS.get(id(namespace.get(name)))) is not None:
-                self._originals.append((namespace, name, namespace[name]))
-                namespace[name] = wrapper
-
-    def remove(self) -> None:
-        while self._originals:
-            namespace, name, original = self._originals.pop()
-            namespace[name] = original
+    Only one trace may have any wrapped at a time.
+    """
+    for name in names:
+        if (wrapper := _WRAPPERS.get(id(namespace.get(name)))) is not None:
+            undo.callback(namespace.__setitem__, name, namespace[name])
+            namespace[name] = wrapper

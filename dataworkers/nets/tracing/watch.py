@@ -17,10 +17,12 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
+
 from dataworkers.core import scope
 from dataworkers.environment.generators import global_generators, is_generator, state_of
 from dataworkers.hazards.reach import Reach
-from dataworkers.nets.tracing import numpy_patches
+from dataworkers.nets.tracing.numpy_patches import UNDISPATCHED, patch
 from dataworkers.nets.tracing.recorder import Recorder, is_users, users_line
 
 RANDOM = "a random draw would be fixed for good; draw outside the net, and pass that as an input"
@@ -76,20 +78,19 @@ class Watch:
         self._visits: collections.Counter[tuple[int, int]] = collections.Counter()
         self._lines: dict[FrameType, int] = {}
         self._checking_line = True  # Whether the line that is running is compared at both ends.
-        self._patches = numpy_patches.NumpyPatches()
+        self._patches = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         self._watch_generators([self._fn, *global_generators()])
-        with _patching:
+        with _patching, self._patches:
             outer = sys.gettrace()
             try:
-                self._patches.install()
+                patch(vars(np), UNDISPATCHED, self._patches)
                 sys.settrace(self._on_call)
                 yield
             finally:
                 sys.settrace(outer)
-                self._patches.remove()
         self.moved = self.moved or self._any_moved()
 
     def _watch_generators(self, roots: list[Any]) -> None:
@@ -111,7 +112,7 @@ class Watch:
             return None
         self._calls[code, code.co_filename] = calls = self._calls[code, code.co_filename] + 1
         if calls == 1:
-            self._patches.install_in(frame.f_globals, code.co_names)
+            patch(frame.f_globals, code.co_names, self._patches)  # for `from numpy import`
             # The function may import these modules itself, which no variable would lead to.
             modules = [sys.modules[name] for name in code.co_names if name in sys.modules]
             self._watch_generators([vars(m).get(name) for m in modules for name in code.co_names])
