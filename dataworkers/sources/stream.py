@@ -11,14 +11,14 @@ from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Pipeline, Reader
-from dataworkers.hazards.ranks import check_same_on_every_rank, counts_its_own_epochs
+from dataworkers.hazards.ranks import counts_its_own_epochs
 from dataworkers.options import Options
 from dataworkers.sources.batchers import pipeline_of_samples, queue_for
 from dataworkers.sources.iteration import Stream
 from dataworkers.sources.plan_reader import PlanReader, Turn
 from dataworkers.sources.source import AfterBreak, Dealer, ReadBy, Source
 from dataworkers.sources.split_source import needs_splits
-from dataworkers.sources.stream_deal import StreamDealer
+from dataworkers.sources.stream_deal import StreamDealer, check_stream
 from dataworkers.sources.stream_plan import StreamPlan
 
 log = logging.getLogger("dataworkers")
@@ -43,13 +43,8 @@ class StreamSource(Source):
         return StreamDealer(self.stream, self.read_by) if is_dealt else None
 
     def check_order(self, options: Options) -> None:
-        if options.shuffle and not options.shuffle_buffer:
-            raise ValueError(
-                "a stream is shuffled through a buffer: give its size, as in shuffle=1000"
-            )
+        check_stream(self.stream, options)
         super().check_order(options)
-        if options.world_size > 1:
-            check_same_on_every_rank(self.stream.origin, "source")
 
     def check_position(self, position: Position) -> None:
         if position.epoch and counts_its_own_epochs(self.stream.origin):

@@ -24,6 +24,17 @@ from dataworkers.work.user_code import UserCode
 _VISIT = Visit(0, 0, 0, 0)
 
 
+def check_stream(stream: Stream, options: Options) -> None:
+    """Refuse a shuffle with no buffer, and a stream or sampler that differs by rank."""
+    if options.shuffle and not options.shuffle_buffer:
+        raise ValueError(
+            f"the {stream.role} gives the order, which only a buffer can shuffle: give its size, "
+            "as in shuffle=1000"
+        )
+    if options.world_size > 1:
+        check_same_on_every_rank(stream.origin, stream.role)
+
+
 class StreamDealer(Dealer):
     refetches = False
     stream: Stream
@@ -36,18 +47,12 @@ class StreamDealer(Dealer):
         self.stream = stream
 
     def check(self, options: Options) -> None:
-        if options.shuffle and not options.shuffle_buffer:
-            raise ValueError(
-                f"the {self.stream.role} gives the order, which only a buffer can shuffle: give "
-                "its size, as in shuffle=1000"
-            )
+        check_stream(self.stream, options)
         if options.prefetch_next_epoch:
             raise ValueError(
                 f"with splits, a {self.stream.role} is read for one epoch at a time; leave out "
                 "prefetch_next_epoch"
             )
-        if options.world_size > 1:
-            check_same_on_every_rank(self.stream.origin, self.stream.role)
 
     def length(self) -> int | None:
         return None if self.data is None else len(self.data)
