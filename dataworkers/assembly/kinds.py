@@ -12,7 +12,7 @@ from dataworkers.core.libraries import is_kind_of
 log = logging.getLogger("dataworkers")
 
 TEXT = frozenset({str, bytes})
-IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None)})
+IMMUTABLE: frozenset[type] = frozenset({bool, int, float, str, bytes, type(None)})
 
 
 def attributes(value: Any) -> dict[str, Any]:

@@ -230,7 +230,7 @@ def _pickled_state(value: Any, members: list[Any]) -> tuple[list[Any], dict[str,
     reduced: Any = reduce(value) if reduce else value.__reduce_ex__(5)
     if isinstance(reduced, str):  # it is saved by name, as a function under `lru_cache` is
         return [*members, reduced, getattr(value, "__wrapped__", None)], {}
-    _, arguments, state, *items = [*reduced, None]
+    _, arguments, state, *items = list(reduced) + [None]  # noqa: RUF005
     members = [*members, arguments, *(list(each) for each in items[:2] if each)]
     if type(state) is dict and all(type(name) is str for name in state):
         return members, state
