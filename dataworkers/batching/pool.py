@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -69,44 +70,38 @@ class Pool(Chunk):
             coverage.chunks += [(chunk.place, chunk.checksum) for chunk, _, _ in some]
 
 
+@dataclass(eq=False)
 class PoolBatcher(Batcher):
     """Passes the rows of chunks on to another batcher, in shuffled pools of `capacity` rows.
 
     Unlike a sliding buffer, pools let a resume fetch only the chunks of the pool that it is in.
     """
 
-    def __init__(
-        self,
-        batcher: Batcher,
-        check: LayoutCheck,
-        capacity: int,
-        make_pool: Callable[[list[Piece]], Pool],
-        delivered: int,
-    ) -> None:
-        """`delivered` is how many rows of the first pool an earlier run has delivered."""
-        self._batcher = batcher
-        self._check = check
-        self._capacity = capacity
-        self._make_pool = make_pool
-        self._delivered = delivered
+    batcher: Batcher
+    check: LayoutCheck
+    capacity: int
+    make_pool: Callable[[list[Piece]], Pool]
+    delivered: int  # how many rows of the first pool an earlier run has delivered
+
+    def __post_init__(self) -> None:
         self._queue = RowQueue()
 
     def add(self, block: Block, start: int, stop: int) -> None:
-        self._check.apply(block)
+        self.check.apply(block)
         self._queue.add(block, start, stop)
 
     def cut(self) -> Task | None:
-        while (task := self._batcher.cut()) is None:
-            if self._queue.rows < (1 if self.ended else self._capacity):
+        while (task := self.batcher.cut()) is None:
+            if self._queue.rows < (1 if self.ended else self.capacity):
                 if self.ended:
-                    self._batcher.end()
-                return self._batcher.cut()
-            pool = self._make_pool(self._queue.take(self._capacity))
-            if self._delivered < pool.rows:
-                self._batcher.add(pool, self._delivered, pool.rows)
-            self._delivered = 0
+                    self.batcher.end()
+                return self.batcher.cut()
+            pool = self.make_pool(self._queue.take(self.capacity))
+            if self.delivered < pool.rows:
+                self.batcher.add(pool, self.delivered, pool.rows)
+            self.delivered = 0
         return task
 
     @property
     def dropped_rows(self) -> int:
-        return self._batcher.dropped_rows
+        return self.batcher.dropped_rows

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from dataworkers.coordination.coordinator import Coordinator, Member, member_named
@@ -26,25 +27,20 @@ _worker_ids = WorkerIds()
 atexit.register(global_coordinator.stop, 1.0)
 
 
+@dataclass(eq=False)
 class _Group:
     """The threads of one call of `init_workers`. A failure in one ends them all."""
 
-    def __init__(
-        self,
-        name: str,
-        ids: range,
-        worker_fun: Callable[[int], object],
-        init_fun: InitFun | None,
-        shutdown_fun: Callable[[], object] | None,
-    ) -> None:
-        self.name = name
-        self.ids = ids
-        self.init_fun = init_fun
-        self.calls = dict.fromkeys(ids, 0)  # each thread writes only its own entries
-        self.seconds = dict.fromkeys(ids, 0.0)
+    name: str
+    ids: range
+    worker_fun: Callable[[int], object]
+    init_fun: InitFun | None
+    shutdown_fun: Callable[[], object] | None
+
+    def __post_init__(self) -> None:
+        self.calls = dict.fromkeys(self.ids, 0)  # each thread writes only its own entries
+        self.seconds = dict.fromkeys(self.ids, 0.0)
         self.threads: list[threading.Thread] = []
-        self._worker_fun = worker_fun
-        self._shutdown_fun = shutdown_fun
         self._halted = threading.Event()
 
     def start(self) -> None:
@@ -57,7 +53,7 @@ class _Group:
         try:
             while not self._halted.is_set():
                 began = time.perf_counter()
-                self._worker_fun(worker_id)
+                self.worker_fun(worker_id)
                 self.seconds[worker_id] += time.perf_counter() - began
                 self.calls[worker_id] += 1
         except Abandoned:  # The interpreter is exiting, which is no failure.
@@ -69,9 +65,9 @@ class _Group:
     def halt(self) -> None:
         self._halted.set()
         # `shutdown_fun` runs before the threads are awaited, as it may be what lets them return.
-        if self._shutdown_fun is not None and self.threads:
+        if self.shutdown_fun is not None and self.threads:
             try:
-                self._shutdown_fun()
+                self.shutdown_fun()
             except Exception:
                 log.exception("%s: shutdown_fun failed", self.name)
 

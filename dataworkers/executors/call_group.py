@@ -56,27 +56,22 @@ def reportable(error: BaseException, scope: Scope) -> BaseException:
     return wrapped
 
 
+@dataclass(eq=False)
 class CallGroup:
     """A worker's thread makes it and calls `begin`. After that only the loop changes it."""
 
-    def __init__(
-        self,
-        calls: Calls,
-        code: UserCode,
-        pool: CallPool,
-        variables: contextvars.Context,
-        on_done: Callable[[], None],
-    ) -> None:
+    calls: Calls
+    code: UserCode
+    pool: CallPool
+    variables: contextvars.Context
+    on_done: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.fetched: dict[int, ItemCall] = {}  # by row
         self.mapped: dict[int, ItemCall] = {}
         self.done = self.cancelled = self._is_abandoned = False
-        self.variables = variables
-        self.settings: object = code.settings
-        self._calls = calls
-        self._code = code
-        self._pool = pool
-        self._on_done = on_done
-        self._maps = code.awaits_map and not calls.only_waits
+        self.settings: object = self.code.settings
+        self._maps = self.code.awaits_map and not self.calls.only_waits
         self._first_failed = math.inf
         self._unstarted: deque[ItemCall] = deque()
         self._running: dict[ItemCall, asyncio.Task[Any]] = {}
@@ -92,14 +87,14 @@ class CallGroup:
         finally:
             current.scope = scope
         if self._unstarted:
-            self._pool.loop.call_soon_threadsafe(self._submit)
+            self.pool.loop.call_soon_threadsafe(self._submit)
         else:
             self._finish()
 
     def _call_source(self, scope: Scope) -> None:
-        retries, fetch = self._code.retries, self._calls.fetch
-        for row in self._calls.rows:
-            if scope.abandoned and self._calls.repeatable:
+        retries, fetch = self.code.retries, self.calls.fetch
+        for row in self.calls.rows:
+            if scope.abandoned and self.calls.repeatable:
                 raise Abandoned
             scope.row = row
             call = self.fetched[row] = ItemCall(scope.for_row(row))
@@ -119,14 +114,14 @@ class CallGroup:
 
     def _fetch(self, call: ItemCall) -> Any:
         call.scope.restart_draws()
-        return self._calls.fetch(call.scope.row)
+        return self.calls.fetch(call.scope.row)
 
     # On any thread
 
     def abandon(self) -> None:
         self._is_abandoned = True
-        if self._calls.repeatable and not self.done:
-            self._pool.loop.call_soon_threadsafe(self._cancel)
+        if self.calls.repeatable and not self.done:
+            self.pool.loop.call_soon_threadsafe(self._cancel)
 
     def oldest(self) -> tuple[Scope, asyncio.Task[Any]] | None:
         """The call that has been running for longest."""
@@ -137,10 +132,10 @@ class CallGroup:
     def _submit(self) -> None:
         if self.cancelled:
             self._cancel()
-        elif self._calls.only_waits:
-            self._pool.start_task(self.make_next(), self.variables)
+        elif self.calls.only_waits:
+            self.pool.start_task(self.make_next(), self.variables)
         else:
-            self._pool.submit(self)
+            self.pool.submit(self)
 
     @property
     def waiting(self) -> int:
@@ -149,23 +144,23 @@ class CallGroup:
     async def make_next(self) -> bool:
         if not self._unstarted:
             return True
-        call, task = self._unstarted.popleft(), asyncio.current_task(self._pool.loop)
+        call, task = self._unstarted.popleft(), asyncio.current_task(self.pool.loop)
         assert task is not None
         self._running[call], own = task, call.scope
         awaited_scope.set(own)
         variables = contextvars.copy_context()
         try:
-            if self._pool.lost_by is not None:  # the executor reports that
+            if self.pool.lost_by is not None:  # the executor reports that
                 _close(call.item)
                 raise Abandoned
             if is_pending(call.item):
                 call.item = snapshot(await self._awaitable(call, call.item, CallGroup._fetch))
-            if self._maps and (call.item is not None or self._calls.maps_none):
+            if self._maps and (call.item is not None or self.calls.maps_none):
                 own.stage, self.mapped[own.row] = _MAP, call
                 call.mapped = snapshot(await self._awaitable(call, self._map(call), CallGroup._map))
         except BaseException as error:
             call.error = reportable(error, own)
-            if self._calls.in_order and not self._code.max_skips:
+            if self.calls.in_order and not self.code.max_skips:
                 self._end_calls_after(call)
         del self._running[call]
         if not self._running and not self._unstarted:
@@ -176,13 +171,13 @@ class CallGroup:
             return False
 
     def _map(self, call: ItemCall) -> Any:
-        assert self._code.map is not None
+        assert self.code.map is not None
         call.scope.restart_draws()
-        return self._code.map(copy_for_map(call.item))
+        return self.code.map(copy_for_map(call.item))
 
     def _awaitable(self, call: ItemCall, given: Any, again: _Step) -> Awaitable[Any]:
         """Unwrapped if possible: with many in flight, collecting garbage is the main cost."""
-        if self._code.retries:
+        if self.code.retries:
             return self._with_retries(call, given, again)
         return given if type(given) is CoroutineType else settled(given)
 
@@ -193,7 +188,7 @@ class CallGroup:
                 return await settled(again(self, call) if failures else given)
             except Exception as error:
                 failures += 1
-                pause = pause_before_retry(error, failures, self._code.retries)
+                pause = pause_before_retry(error, failures, self.code.retries)
                 if pause is None or self.cancelled:
                     raise
             until = time.monotonic() + pause
@@ -229,7 +224,7 @@ class CallGroup:
 
     def _finish(self) -> None:
         self.done = True
-        self._on_done()
+        self.on_done()
 
 
 _Step = Callable[[CallGroup, ItemCall], Any]

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from dataworkers.assembly.checksums import checksum
@@ -34,21 +35,16 @@ _NUMBERS = range(ENDLESS)
 _ALL_CHECKED_BELOW, CHECKED_EVERY = 64, 16
 
 
+@dataclass(eq=False)
 class ReadPass:
     """An open iterator, and how far it has been read."""
 
-    def __init__(
-        self,
-        iterator: Iterator[Any],
-        isolation: Isolation,
-        checked_every: int,
-        would_wait: Callable[[], bool] | None = None,
-    ) -> None:
-        self.iterator = iterator
-        self.isolation = isolation
-        self.checked_every = checked_every
-        self.record = self.checksum = 0
-        self.would_wait = would_wait  # for the next record, if that is known
+    iterator: Iterator[Any]
+    isolation: Isolation
+    checked_every: int
+    would_wait: Callable[[], bool] | None = None  # for the next record, if that is known
+    record: int = 0
+    checksum: int = 0
 
     def close(self) -> None:
         try:
