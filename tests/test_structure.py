@@ -86,7 +86,7 @@ def test_nothing_outside_sources_asks_what_kind_a_source_is():
 
 
 # Those of tensors and named tuples, which some of our own happen to share.
-OF_OTHER_LIBRARIES = {"_base", "_values", "_fields"}
+OF_OTHER_LIBRARIES = {"_base", "_values", "_fields", "_version"}
 
 
 def is_private(name):

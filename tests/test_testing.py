@@ -18,6 +18,7 @@ def test_a_sound_loader_passes():
     )
 
 
+@pytest.mark.threads
 def test_a_global_generator_is_found_where_it_first_shows():
     source = Items(8, lambda index: {"x": [0.0, np.random.random() if index == 5 else 0.0]})
     with pytest.raises(

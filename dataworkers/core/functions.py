@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
+
+CACHED_FUNCTION = type(cache(len))
 
 
 def is_async(code: Any) -> bool:

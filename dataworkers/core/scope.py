@@ -116,7 +116,7 @@ class Scope:
         self.abandoned = False  # set by another thread: the result is no longer wanted
         self.has_only_copy = False  # of the rows in hand, so it must not give them up
         self.fatal: dict[int | None, str] = {}  # items that killed the worker before, and how
-        self.has_changed: Callable[[], bool] = bool  # the user's objects, in a guarded process
+        self.has_changed: Callable[[], object] = bool  # the user's objects, under a guard
         self.seeder: Seeder | None = None
         self.awaiter: Awaiter | None = None
         self._earlier_calls, self._is_fetching = 0, False

@@ -19,8 +19,12 @@ class WorkerUnfit(WorkerError):
         return "; ".join(self.args)
 
 
-def unfit(cause: str, remedy: str, where: str) -> Failure:
-    return Failure(WorkerUnfit(cause, remedy), None, where, in_process=True)
+class WorkerChanged(WorkerUnfit):
+    """The code has changed its objects, which it may do only on their first use."""
+
+
+def unfit(cause: str, remedy: str, where: str, kind: type[WorkerUnfit] = WorkerUnfit) -> Failure:
+    return Failure(kind(cause, remedy), None, where, in_process=True)
 
 
 @dataclass

@@ -130,9 +130,9 @@ class Epochs:
     def recover_from_interrupt(self) -> None:
         """With no workers, Ctrl-C may leave the buffer, or a sample in `map`, half changed."""
         current, source = self.current, self._source
-        if not source.reopens or current.buffer is None:
+        if not source.reopens or not self.open_buffers:
             return
-        current.buffer, source.turn.taken = None, False
+        current.buffer, source.turn.taken, self._early = None, False, None
         if not source.refetches and (role := source.used_up()) is not None:
             error = WorkerError(
                 f"Ctrl-C interrupted the work on the {role}, and an iterator cannot be read "

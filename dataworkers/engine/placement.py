@@ -24,7 +24,14 @@ from dataworkers.core.functions import is_async
 from dataworkers.core.libraries import is_users_module
 from dataworkers.core.position import Position
 from dataworkers.core.results import Failure
-from dataworkers.core.unfit import IN_CONTEXT, ON_COPIES, ON_THREADS, Doubts, WorkerUnfit
+from dataworkers.core.unfit import (
+    IN_CONTEXT,
+    ON_COPIES,
+    ON_THREADS,
+    Doubts,
+    WorkerChanged,
+    WorkerUnfit,
+)
 from dataworkers.engine.records import EpochRun
 from dataworkers.environment.seeding import Salts
 from dataworkers.hazards.changes import ChangeWatch
@@ -37,6 +44,7 @@ log = logging.getLogger("dataworkers")
 PROCESSES: Backend | None = {"linux": "fork", "darwin": "process"}.get(sys.platform)  # type: ignore[assignment]
 # Workers are given up if their work is dropped so many times running, each within so many looks.
 _MOST_SETBACKS, _FEW_LOOKS = 3, 8
+_MOST_WARM_UPS = 3  # batches that the loop's thread makes, in case code only fills in on first use
 
 
 class Placement:
@@ -51,7 +59,7 @@ class Placement:
         self._source = source
         self._on_workers = source.options
         self._salts_due = source.options.follows_program
-        self._setbacks = self._looks = 0
+        self._setbacks = self._looks = self._warm_ups = 0
         self._tried_at: tuple[Position, int] | None = None
         source.code.parts = source.parallel_code()
         if source.options.automatic:
@@ -65,15 +73,16 @@ class Placement:
             part for name, part in code.parts.items() if name != "source" or not code.stateful
         ]
         ordinary = [part for part in called if _is_users(part) and not is_async(part)]
-        stream = source.stream
-        is_read = stream is not None and _is_users(stream.origin)
+        has_work = bool(ordinary) or options.worker_context is not None
+        stream, may_take_back = source.stream, has_work and not (options.calls or source.refetches)
+        # A worker's thread closes what it was reading when its work is dropped.
+        is_read = stream is not None and (may_take_back or _is_users(stream.origin))
         if stream is not None and is_read:
             stream.draw_key = partial(code.seeding.key_of_pass, options.seed, options.world_size)
             source.read_by = ReadBy.CONSUMER
         if options.calls or code.stateful:
             code.lock = threading.RLock() if ordinary else None
             return
-        has_work = bool(ordinary) or options.worker_context is not None
         source.options = replace(options, backend=PROCESSES or "process" if has_work else "thread")
         if options.workers and has_work and PROCESSES is None:
             self.settle("this system has no worker processes", ON_THREADS, logging.INFO)
@@ -146,7 +155,8 @@ class Placement:
             self.settle(f"your loop keeps changing {path}", remedy)
 
     def after_failure(self, failure: Failure, position: Position) -> None:
-        if type(failure.error) is WorkerUnfit:
+        self._warm_ups += type(failure.error) is WorkerChanged
+        if type(failure.error) is WorkerUnfit or self._warm_ups > _MOST_WARM_UPS:
             self.settle(*failure.error.args)
         else:
             self.trial, self._tried_at = failure, (position, position.step)
@@ -165,7 +175,8 @@ class Placement:
         ):
             return False
         self.trial = self._tried_at = None
-        if type(failure.error) not in self.doubts.real_errors and self._is_one_setback_too_many():
+        is_explained = type(failure.error) in (WorkerChanged, *self.doubts.real_errors)
+        if not is_explained and self._is_one_setback_too_many():
             self.settle(f"{failure.where} fails only in a process: {failure.summary}", IN_CONTEXT)
             return False
         old, options = self._on_workers, self._source.options

@@ -6,6 +6,7 @@ import contextlib
 import os
 import socket
 import stat
+from collections import Counter
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
@@ -19,22 +20,27 @@ class OpenFile(NamedTuple):
     offset: int
 
 
-def open_files() -> list[OpenFile]:
-    """The files that are open for reading. The parent lists them, as it may move on after a fork.
+def open_files(guarded: bool) -> list[OpenFile]:
+    """Those that a fork must not share. The parent lists them, as it may move on after a fork.
 
-    A file that is only written to stays shared, so that the workers' lines do not overwrite.
+    A file that is only added to stays shared, so that the workers' lines do not overwrite.
+    A `guarded` fork may not write into any other, as a library keeps its own idea of what that
+    holds. Nor may it keep a pipe to another program, which would then never see its end.
     """
-    found = []
+    files, pipes = [], []
     for descriptor, status in _descriptors():
-        if stat.S_ISREG(status.st_mode):
-            import fcntl
+        import fcntl
 
-            with contextlib.suppress(OSError):  # another thread has closed it
-                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-                if flags & os.O_ACCMODE != os.O_WRONLY:
-                    offset = os.lseek(descriptor, 0, os.SEEK_CUR)
-                    found.append(OpenFile(descriptor, status, flags, offset))
-    return found
+        with contextlib.suppress(OSError):  # another thread has closed it
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
+                flags &= ~os.O_ACCMODE if guarded and not flags & os.O_APPEND else flags
+                offset = os.lseek(descriptor, 0, os.SEEK_CUR)
+                files.append(OpenFile(descriptor, status, flags, offset))
+            elif stat.S_ISFIFO(status.st_mode) and guarded:
+                pipes.append(OpenFile(descriptor, status, flags & os.O_ACCMODE, 0))
+    ends = Counter(inode for inode, _ in {(pipe.status.st_ino, pipe.flags) for pipe in pipes})
+    return files + [pipe for pipe in pipes if ends[pipe.status.st_ino] == 1]
 
 
 def _descriptors() -> Iterator[tuple[int, os.stat_result]]:
@@ -119,6 +125,8 @@ def _reopen(file: OpenFile) -> bool:
             return True
     except OSError:  # a hook of the fork has closed it
         return True
+    if stat.S_ISFIFO(file.status.st_mode):
+        return False
     try:
         kept_flags = file.flags & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT | os.O_SYNC)
         own = os.open(f"{_LISTING}/{file.descriptor}", kept_flags)

@@ -29,15 +29,15 @@ def _threads(process_id: int) -> Iterator[str]:
 def deadlock_of(process_id: int) -> object | None:
     """None unless each thread waits for a lock that only that process could free.
 
-    The result is equal to a later one if no thread has run in between.
+    The result is equal to a later one if it has hardly run in between, as when it polls a lock.
     """
-    turns = []
+    nanoseconds = 0
     for thread in _threads(process_id):
         call = _words(f"{thread}/syscall")
         if len(call) < 3 or call[0] != _FUTEX or not int(call[2], 16) & _PRIVATE:
             return None
-        turns.append(_words(f"{thread}/schedstat"))
-    return turns or None
+        nanoseconds += sum(map(int, _words(f"{thread}/schedstat")[:1]))
+    return nanoseconds // 10**7
 
 
 def seconds_waited_for_cores(process_ids: Iterable[int]) -> dict[str, float]:

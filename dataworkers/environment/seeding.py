@@ -109,7 +109,7 @@ class WorkerSeeder:
     def __init__(self, seeding: Seeding, may_hide_draws: bool) -> None:
         """Code `may_hide_draws` if it could put a generator's state back after it has drawn."""
         self._seeding = seeding
-        self._drawn = may_hide_draws or bool(seeding.held)
+        self.may_draw = may_hide_draws or bool(seeding.held)
         self._seeds_items = True
         self._skipped = self._spoilt = False
         self._torch_seed: int | None = None
@@ -122,7 +122,7 @@ class WorkerSeeder:
             return
         self._look_for_draws()
         python_seed, numpy_seed, self._torch_seed = self._seeding.seed(scope.draw_key())
-        if not self._drawn:
+        if not self.may_draw:
             self._python_twin.seed(python_seed)
             self._numpy_twin.seed(numpy_seed)
             self._torch_state = _torch_state()
@@ -139,19 +139,19 @@ class WorkerSeeder:
 
     def must_repeat_task(self) -> bool:
         self._look_for_draws()
-        self._seeds_items = self._drawn or self._torch_seed is None
+        self._seeds_items = self.may_draw or self._torch_seed is None
         spoilt, self._spoilt = self._spoilt, False
         return spoilt
 
     def _look_for_draws(self) -> None:
-        if not self._drawn and self._torch_seed is not None:
-            self._drawn = (
+        if not self.may_draw and self._torch_seed is not None:
+            self.may_draw = (
                 random.random() != self._python_twin.random()
                 or np.random.random() != self._numpy_twin.random()
                 or _torch_state() != self._torch_state
             )
-            self._spoilt = self._drawn and self._skipped
-            self._seeds_items |= self._drawn
+            self._spoilt = self.may_draw and self._skipped
+            self._seeds_items |= self.may_draw
         self._skipped = False
 
 

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
+import sys
 from collections.abc import Callable
+from types import FrameType
 
+from dataworkers.core.functions import CACHED_FUNCTION
+from dataworkers.environment.generators import global_generators, state_of
+from dataworkers.environment.seeding import WorkerSeeder
 from dataworkers.hazards.changes import ChangeWatch, files_in, position_in
 from dataworkers.hazards.reach import Reach
 from dataworkers.work.user_code import UserCode
@@ -12,23 +18,28 @@ from dataworkers.work.user_code import UserCode
 class Guard:
     """A worker has copies of the user's objects, so whatever a task leaves in them is lost."""
 
-    def __init__(self, code: UserCode, reach: Reach) -> None:
-        self._code = code
+    def __init__(self, code: UserCode, reach: Reach, seeder: WorkerSeeder) -> None:
+        self._code, self._seeder = code, seeder
         self._is_first = True
         self._sought: set[str] = set()  # files in which a task finds its own place
         self._adopt(reach)
         self._positions = {path: position_in(file) for path, file in self._files.items()}
+        self._memos = {
+            part.path: (part.value, part.value.cache_info().misses)
+            for part in reach.parts
+            if part.is_users and type(part.value) is CACHED_FUNCTION
+        }
 
     def _adopt(self, reach: Reach) -> None:
         self._watch, self._files = ChangeWatch(reach, in_worker=True), files_in(reach)
 
-    def has_changed(self) -> bool:
-        """For the middle of a task."""
-        return self._watch.change() is not None
+    def change(self) -> str | None:
+        """The path to something that has changed."""
+        return self._watch.change()
 
-    def change(self, run_again: Callable[[], bool]) -> str | None:
-        """The path to what the last task changed. `run_again` says whether it got to its end."""
-        return self._watch.change() or self._new_generator() or self._moved_file(run_again)
+    def hidden_change(self, run_again: Callable[[], bool]) -> str | None:
+        """The same for what a watch cannot see. `run_again` says whether the last task ended."""
+        return self._new_generator() or self._moved_file(run_again) or self._kept_draw(run_again)
 
     def _new_generator(self) -> str | None:
         """One that is made on first use would be made alike in every worker."""
@@ -54,3 +65,27 @@ class Guard:
                     return f"the position in {path}"
                 self._sought.add(path)
         return None
+
+    def _kept_draw(self, run_again: Callable[[], bool]) -> str | None:
+        """Each worker would keep another result of a function that draws under `lru_cache`."""
+        for path, (memo, misses) in list(self._memos.items()):
+            if self._seeder.may_draw and memo.cache_info().misses != misses:
+                del self._memos[path]
+                memo.cache_clear()
+                if self._draws_in(getattr(memo.__wrapped__, "__code__", None), run_again):
+                    return f"the cache of {path}, which keeps a random draw"
+        return None
+
+    def _draws_in(self, code: object, action: Callable[[], object]) -> bool:
+        """Whether a generator moves in the first call that `action` makes of this code."""
+        generators, states = [*global_generators(), *self._code.seeding.held], []
+
+        def note(frame: FrameType, event: str, _: object) -> None:
+            if frame.f_code is code and event in ("call", "return"):
+                states.append(pickle.dumps(list(map(state_of, generators))))
+                sys.setprofile(None if event == "return" else note)
+
+        sys.setprofile(note)
+        action()
+        sys.setprofile(None)
+        return len(set(states)) > 1

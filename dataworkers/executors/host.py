@@ -14,7 +14,7 @@ from dataworkers.assembly.memory import Recycler
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Abandoned, Failure, Outcome
 from dataworkers.core.scope import Scope, current
-from dataworkers.core.unfit import ON_COPIES, ON_THREADS, unfit
+from dataworkers.core.unfit import ON_COPIES, ON_THREADS, WorkerChanged, unfit
 from dataworkers.environment.descriptors import DeadEnd
 from dataworkers.environment.seeding import WorkerSeeder
 from dataworkers.executors import wire
@@ -81,8 +81,8 @@ class Host:
             self._seeder = self._executor.scope.seeder = WorkerSeeder(code.seeding, may_hide_draws)
             when_imported("torch", "seed", self._seeder.seed_torch)
             if code.guarded:
-                self._guard = Guard(code, reach)
-                self._executor.scope.has_changed = self._guard.has_changed
+                self._guard = Guard(code, reach, self._seeder)
+                self._executor.scope.has_changed = self._guard.change
 
     def load(self, pickled: bytes, buffers: Iterable[Any]) -> tuple[bytes, list[memoryview]]:
         """Take on the user's objects. A `Prepare` comes next."""
@@ -152,11 +152,14 @@ class Host:
         outcome = executor.run(task, code)
         if self._seeder is not None and self._seeder.must_repeat_task():
             outcome = executor.run(task, code)
+        guard, where = self._guard, scope.describe
         if self._dead_end is not None and self._dead_end.was_used:
             cause = "your code uses a connection that was opened before the workers were forked"
-            self._unfit = unfit(cause, _OWN_CONNECTION, scope.describe())
-        elif self._guard is not None and (path := self._guard.change(run_again)) is not None:
-            self._unfit = unfit(f"your code changes {path}", ON_COPIES, scope.describe())
+            self._unfit = unfit(cause, _OWN_CONNECTION, where())
+        elif guard is not None and (path := guard.change()) is not None:
+            self._unfit = unfit(f"your code changes {path}", ON_COPIES, where(), WorkerChanged)
+        elif guard is not None and (path := guard.hidden_change(run_again)) is not None:
+            self._unfit = unfit(f"your code changes {path}", ON_COPIES, where())
         return self._unfit or outcome
 
     def exit(self) -> tuple[bytes, list[memoryview]]:

@@ -165,6 +165,7 @@ class ProcessLink:
 
     def run(self, pickled: bytes, buffers: list[memoryview]) -> Any:
         self._board[board.STAGE], self._in_a_task = board.NO_STAGE, True
+        self._deadlocks.clear()
         with self._talking() as channel:
             channel.send(("run", pickled, self._arena.released() if self._arena else []), buffers)
             reply = channel.receive()

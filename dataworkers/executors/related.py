@@ -86,7 +86,8 @@ class RelatedLauncher(Launcher):
             with contextlib.ExitStack() as forking:
                 if context.get_start_method() == "fork":
                     forking.enter_context(self._quiet())
-                    origin = _ForkOrigin(descriptors.open_files(), self._keeps_device)
+                    files = descriptors.open_files(self._setup.guarded)
+                    origin = _ForkOrigin(files, self._keeps_device)
                 for worker_id in worker_ids:
                     with _starting, _without_fork_warnings():
                         setup = self._setup._replace(worker_id=worker_id)

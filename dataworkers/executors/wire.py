@@ -18,6 +18,7 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import is_known_by_identity
+from dataworkers.core.functions import CACHED_FUNCTION
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.results import Batch, Coverage, Failure, Fetched, add_note
 from dataworkers.errors import WorkerError
@@ -138,7 +139,7 @@ class CodePickler(Pickler):
             return _AbsentLoader, ()
         if kind is ContextVar:
             return variables.reduce(value)
-        if kind is _CACHED_FUNCTION and not _can_be_imported(value):
+        if kind is CACHED_FUNCTION and not _can_be_imported(value):
             return _cached_function, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:  # before Python 3.12 it holds a lock
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
@@ -146,9 +147,6 @@ class CodePickler(Pickler):
 
     def _reduce_array(self, array: Any) -> Any:
         return self._arrays.reduce(array)
-
-
-_CACHED_FUNCTION = type(functools.cache(len))
 
 
 def _can_be_imported(function: Any) -> bool:

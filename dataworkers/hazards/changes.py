@@ -22,15 +22,15 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import is_copied
-from dataworkers.assembly.kinds import IMMUTABLE, is_cached_property, is_dense
+from dataworkers.assembly.kinds import IMMUTABLE, is_dense
 from dataworkers.core.budget import Budget
+from dataworkers.core.libraries import is_users_module
 from dataworkers.hazards.reach import CONTAINERS, Part, Reach, attributes_of, is_constant, step_to
 
 # Sizes are in bytes, and a container's member counts as so many, since it takes as long to compare.
 _MEMBER = 128
 _SMALL, _MOST_LARGE = 2**16, 2**24
 _SAMPLE = 64  # members or elements of a large value, which every look compares
-_OF_HANDLES = ("close", "__exit__", "__getitem__")
 
 Contents = dict[Any, Any]
 
@@ -87,20 +87,19 @@ class ChangeWatch:
             if all(map(operator.is_, now.values(), before.values())) and list(now) == list(before):
                 continue
             for key in _differences(before, now):
-                if not self._is_bookkeeping(cell.part, key, before.get(key), now.get(key)):
+                if not self._is_bookkeeping(before.get(key), now.get(key)):
                     is_attribute = type(key) is str and key in attributes_of(cell.part.value)
                     return cell.part.path + (step_to(key) if is_attribute else "")
                 self.found_handle = True
             cell.before = now
         return None
 
-    def _is_bookkeeping(self, part: Part, key: Any, old: Any, new: Any) -> bool:
+    def _is_bookkeeping(self, old: Any, new: Any) -> bool:
         if not self._in_worker:
             return False
         if type(new) is int and new == os.getpid():  # beside a handle, to reopen it in a fork
             return True
-        is_lazy = type(key) is str and is_cached_property(type(part.value), key)
-        return is_lazy or (_is_handle(new) and (old is None or _is_handle(old)))
+        return _is_handle(new) and (old is None or _is_handle(old))
 
 
 def _read_at_rest(read: Callable[[], Contents]) -> Contents:
@@ -129,7 +128,10 @@ def _is_handle(value: Any) -> bool:
         return not issubclass(kind, (dict, UserDict, io.BytesIO, io.StringIO))
     if is_copied(kind) or is_constant(value) or hasattr(kind, "__next__"):
         return False
-    return callable(value) or any(hasattr(kind, name) for name in _OF_HANDLES)
+    if hasattr(kind, "close") or hasattr(kind, "__exit__"):
+        return True
+    is_library = not is_users_module(kind.__module__)  # or its first call may have changed it
+    return is_library and (callable(value) or hasattr(kind, "__getitem__"))
 
 
 def _size_of(value: Any) -> int | None:

@@ -10,6 +10,7 @@ import dis
 import enum
 import functools
 import gc
+import inspect
 import io
 import itertools
 import logging
@@ -48,6 +49,7 @@ _CONSTANTS += (np.generic, np.dtype, np.ufunc)
 _OPAQUE = (np.ndarray, mmap.mmap, io.IOBase, GeneratorType, logging.Logger)
 _METHODS = (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod)
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_ATTRIBUTE_STEPS = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 _DYNAMIC_NAMES = frozenset({"getattr", "setattr", "vars", "__dict__", "__setattr__"})
 
 
@@ -98,7 +100,7 @@ class Reach:
 
     def _enter(self, part: Part) -> None:
         value, kind = part.value, type(part.value)
-        if kind is FunctionType and is_users_module(value.__globals__.get("__name__")):
+        if _is_users_function(value):
             self._add_names(_names_in(value.__code__).all)
         if issubclass(kind, CONTAINERS):
             members = _some_members(value, part.quota)
@@ -148,9 +150,9 @@ class Reach:
     def may_count(self, part: Part, name: str = "public") -> bool:
         """Whether it would be the user's data if their code named it."""
         value = part.value
-        kind: type = type(value)
+        kind: Any = type(value)
         if kind is FunctionType:
-            return is_users_module(value.__globals__.get("__name__"))
+            return _is_users_function(value)
         if issubclass(kind, (type, ModuleType)) or is_users_module(kind.__module__):
             return True
         is_public = not name.startswith("_") and _package_of(value) in self._packages
@@ -166,6 +168,10 @@ def attributes_of(value: Any) -> Mapping[str, Any]:
         return _variables_of(value)
     if issubclass(kind, (type, ModuleType)):
         return dict(vars(value))
+    if kind is MethodType and _is_users_function(function := value.__func__):
+        owner = _narrowed(value.__self__, function, next(iter(function.__code__.co_varnames), ""))
+        if owner is not None:
+            return {"__func__": function, **owner}
     if kind in _METHODS:
         return {name: getattr(value, name, None) for name in ("__self__", "__func__")}
     if kind is functools.partial:
@@ -200,7 +206,8 @@ def _package_of(value: Any) -> str:
 def _is_all_users(kind: type) -> bool:
     """Whether only the user's code keeps attributes on its instances."""
     keepers = [base for base in kind.__mro__[:-1] if base is kind or "__init__" in vars(base)]
-    return kind is not object and all(is_users_module(base.__module__) for base in keepers)
+    is_users = kind is not object and all(is_users_module(base.__module__) for base in keepers)
+    return is_users or kind is SimpleNamespace or kind.__module__ == "argparse"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -212,6 +219,10 @@ def _only_holds(kind: type) -> bool:
         or kind.__module__ in ("queue", "argparse")
         or hasattr(kind, "__dataworkers_holds__")
     )
+
+
+def _is_users_function(value: Any) -> bool:
+    return type(value) is FunctionType and is_users_module(value.__globals__.get("__name__"))
 
 
 def _is_code(part: Part) -> bool:
@@ -252,7 +263,11 @@ def _variables_of(function: FunctionType) -> dict[str, Any]:
     found = dict(vars(function))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it is not assigned yet
-            found[f"'s variable {name}"] = cell.cell_contents
+            held = cell.cell_contents
+            if (taken := _narrowed(held, function, name)) is None:
+                found[f"'s variable {name}"] = held
+            else:
+                found |= {f"'s variable {name}.{inner}": each for inner, each in taken.items()}
     found["'s defaults"] = function.__defaults__
     found["'s keyword defaults"] = function.__kwdefaults__
     if is_users_module(variables.get("__name__")):
@@ -260,6 +275,51 @@ def _variables_of(function: FunctionType) -> dict[str, Any]:
     else:
         used = [name for name in code.co_names if is_generator(variables.get(name))]
     return found | {f"'s global {name}": variables[name] for name in used}
+
+
+def _narrowed(owner: Any, function: Any, variable: str) -> dict[str, Any] | None:
+    """What a function takes from an object that the user shares with a library's base class.
+
+    That is less than a trainer keeps in a model. It is None if the function may use all of it.
+    """
+    kind: Any = type(owner)
+    if not is_users_module(kind.__module__) or _is_all_users(kind):
+        return None
+    found: dict[str, Any] = {}
+    calls = [(function.__code__, variable)]
+    for call in calls:
+        if (names := _taken_from(*call)) is None:
+            return None
+        for name in [name for name in names if name not in found]:
+            held = inspect.getattr_static(owner, name, None)
+            code: Any = held.fget if type(held) is property else held
+            if _is_users_function(code):
+                found[name] = code
+                calls += [(code.__code__, first) for first in code.__code__.co_varnames[:1]]
+                continue
+            if type(held) is not property and hasattr(type(held), "__get__"):
+                return None
+            try:
+                found[name] = getattr(owner, name, None)
+            except Exception:
+                return None
+            if found[name] is not getattr(owner, name, None):  # it is computed from the rest
+                return None
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _taken_from(code: CodeType, variable: str) -> tuple[str, ...] | None:
+    """The attributes of a variable that code uses, or None if it also passes the variable on."""
+    steps = [step for each in _with_inner_code(code) for step in dis.get_instructions(each)]
+    found = []
+    for step, after in itertools.pairwise(steps):
+        loaded = step.argval if type(step.argval) is tuple else (step.argval,)
+        if ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and variable in loaded:
+            if after.opname not in _ATTRIBUTE_STEPS or variable in loaded[:-1]:
+                return None
+            found.append(after.argval)
+    return None if "super" in code.co_names else tuple(dict.fromkeys(found))
 
 
 class _Names(NamedTuple):

@@ -68,7 +68,8 @@ class StreamSource(Source):
     def open(self, position: Position, limits: Limits) -> Pipeline:
         options, stream = self.options, self.stream
         stream.used_up = stream.one_shot
-        plan = StreamPlan(options, stream, position.copy(), self.takes_back and options.workers > 0)
+        keeps_items = self.takes_back and options.stated_workers != 0
+        plan = StreamPlan(options, stream, position.copy(), keeps_items)
         # Each call of a function gives an iterator of its own, but an object may be in use.
         return self._pipeline(plan, None if stream.is_function else self.turn, position, limits)
 

@@ -109,7 +109,8 @@ class StreamPlan(Plan):
     def read(self, scope: Scope, hints: Hints) -> Planned:
         self._moved |= self._reader not in (None, scope)
         self._reader = scope
-        if self._is_taking_back and (kept := self._handed_out) is not None:
+        # Another consumer may be in a read for the buffer that was dropped.
+        if self._is_taking_back and not scope.abandoned and (kept := self._handed_out) is not None:
             self._ready.extendleft(item for item in reversed(kept) if item[0] not in self._done)
             self._handed_out, self._is_taking_back = deque(), False
         block: list[_ReadItem] = []

@@ -352,11 +352,9 @@ def test_what_async_code_cannot_use_is_refused():
         dw.Loader(yielding_async(range))
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_coroutine_from_an_ordinary_function_is_warned_of(caplog):
-    for coroutine in dw.Loader(range(2), map=lambda n: asyncio.sleep(0, n)):
-        coroutine.close()
-    assert caplog.text.count("`async def`") == 1
+def test_a_coroutine_from_an_ordinary_function_is_refused():
+    with pytest.raises(TypeError, match="`async def`"):
+        dw.Loader(range(2), map=lambda n: asyncio.sleep(0, n)).get()
 
 
 def test_a_lock_outlives_a_restart_and_serves_two_loaders():
@@ -401,6 +399,7 @@ def test_slow_ordinary_code_does_not_run_on_the_loop(gate):
     assert epoch.result() == list(range(16))
 
 
+@pytest.mark.threads
 def test_a_thread_that_is_stuck_holds_up_no_later_epoch(gate):
     def decode(index):
         if (dw.context().epoch, index) == (0, 0):

@@ -67,6 +67,7 @@ def test_it_is_refused_where_there_is_no_fork(monkeypatch):
         forking(range(4))
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("where", ["map", "worker_context"])
 def test_a_fork_waits_for_another_loaders_threads_to_leave_their_locks(where):
     lock, inside = threading.Lock(), threading.Event()

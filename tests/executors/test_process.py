@@ -54,8 +54,8 @@ def mapping_of(array):
 
 
 def test_workers_persist_keep_their_caches_and_end_with_the_loader():
-    source = Items(1, lambda _: os.getpid())
-    feed = loader(source, map=lambda pid: (pid, len(source.asked)))
+    calls = []
+    feed = loader(range(1), map=lambda n: calls.append(n) or (os.getpid(), len(calls)))
     ((pid, first),), ((again, second),) = feed, feed
     assert (again, first, second) == (pid, 1, 2)
     assert pid != os.getpid()

@@ -112,6 +112,7 @@ def test_the_default_and_the_current_device_reach_threads(monkeypatch):
     assert dw.Loader([0], map=lambda _: current_device()).get() == 3
 
 
+@pytest.mark.threads
 def test_jaxs_precision_reaches_threads():
     jax = optional("jax")
     loader = dw.Loader([0], map=lambda _: str(jax.numpy.ones(1).dtype))
@@ -137,6 +138,7 @@ def test_what_a_worker_context_sets_comes_first(backend):
     assert loader.stop()
 
 
+@pytest.mark.threads
 def test_a_stream_that_was_read_ahead_under_other_settings_says_so(caplog):
     with dw.Loader(lambda: iter(range(4)), map=lambda _: MODE.get()) as loader, mode("eval"):
         list(loader)
@@ -245,7 +247,7 @@ def test_global_draws_in_processes_are_repeatable_for_any_workers_and_through_a_
             source, options = Items(24, lambda n: draw(n) if n in (17, 18) else float(n)), {}
         else:
             source, options = source_of(kind, 24), {"map": draw, "transform": draw}
-        return dw.Loader(source, 4, workers=workers, backend="process", **options)
+        return dw.Loader(source, 4, workers=workers, backend="process", seed=0, **options)
 
     random.seed(1), np.random.seed(1)
     own_draws = draw(0)
@@ -262,6 +264,7 @@ def test_global_draws_in_processes_are_repeatable_for_any_workers_and_through_a_
         assert rows(loader) == epochs[0][4:]
 
 
+@pytest.mark.threads
 def test_each_thread_has_a_decimal_context_of_its_own():
     both = threading.Barrier(2, timeout=20)
 

@@ -531,7 +531,8 @@ def test_a_stated_seed_alone_decides_the_draws():
 @pytest.mark.parametrize("seeding", ["random.seed(k)", "rng = np.random.default_rng(k)"])
 def test_any_one_seed_of_a_program_makes_it_repeatable(seeding):
     draw = "random" if seeding.startswith("random") else "rng"
-    code = f"import random\n{seeding}\nprint(dw.Loader(range(4), 4, map=lambda _: {draw}.random()).get())"
+    loader = f"dw.Loader(range(4), 4, map=lambda _: {draw}.random())"
+    code = f"import random\n{seeding}\nprint({loader}.get())"
     one, again, other = (run_script(f"k = {k}\n{code}").stdout for k in (1, 1, 2))
     assert one == again != other
 
@@ -625,16 +626,21 @@ def test_the_users_own_thread_pool():
 @pytest.mark.parametrize("library", ["jax", "sklearn"])
 def test_a_library_with_threads_that_was_used_before(library):
     installed(library)
-    made = {
-        "jax": "import jax.numpy as jnp; f = lambda n: float((jnp.ones((200, 200)) @ jnp.ones((200, 200))).sum()) + n",
-        "sklearn": "from sklearn.cluster import KMeans; x = np.arange(4000.0).reshape(-1, 2); f = lambda n: n + int(KMeans(2, random_state=0).fit(x).labels_.sum())",
+    imports, function = {
+        "jax": ("import jax.numpy as jnp", "float(jnp.ones((n + 200, 200)).sum())"),
+        "sklearn": (
+            "from sklearn.cluster import KMeans; x = np.arange(4000.0).reshape(-1, 2)",
+            "n + int(KMeans(2, random_state=0).fit(x).labels_.sum())",
+        ),
     }[library]
     result = run_script(
         f"""
         os.environ["OMP_NUM_THREADS"] = "2"
-        {made}
-        expected = [f(n) for n in range(8)]
-        print(np.concatenate(list(dw.Loader(range(8), 2, map=f, timeout=20))).tolist() == expected)
+        {imports}
+        f = lambda n: {function}
+        f(0)
+        found = np.concatenate(list(dw.Loader(range(8), 2, map=f, timeout=20)))
+        print(found.tolist() == [f(n) for n in range(8)])
         """
     )
     assert result.stdout == "True\n", result.stderr

@@ -210,10 +210,12 @@ def test_one_corrected_record_is_seen():
     assert sum(rows(loader)) == 1
 
 
+@pytest.mark.parametrize("name", ["auto", "thread", "fork", "process"])
 @pytest.mark.parametrize("wrap", [lambda c: c, lambda c: dw.Mix({"a": c}), Labelled])
-def test_a_change_reaches_every_backend_and_wrapper(backend, wrap):
+def test_a_change_reaches_every_backend_and_wrapper(name, wrap):
     source = Labelled([0] * 8)
-    options = {"backend": backend, "workers": 1, "prefetch_next_epoch": True}
+    # Only the default drops the work ahead when the loop changes something.
+    options = {"backend": name, "workers": 1, "prefetch_next_epoch": name == "auto"}
     with dw.Loader(wrap(dw.Cached(source, 1e9)), 4, **options) as loader:
         assert rows(loader) == [0] * 8
         source.labels = [1] * 8

@@ -159,6 +159,7 @@ def test_a_state_from_before_checksums_loads_with_a_warning(caplog):
     assert "no checksum of the stream" in caplog.text
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("shuffle", [False, 15])
 def test_a_chunk_that_changed_under_its_delivered_part_is_noticed(shuffle, caplog):
     def make():
