@@ -4,11 +4,14 @@ import dataclasses
 import itertools
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Items, assert_same, examples, through_json
 
 import dataworkers as dw
+
+pytestmark = pytest.mark.threads_too
 
 EPOCHS = 2
 

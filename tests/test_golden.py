@@ -7,6 +7,8 @@ import golden
 import pytest
 from support import ROOT, optional, through_json
 
+pytestmark = pytest.mark.threads_too
+
 RECORDS = json.loads((ROOT / "tests" / "fixtures" / "golden-1.json").read_text())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from time import perf_counter
 
@@ -10,11 +11,14 @@ from dataworkers.engine.buffer import End
 from dataworkers.engine.controller import Controller
 from dataworkers.engine.records import EpochRun
 from dataworkers.engine.scheduler import Wait
+from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.environment.wakeup import Wakeup
 from dataworkers.errors import FetchTimeout
 from dataworkers.stats import PATIENCE
 
 log = logging.getLogger("dataworkers")
+
+_AS_USUAL = contextlib.nullcontext()
 
 
 class Consumer:
@@ -139,9 +143,13 @@ class Consumer:
 
     def _work_inline(self) -> bool:
         controller = self.controller
-        inline = controller.pool.inline or controller.pool.reader
+        if (inline := controller.pool.inline or controller.pool.reader) is None:
+            return False
+        # A sampler cannot go on after Ctrl-C, and need not give the same indices again.
+        reads_sampler = inline is controller.pool.reader and controller.source.refetches
         try:
-            return inline is not None and inline.work(controller.scheduler, controller.source.code)
+            with ctrl_c_deferred(once=True) if reads_sampler else _AS_USUAL:
+                return inline.work(controller.scheduler, controller.source.code)
         except KeyboardInterrupt:
             controller.recover_from_interrupt()
             raise

@@ -87,7 +87,8 @@ class Placement:
         if options.workers and has_work and PROCESSES is None:
             self.settle("this system has no worker processes", ON_THREADS, logging.INFO)
         elif options.workers and is_read and (cause := self._ties_stream_to_loop(has_work)):
-            self.settle(cause, ON_THREADS, logging.INFO)
+            remedy = ON_THREADS if has_work else f"move slow code into map, or {ON_THREADS}"
+            self.settle(cause, remedy, logging.INFO)
 
     def _ties_stream_to_loop(self, has_work: bool) -> str | None:
         """Why the loop's thread, which reads a stream or sampler, should not read ahead."""
@@ -222,7 +223,7 @@ def _is_users(code: Any) -> bool:
 
 
 def _shared_place(reach: Reach) -> str | None:
-    """An iterator or a pipe has a place in its data that a watch cannot see."""
+    """An iterator, a pipe or a library's open file has a state that a watch cannot see."""
     for path, value, is_users, *_ in reach.parts:
         kind = type(value)
         if issubclass(kind, io.IOBase):
@@ -234,4 +235,8 @@ def _shared_place(reach: Reach) -> str | None:
                     return f"{path} is a pipe or a connection, which workers cannot share"
         elif is_users and hasattr(kind, "__next__") and not is_users_module(kind.__module__):
             return f"{path} is an iterator, of which each worker would get a copy"
+        elif is_users and hasattr(kind, "flush") and not nest.is_array(value):
+            with contextlib.suppress(Exception):  # it is closed, or states no mode
+                if "+" in getattr(value, "file", value).mode:
+                    return f"{path} is in a file that is open for writing"
     return None

@@ -9,19 +9,28 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 
 @contextlib.contextmanager
-def ctrl_c_deferred() -> Iterator[None]:
-    """For short work that cannot be left half done. `Thread.start` could keep a lock for good."""
-    handler, frames = signal.getsignal(signal.SIGINT), []
+def ctrl_c_deferred(once: bool = False) -> Iterator[None]:
+    """For short work that cannot be left half done. `Thread.start` could keep a lock for good.
+
+    For user code, which may hang, it is deferred only `once`, and a second one strikes at once.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    frames: list[FrameType | None] = []
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
     set_handler = _handler_setter()
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        handler(number, frames.pop()) if once and frames else frames.append(frame)
+
     try:
-        set_handler(lambda _, frame: frames.append(frame))
+        set_handler(defer)
         yield
     finally:
         set_handler(handler)

@@ -22,5 +22,10 @@ class Span(NamedTuple):
     def since(self, earlier: Span) -> Span:
         return Span(*(now - then for now, then in zip(self, earlier, strict=True)))
 
+    @property
+    def wanted_cpu(self) -> float:
+        """What it would have had on free cores. That is capped, as a sleeper too waits for one."""
+        return self.process_cpu + min(self.starved, 4 * self.process_cpu)
+
     def share(self, seconds: float) -> float:
         return seconds / self.seconds if self.seconds > 0 else 0.0

@@ -77,7 +77,7 @@ class Tuner:
     def _is_stuck(self, span: Span) -> bool:
         if self._trial is not None or span.seconds < max(10 * (self._latency or 0), 0.01):
             return False
-        cores_wanted = span.share(span.process_cpu + span.starved)
+        cores_wanted = span.share(span.wanted_cpu)
         is_idle = cores_wanted < 0.5 and span.calls < _ROUNDS * self.count
         return is_idle and _consumer_waits(span) and self._busy(span)
 
@@ -98,7 +98,7 @@ class Tuner:
         # Workers also seem to wait if the GIL holds them to one core, or if all cores are in use.
         may_be_full = 0.9 < cores_used < 1.15 or cores_used > 0.85 * self._cores
         is_slow = span.busy_seconds > _SLOW_CALL * span.calls
-        is_idle = span.process_cpu + span.starved < 0.25 * span.busy_seconds
+        is_idle = span.wanted_cpu < 0.25 * span.busy_seconds
         return is_slow and is_idle and not may_be_full
 
     def _decide(self, span: Span, totals: Span) -> None:
@@ -161,7 +161,7 @@ class Tuner:
         return False
 
     def _more(self, span: Span) -> int:
-        cores_used = span.share(span.process_cpu + span.starved)
+        cores_used = span.share(span.wanted_cpu)
         factor = 1.0
         if self._waiting:
             factor = 1 if not self._busy(span) else 4 if self.count < _MOST_UNTRIED / 2 else 2

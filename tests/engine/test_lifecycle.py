@@ -11,8 +11,6 @@ from support import PATIENCE, Items, examples, rows, through_json
 
 import dataworkers as dw
 
-pytestmark = pytest.mark.threads_too
-
 WORKERS, SIZES = st.integers(0, 4), st.integers(1, 7)
 
 
@@ -44,6 +42,7 @@ class Lifecycle(RuleBasedStateMachine):
             "chunks": dw.Chunks(chunk, -(-length // 5)),
             "stream": lambda: map(make, range(length)),
         }[kind]
+        options = {"backend": "thread", **options}  # they share `flowing` with the test
         shuffle = 4 if shuffle and kind == "stream" else shuffle
         self.build = lambda size, n: dw.Loader(source, size, shuffle=shuffle, workers=n, **options)
         self.size, self.workers, self.loader = size, workers, self.build(size, workers)

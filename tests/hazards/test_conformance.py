@@ -270,6 +270,49 @@ def test_a_program_behind_pipes():
         dataset.cat.communicate()
 
 
+def test_workers_do_not_keep_another_programs_pipe_open():
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as program,
+        dw.Loader(range(N), 4, map=lambda n: n) as loader,
+    ):
+        loader.get()
+        program.stdin.close()
+        assert program.wait(20) == 0
+        assert loader.stats().backend == "fork"
+
+
+@pytest.mark.parametrize("library", ["h5py", "sqlite3"])
+def test_features_that_are_cached_in_a_file(tmp_path, library):
+    class InHdf5(Dataset):
+        def __init__(self, path):
+            self.file = optional("h5py").File(path, "a")
+
+        def __getitem__(self, index):
+            if str(index) not in self.file:
+                self.file[str(index)] = np.full(3, index)
+            return self.file[str(index)][0]
+
+        def count(self):
+            return len(self.file)
+
+    class InSqlite(Dataset):
+        def __init__(self, path):
+            self.file = sqlite3.connect(path, isolation_level=None)
+            self.file.executescript("pragma synchronous=off; create table t (n primary key)")
+
+        def __getitem__(self, index):
+            self.file.execute("insert or ignore into t values (?)", [index])
+            return self.file.execute("select n from t where n = ?", [index]).fetchone()[0]
+
+        def count(self):
+            return self.file.execute("select count(*) from t").fetchone()[0]
+
+    dataset = {"h5py": InHdf5, "sqlite3": InSqlite}[library](tmp_path / "features")
+    with contextlib.closing(dataset.file):
+        assert loaded_rows(dw.Loader(dataset, 16)) == 2 * list(range(N))
+        assert dataset.count() == N
+
+
 def test_a_database_cursor():
     class Queried(Dataset):
         def __init__(self):
@@ -373,7 +416,7 @@ class Clips(Dataset):
     [Vocabulary, LateVocabulary, Counted, Iterated, Noted, Memoised, Refilled, Tallied, Clips],
 )
 def test_code_that_changes_its_own_objects(kind):
-    plain, ours = check(kind, "inline")
+    plain, ours = check(kind, "fork" if kind is Noted else "inline")  # it changes only twice
     if kind not in (Iterated, Clips):
         np.testing.assert_equal(vars(ours), vars(plain))
 
@@ -392,6 +435,99 @@ def test_a_global_and_a_variable_of_a_module_and_of_a_class():
     sums = list(itertools.accumulate(range(N)))
     assert rows(dw.Loader(range(N), 8, map=lambda n: helpers.add(n))) == sums
     assert rows(dw.Loader(range(N), 8, map=next_id)) == list(range(1, N + 1))
+
+
+def test_a_vocabulary_that_is_made_on_first_use():
+    class Ids:
+        def __init__(self):
+            self.known = {}
+
+        def __call__(self, word):
+            return self.known.setdefault(word, len(self.known))
+
+    class Lazy(Dataset):
+        ids = None
+
+        def __getitem__(self, index):
+            if self.ids is None:
+                self.ids = Ids()
+            return self.ids(index)
+
+    check(Lazy, "inline")
+
+
+class Permuted(Dataset):
+    @functools.cached_property
+    def order(self):
+        return np.random.permutation(N)
+
+    def __getitem__(self, index):
+        return self.order[index]
+
+
+class ShuffledShards(Dataset):
+    @functools.cache  # noqa: B019
+    def shard(self, number):
+        return 50 * number + np.random.permutation(50)
+
+    def __getitem__(self, index):
+        return self.shard(index // 50)[index % 50]
+
+
+class AugmentedShards(Dataset):
+    @functools.cache  # noqa: B019
+    def shard(self, number):
+        return 50 * number + np.arange(50)
+
+    def __getitem__(self, index):
+        return self.shard(index // 50)[index % 50] + int(random.random())
+
+
+@pytest.mark.parametrize(
+    ("kind", "place"), [(Permuted, "fork"), (ShuffledShards, "inline"), (AugmentedShards, "fork")]
+)
+def test_a_draw_that_is_memoised(kind, place):
+    with dw.Loader(kind(), 4, shuffle=True) as loader:
+        assert sorted(rows(loader)) == sorted(rows(loader)) == list(range(N))
+        assert loader.stats().backend == place
+
+
+@pytest.mark.parametrize("source", [list, iter])
+def test_samples_that_map_tells_apart_by_identity(source):
+    class Label:
+        def __init__(self):
+            self.name = "same"
+
+    labels = [Label() for _ in range(N)]
+    ids = {label: number for number, label in enumerate(labels)}
+    assert rows(dw.Loader(source(labels), 8, map=lambda one: ids.get(one, -1))) == list(range(N))
+
+
+def test_a_method_of_a_model_that_is_being_trained():
+    torch = optional("torch")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.losses, self.scale = torch.nn.Linear(1, 1), [], 1
+
+        def collate(self, samples):
+            return self.scaled(np.array(samples))
+
+        def scaled(self, batch):
+            return batch * self.scale
+
+        def step(self):
+            self.layer.weight.data += 1
+            self.losses.append(0)
+
+    model = Model()
+    with dw.Loader(range(1, N), 1, collate=model.collate) as loader:
+        for step in range(1, 10):
+            model.step()
+            model.scale = 1 if step < 9 else -1
+            assert rows(loader.steps(1)) == [step * model.scale]
+        assert loader.stats().backend == "fork"
 
 
 def test_a_vocabulary_under_a_cache():
@@ -837,6 +973,17 @@ def test_a_masking_collator_with_a_seed(tokenizer):
 
     first = run()
     assert (len(set(first)), run()) == (128, first)
+
+
+def test_a_padding_collator(tokenizer):
+    optional("torch")
+    from transformers import DataCollatorWithPadding
+
+    samples, collate = list(map(tokenizer, texts())), DataCollatorWithPadding(tokenizer)
+    with dw.Loader(samples, 4, collate=collate) as loader:
+        found = [batch["input_ids"].tolist() for batch in loader]
+        assert loader.stats().backend == "fork"
+    assert found == [collate(samples[n : n + 4])["input_ids"].tolist() for n in range(0, N, 4)]
 
 
 def test_a_hugging_face_dataset(tokenizer):

@@ -1,14 +1,17 @@
 """Wherever the loader forks again or goes on in the loop's thread, the batches are unchanged."""
 
+import functools
 import os
 import random
+import signal
 import sys
+import threading
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, examples, through_json
+from support import PATIENCE, assert_same, examples, in_thread, rows, through_json
 
 import dataworkers as dw
 
@@ -107,3 +110,73 @@ def test_the_bytes_are_those_of_no_workers(kind, size, troubles, script):
         good = sorted(set(range(N)) - troubles[2])
         delivered = np.concatenate(expected).ravel().astype(int) % 1000
         assert sorted(delivered[: len(good)]) == good
+
+
+def failing_at_50(n):
+    return n if n != 50 else int("bad")
+
+
+def test_an_epoch_that_begins_while_a_failure_is_tried_again_loses_nothing():
+    loader = dw.Loader(lambda: iter(range(200)), 4, map=failing_at_50)
+    for _ in range(2):
+        delivered = []
+        with pytest.raises(ValueError, match="bad"):
+            delivered.extend(loader)
+        assert rows(delivered) == list(range(48))
+
+
+def test_a_stream_that_is_one_of_our_own_readers(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f"{n}\n" for n in range(2000)))
+    source = functools.partial(dw.formats.jsonl, tmp_path / "a.jsonl")
+    loader = dw.Loader(source, 8, map=failing_at_50, max_skips=1)
+    assert rows(loader) == [n for n in range(2000) if n != 50]
+
+
+def test_a_read_of_another_consumer_that_a_change_overtakes():
+    settings, delivered = {"unused": 0}, []
+    loader = dw.Loader(lambda: iter(range(200)), 4, map=lambda n: n + 0 * settings["unused"])
+    is_reading, may_read = threading.Event(), threading.Event()
+
+    def pause(frame, event, _):
+        if event == "call" and frame.f_code.co_qualname == "StreamPlan.read" and delivered:
+            is_reading.set()
+            assert may_read.wait(PATIENCE)
+
+    def read_all():
+        sys.setprofile(pause)
+        with pytest.raises(dw.EndOfData):
+            while True:
+                delivered.append(loader.get())
+
+    reader = in_thread(read_all)
+    assert is_reading.wait(PATIENCE)
+    settings["unused"] = 1
+    loader._controller.begin_steps()
+    may_read.set()
+    reader.result(PATIENCE)
+    assert rows(delivered) == list(range(200))
+
+
+@pytest.mark.parametrize("role", ["source", "sampler"])
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_ctrl_c_while_the_loops_thread_reads_ahead(role, epoch):
+    strikes = [(epoch, 22)]
+
+    class Numbers:
+        def __iter__(self):
+            for n in range(40):
+                if (dw.context().epoch, n) in strikes:
+                    strikes.clear()
+                    signal.raise_signal(signal.SIGINT)
+                yield n
+
+    given = {"source": range(40), role: Numbers()}
+    loader = dw.Loader(**given, batch_size=4, map=lambda n: n, prefetch_next_epoch=True)
+    delivered, outer = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            delivered.extend(loader.steps(20))
+    finally:
+        signal.signal(signal.SIGINT, outer)
+    delivered.extend(loader.steps(20 - len(delivered)))
+    assert rows(delivered) == 2 * list(range(40))

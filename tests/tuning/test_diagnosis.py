@@ -54,13 +54,15 @@ def test_native_code_is_cpu():
     assert "computing" in settled(dw.Loader(endless(hashing), 4, workers=1), "cpu").advice
 
 
+@pytest.mark.threads
 @pytest.mark.skipif(not HAS_GIL, reason="this Python has no GIL")
 def test_python_code_is_the_gil_and_the_remedy_works():
     advice = settled(dw.Loader(endless(interpreting), 4, workers=2), "gil").advice
     assert "runs in processes" in advice
-    settled(dw.Loader(endless(interpreting), 4, workers=2, backend="process"), "cpu")
+    settled(dw.Loader(endless(interpreting), 4, workers=2, backend="auto"), "cpu")
 
 
+@pytest.mark.threads
 def test_a_slow_stream_is_pointed_to_map():
     loader = dw.Loader((time.sleep(0.005) or n for n in itertools.count()), 4, workers=2)
     assert "into map" in settled(loader, "io").advice

@@ -120,6 +120,7 @@ def test_it_parks_workers_when_the_work_turns_cheap():
     assert counts[-1] == 1
 
 
+@pytest.mark.threads
 def test_blocked_workers_are_multiplied_and_the_rows_stay_the_same():
     callers, met = set(), threading.Event()
 
