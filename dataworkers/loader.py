@@ -30,7 +30,6 @@ from dataworkers.options import (
     WorkerContext,
     new_name,
     parse_axes,
-    parse_backend,
     parse_count,
     parse_shard,
     parse_shuffle_buffer,
@@ -123,7 +122,7 @@ class Loader(Generic[B]):
         if unknown:
             refuse_keywords(unknown, list(inspect.signature(Loader).parameters)[1:-1])
         make_source = recognise(source)
-        count, tuned = parse_workers(workers, parse_backend(backend))
+        count, tuned = parse_workers(workers, backend)
         rank, world_size = parse_shard(shard)
         options = Options(
             name=new_name() if name is None else name,

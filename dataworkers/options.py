@@ -16,7 +16,7 @@ from dataworkers.batching.buckets import Buckets
 from dataworkers.batching.lanes import Lanes
 from dataworkers.batching.pack import Pack
 from dataworkers.batching.pad import Pad
-from dataworkers.core.checks import check_callable, check_flag, whole_number
+from dataworkers.core.checks import check_callable, check_choice, check_flag, whole_number
 from dataworkers.core.functions import yields
 from dataworkers.device import Mover
 from dataworkers.environment.launcher import launcher_shard
@@ -108,9 +108,8 @@ class Options:
             raise TypeError("collate needs an instance of Pad: write collate=dw.Pad()")
         if not isinstance(self.name, str) or not self.name:
             raise TypeError(f"name must be a string that is not empty, not {self.name!r}")
-        last = self.stated_last
-        if last is not None and (not isinstance(last, str) or last not in get_args(Last)):
-            raise ValueError(f'last must be "keep", "drop", "pad" or "even", not {last!r}')
+        if self.stated_last is not None:
+            check_choice("last", self.stated_last, *get_args(Last))
         if self.splits is not None and not self.world_size <= self.splits <= MAX_SPLITS:
             raise ValueError(
                 f"splits must be from the world size, {self.world_size}, to {MAX_SPLITS}, not "
@@ -191,14 +190,6 @@ def parse_count(name: str, count: int | None) -> int | None:
     return None if count is None else whole_number(name, count, 1, ", or None")
 
 
-def parse_backend(backend: Backend) -> Backend:
-    if not isinstance(backend, str) or backend not in get_args(Backend):
-        raise ValueError(
-            f'backend must be "thread", "process", "fork", "ray" or "auto", not {backend!r}'
-        )
-    return backend
-
-
 def parse_axes(axes: object) -> Axes:
     if hasattr(axes, "__index__") and not isinstance(axes, bool):
         return int(axes)
@@ -212,6 +203,7 @@ def parse_axes(axes: object) -> Axes:
 
 def parse_workers(workers: object, backend: Backend) -> tuple[int, bool]:
     """The count, and whether it is tuned as the loader runs."""
+    check_choice("backend", backend, *get_args(Backend))
     if workers is None or (isinstance(workers, str) and workers == "auto"):
         tuned = backend in ("thread", "auto")
         return min(usable_cores(), 8) if tuned else usable_cores(), tuned

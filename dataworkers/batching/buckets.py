@@ -18,7 +18,7 @@ from dataworkers.assembly.column import is_empty_list
 from dataworkers.assembly.memory import Recycler
 from dataworkers.batching import fields
 from dataworkers.batching.pad import Pad, pad_samples, padded_width, pads_by_itself
-from dataworkers.core.checks import check_callable, whole_number
+from dataworkers.core.checks import check_callable, check_choice, whole_number
 from dataworkers.core.permutation import random_words
 from dataworkers.core.results import BatchCounts
 from dataworkers.core.scope import Indices, Scope
@@ -68,7 +68,7 @@ class Buckets:
                 f"the edge {self.edges[-1]} is over max_tokens={self.max_tokens}, so not one row "
                 "of it would fit; leave it out, or raise max_tokens"
             )
-        fields.check_too_long(too_long)
+        check_choice("too_long", too_long, "error", "alone", "skip", "cut")
         self.too_long = too_long
 
     def __repr__(self) -> str:

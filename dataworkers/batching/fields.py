@@ -103,13 +103,6 @@ def _looks_wrapped(array: Any) -> bool:
     return bool(array.shape[-1] > widest)
 
 
-def check_too_long(too_long: Any, *also: str) -> None:
-    *others, last = allowed = ("error", "alone", "skip", "cut", *also)
-    if not isinstance(too_long, str) or too_long not in allowed:
-        listed = ", ".join(f'"{word}"' for word in others)
-        raise ValueError(f'too_long must be {listed} or "{last}", not {too_long!r}')
-
-
 def checked_fields(named: Any) -> tuple[Field, ...] | None:
     if named is None:
         return None

@@ -7,7 +7,7 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from dataworkers.assembly.column import Column, stack
 from dataworkers.batching import fields
 from dataworkers.batching.fields import Field, TooLong
 from dataworkers.batching.measured import Measured, fill_grid, measured_in
-from dataworkers.core.checks import whole_number
+from dataworkers.core.checks import check_choice, whole_number
 from dataworkers.core.protocols import Batcher, LocalTask
 from dataworkers.core.results import Batch, BatchCounts, Block, Coverage
 from dataworkers.core.scope import Scope, Stage
@@ -57,7 +57,7 @@ class Pack:
     def __post_init__(self) -> None:
         for name in ("rows", "length"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
-        fields.check_too_long(self.too_long, "split")
+        check_choice("too_long", self.too_long, *get_args(TooLong))
         object.__setattr__(self, "value", fields.checked_value(self.value, "Pack"))
         object.__setattr__(self, "fields", fields.checked_fields(self.fields))
 

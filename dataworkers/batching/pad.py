@@ -26,7 +26,7 @@ from dataworkers.batching.fields import (
     time_major,
     with_arrays,
 )
-from dataworkers.core.checks import whole_number
+from dataworkers.core.checks import check_choice, whole_number
 from dataworkers.core.scope import Indices, Scope
 from dataworkers.errors import BatchError
 from dataworkers.work.collators import Collator
@@ -62,8 +62,7 @@ class Pad:
     ) -> None:
         if not all(isinstance(field, (str, int)) for field in fields):
             raise TypeError(f'name fields by key or position, as in Pad("text", 1), not {fields!r}')
-        if not isinstance(side, str) or side not in ("right", "left"):
-            raise ValueError(f'side must be "right" or "left", not {side!r}')
+        check_choice("side", side, "right", "left")
         self.fields = fields
         self.value = checked_value(value, "Pad")
         self.side = side

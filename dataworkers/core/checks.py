@@ -37,6 +37,12 @@ def whole_number(name: str, value: Any, least: int, also: str = "") -> int:
     return operator.index(value)
 
 
+def check_choice(name: str, value: Any, *choices: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(f'"{choice}"' for choice in choices[:-1])
+        raise ValueError(f'{name} must be {listed} or "{choices[-1]}", not {value!r}')
+
+
 def check_flag(name: str, value: Any) -> None:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, not {value!r}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, get_args
 
+from dataworkers.core.checks import check_choice
 from dataworkers.options import Options
 from dataworkers.sources.index_deal import IndexDealer
 from dataworkers.sources.indexed_mix import IndexedMixSource
@@ -38,8 +39,7 @@ class Mix:
             raise TypeError('sources must be a dict by name, as in {"web": web, "code": code}')
         if not sources:
             raise ValueError("sources is empty; Mix needs at least one")
-        if not isinstance(by, str) or by not in get_args(By):
-            raise ValueError(f'by must be "rows" or "tokens", not {by!r}')
+        check_choice("by", by, *get_args(By))
         self.sources = dict(sources)
         self._members = [_member(name, source) for name, source in sources.items()]
         names = tuple(sources)
@@ -91,8 +91,8 @@ def _checked_until(until: Until | None, has_weights: bool) -> Until:
             'with weights, say what happens when a source runs out: until="first" (the epoch '
             'ends), "all" (the others go on) or "never" (it is repeated)'
         )
-    if until is not None and (not isinstance(until, str) or until not in get_args(Until)):
-        raise ValueError(f'until must be "first", "all" or "never", not {until!r}')
+    if until is not None:
+        check_choice("until", until, *get_args(Until))
     if until not in (None, "all") and not has_weights:
         raise ValueError(f"until={until!r} needs weights; with none, every row comes once")
     return until or "all"
