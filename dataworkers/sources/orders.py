@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import zlib
 from array import array
-from collections.abc import Iterator, Sized
+from collections.abc import Sized
 from typing import Any, Protocol
 
 import numpy as np
@@ -106,20 +107,8 @@ class SamplerOrder(Order):
     def _container(self) -> Any:
         return array("q")
 
-    def _extend(self, values: Iterator[Any]) -> None:
-        start = len(self._items)
-        try:
-            for value in values:
-                try:
-                    self._items.append(value)
-                except (TypeError, OverflowError):
-                    raise index_error(self._stream.role, value, self._length) from None
-        finally:
-            added = self._items[start:]
-            if added and not 0 <= min(added) <= max(added) < self._length:
-                good = next(n for n, index in enumerate(added) if not 0 <= index < self._length)
-                del self._items[start + good :]
-                raise index_error(self._stream.role, added[good], self._length)
+    def _checked(self, value: Any) -> Any:
+        return checked_index(self._stream.role, self._length, value)
 
     def _bytes(self, items: Any) -> bytes:
         return np.array(items, "<i8").tobytes()
@@ -129,7 +118,7 @@ class SamplerOrder(Order):
             self._iteration, self._used = self._stream.open(self._epoch, self._isolation)
             if isinstance(self._stream.origin, Sized):
                 self.stated_length = len(self._stream.origin)
-        self._extend(itertools.islice(self._iteration.iterator, count))
+        self._items.extend(map(self._checked, itertools.islice(self._iteration.iterator, count)))
 
     def _read(self, stop: int) -> int:
         missing = stop - self._base - len(self._items)
@@ -205,21 +194,19 @@ class ListOrder(SamplerOrder):
     def _container(self) -> Any:
         return []
 
-    def _extend(self, values: Iterator[Any]) -> None:
-        for value in values:
-            try:
-                indices = np.array(array("q", iter(value)), np.int64)
-            except (TypeError, OverflowError):
-                raise TypeError(
-                    f"the batching gave {value!r}, which is not a list of indices; pass single "
-                    "indices as sampler="
-                ) from None
-            if not len(indices):
-                raise ValueError("the batching gave an empty list; leave empty batches out")
-            outside = indices[(indices < 0) | (indices >= self._length)]
-            if len(outside):
-                raise index_error(self._stream.role, int(outside[0]), self._length)
-            self._items.append(indices)
+    def _checked(self, value: Any) -> Any:
+        try:
+            indices = np.array(array("q", iter(value)), np.int64)
+        except (TypeError, OverflowError):
+            raise TypeError(
+                f"the batching gave {value!r}, which is not a list of indices; pass single "
+                "indices as sampler="
+            ) from None
+        if not len(indices):
+            raise ValueError("the batching gave an empty list; leave empty batches out")
+        for index in indices[(indices < 0) | (indices >= self._length)]:
+            super()._checked(index)
+        return indices
 
     def _bytes(self, items: Any) -> bytes:
         return b"".join(np.append(indices, -1).astype("<i8").tobytes() for indices in items)
@@ -232,12 +219,17 @@ class ListOrder(SamplerOrder):
         return np.concatenate([np.zeros(0, np.int64), *self._head])[: self._head_size]
 
 
-def index_error(role: str, value: Any, length: int) -> Exception:
-    """For a `value` from a sampler that is no index of a source of this `length`."""
-    if isinstance(value, int):
-        return IndexError(
-            f"the {role} gave index {value}, but the source has {length} items; "
+def checked_index(role: str, length: int, value: Any) -> int:
+    """Return a sampler's `value` as an index of a source of this `length`, or raise."""
+    try:
+        index = operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"the {role} gave {value!r}, which is not an index; pass lists of indices as batching="
+        ) from None
+    if not 0 <= index < length:
+        raise IndexError(
+            f"the {role} gave index {index}, but the source has {length} items; "
             f"give indices from 0 to {length - 1}"
         )
-    other = "; pass lists of indices as batching=" if role == "sampler" else ""
-    return TypeError(f"the {role} gave {value!r}, which is not an index{other}")
+    return index

@@ -14,7 +14,7 @@ from dataworkers.hazards.ranks import check_same_on_every_rank
 from dataworkers.options import Options
 from dataworkers.sources.cursor import END, Cursor
 from dataworkers.sources.iteration import Stream
-from dataworkers.sources.orders import index_error
+from dataworkers.sources.orders import checked_index
 from dataworkers.sources.source import AfterBreak, Dealer, DealTerms, ReadBy
 from dataworkers.splits.mapping import Label
 from dataworkers.splits.reading import ReadPass, ReadRecords
@@ -91,7 +91,7 @@ class StreamDeal(Deal):
             items: Iterator[Any] = starmap(cursor.next, repeat(()))
             items = takewhile(partial(operator.is_not, END), items)
             if self.length is not None:
-                items = map(partial(_checked_index, self.length), items)
+                items = map(partial(checked_index, "sampler", self.length), items)
             self._open = (stream, ReadPass(items, isolation, checked_every=1))
         return self._open[1]
 
@@ -104,14 +104,6 @@ class StreamDeal(Deal):
 
     def describe(self, visit: Visit, record: int) -> str:
         return f"item {record} of the {self._stream.role}"
-
-
-def _checked_index(length: int, value: Any) -> int:
-    if not hasattr(value, "__index__"):
-        raise index_error("sampler", value, length)
-    if not 0 <= (index := operator.index(value)) < length:
-        raise index_error("sampler", index, length)
-    return index
 
 
 class ReadStream(ReadRecords):
