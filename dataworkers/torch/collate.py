@@ -9,25 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
+from dataworkers.assembly.kinds import is_dense
 from dataworkers.assembly.memory import Recycler
 from dataworkers.torch.internals import collate_rules_are_stock, collate_with
-
-_DTYPES = {
-    getattr(torch, name): np.dtype(name)
-    for name in (
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "float16",
-        "float32",
-        "float64",
-    )
-}
-_ARRAY_DTYPES = frozenset(_DTYPES.values())
-_DTYPES[torch.bfloat16] = np.dtype(np.int16)  # NumPy has none, but can hold its bits
 
 
 def can_replace(collate_fn: Any) -> bool:
@@ -63,21 +47,23 @@ class QuickCollate:
         first = arrays[0]
         if self._keeps_layout and not first.flags.c_contiguous:
             return False
-        return first.dtype in _ARRAY_DTYPES and first.ndim > 0 and _alike(arrays)
+        is_real = first.dtype.kind in "biuf" and first.dtype.isnative
+        return is_real and first.ndim > 0 and _alike(arrays)
 
     def stack(self, tensors: Sequence[Any]) -> Any:
         """None if it is left to torch."""
         first = tensors[0]
-        if not _is_dense(first) or (self._keeps_layout and not first.is_contiguous()):
+        if not _is_plain(first) or (self._keeps_layout and not first.is_contiguous()):
             return None
         # In a worker, torch stacks any batch into a given tensor, in a new file of shared memory.
         if get_worker_info() is None:
             is_small = first.nbytes * len(tensors) < self._memory.smallest
             if is_small or set(map(type, tensors)) != {torch.Tensor}:
                 return None
-        if not all(map(_is_dense, tensors)) or not _alike(tensors):
+        if not all(map(_is_plain, tensors)) or not _alike(tensors):
             return None
-        out = self._memory.empty((len(tensors), *first.shape), _DTYPES[first.dtype])
+        # NumPy lacks some of torch's dtypes, but integers of the same width can hold their bits.
+        out = self._memory.empty((len(tensors), *first.shape), np.dtype(f"i{first.itemsize}"))
         return torch.stack(list(tensors), out=torch.from_numpy(out).view(first.dtype))
 
 
@@ -85,10 +71,9 @@ def _alike(arrays: Sequence[Any]) -> bool:
     return len({(array.shape, array.dtype) for array in arrays}) == 1
 
 
-def _is_dense(value: Any) -> bool:
+def _is_plain(value: Any) -> bool:
     """Whether its values lie in memory of its own, as they do not in a subclass that wraps some."""
     if getattr(type(value), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
         return False
-    if value.is_nested or value.layout is not torch.strided:
-        return False
-    return value.dtype in _DTYPES and value.is_cpu and not value.requires_grad
+    is_unusual = value.is_quantized or value.is_complex() or value.requires_grad
+    return is_dense(value) and value.is_cpu and not is_unusual
