@@ -24,7 +24,7 @@ class _Visible(threading.local):
     info: Any = None
 
 
-visible = _Visible()  # what `get_worker_info` gives on this thread
+_visible = _Visible()  # what `get_worker_info` gives on this thread
 
 
 def _get_worker_info() -> Any:
@@ -38,16 +38,17 @@ def _patch_get_worker_info() -> None:
 
     So its code is replaced, by code that differs only on threads that have an info of their own.
     """
-    vars(torch_worker)["_dataworkers_visible"] = visible
+    vars(torch_worker)["_dataworkers_visible"] = _visible
     torch_worker.get_worker_info.__code__ = _get_worker_info.__code__
     if hasattr(os, "register_at_fork"):
         # The workers of a stock DataLoader within the dataset must see the info that torch gives.
-        os.register_at_fork(after_in_child=lambda: setattr(visible, "info", None))
+        os.register_at_fork(after_in_child=lambda: setattr(_visible, "info", None))
 
 
-def make_worker_info(worker_id: int, count: int, base_seed: int, dataset: Any) -> Any:
+def become_worker_thread(worker_id: int, count: int, base_seed: int, dataset: Any) -> None:
+    """Give this thread a WorkerInfo of its own, which it keeps until it ends."""
     _patch_get_worker_info()
-    return torch_worker.WorkerInfo(
+    _visible.info = torch_worker.WorkerInfo(
         id=worker_id, num_workers=count, seed=base_seed + worker_id, dataset=dataset
     )
 
@@ -58,7 +59,7 @@ def become_worker(worker_id: int, count: int, base_seed: int, dataset: Any) -> N
     random.seed(seed)
     torch.manual_seed(seed)
     np.random.seed(torch_worker._generate_state(base_seed, worker_id))
-    visible.info = None  # if it was forked by a worker thread of another loader
+    _visible.info = None  # if it was forked by a worker thread of another loader
     torch_worker._worker_info = torch_worker.WorkerInfo(
         id=worker_id, num_workers=count, seed=seed, dataset=dataset
     )

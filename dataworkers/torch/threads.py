@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -14,19 +13,9 @@ import torch
 from torch.utils.data import Dataset
 
 from dataworkers.environment.generators import global_generators, set_state, state_of
-from dataworkers.torch.internals import visible
 
 _UNUSED = 624  # the place of a Mersenne Twister that has just been seeded
 _initialising = threading.Lock()
-
-
-@contextlib.contextmanager
-def showing(info: Any) -> Iterator[None]:
-    outer, visible.info = visible.info, info
-    try:
-        yield
-    finally:
-        visible.info = outer
 
 
 def own_copy(dataset: Any, copies: dict[int, Any] | None = None) -> Any:
@@ -62,27 +51,20 @@ def _was_seeded(generator: Any, before: Any) -> bool:
     return bool(is_fresh) and pickle.dumps(now) != pickle.dumps(before)
 
 
-class ThreadStart:
-    """Runs `worker_init_fn` on each of a loader's threads."""
-
-    def __init__(self, count: int, worker_init_fn: Callable[[int], object] | None) -> None:
-        self._init_fn = worker_init_fn
-        self._initialised = threading.Barrier(max(count, 1))
-
-    def initialise(self, info: Any) -> None:
-        if self._init_fn is not None:
-            try:
-                _call_and_undo_seeding(self._init_fn, info)
-            finally:  # nobody draws until all have put the generators back
-                self._initialised.wait()
+def initialise(init_fn: Callable[[int], object], worker_id: int, team: threading.Barrier) -> None:
+    """Run `worker_init_fn` on this thread, and wait until the whole `team` has run it."""
+    try:
+        _call_and_undo_seeding(init_fn, worker_id)
+    finally:  # nobody draws until all have put the generators back
+        team.wait()
 
 
-def _call_and_undo_seeding(worker_init_fn: Callable[[int], object], info: Any) -> None:
+def _call_and_undo_seeding(worker_init_fn: Callable[[int], object], worker_id: int) -> None:
     """Undoes any seeding: threads share the generators, and every epoch would draw alike."""
-    with _initialising, showing(info):
+    with _initialising:
         before = {generator: state_of(generator) for generator in global_generators()}
         try:
-            worker_init_fn(info.id)
+            worker_init_fn(worker_id)
         finally:
             seeded = [each for each, state in before.items() if _was_seeded(each, state)]
             for generator in seeded:

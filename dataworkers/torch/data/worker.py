@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -90,18 +91,19 @@ class WorkerSetup:
         self._is_stock_collate = self.batched and collate.can_replace(loader.collate_fn)
         self._in_processes = self.count > 0 and loader.backend == "process"
         on_threads = self.count > 0 and not self._in_processes
-        self._threads = threads.ThreadStart(self.count, self._init_fn) if on_threads else None
+        self._threads = threading.Barrier(self.count) if on_threads else None
 
     @contextlib.contextmanager
     def enter(self, worker_id: int) -> Iterator[_MapWorker | _IterableWorker]:
         """The engine's `worker_context`."""
-        dataset, info = self.dataset, None
+        dataset = self.dataset
         is_iterable = isinstance(dataset, IterableDataset)
         roots, shared = {"dataset": dataset, "collate_fn": self._collate_fn}, generators.GLOBALS
         if self._threads is not None:  # they share every generator, so none has a state of its own
             dataset, roots, shared = threads.own_copy(dataset), {"dataset": None}, {}
-            info = internals.make_worker_info(worker_id, self.count, self._base_seed, dataset)
-            self._threads.initialise(info)
+            internals.become_worker_thread(worker_id, self.count, self._base_seed, dataset)
+            if self._init_fn is not None:
+                threads.initialise(self._init_fn, worker_id, self._threads)
         elif self.count:
             torch.set_num_threads(1)
             internals.become_worker(worker_id, self.count, self._base_seed, dataset)
@@ -111,8 +113,7 @@ class WorkerSetup:
             shared = {}
         snapshotter = Snapshotter(roots, [dataset], shared)
         snapshotter.known = generators.read(shared if self.count else {})
-        with threads.showing(info) if info else contextlib.nullcontext():
-            yield (_IterableWorker if is_iterable else _MapWorker)(self, dataset, snapshotter)
+        yield (_IterableWorker if is_iterable else _MapWorker)(self, dataset, snapshotter)
 
     def collate(self, scope: Scope, samples: Any, memory: Recycler) -> Any:
         """Make the batch that torch would make of these samples."""
