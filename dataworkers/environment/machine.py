@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from dataworkers.environment.launcher import local_ranks
+from dataworkers.environment.processes import words_in
 
 HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
@@ -39,22 +40,15 @@ def _affinity(process_id: int) -> int | None:
 @functools.cache
 def cpu_quota(root: Path = Path("/")) -> float:
     """The tightest cgroup limit, in cores, from this process's own group up."""
-    groups = {line.split(":", 2)[-1].lstrip("/") for line in _read(root / "proc/self/cgroup")}
+    groups = {line.split(":", 2)[-1].lstrip("/") for line in words_in(root / "proc/self/cgroup")}
     quota = math.inf
     for group in map(Path, {"", *groups}):
         for folder in (group, *group.parents):
             modern, legacy = root / "sys/fs/cgroup" / folder, root / "sys/fs/cgroup/cpu" / folder
             for words in (
-                _read(modern / "cpu.max"),
-                _read(legacy / "cpu.cfs_quota_us") + _read(legacy / "cpu.cfs_period_us"),
+                words_in(modern / "cpu.max"),
+                words_in(legacy / "cpu.cfs_quota_us") + words_in(legacy / "cpu.cfs_period_us"),
             ):
                 if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
                     quota = min(quota, int(words[0]) / int(words[1]))
     return quota
-
-
-def _read(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
