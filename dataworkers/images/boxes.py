@@ -55,11 +55,3 @@ def central_box(image: Extent, resized: Extent, crop: Extent) -> Box:
         crop.height * image.height / resized.height,
         crop.width * image.width / resized.width,
     )
-
-
-def with_shorter_side(image: Extent, side: int) -> Extent:
-    return Extent(side * image.height // min(image), side * image.width // min(image))
-
-
-def with_longer_side(image: Extent, side: int) -> Extent:
-    return Extent(*(max(1, round(side * length / max(image))) for length in image))

@@ -13,7 +13,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,8 +37,18 @@ _LEAST_SIDE_TO_REPEAT_CHROMA = 256  # in a thumbnail, colours change too quickly
 _SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a tag of a TIFF's page, and two of its bits
 
 
-class Picture(Protocol):
-    size: Extent
+class Picture:
+    """An image that has been decoded already."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] == 3)
+        if array.dtype != np.uint8 or not is_image or not array.size:
+            raise ValueError(
+                "an image array must be uint8 [height, width, 3], or [height, width] for grey, not "
+                f"{array.dtype} {list(array.shape)}. Convert it, or give encoded data as bytes"
+            )
+        self._array = np.asarray(array) if array.ndim == 3 else np.dstack([array] * 3)
+        self.size = Extent(*array.shape[:2])
 
     def pixels(self, most_reduction: float, exact: bool) -> tuple[Pixels, int]:
         """The pixels, and how many of the full image's lie along the side of each.
@@ -46,17 +56,18 @@ class Picture(Protocol):
         Unless they must be `exact`, a JPEG's chroma may be repeated, which is faster than
         interpolating it.
         """
+        return self._array, 1
 
 
 def open_picture(image: Any) -> Picture:
     if isinstance(image, np.ndarray):
-        return _ArrayPicture(image)
+        return Picture(image)
     if is_kind_of(type(image), "PIL.Image", "Image"):
         # A copy is converted, or the source would hold the pixels of every image that it opened.
         name = getattr(image, "filename", "") or "a Pillow image"
         with _named_errors(name):
             image = copy_for_map(image)
-        return _ArrayPicture(_as_rgb(image, name))
+        return Picture(_as_rgb(image, name))
     if isinstance(image, (str, os.PathLike)):
         image = read_file(image)
     elif isinstance(image, (bytearray, memoryview)):
@@ -68,7 +79,7 @@ def open_picture(image: Any) -> Picture:
             "gets one sample, and not as transform; or pick out the image in a function of your own"
         )
     name = image.path if isinstance(image, FileBytes) else f"an image of {len(image):,} bytes"
-    return _as_jpeg(image, name) or _ArrayPicture(_by_pillow(image, name))
+    return _as_jpeg(image, name) or Picture(_by_pillow(image, name))
 
 
 def _as_jpeg(data: bytes, name: str) -> _JpegPicture | None:
@@ -91,7 +102,9 @@ def _too_large(name: str, evidence: str) -> ValueError:
     return ValueError(f"{name} has too many pixels to decode safely. {evidence}. Scale it down")
 
 
-class _JpegPicture:
+class _JpegPicture(Picture):
+    """A JPEG, which is decoded only once it is known how far it may be reduced."""
+
     def __init__(self, data: bytes, name: str, size: Extent, colours: str) -> None:
         self._data, self._name, self.size, self._colours = data, name, size, colours
 
@@ -185,18 +198,3 @@ def _named_errors(name: str) -> Iterator[None]:
         raise damaged(name, "it has no header of a known image format") from None
     except Exception as error:
         raise damaged(name, str(error)) from error
-
-
-class _ArrayPicture:
-    def __init__(self, array: NDArray[Any]) -> None:
-        is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] == 3)
-        if array.dtype != np.uint8 or not is_image or not array.size:
-            raise ValueError(
-                "an image array must be uint8 [height, width, 3], or [height, width] for grey, not "
-                f"{array.dtype} {list(array.shape)}. Convert it, or give encoded data as bytes"
-            )
-        self._array = np.asarray(array) if array.ndim == 3 else np.dstack([array] * 3)
-        self.size = Extent(*array.shape[:2])
-
-    def pixels(self, most_reduction: float, exact: bool) -> tuple[Pixels, int]:
-        return self._array, 1

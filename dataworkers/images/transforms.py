@@ -16,14 +16,7 @@ import numpy as np
 
 from dataworkers.core.checks import check_flag, whole_number
 from dataworkers.core.scope import rng
-from dataworkers.images.boxes import (
-    Box,
-    Extent,
-    central_box,
-    random_box,
-    with_longer_side,
-    with_shorter_side,
-)
+from dataworkers.images.boxes import Box, Extent, central_box, random_box
 from dataworkers.images.decoding import Picture, Pixels, open_picture
 from dataworkers.images.fields import change_image, check_other_fields
 from dataworkers.images.libraries import libraries
@@ -91,7 +84,8 @@ class CenterCrop:
 
     def _crop(self, picture: Picture) -> Pixels:
         full = picture.size
-        resized = full if self.resize is None else with_shorter_side(full, self.resize)
+        shorter = self.resize or min(full)
+        resized = Extent(*(shorter * side // min(full) for side in full))
         kept = Extent(*map(min, resized, self.size))
         pixels = resized_box(picture, central_box(full, resized, kept), kept, cut_first=False)
         if kept == self.size:
@@ -118,9 +112,9 @@ class Decode:
         return f"Decode(max_side={self.max_side})"
 
     def _decode(self, picture: Picture) -> Pixels:
-        size = full = picture.size
-        if self.max_side is not None and max(full) > self.max_side:
-            size = with_longer_side(full, self.max_side)
+        full = picture.size
+        longer = min(self.max_side or math.inf, max(full))
+        size = Extent(*(max(1, round(longer * side / max(full))) for side in full))
         return resized_box(picture, Box(0, 0, *full), size, cut_first=True)
 
 
