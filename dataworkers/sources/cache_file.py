@@ -22,17 +22,12 @@ import numpy as np
 
 from dataworkers.environment import memory_file
 
-_HEADER = struct.Struct("<qQQII")  # the fields of `_Record`, and the CRC of those
+# A record's item, its contents' size, its writer, the contents' CRC and the CRC of those four. The
+# contents' CRC is 0 in a file that ends with the process.
+_HEADER = struct.Struct("<qQQII")
 _ALIGNMENT = 16
 _QUICK_CRC = 2048  # bytes; their CRC takes no longer than asking for the file's time
 _CLOCK_TICK_NS = 50_000_000  # two changes that are this close may give a file the same time
-
-
-class _Record(NamedTuple):
-    item: int
-    size: int  # of its contents
-    writer: int
-    crc: int  # of its contents, or 0 in a file that ends with the process
 
 
 class Stored(NamedTuple):
@@ -138,11 +133,13 @@ class CacheFile:
         """Note the records that others have added, and say where the last whole one ends."""
         end, file_size, found = self._end, os.fstat(self._descriptor).st_size, {}
         while end + _HEADER.size <= file_size:
-            record = _record_in(os.pread(self._descriptor, _HEADER.size, end))
-            if record is None or end + _HEADER.size + record.size > file_size:
+            # Another process may have cut the file since its size was taken.
+            header = os.pread(self._descriptor, _HEADER.size, end).ljust(_HEADER.size)
+            item, size, _, _, crc = _HEADER.unpack(header)
+            if crc != crc32(header[:-4]) or end + _HEADER.size + size > file_size:
                 break
-            found[record.item] = (end, record.size)
-            end += _HEADER.size + record.size
+            found[item] = (end, size)
+            end += _HEADER.size + size
         self._places.update(found)  # at once, so that no thread sees a record that was replaced
         self._end = end
         return end
@@ -180,13 +177,6 @@ class CacheFile:
                 yield file
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do, after a fork
-
-
-def _record_in(data: bytes) -> _Record | None:
-    if len(data) < _HEADER.size:
-        return None
-    *fields, crc = _HEADER.unpack_from(data)
-    return _Record(*fields) if crc == crc32(data[: _HEADER.size - 4]) else None
 
 
 def _joined(parts: Sequence[bytes | memoryview]) -> bytes:
