@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Generator, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from dataworkers.core.reading import skip_or_raise
@@ -30,19 +31,13 @@ def jsonl(file: File, compression: str | None = None) -> Generator[Any, None, No
     """
     with open_content(file, compression) as content:
         values = _values(content)
-        for first in values:
-            # On a single line, a whole array of records would pass for one record.
-            if isinstance(first, list) and first and isinstance(first[0], dict):
-                for second in values:
-                    yield from (first, second)
-                    break
-                else:
-                    raise ValueError(
-                        f"{content.name} is one JSON array, not JSON Lines. {_CONVERT}"
-                    )
-            else:
-                yield first
-            break
+        first = list(islice(values, 1))
+        # On a single line, a whole array of records would pass for one record.
+        if first and isinstance(first[0], list) and first[0] and isinstance(first[0][0], dict):
+            first += islice(values, 1)
+            if len(first) == 1:
+                raise ValueError(f"{content.name} is one JSON array, not JSON Lines. {_CONVERT}")
+        yield from first
         yield from values
 
 
