@@ -78,10 +78,7 @@ def _of_members(values: Sequence[Any], crc: int, within: int) -> int:
         except (TypeError, ValueError, OverflowError):
             pass
     for member in values:
-        if type(member) is np.ndarray:  # the commonest field, spared one call
-            crc = _of_array(member, crc, within)
-        else:
-            crc = checksum(member, crc, within)
+        crc = checksum(member, crc, within)
     return crc
 
 

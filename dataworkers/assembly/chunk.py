@@ -19,7 +19,7 @@ from dataworkers.assembly.column import (
     widest_dtype,
 )
 from dataworkers.assembly.copies import snapshot
-from dataworkers.assembly.memory import LARGE, aligned_empty
+from dataworkers.assembly.memory import aligned_empty
 from dataworkers.assembly.sizes import size_of
 from dataworkers.core.results import Coverage
 from dataworkers.errors import BatchError
@@ -42,7 +42,6 @@ class FieldType(NamedTuple):
 class Layout(NamedTuple):
     structure: nest.Structure
     types: tuple[FieldType, ...]
-    rows_first: bool  # every batch axis is 0
     # Rows come first, and every field is an array of numbers, whose dtype `np.concatenate` keeps.
     plain: bool
 
@@ -78,8 +77,6 @@ class Chunk:
         if stop - start == self.rows:
             return self.fields
         rows = slice(start, stop)
-        if self.layout.rows_first:
-            return [field[rows] for field in self.fields]
         return [
             field[(_ALL,) * kind.axis + (rows,)] if kind.axis else field[rows]
             for field, kind in zip(self.fields, self.layout.types, strict=True)
@@ -166,7 +163,7 @@ def _read_any(value: Any, axes: Axes, copy: bool) -> Chunk | None:
     plain = all(
         type(f) is np.ndarray and f.dtype.kind in "biufc" and f.dtype.isnative for f in fields
     )
-    layout = Layout(structure, tuple(types), rows_first, rows_first and plain)
+    layout = Layout(structure, tuple(types), rows_first and plain)
     chunk = Chunk(layout, fields, counts[0], size_of(fields))
     chunk.traits = traits.traits_of(value)
     return chunk
@@ -238,15 +235,11 @@ def join(layout: Layout, parts: Sequence[list[Any]]) -> list[Any]:
     fields: list[Any] = []
     for column, kind in zip(zip(*parts, strict=True), layout[1], strict=True):
         first = column[0]
-        if type(first) is np.ndarray and first.nbytes * len(column) >= LARGE:
+        if type(first) is np.ndarray:
             shape = list(first.shape)
             shape[kind.axis] = sum(part.shape[kind.axis] for part in column)
             out = aligned_empty(tuple(shape), widest_dtype(column))
             fields.append(np.concatenate(column, kind.axis, out))
-        elif type(first) is np.ndarray:
-            joined = np.concatenate(column, kind[0]) if len(column) > 1 else first.copy()
-            # `concatenate` follows the memory order of its inputs, which need not be C order.
-            fields.append(np.ascontiguousarray(joined, widest_dtype(column)))
         elif type(first) is list:
             fields.append([row for rows in column for row in rows])
         else:

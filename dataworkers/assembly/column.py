@@ -223,9 +223,6 @@ def stack(column: Column, axis: int) -> Any:
         stacked = sys.modules["torch"].stack(list(arrays), axis)
         return stacked if stacked.is_sparse else stacked.contiguous()
     dtype = widest_dtype(arrays)
-    if arrays[0].nbytes * len(arrays) >= LARGE:
-        out = aligned_empty((*shape[:axis], len(arrays), *shape[axis:]), dtype)
-        return np.stack(arrays, axis, out)
-    if axis == 0 and dtype.kind != "O":
+    if axis == 0 and dtype.kind != "O" and arrays[0].nbytes * len(arrays) < LARGE:
         return np.array(list(arrays), dtype, order="C")  # several times faster than np.stack
-    return np.ascontiguousarray(np.stack(arrays, axis), dtype)
+    return np.stack(arrays, axis, aligned_empty((*shape[:axis], len(arrays), *shape[axis:]), dtype))

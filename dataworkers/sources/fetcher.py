@@ -169,8 +169,7 @@ class FetcherReader(Reader):
             return 0
         else:
             self._empty_chunks += 1
-        if self._backoff:
-            self._backoff.pop(worker_id, None)
+        self._backoff.pop(worker_id, None)
         return outcome.rows
 
     def delay(self, role: Role) -> float | None:
@@ -207,8 +206,7 @@ class CallFetcher(Task):
     def run(self, code: UserCode, scope: Scope) -> Fetched:
         self._begin(scope)
         try:
-            if scope.fatal:
-                scope.check_fatal()
+            scope.check_fatal()
             try:
                 value = code.retried(
                     scope, code.fetched, scope, code.source, self.worker_id, self.batch_size

@@ -66,12 +66,7 @@ def _runs(done: Ranges, width: int, order: Order) -> Iterator[tuple[list[Span], 
     count = 0
     for start, gap_end in done.gaps():
         while start < gap_end:
-            stop = start + width
-            if not count and stop <= gap_end and order.reach(stop) == stop:  # nearly always
-                yield [(start, stop)], width
-                start = stop
-                continue
-            wanted = min(gap_end, stop - count)
+            wanted = min(gap_end, start + width - count)
             stop = order.reach(wanted)
             if stop > start:
                 run.append((start, stop))
