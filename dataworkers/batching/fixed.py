@@ -112,16 +112,13 @@ class LayoutCheck:
 
 
 class ChunkBatcher(FixedBatcher):
-    def __init__(
-        self, epoch: int, size: int, last: str, copied: bool, check: LayoutCheck | None
-    ) -> None:
+    def __init__(self, epoch: int, size: int, last: str, copied: bool, check: LayoutCheck) -> None:
         super().__init__(epoch, size, last)
         self._copied = copied
         self._check = check
 
     def add(self, block: Block, start: int, stop: int) -> None:
-        if self._check is not None:
-            self._check.apply(block)
+        self._check.apply(block)
         self._queue.add(block, start, stop)
 
     def _task_for(self, pieces: list[Piece]) -> JoinChunks:

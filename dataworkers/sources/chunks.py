@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,7 +18,7 @@ from dataworkers.core.ordering import ArrivalQueue, ProbingQueue, ResultQueue
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.position import ENDLESS, Position
 from dataworkers.core.protocols import Batcher, Calls, Pipeline, Task
-from dataworkers.core.results import Coverage, Empty, Failure, Fetched, Piece
+from dataworkers.core.results import Coverage, Empty, Failure, Fetched
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.core.state_format import Json
 from dataworkers.errors import BatchError, EndOfData, StateError
@@ -113,26 +114,33 @@ class ChunkSource(Source):
         return pipeline_of_chunks(reader, batcher, options, ordered, refetches=True)
 
     def _fetches(self, options: Options, order: Order, position: Position) -> Iterator[Task]:
-        """Every `world_size`-th chunk."""
+        """Fetch every `world_size`-th chunk, unless it has been delivered."""
         count, copy = self._count if options.shuffle else None, self._copy
         rules = _Rules(position.began, options.batch_size is not None, copy, count, position.loaded)
-        return _undelivered_chunks(rules, options, order, position)
+        for place in (place for gap in position.done.gaps() for place in range(*gap)):
+            at = place * options.world_size + options.rank
+            if order.reach(at + 1) <= at:
+                return
+            remainder = None
+            if place in position.parts:
+                rows, delivered = position.parts[place]
+                remainder = (rows, list(delivered.gaps(rows)))
+            index = order.take(at, at + 1).item()
+            yield FetchChunk(rules, place, at, index, remainder, position.chunks.get(place))
 
     def _batcher(self, position: Position, ordered: bool) -> Batcher:
         options, epoch = self.options, position.began
         if options.batch_size is None:
             return NoBatcher()
         check = self._checks.setdefault(position, LayoutCheck())
+        batcher = ChunkBatcher(epoch, options.batch_size, options.last, self._copy, check)
         if not options.shuffle_buffer:
-            return ChunkBatcher(epoch, options.batch_size, options.last, self._copy, check)
+            return batcher
 
         def key(place: int, row: int) -> int:
             return make_key(Use.POOL, options.seed, epoch, options.rank, place, row)
 
-        def make_pool(pieces: list[Piece]) -> Pool:
-            return Pool(pieces, key, repeatable=ordered)
-
-        batcher = ChunkBatcher(epoch, options.batch_size, options.last, self._copy, None)
+        make_pool = partial(Pool, key=key, repeatable=ordered)
         delivered = position.carry if isinstance(position.carry, int) else 0
         return PoolBatcher(batcher, check, options.shuffle_buffer, make_pool, delivered)
 
@@ -146,22 +154,6 @@ class _Rules:
     copy: bool
     promised_count: int | None  # if the order relies on it, so that no chunk may end the data
     loaded: bool  # whether the position is from a saved state
-
-
-def _undelivered_chunks(
-    rules: _Rules, options: Options, order: Order, position: Position
-) -> Iterator[Task]:
-    for gap in position.done.gaps():
-        for place in range(*gap):
-            at = place * options.world_size + options.rank
-            if order.reach(at + 1) <= at:
-                return
-            remainder = None
-            if place in position.parts:
-                rows, delivered = position.parts[place]
-                remainder = (rows, list(delivered.gaps(rows)))
-            index = order.take(at, at + 1).item()
-            yield FetchChunk(rules, place, at, index, remainder, position.chunks.get(place))
 
 
 @dataclass(slots=True)
