@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
-from typing import Any
+from collections import UserDict
+from typing import Any, NoReturn
 
 from dataworkers.errors import FetchTimeout, Stopped
 from dataworkers.nets.net import Net, schedule_of
 from dataworkers.nets.ops import Dequeue
 
 
-class Workspace(MutableMapping[str, Any]):
+class Workspace(UserDict[str, Any]):
     """Maps names to arrays, and runs nets on them."""
 
     def __init__(self) -> None:
-        self._values: dict[str, Any] = {}
+        super().__init__()
         # For each net whose run was cut short, the number of its next op and the values it made.
         self._interrupted: dict[Net, tuple[int, dict[str, Any]]] = {}
 
@@ -27,7 +27,7 @@ class Workspace(MutableMapping[str, Any]):
         if not isinstance(net, Net):
             raise TypeError(f"a workspace runs a dw.Net, not {type(net).__name__}")
         first, made = self._interrupted.pop(net, (0, {}))
-        values, (steps, releases) = self._values, schedule_of(net)
+        values, (steps, releases) = self.data, schedule_of(net)
         ops = steps[first:]
         values.update(made)
         coming: set[str] = set()
@@ -52,22 +52,8 @@ class Workspace(MutableMapping[str, Any]):
             for name in releases[number]:
                 del values[name], made[name]
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._values:
-            raise KeyError(f"the workspace has no {name!r}; it has {list(self._values)}")
-        return self._values[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._values[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        del self._values[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
+    def __missing__(self, name: str) -> NoReturn:
+        raise KeyError(f"the workspace has no {name!r}; it has {list(self)}")
 
     def __repr__(self) -> str:
-        return f"<Workspace with {list(self._values)}>"
+        return f"<Workspace with {list(self)}>"
