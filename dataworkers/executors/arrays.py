@@ -55,7 +55,7 @@ def reduce_tensor(tensor: Any) -> Any:
         return _reduce_decorated_tensor(tensor)
     try:
         if tensor.dtype is torch.bfloat16 and not tensor.requires_grad:  # which NumPy lacks
-            return _bfloat16, (tensor.view(torch.int16),)
+            return torch.Tensor.view, (tensor.view(torch.int16), torch.bfloat16)
         array = tensor.numpy()
     except (TypeError, RuntimeError):  # on a device, in a graph, sparse, or of a rare dtype
         return NotImplemented
@@ -79,10 +79,6 @@ def _reduce_decorated_tensor(tensor: Any) -> Any:
 
 def _same(value: Any) -> Any:
     return value
-
-
-def _bfloat16(bits: Any) -> Any:
-    return bits.view(sys.modules["torch"].bfloat16)
 
 
 def _tensor(array: Any, axes: list[int] | None = None) -> Any:
@@ -135,7 +131,8 @@ class SourceArrays:
             root = root.base
         if isinstance(root, np.memmap) and (path := self._file_of(root)):
             start = root.offset + array.ctypes.data - root.ctypes.data
-            return _map_again, (path, array.flags.writeable, start, *_layout(array))
+            layout = array.shape, array.dtype, start, array.strides
+            return _map_again, (path, array.flags.writeable, layout)
         if array.flags.forc:
             return (
                 (np.asarray, (np.asarray(array),))
@@ -146,7 +143,7 @@ class SourceArrays:
         if len(span) > array.nbytes:  # unlike rows that overlap, such as sliding windows
             array = _with_narrow_gaps(array)
             span, start = _span(array)
-        return _view, (span, start, *_layout(array))
+        return np.ndarray, (array.shape, array.dtype, span, start, array.strides)
 
     def _file_of(self, root: Any) -> str | None:
         """The path by which a worker can map the same bytes, if there is one."""
@@ -169,10 +166,6 @@ class SourceArrays:
             return []
 
 
-def _layout(array: Any) -> tuple[Any, ...]:
-    return array.shape, array.dtype, array.strides
-
-
 def _with_narrow_gaps(array: Any) -> Any:
     """A copy whose axes lie in the same order and direction, with one element for each gap."""
     strides = [0] * array.ndim
@@ -186,7 +179,7 @@ def _with_narrow_gaps(array: Any) -> Any:
     start = sum(
         (n - 1) * -stride for n, stride in zip(array.shape, strides, strict=True) if stride < 0
     )
-    copy = _view(np.zeros(narrow, np.uint8), start, array.shape, array.dtype, strides)
+    copy = np.ndarray(array.shape, array.dtype, np.zeros(narrow, np.uint8), start, strides)
     copy[...] = array
     copy.flags.writeable = array.flags.writeable
     return copy
@@ -204,10 +197,6 @@ def bytes_at(address: int, size: int, owner: object, writeable: bool = True) -> 
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
-def _view(memory: Any, start: int, shape: Any, dtype: Any, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, memory, start, strides)
-
-
 @functools.cache
 def _mapping(path: str, writeable: bool, version: object) -> Any:
     """If it is `writeable`, `map` gets copies of its rows. Nothing is ever written to the file."""
@@ -217,7 +206,7 @@ def _mapping(path: str, writeable: bool, version: object) -> Any:
     return np.memmap(path, np.uint8, "r")
 
 
-def _map_again(path: str, writeable: bool, *layout: Any) -> Any:
-    status = os.stat(path)
-    # One for all the views of a file.
-    return _view(_mapping(path, writeable, (status.st_ino, status.st_size)), *layout)
+def _map_again(path: str, writeable: bool, layout: tuple[Any, ...]) -> Any:
+    (shape, dtype, start, strides), status = layout, os.stat(path)
+    memory = _mapping(path, writeable, (status.st_ino, status.st_size))  # one for all its views
+    return np.ndarray(shape, dtype, memory, start, strides)
