@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import AsyncIterable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -61,8 +60,7 @@ def indexed_form(given: Any) -> Any:
             f"a {kind.__name__} is not a source: for arrays that share their rows use "
             "dw.Arrays(x, y) or dw.Arrays(x=x, y=y), and for separate samples use a list"
         )
-    torch_data = sys.modules.get("torch.utils.data")
-    if torch_data is not None and isinstance(given, torch_data.IterableDataset):
+    if is_kind_of(kind, "torch.utils.data", "IterableDataset"):
         return None
     has_items = hasattr(given, "__len__") and hasattr(given, "__getitem__")
     return given if has_items and not inspect.isclass(given) else None
