@@ -15,7 +15,7 @@ def words_in(path: str | os.PathLike[str]) -> list[str]:
     """The words of a small file of the system's, or none if it cannot be read."""
     try:
         with open(path, "rb", 0) as file:
-            return file.read(4096).decode().split()
+            return file.read().decode().split()
     except OSError:
         return []
 

@@ -116,6 +116,7 @@ class Borrower:
         self.descriptor = memory_file.create("dataworkers-batches")
         try:
             os.ftruncate(self.descriptor, SIZE)
+            self._size = SIZE
             self.address = memory_file.map_shared(self.descriptor, SIZE)
         except BaseException:
             os.close(self.descriptor)
@@ -143,7 +144,7 @@ class Borrower:
     def close(self) -> None:
         """Once the worker has gone, free each block that is not in use, and the rest as they go."""
         blocks = sorted(self._blocks.values(), key=lambda block: block.start)
-        edges = [0, *(edge for block in blocks for edge in (block.start, block.end)), SIZE]
+        edges = [0, *(edge for block in blocks for edge in (block.start, block.end)), self._size]
         for start, end in zip(edges[::2], edges[1::2], strict=True):
             self._free(start, end)
         for block in blocks:  # each range has one owner, as a second unmapping could hit anything
