@@ -47,15 +47,7 @@ def environment(threads: int) -> dict[str, str]:
 
 
 Pickled = tuple[bytes, list[bytes]]
-
-
-class Filter(NamedTuple):
-    action: Any
-    message: str
-    category_module: str
-    category: Pickled
-    module: str
-    line: int
+Filter = tuple[str, Pickled]  # the module of its category, and the arguments of `filterwarnings`
 
 
 class Surroundings(NamedTuple):
@@ -109,9 +101,8 @@ def _filter(action: str, message: Any, category: Any, module: Any, line: int) ->
             re.escape(given) + r"\Z" if isinstance(given, str) else given.pattern if given else ""
         )
 
-    return Filter(
-        action, pattern(message), category.__module__, _pickled(category), pattern(module), line
-    )
+    arguments = action, pattern(message), category, pattern(module), line
+    return category.__module__, _pickled(arguments)
 
 
 class Adopter:
@@ -151,9 +142,6 @@ def _write(name: str, value: bytes) -> None:
 
 def _set_filters(filters: list[Filter]) -> None:
     warnings.resetwarnings()
-    for entry in filters:
-        if entry.category_module in sys.modules:
-            category = wire.loads(*entry.category, on_worker=True)
-            warnings.filterwarnings(
-                entry.action, entry.message, category, entry.module, entry.line, append=True
-            )
+    for module, arguments in filters:
+        if module in sys.modules:
+            warnings.filterwarnings(*wire.loads(*arguments, on_worker=True), append=True)  # type: ignore[misc]
