@@ -59,9 +59,8 @@ def end_computing_threads(patient_until: float) -> None:
         if now >= patient_until and not interrupted:
             interrupted = True
             _interrupt(threads)
-        clocks = [_cpu_clock(thread) for thread in threads]
-        cpu_before = _cpu_seconds(clocks)
-        if not join_by(threads[0], now + 0.1) and abs(_cpu_seconds(clocks) - cpu_before) < 0.002:
+        cpu_before = _cpu_seconds(threads)
+        if not join_by(threads[0], now + 0.1) and abs(_cpu_seconds(threads) - cpu_before) < 0.002:
             return
 
 
@@ -76,17 +75,13 @@ def _interrupt(threads: list[threading.Thread]) -> None:
         )
 
 
-def _cpu_clock(thread: threading.Thread) -> int | None:
-    """The id that pthread_getcpuclockid would give, which is unsafe if the thread has ended."""
-    return ~(thread.native_id or 0) << 3 | 6 if sys.platform == "linux" else None
-
-
-def _cpu_seconds(clocks: list[int | None]) -> float:
+def _cpu_seconds(threads: list[threading.Thread]) -> float:
     """Of these threads where that can be had, since the user's own may be busy too."""
+    if sys.platform != "linux":
+        return time.process_time()
     total = 0.0
-    for clock in clocks:
-        if clock is None:
-            return time.process_time()
+    for thread in threads:
+        # pthread_getcpuclockid would give this id too, but is unsafe if the thread has ended.
         with contextlib.suppress(OSError):  # it has ended
-            total += time.clock_gettime(clock)
+            total += time.clock_gettime(~(thread.native_id or 0) << 3 | 6)
     return total
