@@ -214,8 +214,8 @@ class ToJaxProcesses(ToJax):
 
 
 def mover_for(device: Any, world_size: int) -> Mover | None:
-    if device is None or isinstance(device, Mover):
-        return device
+    if device is None:
+        return None
     jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
     if jax is not None and isinstance(device, (jax.Device, jax.sharding.Sharding)):
         if getattr(device, "is_fully_addressable", True):

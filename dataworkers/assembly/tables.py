@@ -69,10 +69,11 @@ def has_one_dtype(frame: Any) -> bool:
 def exact_array(rows: Any, path: Path) -> NDArray[Any]:
     """`np.asarray(rows)`, unless that would round, cut, unmask or reinterpret a value."""
     refuse_masked(rows, path)
+    if is_frame(rows):
+        columns = list(columns_of_frame(rows).values())
+        array = np.stack(columns, 1) if is_arrow(type(rows)) else np.asarray(rows)
+        return _checked_against_list(columns, array, path)
     if is_arrow(type(rows)):
-        if is_frame(rows):
-            columns = list(columns_of_frame(rows).values())
-            return _checked_against_list(columns, np.stack(columns, 1), path)
         rows = _checked_arrow(rows, path)
     elif is_series(rows) and hasattr(rows.dtype, "pyarrow_dtype"):  # pandas around Arrow
         _checked_arrow(getattr(rows, "array", rows).__arrow_array__(), path)
@@ -87,8 +88,6 @@ def exact_array(rows: Any, path: Path) -> NDArray[Any]:
         ) from error
     if isinstance(rows, (list, tuple)):
         return _checked_against_list(rows, array, path)
-    if is_frame(rows):
-        return _checked_against_list(list(columns_of_frame(rows).values()), array, path)
     if is_series(rows) and array.dtype.kind == "f" and _holds_integers(rows):
         if _may_be_rounded(array):
             _refuse_missing(path)

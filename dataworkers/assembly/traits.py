@@ -72,9 +72,8 @@ def _extra_attributes(value: Any, keys: Sequence[Any]) -> dict[str, Any]:
 
     extra = {
         name: held
-        for name, held in attributes(value).items()
+        for name, held in _given_attributes(value).items()
         if not (name.startswith("_") or name in keys or holds_members(held))
-        and not is_cached_property(type(value), name)
     }
     if isinstance(value, defaultdict):
         extra["default_factory"] = value.default_factory

@@ -9,9 +9,10 @@ from dataworkers.assembly.copies import snapshot
 from dataworkers.batching.fixed import LayoutCheck
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Batch, Piece
-from dataworkers.core.scope import Scope, Stage
+from dataworkers.core.scope import Scope
 from dataworkers.splits.records import Sample
 from dataworkers.work.chunks import JoinChunks
+from dataworkers.work.samples import filled
 from dataworkers.work.user_code import FinishBatch, UserCode
 
 
@@ -26,12 +27,10 @@ class JoinRows(Task):
     def run(self, code: UserCode, scope: Scope) -> Batch | FinishBatch:
         values, _, indices, _ = map(list, zip(*self.rows, strict=True))
         values = list(map(snapshot, values)) if self.borrowed else values
-        rows, slots = len(values), self.slots or 1
-        scope.begin(self.epoch, Stage.COLLATE, (self.step,), (indices * -(-slots // rows))[:slots])
-        values += [snapshot(values[row % rows]) for row in range(rows, slots)]
-        real = [] if self.borrowed else indices
-        batch = Batch(values[0], rows, slots, real + [-1] * (slots - len(real)), None)
-        return code.finish_on_worker(scope, batch, None if self.slots is None else values)
+        batch, samples = filled(scope, (self.epoch, self.step), values, indices, self.slots, None)
+        if self.borrowed:
+            batch.indices = [-1] * batch.slots
+        return code.finish_on_worker(scope, batch, samples)
 
 
 @dataclass(slots=True)

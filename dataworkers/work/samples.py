@@ -141,7 +141,7 @@ class FetchBatch(FetchItems):
                 samples, indices, slots = [], [], own_slots
         subject = (self.epoch, self.places[0])
         batch = code.finish(
-            scope, *_filled(scope, subject, samples, indices, slots, self.coverage, filler)
+            scope, *filled(scope, subject, samples, indices, slots, self.coverage, filler)
         )
         return Fetched.of_batch(batch, entries)
 
@@ -156,13 +156,13 @@ class FetchBatch(FetchItems):
         return index, sample
 
 
-def _filled(
+def filled(
     scope: Scope,
     epoch_and_place: tuple[int, int],
     samples: list[Any],
     indices: list[int],
     slots: int | None,
-    coverage: Coverage,
+    coverage: Coverage | None,
     filler: tuple[int, Any] | None = None,
 ) -> tuple[Batch, list[Any] | None]:
     """The arguments of `finish`, with filler in each slot that has index -1 or is past the end."""
@@ -279,5 +279,5 @@ class JoinSamples(LocalTask):
         slots = self.size if self.pad or self.size is None else len(samples)
         subject = (self.epoch, coverage.spans[0][0])
         return code.finish_on_worker(
-            scope, *_filled(scope, subject, samples, indices, slots, coverage)
+            scope, *filled(scope, subject, samples, indices, slots, coverage)
         )

@@ -71,8 +71,7 @@ class Request(Task):
 
     def run(self, code: UserCode, scope: Scope) -> Fetched:
         reply, rows = scope.resource.answer(self, scope, code.memory)
-        nbytes = size_of(reply.batch)
-        return Fetched([Batch(reply, rows, rows, None, None, nbytes)], 1, rows, nbytes)
+        return Fetched.of_batch(Batch(reply, rows, rows, None, None, size_of(reply.batch)))
 
 
 class WorkerSetup:
