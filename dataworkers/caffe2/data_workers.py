@@ -11,7 +11,6 @@ from typing import Any
 
 from dataworkers.coordination import coordinator, data_input
 from dataworkers.core.checks import check_callable
-from dataworkers.engine import lifetime
 from dataworkers.loader import Loader
 
 __all__ = ["global_coordinator", "init_data_input_workers"]
@@ -34,14 +33,11 @@ class _Source:
         return self._loader.stats().fetched_rows
 
 
-class _Caffe2Coordinator(coordinator.Coordinator):
+class _Caffe2Coordinator(coordinator.GlobalCoordinator):
     """`dw.global_coordinator`, with the private names that Caffe2 programs read."""
 
     def __init__(self) -> None:
         self.__dict__ = coordinator.global_coordinator.__dict__
-
-    def _others(self) -> list[lifetime.Tracked]:
-        return coordinator.global_coordinator._others()
 
     def stop_coordinator(self, name: str, timeout: float | None = 5.0) -> bool:
         try:

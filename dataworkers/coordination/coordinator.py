@@ -141,7 +141,7 @@ class Coordinator:
         return [*self._owned(), *self._others()]
 
 
-class _GlobalCoordinator(Coordinator):
+class GlobalCoordinator(Coordinator):
     def _others(self) -> list[lifetime.Tracked]:
         owned = [controller_of(member.loader) for member in self._owned() if member.loader]
         return [other for other in lifetime.running() if other not in owned]
@@ -175,5 +175,5 @@ _all_coordinators: weakref.WeakSet[Coordinator] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_in_child)
 
-global_coordinator: Coordinator = _GlobalCoordinator()
+global_coordinator: Coordinator = GlobalCoordinator()
 """Also knows every running loader, without keeping it alive."""
