@@ -21,10 +21,7 @@ def integrate(owner: Any) -> None:
     accelerator = getattr(owner, "accelerator", owner)
     if not hasattr(accelerator, "prepare_data_loader"):
         raise TypeError(f"integrate takes an Accelerator or a Trainer, not {type(owner).__name__}")
-    if owner is accelerator:
+    if owner is accelerator or "_save_rng_state" in vars(owner):  # the latter is wrapped already
         integrate_accelerator(accelerator)
-        return
-    require_methods(owner, TrainerCheckpoints.wrapped, "the Trainer of transformers 4.46 or later")
-    integrate_accelerator(accelerator)
-    if "_save_rng_state" not in vars(owner):
+    else:
         TrainerCheckpoints(owner)

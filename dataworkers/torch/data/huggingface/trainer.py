@@ -12,7 +12,7 @@ import torch
 from dataworkers.core.results import add_note
 from dataworkers.errors import StateError
 from dataworkers.torch.data.huggingface.accelerator import integrate_accelerator
-from dataworkers.torch.data.huggingface.methods import wrap_method
+from dataworkers.torch.data.huggingface.methods import require_methods, wrap_method
 from dataworkers.torch.data.huggingface.state_files import load_state, state_file
 from dataworkers.torch.data.huggingface.wrappers import LoopPlace, Sharded
 
@@ -28,26 +28,25 @@ def _length(loader: Any) -> int | None:
 class TrainerCheckpoints:
     """Callbacks are not told which checkpoint a Trainer resumes, so its methods are wrapped."""
 
-    wrapped = (
-        "create_accelerator_and_postprocess",
-        "_load_optimizer_and_scheduler",
-        "get_batch_samples",
-        "_save_rng_state",
-        "_load_rng_state",
-    )
-
     def __init__(self, trainer: Any) -> None:
+        wrappers: dict[str, Callable[..., Any]] = {
+            "create_accelerator_and_postprocess": self._renew,
+            "_load_optimizer_and_scheduler": self._note_folder,
+            "get_batch_samples": self._fetch,
+            "_save_rng_state": self._save,
+        }
+        needed = "the Trainer of transformers 4.46 or later"
+        require_methods(trainer, (*wrappers, "_load_rng_state"), needed)
+        integrate_accelerator(trainer.accelerator)
         self._trainer = trainer
         self._loader: Sharded | None = None
         self._folder: str | None = None  # that the next run resumes
         self._before_fetch: tuple[int, LoopPlace] | None = None  # with the Trainer's step
         self._has_loaded_draws = False
         self._load_draws = trainer._load_rng_state
-        wrap_method(trainer, "create_accelerator_and_postprocess", self._renew)
-        wrap_method(trainer, "_load_optimizer_and_scheduler", self._note_folder)
+        for name, wrapper in wrappers.items():
+            wrap_method(trainer, name, wrapper)
         wrap_method(trainer.callback_handler, "on_train_begin", self._begin)
-        wrap_method(trainer, "get_batch_samples", self._fetch)
-        wrap_method(trainer, "_save_rng_state", self._save)
         trainer._load_rng_state = self._load_draws_once
         if hasattr(trainer, "get_resumed_dataloader"):
             wrap_method(trainer, "get_resumed_dataloader", self._skip)
