@@ -16,7 +16,7 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.assembly.images import copy_image, file_of_image, image_with_state
 from dataworkers.assembly.kinds import attributes, warn_once
-from dataworkers.assembly.strides import byte_span
+from dataworkers.assembly.strides import byte_span, copy_with_strides
 
 LARGE = 2**16  # bytes, from which a buffer travels outside the pickle
 _SMALL_IMAGE_FILE = 2**20  # bytes, up to which the file travels with each of its frames
@@ -176,18 +176,14 @@ def _with_narrow_gaps(array: Any) -> Any:
             narrow += array.itemsize * (abs(stride) != filled)
             strides[axis] = narrow if stride > 0 else -narrow
             filled, narrow = abs(stride) * size, narrow * size
-    start = sum(
-        (n - 1) * -stride for n, stride in zip(array.shape, strides, strict=True) if stride < 0
-    )
-    copy = np.ndarray(array.shape, array.dtype, np.zeros(narrow, np.uint8), start, strides)
-    copy[...] = array
+    copy = copy_with_strides(array, strides)
     copy.flags.writeable = array.flags.writeable
     return copy
 
 
 def _span(array: Any) -> tuple[Any, int]:
     """The bytes from an array's lowest element to its highest, and where its first one lies."""
-    size, start = byte_span(array)
+    size, start = byte_span(array, array.strides)
     return bytes_at(array.ctypes.data - start, size, array, array.flags.writeable), start
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataworkers.assembly.strides import byte_span
+from dataworkers.assembly.strides import copy_with_strides
 from dataworkers.nets.tracing import functions
 from dataworkers.nets.tracing.functions import Array, Shape
 from dataworkers.nets.tracing.graph import Graph, last_uses
@@ -66,7 +66,7 @@ def _keeps_rows_first(graph: Graph) -> bool:
 
 def _observe(graph: Graph, arrays: Sequence[Array], shapes: dict[str, Shape]) -> Facts:
     if graph.has_writes:  # The user's inputs must not be changed by this extra run.
-        arrays = list(map(_copy_with_strides, arrays))
+        arrays = [copy_with_strides(a, a.strides) if a.size else a.copy() for a in arrays]
     values = dict(zip(graph.inputs, arrays, strict=True))
     facts = {name: _fact(array, shapes[name], name) for name, array in values.items()}
     with np.errstate(all="ignore"):
@@ -86,12 +86,3 @@ def _fact(array: Array, shape: Shape, root: str) -> Fact:
     if not contiguous:
         axes.sort(key=lambda axis: -abs(array.strides[axis]))
     return Fact(shape, array.dtype, tuple(axes), contiguous, root)
-
-
-def _copy_with_strides(array: Array) -> Array:
-    if not array.size:
-        return array.copy()
-    size, start = byte_span(array)
-    copy = np.ndarray(array.shape, array.dtype, np.empty(size, np.uint8), start, array.strides)
-    copy[...] = array
-    return copy
