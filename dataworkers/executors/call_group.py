@@ -92,7 +92,6 @@ class CallGroup:
             self._finish()
 
     def _call_source(self, scope: Scope) -> None:
-        retries, fetch = self.code.retries, self.calls.fetch
         for row in self.calls.rows:
             if scope.abandoned and self.calls.repeatable:
                 raise Abandoned
@@ -100,9 +99,7 @@ class CallGroup:
             call = self.fetched[row] = ItemCall(scope.for_row(row))
             current.scope = call.scope
             try:
-                given = (
-                    retrying(scope, retries, partial(self._fetch, call)) if retries else fetch(row)
-                )
+                given = retrying(scope, self.code.retries, partial(self._fetch, call))
                 call.item = given if (pending := is_pending(given)) else snapshot(given)
             except Abandoned:
                 raise

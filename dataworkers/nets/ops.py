@@ -37,8 +37,6 @@ class Dequeue:
         return [*self._fields(batch), info]
 
     def _fields(self, batch: Any) -> Sequence[Any]:
-        if type(batch) is dict and tuple(batch) == self.keys:
-            return list(batch.values())
         keys, values = nest.members(batch) or ((0,), (batch,))
         if set(keys) == set(self.keys):
             by_key = dict(zip(keys, values, strict=True))

@@ -87,14 +87,10 @@ class Program:
 
         variables = {**writer.constants, "allocate": allocate}
         for variable, (allocation, shape) in writer.scratch.items():
-            view = functools.partial(_view, scratch.memory[allocation.offset :])
+            view = functools.partial(np.ndarray, buffer=scratch.memory[allocation.offset :])
             variables[variable] = _laid_out(allocation.fact, shape, view)
         function = scratch.functions[key] = define(code, "run", variables)
         return function
-
-
-def _view(memory: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
-    return np.ndarray(shape, dtype, memory)
 
 
 def _laid_out(fact: Fact, shape: Shape, make: Callable[[Shape, np.dtype[Any]], Array]) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -76,8 +77,4 @@ def share(ranges: Sequence[Lifetime]) -> Buffers:
 def peak(ranges: Sequence[Lifetime]) -> int:
     """The most bytes that are alive at once."""
     changes = [(r.first, r.nbytes) for r in ranges] + [(r.last + 1, -r.nbytes) for r in ranges]
-    most = alive = 0
-    for _, change in sorted(changes):
-        alive += change
-        most = max(most, alive)
-    return most
+    return max(itertools.accumulate((change for _, change in sorted(changes)), initial=0))
