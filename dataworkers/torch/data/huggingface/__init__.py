@@ -8,7 +8,6 @@ from __future__ import annotations
 from typing import Any
 
 from dataworkers.torch.data.huggingface.accelerator import integrate_accelerator
-from dataworkers.torch.data.huggingface.methods import require_methods
 from dataworkers.torch.data.huggingface.trainer import TrainerCheckpoints
 
 
