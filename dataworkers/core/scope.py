@@ -103,13 +103,6 @@ class Scope:
     until they are called.
     """
 
-    __slots__ = (
-        "_drawing_for", "_earlier_calls", "_generator", "_is_fetching", "_rank", "_seed",
-        "abandoned", "awaiter", "epoch", "fatal", "first_index", "has_changed", "has_only_copy",
-        "indices", "noun", "offset", "open_shards", "places", "reading", "resource", "row",
-        "seeder", "source", "stage", "worker_id",
-    )  # fmt: skip
-
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
         self.worker_id = worker_id
         self.resource: Any = None
@@ -229,8 +222,6 @@ class Scope:
 
 class ForwardingScope(Scope):
     """For a worker whose calls run elsewhere, where they too must learn that it is abandoned."""
-
-    __slots__ = ("_abandoned",)
 
     @property
     def abandoned(self) -> bool:

@@ -37,8 +37,6 @@ _thread = threading.local()
 class AwaitingScope(ForwardingScope):
     """Cancels its calls when it is abandoned, and describes the oldest of them."""
 
-    __slots__ = ("group",)
-
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
         self.group: CallGroup | None = None
         super().__init__(worker_id, seed, rank)
