@@ -189,7 +189,7 @@ class Loader(Generic[B]):
             EndOfData: If a whole epoch has no batch.
         """
         check_flag("info", info)
-        count = None if n is None else whole_number("n", n, 0, ", or None")
+        count = parse_count("n", n, 0)
         return StepLoop(self._for_a_loop(), count, self._describe if info else None)
 
     @property

@@ -186,8 +186,8 @@ def refuse_keywords(unknown: Iterable[str], known: list[str]) -> None:
         raise TypeError(f"Loader has no option {name}; {hint}")
 
 
-def parse_count(name: str, count: int | None) -> int | None:
-    return None if count is None else whole_number(name, count, 1, ", or None")
+def parse_count(name: str, count: int | None, least: int = 1) -> int | None:
+    return None if count is None else whole_number(name, count, least, ", or None")
 
 
 def parse_axes(axes: object) -> Axes:

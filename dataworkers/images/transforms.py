@@ -21,6 +21,7 @@ from dataworkers.images.decoding import Picture, Pixels, open_picture
 from dataworkers.images.fields import change_image, check_other_fields
 from dataworkers.images.libraries import libraries
 from dataworkers.images.resizing import resized_box
+from dataworkers.options import parse_count
 
 
 class RandomCrop:
@@ -73,7 +74,7 @@ class CenterCrop:
 
     def __init__(self, size: int | Sequence[int], resize: int | None = None) -> None:
         self.size = _checked_size(size)
-        self.resize = None if resize is None else whole_number("resize", resize, 1, ", or None")
+        self.resize = parse_count("resize", resize)
         libraries()
 
     def __call__(self, sample: Any) -> Any:
@@ -100,9 +101,7 @@ class Decode:
     __dataworkers_only_reads__ = True
 
     def __init__(self, max_side: int | None = None) -> None:
-        if max_side is not None:
-            max_side = whole_number("max_side", max_side, 1, ", or None")
-        self.max_side = max_side
+        self.max_side = parse_count("max_side", max_side)
         libraries()
 
     def __call__(self, sample: Any) -> Any:

@@ -12,7 +12,7 @@ from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.chunk import Chunk, build, join
 from dataworkers.batching.fixed import ChunkBatcher, LayoutCheck, NoBatcher
 from dataworkers.batching.pool import Pool, PoolBatcher
-from dataworkers.core.checks import check_callable, check_flag, whole_number
+from dataworkers.core.checks import check_callable, check_flag
 from dataworkers.core.limits import Limits
 from dataworkers.core.ordering import ArrivalQueue, ProbingQueue, ResultQueue
 from dataworkers.core.permutation import Use, make_key
@@ -22,7 +22,7 @@ from dataworkers.core.results import Coverage, Empty, Failure, Fetched
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.core.state_format import Json
 from dataworkers.errors import BatchError, EndOfData, StateError
-from dataworkers.options import Options
+from dataworkers.options import Options, parse_count
 from dataworkers.sources.batchers import check_chunk_options, pipeline_of_chunks
 from dataworkers.sources.chunk_deal import ChunkDealer
 from dataworkers.sources.order_plan import OrderPlan
@@ -49,8 +49,7 @@ class Chunks:
     def __post_init__(self) -> None:
         check_callable("Chunks' fn", self.fn, "index")
         check_flag("copy", self.copy)
-        if self.count is not None:
-            object.__setattr__(self, "count", whole_number("count", self.count, 0, ", or None"))
+        object.__setattr__(self, "count", parse_count("count", self.count, 0))
 
     def __dataworkers_source__(self, options: Options) -> Source:
         return ChunkSource(options, self)

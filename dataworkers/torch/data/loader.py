@@ -12,7 +12,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch.utils import data
 
-from dataworkers.core.checks import whole_number
+from dataworkers.options import parse_count
 from dataworkers.stats import Stats
 from dataworkers.torch import lightning
 from dataworkers.torch.data import generators, migration, position
@@ -71,8 +71,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
                 f'backend must be "process" or "thread", not {backend!r}; multiprocessing_context '
                 "says how processes start"
             )
-        if snapshot_every_n_steps is not None:
-            whole_number("snapshot_every_n_steps", snapshot_every_n_steps, 0, ", or None")
+        parse_count("snapshot_every_n_steps", snapshot_every_n_steps, 0)
         if num_workers and prefetch_factor == 0:
             raise ValueError("prefetch_factor must be at least 1")
         self.backend = backend
