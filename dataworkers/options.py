@@ -10,6 +10,8 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+import numpy as np
+
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import Axes
 from dataworkers.batching.buckets import Buckets
@@ -215,11 +217,9 @@ def parse_workers(workers: object, backend: Backend) -> tuple[int, bool]:
 
 def parse_shuffle_buffer(shuffle: object) -> int:
     """Its size, or 0 for True and False."""
-    try:
-        check_flag("shuffle", shuffle)
-    except TypeError:
-        return whole_number("shuffle", shuffle, 1, " (a buffer's size), or True or False")
-    return 0
+    if isinstance(shuffle, (bool, np.bool_)):
+        return 0
+    return whole_number("shuffle", shuffle, 1, " (a buffer's size), or True or False")
 
 
 def parse_shard(shard: object) -> tuple[int, int]:

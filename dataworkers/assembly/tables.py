@@ -62,10 +62,6 @@ def rows_of_frame(frame: Any) -> Iterator[dict[Any, Any]]:
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
-def has_one_dtype(frame: Any) -> bool:
-    return len({column.dtype for column in columns_of_frame(frame).values()}) == 1
-
-
 def exact_array(rows: Any, path: Path) -> NDArray[Any]:
     """`np.asarray(rows)`, unless that would round, cut, unmask or reinterpret a value."""
     refuse_masked(rows, path)

@@ -36,8 +36,9 @@ class Arrays:
         if bool(arrays) == bool(named):
             raise TypeError("give Arrays its arrays either all by position or all by name")
         given = named or (arrays if len(arrays) > 1 else arrays[0])
-        if tables.is_frame(given) and not tables.has_one_dtype(given):
-            given = tables.columns_of_frame(given)
+        if tables.is_frame(given):
+            columns = tables.columns_of_frame(given)
+            given = given if len({column.dtype for column in columns.values()}) == 1 else columns
         if named or len(arrays) > 1:  # each argument is one array, even if it is a list of lists
             self._structure = nest.structure_of(dict.fromkeys(named) or (None,) * len(arrays))
         else:

@@ -52,23 +52,21 @@ def _was_seeded(generator: Any, before: Any) -> bool:
 
 
 def initialise(init_fn: Callable[[int], object], worker_id: int, team: threading.Barrier) -> None:
-    """Run `worker_init_fn` on this thread, and wait until the whole `team` has run it."""
+    """Run `worker_init_fn` on this thread, and wait until the whole `team` has run it.
+
+    Any seeding is undone, as threads share the generators, and every epoch would draw alike.
+    """
     try:
-        _call_and_undo_seeding(init_fn, worker_id)
+        with _initialising:
+            before = {generator: state_of(generator) for generator in global_generators()}
+            try:
+                init_fn(worker_id)
+            finally:
+                seeded = [each for each, state in before.items() if _was_seeded(each, state)]
+                for generator in seeded:
+                    set_state(generator, before[generator])
     finally:  # nobody draws until all have put the generators back
         team.wait()
-
-
-def _call_and_undo_seeding(worker_init_fn: Callable[[int], object], worker_id: int) -> None:
-    """Undoes any seeding: threads share the generators, and every epoch would draw alike."""
-    with _initialising:
-        before = {generator: state_of(generator) for generator in global_generators()}
-        try:
-            worker_init_fn(worker_id)
-        finally:
-            seeded = [each for each, state in before.items() if _was_seeded(each, state)]
-            for generator in seeded:
-                set_state(generator, before[generator])
     if seeded:
         warnings.warn(
             "worker_init_fn seeded a global random generator, which threads share, so that was "

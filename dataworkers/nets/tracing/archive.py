@@ -135,12 +135,11 @@ def _check_limits(size: int, json_size: int = 0, net: Json = None) -> None:
 
 
 def load(file: File) -> tuple[Graph, tuple[str, ...] | None]:
-    if hasattr(file, "read"):
-        content = b"".join(_pieces(cast(IO[bytes], file)))
-    else:
+    if not hasattr(file, "read"):
         _check_limits(os.stat(file).st_size)
         with open(file, "rb") as opened:
-            content = b"".join(_pieces(opened))
+            return load(opened)
+    content = b"".join(_pieces(cast(IO[bytes], file)))
     try:
         return _parse(content)
     except _Refused as refusal:
