@@ -135,10 +135,7 @@ class ChunkSource(Source):
         batcher = ChunkBatcher(epoch, options.batch_size, options.last, self._copy, check)
         if not options.shuffle_buffer:
             return batcher
-
-        def key(place: int, row: int) -> int:
-            return make_key(Use.POOL, options.seed, epoch, options.rank, place, row)
-
+        key = partial(make_key, Use.POOL, options.seed, epoch, options.rank)
         make_pool = partial(Pool, key=key, repeatable=ordered)
         delivered = position.carry if isinstance(position.carry, int) else 0
         return PoolBatcher(batcher, check, options.shuffle_buffer, make_pool, delivered)

@@ -99,13 +99,10 @@ class SamplerOrder(Order):
         self._used = False
         self._ended = False
         self._error: BaseException | None = None  # held back until its place is asked for
-        self._items: Any = self._container()
+        self._items: list[Any] = []
         self._base = 0  # the place of _items[0]
         self._base_checksum = 0
         self._latest_digest = (0, 0)
-
-    def _container(self) -> Any:
-        return array("q")
 
     def _checked(self, value: Any) -> Any:
         return checked_index(self._stream.role, self._length, value)
@@ -190,9 +187,6 @@ class SamplerOrder(Order):
 
 class ListOrder(SamplerOrder):
     """The lists of indices that an iterable `batching` gives, one at each place."""
-
-    def _container(self) -> Any:
-        return []
 
     def _checked(self, value: Any) -> Any:
         try:
