@@ -7,16 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import get_worker_info
 
 from dataworkers.assembly.kinds import is_dense
 from dataworkers.assembly.memory import Recycler
-from dataworkers.torch.internals import collate_rules_are_stock, collate_with
-
-
-def can_replace(collate_fn: Any) -> bool:
-    """Whether it is torch's own, with none of its rules changed."""
-    return collate_fn is default_collate and collate_rules_are_stock()
+from dataworkers.torch.internals import collate_with
 
 
 class QuickCollate:

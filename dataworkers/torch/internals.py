@@ -100,6 +100,7 @@ def stacking_with(stack: Stack) -> Iterator[None]:
         default_collate_fn_map[torch.Tensor] = stock
 
 
-def collate_rules_are_stock() -> bool:
+def is_stock_collate(collate_fn: Any) -> bool:
+    """Whether it is torch's own, with none of its rules changed."""
     modules = [getattr(rule, "__module__", None) for rule in default_collate_fn_map.values()]
-    return all(module == default_collate.__module__ for module in modules)
+    return collate_fn is default_collate and set(modules) == {default_collate.__module__}

@@ -21,10 +21,10 @@ def test_get_worker_info_only_returns_one_global():
 def test_the_rules_of_default_collate_are_in_one_map(monkeypatch):
     collate = optional("torch.utils.data._utils.collate")
     internals = optional("dataworkers.torch.internals")
-    assert internals.collate_rules_are_stock()
+    assert internals.is_stock_collate(collate.default_collate)
     monkeypatch.setitem(collate.default_collate_fn_map, int, lambda batch, **_: "changed")
     assert collate.default_collate([1]) == "changed"
-    assert not internals.collate_rules_are_stock()
+    assert not internals.is_stock_collate(collate.default_collate)
 
 
 def test_pin_memory_takes_a_whole_batch():

@@ -87,7 +87,7 @@ class WorkerSetup:
         self._init_fn = loader.worker_init_fn
         self._base_seed = base_seed
         self._collate_fn = loader.collate_fn
-        self._is_stock_collate = self.batched and collate.can_replace(loader.collate_fn)
+        self._is_stock_collate = self.batched and internals.is_stock_collate(loader.collate_fn)
         self._in_processes = self.count > 0 and loader.backend == "process"
         on_threads = self.count > 0 and not self._in_processes
         self._threads = threading.Barrier(self.count) if on_threads else None
