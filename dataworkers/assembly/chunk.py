@@ -49,7 +49,6 @@ class Layout(NamedTuple):
 class Chunk:
     """Rows with a known layout. `label` is its index in the source, or its worker in words."""
 
-    __slots__ = ("checksum", "fields", "label", "layout", "nbytes", "place", "rows", "traits")
     offset = 0  # with `place`, it tells a pool from every other
 
     def __init__(self, layout: Layout, fields: list[Any], rows: int, nbytes: int) -> None:

@@ -37,9 +37,7 @@ _thread = threading.local()
 class AwaitingScope(ForwardingScope):
     """Cancels its calls when it is abandoned, and describes the oldest of them."""
 
-    def __init__(self, worker_id: int, seed: int, rank: int) -> None:
-        self.group: CallGroup | None = None
-        super().__init__(worker_id, seed, rank)
+    group: CallGroup | None = None
 
     def _forward(self, abandoned: bool) -> None:
         if abandoned and (group := self.group) is not None:

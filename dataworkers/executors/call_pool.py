@@ -103,7 +103,10 @@ class CallPool:
             if self.lost_by is not None:
                 self.lost_by = error  # a group of tasks raises the real cause only as it exits
         if self.lost_by is not None:
-            self._cancel_calls()
+            # The calls may be waiting for a resource that will never answer. Each is cancelled
+            # after its first step, or it would run no clean-up.
+            for call in self._tasks - {task}:
+                self.loop.call_soon(call.cancel)
         if not lifetime.entered.is_set:
             lifetime.entered.set(None, failure)
             failure = None
@@ -111,11 +114,6 @@ class CallPool:
         _holding.discard(task)
         shared_loop.release()
         lifetime.left.set(None, failure)
-
-    def _cancel_calls(self) -> None:
-        """They may be waiting for a resource that will never answer."""
-        for task in self._tasks - {asyncio.current_task()}:
-            self.loop.call_soon(task.cancel)  # after its first step, or it would run no clean-up
 
     def submit(self, calls: QueuedCalls) -> None:
         self.cpu_seconds = time.thread_time() - self._cpu_before

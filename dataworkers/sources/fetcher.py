@@ -215,9 +215,8 @@ class CallFetcher(Task):
                 return Fetched([], ends=True)
             if value is None:
                 return Fetched([], idle=True)
-            if code.map is not None:
-                scope.has_only_copy = True
-                value = code.retried(scope, code.mapped, scope, value)
+            scope.has_only_copy = True
+            value = code.retried(scope, code.mapped, scope, value)
         except Exception as error:
             return skipped(error, scope, None)
         finally:

@@ -118,9 +118,7 @@ class FetchBatch(FetchItems):
         if made is None:
             return self._skip_and_fill(code, scope)
         batch = Batch(made[0], rows, rows, indices, self.coverage, made[1])
-        if code.transform is not None:
-            code.finish(scope, batch)
-        return Fetched.of_batch(batch)
+        return Fetched.of_batch(code.finish(scope, batch))
 
     def _skip_and_fill(self, code: UserCode, scope: Scope) -> Fetched:
         scope.indices, indices = self.indices.tolist(), self.indices.tolist()

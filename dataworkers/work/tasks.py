@@ -66,8 +66,7 @@ class TaskGroup(LocalTask):
         return Fetched([])
 
     def add_result(self, code: UserCode, number: int, fetched: Fetched) -> None:
-        if code.mover is not None:
-            code.moved(fetched)
+        code.moved(fetched)
         self.rows += fetched.rows
         self.nbytes += fetched.nbytes
         self.finished.append((number, fetched))

@@ -41,14 +41,11 @@ class _InboxReader(Reader):
     """It never asks for room, since the iterator makes a request only when it takes a reply."""
 
     personal = True
+    exhausted = False
 
     def __init__(self, inboxes: Inboxes, results: ResultQueue) -> None:
         self.results = results
         self._inboxes = inboxes
-
-    @property
-    def exhausted(self) -> bool:
-        return False
 
     def has_task(self, role: Role, room: Room) -> bool:
         return bool(self._inboxes[role.worker_id])
