@@ -33,12 +33,13 @@ class SplitMark(NamedTuple):
 
     def to_json(self) -> Mapping[str, Json]:
         held = [[pointer[0].source, *key_of(pointer), *rest] for pointer, *rest in self.held]
-        return {
+        stored: dict[str, Json] = {
             "epoch": self.epoch,
             "sources": [self._supply(number) for number in range(len(self.supplies))],
             "mixer": self.mixer,
             "held": held,
         }
+        return stored
 
     def _supply(self, source: int) -> Mapping[str, Json]:
         round, at_end, last, buffer = self.supplies[source]

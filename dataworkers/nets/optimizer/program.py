@@ -87,7 +87,7 @@ class Program:
 
         variables = {**writer.constants, "allocate": allocate}
         for variable, (allocation, shape) in writer.scratch.items():
-            view = functools.partial(np.ndarray, buffer=scratch.memory[allocation.offset :])
+            view = functools.partial[Array](np.ndarray, buffer=scratch.memory[allocation.offset :])
             variables[variable] = _laid_out(allocation.fact, shape, view)
         function = scratch.functions[key] = define(code, "run", variables)
         return function
