@@ -6,8 +6,9 @@ import dataclasses
 import itertools
 import json
 import os
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,10 @@ from dataworkers.assembly import nest
 from dataworkers.core.checks import check_callable, whole_number
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.engine.controller import Controller
-from dataworkers.hazards.switching import switching_threads
 from dataworkers.loader import Info, Loader, controller_of, loader_of
 
 __all__ = ["check_loader"]
 
-_RACING_BATCHES, _MOST_RUNS = 32, 4
 _ADVICE = (
     "User code must depend only on its input and the epoch: look for the clock, or a value that "
     "one call leaves for the next. On threads, also look for draws that are not from dw.rng(), "
@@ -80,13 +79,14 @@ def _check_one_rank(
     if not expected:
         raise AssertionError("the loader gave no batches, so there is nothing to compare")
 
-    for count in workers:
-        # A race shows only by chance, so a short run on several workers is repeated.
-        runs = 1 if count in (0, 1) else min(-(-_RACING_BATCHES // len(expected)), _MOST_RUNS)
-        with nullcontext() if count == 1 else switching_threads():  # one races with nobody
-            for _ in range(runs):
-                with closing(_run(make_loader(count), end, max_steps)) as steps:
-                    _compare(expected, steps, f"a run with workers={count}")
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)  # so that a race between threads shows in a short run
+    try:
+        for count in workers:
+            with closing(_run(make_loader(count), end, max_steps)) as steps:
+                _compare(expected, steps, f"a run with workers={count}")
+    finally:
+        sys.setswitchinterval(interval)
     for done, (state, count) in enumerate(zip(states, itertools.cycle(workers))):
         loader = make_loader(count)
         loader.load_state_dict(json.loads(json.dumps(state)))

@@ -27,6 +27,23 @@ def test_a_global_generator_is_found_where_it_first_shows():
         dw.testing.check_loader(lambda workers: dw.Loader(source, 2, workers=workers))
 
 
+def test_a_race_on_threads_is_found():
+    class Refilled:
+        def __len__(self):
+            return 32
+
+        def __getitem__(self, index):
+            self.latest = index
+            sum(n for n in range(20_000))
+            return self.latest
+
+    def make(workers):
+        return dw.Loader(Refilled(), 4, workers=workers, backend="thread")
+
+    with pytest.raises(AssertionError, match="a run with workers=4"):
+        dw.testing.check_loader(make)
+
+
 def test_a_source_that_only_breaks_on_resume_is_found():
     def make(workers):
         calls = itertools.count()
