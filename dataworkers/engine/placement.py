@@ -5,7 +5,6 @@ It only decides. The controller acts on that, by a resume from the delivered pos
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import io
 import logging
@@ -16,7 +15,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from types import MethodType
+from types import BuiltinFunctionType, MethodType
 from typing import Any
 
 from dataworkers.assembly import nest
@@ -214,7 +213,7 @@ def _is_users(code: Any) -> bool:
         return _is_users(code.func)
     if type(code) is MethodType:
         return _is_users(code.__self__)
-    if any(code is builtin for builtin in vars(builtins).values()):
+    if type(code) in (type, BuiltinFunctionType) and code.__module__ == "builtins":
         return False
     if str(getattr(code, "__module__", None)).partition(".")[0] != "dataworkers":
         return True

@@ -70,6 +70,8 @@ class Host:
     def _take_on(self, code: UserCode) -> None:
         self._code, code.memory = code, self._memory
         _seed_apart()
+        if code.worker_context is None:  # at once, while the loader starts other workers
+            self._survey(code)
 
     def _survey(self, code: UserCode) -> None:
         """After the `worker_context`, which may set the user's objects up."""
@@ -109,7 +111,8 @@ class Host:
         if not task.objects_are_new:
             return None
         failure = self._executor.enter(self._code)
-        self._survey(self._code)
+        if self._code.worker_context is not None:
+            self._survey(self._code)
         return failure
 
     def _hand_over(self) -> tuple[bytes, list[bytes]] | None:

@@ -11,7 +11,6 @@ import mmap
 import operator
 import os
 import sys
-import zlib
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import nest
+from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.copies import is_copied
 from dataworkers.assembly.kinds import IMMUTABLE, is_dense
 from dataworkers.core.budget import Budget
@@ -169,8 +169,10 @@ def _of_array(value: Any, whole: bool) -> Contents:
     if not isinstance(value, np.ndarray):
         version = value.data_ptr(), value.is_inference() or value._version
         value = _elements_of(value)
-    elements = np.asarray(value).flat[:: 1 if whole else value.size // _SAMPLE | 1]
-    return {"elements": f"{version} {value.shape} {zlib.crc32(elements.tobytes())}"}
+    elements = np.asarray(value) if whole else np.asarray(value).flat[:: value.size // _SAMPLE | 1]
+    # The bytes of an array of objects are their addresses.
+    summed = checksum(elements.tobytes() if elements.dtype.hasobject else elements)
+    return {"elements": f"{version} {value.shape} {summed}"}
 
 
 def _elements_of(tensor: Any) -> Any:

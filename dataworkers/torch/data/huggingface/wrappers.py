@@ -93,7 +93,8 @@ class Sharded:
 
     def _restore_loop_draws(self) -> None:
         draws, self._loop_draws = self._loop_draws, None
-        generators.write(generators.GLOBALS, draws or {})
+        if draws:  # at exit there are none, and the module may be gone
+            generators.write(generators.GLOBALS, draws)
 
     def _update_state_dict(self) -> None:
         self._note()
