@@ -114,10 +114,13 @@ def step() -> None:
 def start() -> None:
     from torch.utils.data import DataLoader
 
-    workload = Tiny()
-    workload.rows = 320
-    loaders = {"torch, 2 workers": DataLoader(workload, 32, num_workers=2)}
-    loaders["ours"] = dw.Loader(workload, 32)
+    small, large = Tiny(), Tiny()
+    small.rows, large.rows, small.data = 320, 320, small.data[:320].copy()
+    loaders = {
+        "torch, 2 workers": DataLoader(small, 32, num_workers=2),
+        "ours": dw.Loader(small, 32),
+        "ours, with a 13 MB array to watch": dw.Loader(large, 32),
+    }
 
     def seconds(loader: Iterable[Any], whole: bool) -> float:
         times = []
