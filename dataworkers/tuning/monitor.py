@@ -26,7 +26,8 @@ class Monitor:
         self.due = 0.0  # when `check` next wants to be called
         self._name = options.name
         self._cores = usable_cores()
-        self._tuner = Tuner(options.workers, self._cores) if options.tuned else None
+        tuner = Tuner(options.workers, self._cores, options.on_threads)
+        self._tuner = tuner if options.tuned else None
         # With a worker_context each worker may hold a connection, and a server allows only so many.
         self._has_context = options.worker_context is not None
         self._checking = threading.RLock()  # nobody waits for it: one consumer's check serves all

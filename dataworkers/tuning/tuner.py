@@ -44,8 +44,9 @@ class _Trial(NamedTuple):
 
 
 class Tuner:
-    def __init__(self, count: int, cores: int) -> None:
+    def __init__(self, count: int, cores: int, on_threads: bool = True) -> None:
         self.count = count
+        self._uncontended = 1 if on_threads else cores  # so many workers never contend
         self._cores = cores
         self._most = most_workers(cores, 0)
         self._start = Span()
@@ -178,6 +179,7 @@ class Tuner:
         # A trial takes long if the tasks do. So with long tasks, fewer workers are tried only if
         # they seem to contend for something, as they use fewer cores than their count.
         contending = 0.9 < span.share(span.process_cpu) <= 0.8 * self.count
+        contending &= self.count > self._uncontended
         cheap = span.task_seconds < _CHEAP_TASK * span.tasks
         fewer = self.count // 2 if self.count > _MOST_UNTRIED else 2 * self.count // 3
         return max(1, fewer) if cheap or contending else self.count
