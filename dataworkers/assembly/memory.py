@@ -39,7 +39,7 @@ class Recycler:
     operations of a deque, and each is in one place at a time.
     """
 
-    smallest = LARGE
+    smallest, is_shared = LARGE, False
 
     def __init__(self, exact: bool = False) -> None:
         """Unless it is `exact`, it rounds sizes up, so that nearly equal ones share blocks."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -110,7 +111,7 @@ def _new_rows(field: _Field, count: int, memory: Recycler) -> Any:
     """An empty batch of this field, seen with its batch axis first."""
     _, _, shape, dtype, axis = field
     full = (*shape[:axis], count, *shape[axis:])
-    out = memory.empty(full, dtype) if isinstance(dtype, np.dtype) else _tensor(full, dtype)
+    out = memory.empty(full, dtype) if isinstance(dtype, np.dtype) else _tensor(full, dtype, memory)
     return out if not axis else _moved(out, axis, 0)
 
 
@@ -133,9 +134,12 @@ def _is_plain(tensor: Any) -> bool:
     return bool(type(tensor).__name__ == "Tensor" and tensor.is_cpu and not unusual)
 
 
-def _tensor(shape: tuple[int, ...], dtype: Any) -> Any:
+def _tensor(shape: tuple[int, ...], dtype: Any, memory: Recycler) -> Any:
+    """Only shared memory is worth having a tensor that cannot be resized, as it saves a copy."""
     import torch
 
+    if memory.is_shared and (nbytes := math.prod(shape) * dtype.itemsize):
+        return torch.from_numpy(memory.empty((nbytes,), np.dtype(np.uint8))).view(dtype).view(shape)
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,11 @@ def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.get_state().numpy().tobytes()
+
+
+def marks_of(generators: Iterable[Any]) -> bytes:
+    """A value that changes when any of them is drawn from."""
+    return pickle.dumps([pickle.dumps(state_of(generator), 4) for generator in generators], 4)
 
 
 def set_state(generator: Any, state: Any) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import pickle
 import random
 import struct
 from collections.abc import Iterable, Sequence
@@ -68,8 +67,7 @@ class Seeding:
 
 def _digest(found: Sequence[Any]) -> int:
     """It has 48 bits, so that any reader of JSON keeps it exact."""
-    states = pickle.dumps([pickle.dumps(state_of(generator), 4) for generator in found], 4)
-    return int.from_bytes(hashlib.blake2b(states, digest_size=6).digest())
+    return int.from_bytes(hashlib.blake2b(generators.marks_of(found), digest_size=6).digest())
 
 
 def _seeds(key: bytes) -> tuple[int, ...]:

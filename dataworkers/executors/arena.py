@@ -43,7 +43,7 @@ def _pages(size: int) -> int:
 class Lender(Recycler):
     """The worker's side, which builds batches in the arena."""
 
-    smallest = 2**16
+    smallest, is_shared = 2**16, True
 
     def __init__(self, descriptor: int | None) -> None:
         super().__init__()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 from collections.abc import Callable
 from types import FrameType
 
 from dataworkers.core.functions import CACHED_FUNCTION
-from dataworkers.environment.generators import global_generators, state_of
+from dataworkers.environment.generators import global_generators, marks_of
 from dataworkers.environment.seeding import WorkerSeeder
 from dataworkers.hazards.changes import ChangeWatch, files_in, position_in
 from dataworkers.hazards.reach import Reach
@@ -82,7 +81,7 @@ class Guard:
 
         def note(frame: FrameType, event: str, _: object) -> None:
             if frame.f_code is code and event in ("call", "return"):
-                states.append(pickle.dumps(list(map(state_of, generators))))
+                states.append(marks_of(generators))
                 sys.setprofile(None if event == "return" else note)
 
         sys.setprofile(note)

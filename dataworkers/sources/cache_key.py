@@ -12,7 +12,6 @@ import dataclasses
 import gc
 import hashlib
 import io
-import itertools
 import marshal
 import os
 import pickle
@@ -36,7 +35,6 @@ _CODE = (type, ModuleType, FunctionType, MethodType, BuiltinFunctionType, static
 _MACHINERY = ("multiprocessing", "threading", "concurrent", "asyncio", "queue", "logging")
 _LOCATORS = ("name", "filename", "path", "host", "base_url")
 _PLAIN_DEPTH = 5  # a nest that is deeper, or cyclic, is taken member by member
-_MANY = 128
 _LONGEST_PATH = 256  # or the paths along a linked list would take quadratic space
 _SMALL_ARRAY, _LARGE_ARRAY = 2**20, 2**26  # bytes
 _OF_NONE = hashlib.sha256(marshal.dumps(None, 2)).digest()
@@ -154,8 +152,6 @@ def _contents(value: Any) -> tuple[list[Any], dict[str, Any]]:
             return [kind, value.numpy(force=True)], {}
         except (TypeError, RuntimeError):  # it is sparse, or of a dtype that NumPy lacks
             return [kind, str(value.dtype), tuple(value.shape), checksum(value)], {}
-    if kind in (list, tuple) and len(value) > _MANY and (columns := _as_columns(value)):
-        return columns
     if kind is dict and set(map(type, value.values())) == {MethodType}:
         # A table of methods may have been filled from a set, as those of albumentations are.
         return sorted(value.items(), key=lambda pair: repr(pair[0])), {}
@@ -178,24 +174,6 @@ def _contents(value: Any) -> tuple[list[Any], dict[str, Any]]:
         with contextlib.suppress(Exception):
             return _pickled_state(value, members)
     return [*members, _location(value), _location(getattr(value, "file", None))], {}
-
-
-def _as_columns(values: Any) -> tuple[list[Any], dict[str, Any]] | None:
-    """Many paths, NumPy numbers or records of one class, in a form that is far quicker to read."""
-    kind, *others = set(map(type, values))
-    if others:
-        return None
-    if issubclass(kind, PurePath):
-        return [list(map(str, values))], {}
-    if issubclass(kind, np.number):
-        return [np.array(values)], {}
-    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return [kind, list(map(tuple, values))], {}
-    if is_users_module(kind.__module__) and kind.__new__ is object.__new__:
-        states = list(map(attributes, values))
-        names = dict.fromkeys(itertools.chain.from_iterable(states))
-        return [kind, len(values)], {name: [s.get(name) for s in states] for name in names}
-    return None
 
 
 def _code_of(value: Any) -> list[Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import ctypes
 import dataclasses
 import dis
 import io
@@ -22,8 +21,6 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, NoReturn
 
-import numpy as np
-
 from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.likeness import are_alike
@@ -31,7 +28,7 @@ from dataworkers.core.checks import whole_number
 from dataworkers.core.functions import is_async
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.scope import scope_in_hand
-from dataworkers.environment.generators import global_generators, is_generator, state_of
+from dataworkers.environment.generators import global_generators, is_generator, marks_of
 from dataworkers.errors import EndOfData, StateError
 from dataworkers.hazards.alerts import Alerts
 from dataworkers.hazards.reach import Reach
@@ -49,7 +46,6 @@ _FEWEST_TO_ADOPT, _MOST_TO_ADOPT = 64, 1024  # items of a format 1 file that are
 _LARGE_BUFFER = 4096  # bytes; a smaller one is cheaper inside the pickle
 _MISFITS_UNTIL_FULL = 16
 _TIME_SHARE, _CREDIT = 0.02, 5.0  # for the checks that `len` makes, and the seconds it can save up
-_TWISTER_BYTES = 625 * 4  # its words and its position
 _OWN_CHANGES = -1  # the note of what fetching changes; each other note names a checked writer
 _TRUSTED = object()  # stands for a writer whose items need no check
 _GENERATOR_MAKERS = ("default_rng", "RandomState", "Random", "SystemRandom")
@@ -289,11 +285,11 @@ class _KeyedCache:
         generators = [*global_generators(), *self._generators]
         generators += [scope.generator()] if scope and had_drawn else []
         is_watched = self._second_fetches < _SECOND_FETCHES and self._misfits < _MISFITS_UNTIL_FULL
-        before = list(map(_mark_of, generators)) if is_watched else None
+        before = marks_of(generators) if is_watched else None
         fresh = await self._fetched(index)
         if scope is not None and scope.has_drawn and not had_drawn:
             self._refuse(_RANDOM)
-        if is_watched and (self._makes_generators or list(map(_mark_of, generators)) != before):
+        if is_watched and (self._makes_generators or marks_of(generators) != before):
             self._second_fetches += 1
             fresh = snapshot(fresh)
             if not are_alike(fresh, await self._fetched(index)):
@@ -326,15 +322,6 @@ class _KeyedCache:
             self._alerts.warn(
                 "keep", f"item {index} cannot be kept ({error!r}), so no more will be added"
             )
-
-
-def _mark_of(generator: Any) -> Any:
-    """A value that changes when the generator is drawn from."""
-    bits = getattr(generator, "_bit_generator", None)
-    if type(bits) is np.random.MT19937:  # NumPy's own copy of this state takes 60 microseconds
-        return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-    state = state_of(generator)
-    return pickle.dumps(state) if type(state) is dict else state  # arrays cannot be compared
 
 
 def _makes_unseeded_generator(value: Any) -> bool:

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Sequence
 
 from dataworkers.core.budget import Budget
 from dataworkers.environment import processes
@@ -34,7 +35,7 @@ class Monitor:
         self._clock: tuple[float, float | None] = (0.0, None)  # earlier seconds, and running since
         self._probing = HAS_GIL and options.workers > 0 and options.on_threads
         self._core_budget, self._memory_budget = Budget(), Budget()
-        self._waits_for_cores: dict[str, float] | None = None  # by thread
+        self._waits_for_cores: dict[str, float] = {}  # by thread
         self._starved = 0.0
         self._process_bytes = 0  # the most that a worker has had to itself
         self._probes = self._late_probes = 0
@@ -63,11 +64,11 @@ class Monitor:
         if not options.workers or not self._checking.acquire(False):
             return None
         try:
-            if self._core_budget.is_due:
-                with self._core_budget:
-                    self._note_waits_for_cores(counters)
             totals = self._totals(counters)
-            if totals.seconds - self._marks[1].seconds > _DIAGNOSIS_SECONDS:
+            recent = totals.since(self._marks[1])
+            if recent.share(recent.process_cpu) < 0.8 * self._cores:  # or no worker will be added
+                self._look_at_workers(counters.remote.process_ids)
+            if recent.seconds > _DIAGNOSIS_SECONDS:
                 self._marks = (self._marks[1], totals)
             if self._probing and now >= self._probe_at:
                 self._probe(now, counters)
@@ -75,24 +76,21 @@ class Monitor:
                 return None
             most = most_workers(self._cores, 0 if self._has_context else counters.fetches_that_fit)
             if not options.on_threads:
-                most = min(most, self._most_processes(counters))
+                most = min(most, most_processes(self._cores, self._process_bytes))
             return self._tuner.observe(totals, counters.running_tasks, most)
         finally:
             self._checking.release()
 
-    def _note_waits_for_cores(self, counters: Counters) -> None:
-        before = self._waits_for_cores
-        now = processes.seconds_waited_for_cores([os.getpid(), *counters.remote.process_ids])
-        if before is not None:
+    def _look_at_workers(self, process_ids: Sequence[int]) -> None:
+        if self._core_budget.is_due:
+            with self._core_budget:
+                now = processes.seconds_waited_for_cores([os.getpid(), *process_ids])
+            before, self._waits_for_cores = self._waits_for_cores or now, now
             self._starved += sum(waited - before.get(thread, 0) for thread, waited in now.items())
-        self._waits_for_cores = now
-
-    def _most_processes(self, counters: Counters) -> int:
-        if counters.remote.process_ids and self._memory_budget.is_due:
+        if process_ids and self._memory_budget.is_due:
             with self._memory_budget:
-                latest = processes.private_bytes(counters.remote.process_ids[0])
-                self._process_bytes = max(self._process_bytes, latest)
-        return most_processes(self._cores, self._process_bytes)
+                latest = processes.private_bytes(process_ids[0])
+            self._process_bytes = max(self._process_bytes, latest)
 
     def _probe(self, now: float, counters: Counters) -> None:
         """Let go of the GIL. Python code gives it back only when the switch interval is up."""
