@@ -83,6 +83,8 @@ class Placement:
             code.lock = threading.RLock() if ordinary else None
             return
         source.options = replace(options, backend=PROCESSES or "process" if has_work else "thread")
+        is_plain_stream = source.takes_back and not source.refetches and options.batching is None
+        code.by_batch = (source.shares_steps or is_plain_stream) and not options.max_skips
         if options.workers and has_work and PROCESSES is None:
             self.settle("this system has no worker processes", ON_THREADS, logging.INFO)
         elif options.workers and is_read and (cause := self._ties_stream_to_loop(has_work)):

@@ -14,7 +14,7 @@ from dataworkers.assembly.memory import Recycler
 from dataworkers.core.protocols import Task
 from dataworkers.core.results import Abandoned, Failure, Outcome
 from dataworkers.core.scope import Scope, current
-from dataworkers.core.unfit import ON_COPIES, ON_THREADS, WorkerChanged, unfit
+from dataworkers.core.unfit import ON_COPIES, ON_THREADS, WorkerChanged, WorkerUnfit, unfit
 from dataworkers.environment.descriptors import DeadEnd
 from dataworkers.environment.seeding import WorkerSeeder
 from dataworkers.executors import wire
@@ -22,7 +22,7 @@ from dataworkers.executors.guard import Guard
 from dataworkers.executors.imports import when_imported
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.executors.surroundings import Adopter, Surroundings
-from dataworkers.work.user_code import UserCode
+from dataworkers.work.user_code import FinishBatch, UserCode
 
 _LARGEST_HANDOVER = 2**26  # bytes; more would slow every stop
 _ABOUT_STATES = re.compile("state|rng", re.IGNORECASE)  # as in `getstate` and `fork_rng`
@@ -160,7 +160,9 @@ class Host:
             cause = "your code uses a connection that was opened before the workers were forked"
             self._unfit = unfit(cause, _OWN_CONNECTION, where())
         elif guard is not None and (path := guard.change()) is not None:
-            self._unfit = unfit(f"your code changes {path}", ON_COPIES, where(), WorkerChanged)
+            # What a warm-up made beyond its batch would be made again, and change things twice.
+            kind = WorkerChanged if code.by_batch or type(task) is FinishBatch else WorkerUnfit
+            self._unfit = unfit(f"your code changes {path}", ON_COPIES, where(), kind)
         elif guard is not None and (path := guard.hidden_change(run_again)) is not None:
             self._unfit = unfit(f"your code changes {path}", ON_COPIES, where())
         return self._unfit or outcome

@@ -53,6 +53,7 @@ class UserCode:
     seeded: bool = True  # whether worker processes seed the random generators for each item
     seeding: Seeding = field(default_factory=Seeding)
     guarded: bool = False  # whether a worker process must report what its tasks change
+    by_batch: bool = False  # whether the loop's thread calls it only for the batch that is next
     lock: AbstractContextManager[Any] | None = None  # if threads must take turns in the functions
     stateful: bool = False  # whether each worker's copy of `source` keeps a place in the data
     mover: Mover | None = None

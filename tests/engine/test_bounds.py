@@ -66,8 +66,11 @@ def test_objects_count_for_what_they_hold(name, kind):
 @pytest.mark.threads
 def test_what_the_objects_of_a_batch_share_counts_once():
     class View:
-        def __init__(self, index, table=np.frombuffer(bytes(MIB), np.uint8)):  # noqa: B008
+        def __init__(self, index, table=np.empty(MIB, np.uint8)):  # noqa: B008
             self.index, self.table = index, table
+
+        def close(self):
+            """With this it owns something, and so is not copied."""
 
     with dw.Loader(Items(8, View), 8, workers=1) as loader:
         wait_until_idle(loader)

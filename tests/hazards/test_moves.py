@@ -17,6 +17,7 @@ import dataworkers as dw
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it is about forks")
 N = 48
+KINDS = ["indexed", "sampler", "stream", "iterator", "buffer", "chunks", "shards", "pack"]
 LOOP = os.getpid()
 # Rows of the others, and those after a skip, are mapped ahead of their batch with no workers too.
 MAPPED_WITH_THEIR_BATCH = {"indexed", "sampler", "stream", "iterator"}
@@ -98,9 +99,7 @@ actions = st.tuples(st.sampled_from(["change", "stop", "resume", "none"]), st.in
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(
-    "kind", ["indexed", "sampler", "stream", "iterator", "buffer", "chunks", "shards", "pack"]
-)
+@pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=examples(24))
 @given(st.integers(2, 5), st.tuples(items, items, items), st.lists(actions, max_size=4))
 def test_the_bytes_are_those_of_no_workers(kind, size, troubles, script):
@@ -180,3 +179,19 @@ def test_ctrl_c_while_the_loops_thread_reads_ahead(role, epoch):
         signal.signal(signal.SIGINT, outer)
     delivered.extend(loader.steps(20 - len(delivered)))
     assert rows(delivered) == 2 * list(range(40))
+
+
+@pytest.mark.parametrize("skips", [0, 1])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_counter_counts_each_item_once(kind, skips):
+    def batches(**workers):
+        seen = []
+
+        def numbered(value):
+            seen.append(None)
+            return np.atleast_1d(value + 1000 * len(seen))
+
+        source, options = source_and_options(kind, 4)
+        return list(dw.Loader(source, map=numbered, seed=1, max_skips=skips, **options, **workers))
+
+    assert_same(batches(), batches(workers=0))
