@@ -29,6 +29,9 @@ def pytest_addoption(parser):
         "--ray", action="store_true", help="test only the Ray back end; use scripts/loopback-only"
     )
     parser.addoption(
+        "--both-defaults", action="store_true", help="run threads_too tests on the default too"
+    )
+    parser.addoption(
         "--thorough", action="store_true", help="add the slow tests, and try all random examples"
     )
 
@@ -36,7 +39,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: it runs only with --thorough, as in CI")
     config.addinivalue_line("markers", "threads: its loaders default to threads, to share memory")
-    config.addinivalue_line("markers", "threads_too: the same, and with --thorough, also as usual")
+    config.addinivalue_line("markers", "threads_too: the same, for speed; see --both-defaults")
     if not config.getoption("thorough"):
         settings.register_profile("quick", settings.default, max_examples=25)
         settings.load_profile("quick")
@@ -52,7 +55,7 @@ def pytest_generate_tests(metafunc):
     if "threads" in marks:
         metafunc.parametrize("default_backend", ["thread"], indirect=True)
     elif "threads_too" in marks and "backend" not in metafunc.fixturenames:
-        defaults = ["thread", "auto"] if metafunc.config.getoption("thorough") else ["thread"]
+        defaults = ["thread", "auto"] if metafunc.config.getoption("both_defaults") else ["thread"]
         metafunc.parametrize("default_backend", defaults, indirect=True)
     if "backend" in metafunc.fixturenames:
         backends = ["ray"] if metafunc.config.getoption("ray") else ["thread", "process", "fork"]

@@ -28,7 +28,7 @@ class Hints(NamedTuple):
     """What a plan is told each time that it is asked for more."""
 
     delivered: int  # every place before this one has been delivered
-    grain: int  # how many items make a task worth handing to another thread
+    grain: float  # how many items make a task worth handing to another thread
 
 
 class Plan(Protocol):
@@ -177,9 +177,9 @@ class PlanReader(Reader):
 
     def _read(self) -> Assignment:
         self.turn.taken = True
-        pace, grain = self._limits.pace, 1
-        if pace.rows >= _ROWS_BEFORE_TRUST:
-            grain += int(_WORTHWHILE_SECONDS / (pace.seconds_per_row + 1e-7))
+        pace = self._limits.pace
+        is_known = pace.rows >= _ROWS_BEFORE_TRUST
+        grain = _WORTHWHILE_SECONDS / (pace.seconds_per_row + 1e-7) if is_known else 0.0
         return Assignment(READ, ReadPlan(self.plan, Hints(self._position.done.prefix, grain)))
 
     def _group_size(self, room: Room) -> int:

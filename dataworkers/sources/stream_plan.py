@@ -28,6 +28,8 @@ from dataworkers.work.tasks import Known
 
 _FETCH = Stage.FETCH
 _TURN_SECONDS = 0.002  # after this long a reader hands over what it has, and can notice a stop
+# Handing a task to a process costs so many times as much as to a thread.
+_COST_OF_PROCESS, _ITEMS_FOR_PROCESS = 16, 64
 # A stream's own state may leave out what it has buffered. So a bookmark is used only once this many
 # items after it are known, by which a resume can tell.
 _ITEMS_AFTER_BOOKMARK = 8
@@ -146,9 +148,11 @@ class StreamPlan(Plan):
             # A process gets copies, but in the loop's thread `map` may change the items themselves.
             kept += block if self._options.workers else snapshot(block)
 
-    def _read_block(self, scope: Scope, grain: int, block: list[_ReadItem]) -> None:
+    def _read_block(self, scope: Scope, grain: float, block: list[_ReadItem]) -> None:
         """Fill `block` with undelivered items from consecutive places."""
         origin, size = self._edges
+        if self._options.workers and not self._options.on_threads:
+            grain, size = _COST_OF_PROCESS * grain, self._options.batch_size or _ITEMS_FOR_PROCESS
         ready, deadline = self._ready, time.monotonic() + _TURN_SECONDS
         while True:
             if not ready or self._expected:
@@ -162,7 +166,7 @@ class StreamPlan(Plan):
             if ready and not self._expected:
                 block.append(ready.popleft())
                 stop = block[-1][0] + 1
-                if len(block) >= grain or (stop - origin) % size == 0:
+                if len(block) > grain or (stop - origin) % size == 0:
                     break
                 if stop < self._done_end and stop in self._done:
                     break

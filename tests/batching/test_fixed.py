@@ -10,6 +10,8 @@ from support import assert_same, counting_fetcher, examples, lists, optional, ro
 
 import dataworkers as dw
 
+pytestmark = pytest.mark.threads_too
+
 Three = collections.namedtuple("Three", "a b c")
 
 

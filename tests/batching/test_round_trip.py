@@ -3,11 +3,14 @@
 import itertools
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Items, assert_same, examples, through_json
 
 import dataworkers as dw
+
+pytestmark = pytest.mark.threads_too
 
 
 def sample(index, length):

@@ -317,6 +317,7 @@ def test_what_a_source_changes_in_itself_is_not_a_new_source(options, tmp_path):
 
 
 def test_an_edited_image_is_read_again(tmp_path):
+    optional("PIL")
     folder = optional("dataworkers.images").Folder
     (tmp_path / "cat").mkdir()
     for number in range(9):

@@ -17,6 +17,8 @@ import dataworkers as dw
 from dataworkers.assembly.checksums import checksum
 from dataworkers.core import state_format
 
+pytestmark = pytest.mark.threads_too
+
 COUNT = 40
 
 

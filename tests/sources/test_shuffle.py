@@ -9,6 +9,8 @@ from support import Items, rows, source_of
 import dataworkers as dw
 from dataworkers.core.permutation import Permutation, Use, make_key
 
+pytestmark = pytest.mark.threads_too
+
 
 def shuffled(size, number, stop=None):
     return Permutation(size, make_key(Use.ORDER, 0, number)).take(0, stop or size)

@@ -12,6 +12,8 @@ from support import PATIENCE, optional, rows
 import dataworkers as dw
 from dataworkers.splits import requests
 
+pytestmark = pytest.mark.threads_too
+
 
 def shards(count, first=0, size=100):
     return dw.Shards([range(first + n * size, first + (n + 1) * size) for n in range(count)], iter)

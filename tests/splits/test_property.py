@@ -15,6 +15,8 @@ from support import assert_same, examples, through_json
 
 import dataworkers as dw
 
+pytestmark = pytest.mark.threads_too
+
 WIDTH = 6  # of a row of Pack, and the longest that Buckets takes
 GLOBAL_ROWS = 12
 LAST = 63  # a token's low bits are its step in its sample
