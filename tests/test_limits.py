@@ -22,6 +22,8 @@ def containing_itself():
 def test_too_many_workers():
     with pytest.raises(ValueError, match="at most 4096"):
         dw.Loader(range(3), workers=4097)
+    with pytest.raises(ValueError, match='at most 256; pass backend="thread"'):
+        dw.Loader(range(3), map=lambda n: n, workers=257)
 
 
 @pytest.mark.parametrize("batch_size", [None, 2])

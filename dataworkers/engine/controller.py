@@ -157,7 +157,9 @@ class Controller:
         try:
             if position is not self._copied_for or self.pool.is_empty:
                 if self._executors.are_forks:
-                    self._retire_forks()
+                    self.pool.dismiss()
+                    if options.worker_context is not None:  # it may hold what the next ones need
+                        self.pool.join(time.monotonic() + _HANDOVER_SECONDS)
                 if (obstacle := self.placement.survey()) is not None:
                     return obstacle
                 self._executors.send_code(self.source.code)
@@ -169,12 +171,6 @@ class Controller:
                 raise
             return f"no worker process could be started: {str(error).partition('; ')[0]}"
         return None
-
-    def _retire_forks(self) -> None:
-        """Their `worker_context` may hold what their successors need."""
-        self.pool.dismiss()
-        if self.options.worker_context is not None:
-            self.pool.join(time.monotonic() + _HANDOVER_SECONDS)
 
     def _take_settings(self) -> None:
         """Have the workers run within this thread's settings from now on."""

@@ -43,6 +43,7 @@ log = logging.getLogger("dataworkers")
 PROCESSES: Backend | None = {"linux": "fork", "darwin": "process"}.get(sys.platform)  # type: ignore[assignment]
 # Workers are given up if their work is dropped so many times running, each within so many looks.
 _MOST_SETBACKS, _FEW_LOOKS = 3, 8
+_MOST_PROCESSES = 256  # a count that was meant for threads could exhaust the machine
 _MOST_WARM_UPS = 3  # batches that the loop's thread makes, in case code only fills in on first use
 
 
@@ -83,6 +84,8 @@ class Placement:
             code.lock = threading.RLock() if ordinary else None
             return
         source.options = replace(options, backend=PROCESSES or "process" if has_work else "thread")
+        if has_work and options.workers > _MOST_PROCESSES:
+            raise ValueError(f"workers are processes, so at most {_MOST_PROCESSES}; {ON_THREADS}")
         is_plain_stream = source.takes_back and not source.refetches and options.batching is None
         code.by_batch = (source.shares_steps or is_plain_stream) and not options.max_skips
         if options.workers and has_work and PROCESSES is None:

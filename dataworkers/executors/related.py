@@ -19,7 +19,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from multiprocessing import reduction
 from multiprocessing.context import BaseContext
@@ -89,7 +89,9 @@ class RelatedLauncher(Launcher):
                     files = descriptors.open_files(self._setup.guarded)
                     origin = _ForkOrigin(files, self._keeps_device)
                 for worker_id in worker_ids:
-                    with _starting, _without_fork_warnings():
+                    with _starting, warnings.catch_warnings():
+                        # Python and JAX warn at every fork, whether or not it will deadlock.
+                        warnings.filterwarnings("ignore", r".*fork\(\).*deadlock")
                         setup = self._setup._replace(worker_id=worker_id)
                         link = RelatedLink(setup, self._store, context, code, origin)
                         self._unclaimed[worker_id] = link
@@ -110,14 +112,6 @@ class _ForkOrigin(NamedTuple):
 
     files: list[descriptors.OpenFile]
     keeps_device: bool  # torch's default one, as a plain loop and torch's own workers do
-
-
-@contextlib.contextmanager
-def _without_fork_warnings() -> Iterator[None]:
-    """Python and JAX warn of deadlocks at every fork, whether or not the worker will meet one."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*fork\(\).*deadlock")
-        yield
 
 
 def _close_all(links: dict[int, RelatedLink], process_id: int) -> None:
