@@ -6,6 +6,7 @@ import contextlib
 import os
 import socket
 import stat
+import weakref
 from collections import Counter
 from collections.abc import Container, Iterator
 from typing import NamedTuple
@@ -64,8 +65,9 @@ class DeadEnd:
 
     def __init__(self) -> None:
         self._near, self._far = socket.socketpair()
-        self._near.setblocking(False)
-        self._far.setblocking(False)
+        for end in (self._near, self._far):
+            end.setblocking(False)
+            weakref.finalize(self, end.close)
         self._far.send(b"\0")
         self._far.shutdown(socket.SHUT_WR)
 

@@ -15,17 +15,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import dataworkers as dw
-from dataworkers.tuning.monitor import Monitor
 from lifecycles.corpus import MOST_RANKS, TOKEN, AsyncIndexed, Corpus, Indexed
 from lifecycles.troubles import Troubles
 
 _WIDTH = 6  # of a row of Pack, and the longest that Buckets takes
 _GLOBAL_ROWS = 12
 _MOST_BATCHES = 20_000
-_BACKENDS = {"thread": 89, "fork": 10.4, "process": 0.3, "auto": 0.3}
+_BACKENDS = {"thread": 79, "fork": 10.4, "process": 0.3, "auto": 10}
 
 
 class Job:
@@ -363,9 +361,7 @@ _NO_GLOBAL_STEPS = {("never", "buckets"), ("never", "lanes")}
 
 
 def run(rng: random.Random, troubles: Troubles) -> str:
-    # backend="auto" would never leave its threads for work as light as this.
-    moves = mock.patch.object(Monitor, "processes_would_help", lambda *_: True)
-    with tempfile.TemporaryDirectory() as folder, moves:
+    with tempfile.TemporaryDirectory() as folder:
         job = Job(rng, troubles.ray, Path(folder))
         try:
             lifecycle = Run(rng, troubles, job)

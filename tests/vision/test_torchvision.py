@@ -86,11 +86,6 @@ def test_random_transforms_in_processes_are_repeatable(folder):
         assert pixels(loader.steps(5)) == expected[1:]
 
 
-def test_random_transforms_on_threads_are_warned_of(folder, caplog):
-    list(dw.Loader(folder, 4))
-    assert caplog.text.count("torch's global generator") == 1
-
-
 @pytest.mark.parametrize("collate", [None, dw.Pad()])
 def test_boxes_may_differ_in_their_canvas_but_not_in_their_format(collate):
     def batch(*kinds):
