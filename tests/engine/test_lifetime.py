@@ -70,6 +70,7 @@ def test_stop_names_the_workers_that_are_stuck(gate, caplog):
     assert loader.stop() is True
 
 
+@pytest.mark.threads
 def test_a_worker_may_stop_its_own_loader():
     loader = dw.Loader(Items(4, lambda _: loader.stop()), 2, workers=1)
     with pytest.raises(dw.Stopped):
