@@ -1,4 +1,4 @@
-"""Time per row and peak memory as the rows, the workers and the epochs grow (on Linux)."""
+"""Time per row and peak memory as the rows, the workers and the epochs grow, on threads (Linux)."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Made:
 
 def measure(rows: int, workers: int, epochs: int) -> tuple[float, float]:
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    loader = dw.Loader(Made(rows), 32, shuffle=True, workers=workers)
+    loader = dw.Loader(Made(rows), 32, shuffle=True, workers=workers, backend="thread")
     for _ in range(epochs):
         assert sum(sum(labels.tolist()) for _, labels in loader) == rows * (rows - 1) // 2
     seconds = time.perf_counter() - began

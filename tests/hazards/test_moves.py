@@ -194,4 +194,7 @@ def test_a_counter_counts_each_item_once(kind, skips):
         source, options = source_and_options(kind, 4)
         return list(dw.Loader(source, map=numbered, seed=1, max_skips=skips, **options, **workers))
 
-    assert_same(batches(), batches(workers=0))
+    if kind == "shards":  # their blocks are mapped in an order that depends on timing
+        assert sorted(np.concatenate(batches()).ravel() // 1000) == list(range(1, N + 1))
+    else:
+        assert_same(batches(), batches(workers=0))

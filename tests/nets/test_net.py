@@ -15,6 +15,7 @@ def numbered(base, workers):
     return dw.Loader(dw.Chunks(chunk), 2, workers=workers, name=f"from-{base}", buffer_batches=2)
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("workers", [1, 8])
 @pytest.mark.slow
 def test_two_nets_that_fill_the_same_names_each_get_their_own_rows_in_order(workers):
