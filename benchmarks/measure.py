@@ -66,13 +66,21 @@ def _run(name: str, ways: Any, way: str, warm_up: float, step: float) -> Run:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _status(os.getpid(), "VmRSS")
     made = time.perf_counter()
-    epoch = make()
+    epoch, workers = make(), [0]
+
+    def noting_memory(batches: Iterable[Any]) -> Iterable[Any]:
+        """Some workers last only for an epoch."""
+        for number, batch in enumerate(batches):
+            yield batch
+            if number == workload.rows // workload.batch_size // 2:
+                workers.append(_bytes_of_workers())
+
     if workload.wave:
         stretch = _Stretches(workload, epoch(), step)
         first = stretch.read_until(made + SETTLING_SECONDS) - made
         consume, least = stretch.read_wave, 3
     else:
-        first = _consume(workload, epoch(), 0, workload.has_numbered_rows) - made
+        first = _consume(workload, noting_memory(epoch()), 0, workload.has_numbered_rows) - made
         consume, least = lambda: _consume(workload, epoch(), step), 1
     while time.perf_counter() - made < warm_up:
         consume()
@@ -80,9 +88,7 @@ def _run(name: str, ways: Any, way: str, warm_up: float, step: float) -> Run:
     while (seconds := time.perf_counter() - began) < least:
         consume()
         rows += workload.wave or workload.rows
-    # Of a worker, only what it does not share with this process.
-    workers = sum(_mapped_bytes(pid, "Private_Dirty") for pid in children())
-    memory = _status(os.getpid(), "VmHWM") - before + workers
+    memory = _status(os.getpid(), "VmHWM") - before + max(*workers, _bytes_of_workers())
     return Run(rows / seconds, (_cpu_seconds() - cpu) / rows, memory, first)
 
 
@@ -134,10 +140,21 @@ def children() -> list[int]:
     return [child.pid for child in psutil.Process().children()]
 
 
+def _bytes_of_workers() -> int:
+    """Only what they do not share with this process."""
+    return sum(_mapped_bytes(pid, "Private_Dirty") for pid in children())
+
+
 def _cpu_seconds() -> float:
-    fields = [Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split() for pid in children()]
+    ids = children()
+    try:
+        fields = [Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split() for pid in ids]
+    except (ProcessLookupError, FileNotFoundError):
+        return _cpu_seconds()
     ticks = sum(int(own[11]) + int(own[12]) for own in fields)
     times = os.times()
+    if children() != ids:  # one has ended meanwhile, and would count twice
+        return _cpu_seconds()
     ended = times.children_user + times.children_system
     return time.process_time() + ended + ticks / os.sysconf("SC_CLK_TCK")
 
