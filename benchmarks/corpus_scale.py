@@ -37,7 +37,9 @@ def write_shards(folder: Path, count: int) -> list[str]:
 def job(files: Any, **options: Any) -> dw.Loader:
     pack = dw.Pack(8, 512, too_long="split")
     shards = dw.Shards(files, dw.formats.jsonl)
-    return dw.Loader(shards, map=tokenise, batching=pack, shuffle=10_000, backend="thread", **options)
+    return dw.Loader(
+        shards, map=tokenise, batching=pack, shuffle=10_000, backend="thread", **options
+    )
 
 
 def seconds_to_first_batch(make: Any) -> float:
