@@ -296,6 +296,7 @@ def test_a_timeout_shows_where_the_call_waits_and_a_new_epoch_cancels_it():
     assert rows(loader) == list(range(8))
 
 
+@pytest.mark.threads
 def test_a_fetchers_call_is_never_cancelled(gate):
     numbers = counting_fetcher(2, 20)
 
@@ -385,6 +386,7 @@ def test_calls_have_the_consumers_variables_and_it_may_have_a_loop_of_its_own():
     assert asyncio.run(main(0)) == asyncio.run(main(2)) == list(range(100, 106))
 
 
+@pytest.mark.threads
 def test_slow_ordinary_code_does_not_run_on_the_loop(gate):
     def decode(index):
         if not index:
@@ -625,6 +627,7 @@ def test_the_exit_knows_of_a_call_in_to_thread():
     assert dw.Loader(range(1), map=is_known).get()
 
 
+@pytest.mark.threads
 def test_the_exit_ends_an_async_call_that_is_computing():
     """One that was left to return from torch during the exit would abort the process."""
     result = run_script("""
@@ -668,6 +671,7 @@ def test_a_loader_with_no_workers_that_is_collected_in_a_cycle_leaves_its_contex
     assert (result.returncode, result.stdout, result.stderr) == (0, "left\n", "")
 
 
+@pytest.mark.threads
 def test_a_blocked_loop_is_waited_for_once_however_many_stacks_are_asked_for():
     from dataworkers.executors.event_loop import SharedLoop
 
