@@ -1,5 +1,6 @@
 """The guarantees of a loader's lifetime, with default options and the user's code in forks."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -76,7 +77,11 @@ def test_nothing_is_left_by_an_epoch_a_break_an_error_or_a_drop(no_gc):
         return len(os.listdir("/proc/self/fd")), threading.active_count(), children()
 
     def children():
-        return [path.read_text() for path in Path("/proc/self/task").glob("*/children")]
+        found = []
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError):  # it has just ended
+                found += Path(f"/proc/self/task/{thread}/children").read_text().split()
+        return sorted(found)
 
     def failing(n):
         return 1 / (n - 20)
