@@ -29,13 +29,13 @@ def deadlock_of(process_id: int) -> object | None:
 
     The result is equal to a later one if it has hardly run in between, as when it polls a lock.
     """
-    nanoseconds = 0
-    for thread in _threads(process_id):
+    threads, nanoseconds = _threads(process_id), 0
+    for thread in threads:
         call = words_in(f"{thread}/syscall")
         if len(call) < 3 or call[0] != _FUTEX or not int(call[2], 16) & _PRIVATE:
             return None
         nanoseconds += sum(map(int, words_in(f"{thread}/schedstat")[:1]))
-    return nanoseconds // 10**7
+    return nanoseconds // 10**7 if threads else None
 
 
 def seconds_waited_for_cores(process_ids: Iterable[int]) -> dict[str, float]:
