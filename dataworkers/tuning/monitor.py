@@ -87,7 +87,7 @@ class Monitor:
                 now = processes.seconds_waited_for_cores([os.getpid(), *process_ids])
             before, self._waits_for_cores = self._waits_for_cores or now, now
             self._starved += sum(waited - before.get(thread, 0) for thread, waited in now.items())
-        if process_ids and self._memory_budget.is_due:
+        if self._tuner is not None and process_ids and self._memory_budget.is_due:
             with self._memory_budget:
                 latest = processes.private_bytes(process_ids[0])
             self._process_bytes = max(self._process_bytes, latest)
