@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import with_new_members
-from dataworkers.assembly.kinds import is_dense
+from dataworkers.assembly.kinds import as_integers, is_dense
 from dataworkers.core.libraries import require
 from dataworkers.errors import BatchError
 
@@ -46,6 +46,9 @@ class Mover:
 
     def _move_field(self, field: Any, path: FieldPath) -> Any:
         raise NotImplementedError
+
+    def choose_device(self) -> None:
+        """Runs on the consumer's thread, as a loop begins."""
 
     def hand_over(self, batch: Any) -> Any:
         """Runs on the consumer's thread, as it takes the batch."""
@@ -102,37 +105,72 @@ def _copying_stream(device: Any) -> Any:
     return sys.modules["torch"].cuda.Stream(device)
 
 
-class ToCuda(ToTorch):
-    """Copies through pinned memory on a stream of its own, beside the model's kernels."""
+class ToCuda(Mover):
+    """Copies dense tensors through pinned memory on a stream of its own, beside the model's work.
+
+    Anything else is moved as it is taken, on the consumer's stream, as its parts are not known.
+    """
 
     def __init__(self, device: Any) -> None:
+        self._device = device
+
+    def choose_device(self) -> None:
+        torch, index = sys.modules["torch"], self._device.index
+        index = torch.cuda.current_device() if index is None else index
+        self._ahead = _OnCopyingStream(torch.device("cuda", index))
+
+    def move(self, batch: Any) -> Any:
+        return self._ahead.move(batch)
+
+    def hand_over(self, batch: Any) -> Any:
+        return _OnConsumerStream(self._ahead.stream.device).move(batch)
+
+
+class _OnCopyingStream(ToTorch):
+    def __init__(self, device: Any) -> None:
         super().__init__(device)
-        self._stream = _copying_stream(device)
+        self.stream = _copying_stream(device)
 
     def _copy(self, tensor: Any) -> Any:
-        if not nest.is_tensor(tensor) or not tensor.is_cpu or not is_dense(tensor):
-            moved = tensor.to(self._device)
-            self._stream.wait_stream(self._torch.cuda.current_stream(self._device))
-            return moved
-        with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._stream):
+        cuda = self._torch.cuda
+        if nest.is_tensor(tensor) and tensor.is_cuda:  # The user's code may still be making it.
+            self.stream.wait_stream(cuda.current_stream(tensor.device))
+        if not is_plain(tensor):
+            return tensor
+        with cuda.device(self._device), cuda.stream(self.stream):
             # torch reuses the pinned block only once the copy out of it is done.
-            return tensor.pin_memory().to(self._device, non_blocking=True)
+            return pinned_copy(tensor).to(self._device, non_blocking=True)
 
     def move(self, batch: Any) -> Any:
         moved = super().move(batch)
-        self._stream.record_event().synchronize()  # After this, any stream may read the batch.
+        # After this, any stream may read the batch. Without `blocking`, the wait would spin.
+        self.stream.record_event(self._torch.cuda.Event(blocking=True)).synchronize()
         return moved
 
-    def hand_over(self, batch: Any) -> Any:
-        """Tell torch that the consumer's stream uses the batch.
 
-        Otherwise a freed batch could be overwritten while the consumer's kernels are still queued.
-        """
-        stream = self._torch.cuda.current_stream(self._device)
-        for field in nest.structure_of(batch).fields(batch):
-            if nest.is_tensor(field) and field.is_cuda and is_dense(field):
-                field.record_stream(stream)
-        return batch
+class _OnConsumerStream(ToTorch):
+    def _copy(self, tensor: Any) -> Any:
+        if nest.is_tensor(tensor) and tensor.is_cuda and is_dense(tensor):
+            # Otherwise a freed batch could be overwritten while the consumer's kernels are queued.
+            tensor.record_stream(self._torch.cuda.current_stream(tensor.device))
+        return tensor.to(self._device)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a CPU tensor whose elements are all that there is to it."""
+    if type(value) is not sys.modules["torch"].Tensor or not value.is_cpu or not is_dense(value):
+        return False
+    return not (value.requires_grad or value.is_quantized or value.is_conj() or value.is_neg())
+
+
+def pinned_copy(tensor: Any) -> Any:
+    """A dense copy of a plain tensor in pinned memory, whatever its strides.
+
+    NumPy does the copying, as torch would start a team of OpenMP threads for each worker.
+    """
+    pinned = sys.modules["torch"].empty_like(tensor, pin_memory=True)
+    np.copyto(*(as_integers(t).numpy() if t.itemsize <= 8 else t.numpy() for t in (pinned, tensor)))
+    return pinned
 
 
 class ToJax(Mover):
@@ -232,7 +270,10 @@ def mover_for(device: Any, world_size: int) -> Mover | None:
             f"sharding, or None, not {device!r}"
         )
     try:
-        found = torch.empty(0, device=device).device  # This adds the current device's index.
+        found = torch.device(device)
+        # A tensor would start CUDA, on a device that this rank may never use.
+        if found.type != "cuda" or (found.index or 0) >= torch.cuda.device_count():
+            found = torch.empty(0, device=device).device
     except Exception as error:
         raise ValueError(f"torch cannot use device={device!r} here: {error}") from error
     if found.type == "mps":  # torch encodes all of its work in one buffer, without a lock.

@@ -62,7 +62,7 @@ def place_in_fit(dataset: Dataset) -> PlaceInFit | None:
     if training:
         return PlaceInFit(passes_before(epoch), epoch == initial, initial > 0, training)
     if fit["x"] is dataset:
-        return None  # The training passes over the same dataset have already set its epoch.
+        return PlaceInFit(passes_before(epoch) + 1, False, initial > 0, training)
     passes = passes_before(epoch)
     return PlaceInFit(passes, passes == passes_before(initial), initial > 0, training)
 
@@ -80,9 +80,10 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
         self._loader = loader
         self._batches: Iterator[tuple[Any, Info]] = iter(())
         self._next_step = 0
-        self._epochs: dict[int, int] = {}  # The loader's epoch for each pass of the latest fit.
-        self._left_at: int | None = None  # The loader's epoch after this dataset's last pass.
-        self._found_at = 0  # The loader's epoch when something else last moved it.
+        self._left_at = loader.epoch  # The loader's epoch after this dataset's last pass.
+        self._origin: int | None = None  # The loader's epoch at pass 0 of the latest fit.
+        self._next_in_fit = loader.epoch  # A look at a batch or an `evaluate` does not move it.
+        self._was_moved = False  # by the user, since the last pass of a fit
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -91,35 +92,23 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
         place = place_in_fit(self) if len(self) else None
         if place is None:
             return
-        if place.first and place.resumed:
-            self._loader.set_epoch(self._resumed_epoch(place))
-            self._epochs[place.passes] = self._loader.epoch
-        elif place.first:
-            self._epochs.clear()  # A fit from epoch 0 goes on to new orders.
-        self._epochs.setdefault(place.passes, self._loader.epoch)
+        self._notice_move()
+        epoch, is_new = self._next_in_fit, self._origin is None
+        if is_new and place.resumed and epoch < place.passes:
+            self._origin = epoch  # The user has not resumed the loader, so the passes are skipped.
+        elif self._origin is None or self._was_moved or (place.first and not place.resumed):
+            self._origin = epoch - place.passes
+        self._loader.set_epoch(max(0, self._origin + place.passes))
+        self._left_at, self._was_moved = self._loader.epoch, False
+        self._next_in_fit = self._loader.epoch + 1
 
-    def _resumed_epoch(self, place: PlaceInFit) -> int:
-        """The loader's epoch at this pass of a fit that was never interrupted."""
-        epoch = self._loader.epoch
-        moved_by_user = epoch != self._left_at
-        if self._epochs:
-            if moved_by_user:
-                return epoch
-            if place.passes in self._epochs:
-                return self._epochs[place.passes]
-            nearest = min(self._epochs, key=lambda passes: abs(passes - place.passes))
-            estimate = max(0, self._epochs[nearest] + place.passes - nearest)
-            return max(epoch, estimate) if place.passes > max(self._epochs) else estimate
-        if (epoch if moved_by_user else self._found_at) >= place.passes:
-            return epoch  # The user has resumed the loader, so skipping would count twice.
-        # A new model's fit spends an epoch on a look at one batch, but a built model's does not.
-        missed_look = place.training and self._left_at is None
-        return epoch + missed_look + place.passes
+    def _notice_move(self) -> None:
+        if self._loader.epoch != self._left_at:
+            self._next_in_fit, self._was_moved = self._loader.epoch, True
 
     def __getitem__(self, step: int) -> Any:
         if step == 0:
-            if self._loader.epoch != self._left_at:
-                self._found_at = self._loader.epoch
+            self._notice_move()
             self._left_at = self._loader.epoch + 1
             self._batches = self._loader.with_info()
         elif step != self._next_step:

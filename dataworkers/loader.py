@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import importlib
 import inspect
 import json
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,10 +19,12 @@ from dataworkers.device import mover_for
 from dataworkers.engine import lifetime
 from dataworkers.engine.consumer import Consumer
 from dataworkers.engine.controller import Controller
-from dataworkers.engine.even import consumer_for
 from dataworkers.engine.loops import EpochLoop, StepLoop
+from dataworkers.engine.ranks import consumer_for
+from dataworkers.environment.mesh import Shard
 from dataworkers.errors import EndOfData
-from dataworkers.hazards.ranks import warn_if_unsplit_under_accelerate
+from dataworkers.hazards.agreement import new_loader_key
+from dataworkers.hazards.ranks import check_shard_is_stated
 from dataworkers.info import Info as Info
 from dataworkers.info import info_of
 from dataworkers.options import (
@@ -41,6 +46,7 @@ from dataworkers.stats import Stats
 
 if TYPE_CHECKING:  # a default needs Python 3.13, but every checker has this module
     import typing_extensions
+    from torch.distributed.device_mesh import DeviceMesh
 
     B = typing_extensions.TypeVar("B", covariant=True, default=Any)
 else:
@@ -71,7 +77,8 @@ class Loader(Generic[B]):
             generators than `rng()` follow the program's own seeding too.
         sampler: An iterable of indices, in place of `shuffle`.
         ordered: False delivers what is ready first.
-        shard: `(rank, world_size)`, or "auto" to read them from the launcher.
+        shard: `(rank, world_size)`, a `DeviceMesh` of one dimension, or "auto" for the job's
+            data-parallel rank. A job of several ranks must state it, unless a trainer divides.
         splits: How many parts rows of unknown number are dealt into, and so the most ranks that a
             saved run can go on with.
         workers: A count, or "auto" to tune it as the loader runs (the default, but 2 for a
@@ -89,6 +96,8 @@ class Loader(Generic[B]):
         name: For errors, threads, logs and the coordinator.
     """
 
+    _is_automatic = False  # whether `shard` is "auto"
+
     def __init__(
         self,
         source: Any,
@@ -104,7 +113,7 @@ class Loader(Generic[B]):
         seed: int | None = None,
         sampler: Iterable[int] | None = None,
         ordered: bool = True,
-        shard: tuple[int, int] | Literal["auto"] | None = None,
+        shard: tuple[int, int] | Literal["auto"] | DeviceMesh | None = None,
         splits: int | None = None,
         workers: int | Literal["auto"] | None = None,
         backend: Backend = "auto",
@@ -123,9 +132,10 @@ class Loader(Generic[B]):
             refuse_keywords(unknown, list(inspect.signature(Loader).parameters)[1:-1])
         make_source = recognise(source)
         count, tuned = parse_workers(workers, backend)
-        rank, world_size = parse_shard(shard)
+        part = parse_shard(shard)
         options = Options(
             name=new_name() if name is None else name,
+            dataset=source,
             workers=count,
             tuned=tuned,
             stated_workers=workers,
@@ -139,12 +149,10 @@ class Loader(Generic[B]):
             shuffle_buffer=parse_shuffle_buffer(shuffle),
             shuffle=bool(shuffle),
             seed=0 if seed is None else uint64("seed", seed),
-            follows_program=seed is None,
+            has_seed=seed is not None,
             sampler=sampler,
             ordered=ordered,
-            sharded=shard is not None,
-            rank=rank,
-            world_size=world_size,
+            stated_shard=part,
             splits=parse_count("splits", splits),
             backend="thread" if backend == "auto" else backend,
             automatic=backend == "auto",
@@ -155,11 +163,17 @@ class Loader(Generic[B]):
             max_skips=whole_number("max_skips", max_skips, 0),
             retries=whole_number("retries", retries, 0),
             prefetch_next_epoch=prefetch_next_epoch,
-            mover=mover_for(device, world_size),
+            mover=mover_for(device, part.world_size if part else 1),
         )
-        self._dataset = source
-        self._controller = Controller(make_source, options)
-        self._consumer = consumer_for(self._controller)
+        self._set_up(Controller(make_source, options), options)
+        self._follows_job = self._is_automatic = isinstance(shard, str)
+
+    def _set_up(self, controller: Controller, given: Options) -> None:
+        self._consumer = consumer_for(controller, new_loader_key())
+        self._controller, self._given = controller, given
+        self._follows_job = False  # until its first use, as a mesh may be made after the loader
+        self._loaded: dict[str, Any] | None = None  # until it is read from or moved
+        self._is_shard_checked = False
 
     def __iter__(self) -> Iterator[B]:
         """One epoch. After a `break`, the next loop begins the next epoch.
@@ -167,6 +181,10 @@ class Loader(Generic[B]):
         A `Fetcher` or a one-shot iterator just goes on. So does any source after a timeout, a
         stop or a Ctrl-C that interrupted the loop's wait.
         """
+        if str(sys._getframe(1).f_globals.get("__name__")).endswith(".data_connector"):
+            # Lightning has no hook that needs no line of the user's, but it tries `iter` first.
+            importlib.import_module("dataworkers.torch.lightning").attach()
+            return iter(())
         return EpochLoop(self._for_a_loop())
 
     def with_info(self) -> Iterator[tuple[B, Info]]:
@@ -197,11 +215,18 @@ class Loader(Generic[B]):
         return partial(info_of, self._controller.source)
 
     def _for_a_loop(self) -> Consumer:
-        controller, options = self._controller, self._controller.options
-        if not options.sharded:
-            given = (self._dataset, options.sampler, options.batching)
-            warn_if_unsplit_under_accelerate(controller.source.code.alerts, given)
+        controller = self._placed()
+        if controller.options.stated_shard is None and controller.source.is_divisible:
+            check_shard_is_stated(self.name)
+        self._is_shard_checked, self._loaded = True, None
         return self._consumer
+
+    def _placed(self) -> Controller:
+        if self._follows_job:
+            self._follows_job = False
+            if (shard := parse_shard("auto")) != self._given.stated_shard:
+                rebuild(self, stated_shard=shard)
+        return self._controller
 
     def get(self, timeout: float | None = None) -> B:
         """The next batch. Safe from several threads; starts the workers if they never ran.
@@ -219,7 +244,8 @@ class Loader(Generic[B]):
         return batch.value, self._describe(batch)
 
     def _next_batch(self, timeout: float | None) -> Batch:
-        batch = self._consumer.read(None, None if timeout is None else seconds("timeout", timeout))
+        consumer = self._consumer if self._is_shard_checked else self._for_a_loop()
+        batch = consumer.read(None, None if timeout is None else seconds("timeout", timeout))
         if batch is None:
             raise EndOfData(f"{self.name} is at the end of an epoch; set_epoch(n) begins another")
         return batch
@@ -238,7 +264,7 @@ class Loader(Generic[B]):
     @property
     def dataset(self) -> Any:
         """The source, as it was given."""
-        return self._dataset
+        return self._given.dataset
 
     @property
     def batch_size(self) -> int | None:
@@ -259,15 +285,18 @@ class Loader(Generic[B]):
         self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
+        before = self.epoch
         self._controller.set_epoch(uint64("epoch", epoch))
+        self._loaded = self._loaded if epoch == before else None
 
     def rewind(self) -> None:
         """Start the current epoch afresh, even if it has ended or was left by a `break`."""
         self._controller.rewind()
+        self._loaded = None
 
     def start(self) -> None:
         """Start fetching ahead, from where the loader stands. Harmless if it is running."""
-        self._controller.start()
+        self._placed().start()
 
     def stop(self, timeout: float | None = 5.0) -> bool:
         """End the workers, keeping the position, and wake blocked consumers with `Stopped`.
@@ -292,7 +321,8 @@ class Loader(Generic[B]):
 
         A state that is damaged or does not fit raises `StateError`, and changes nothing.
         """
-        self._controller.load(state)
+        self._placed().load(state)
+        self._loaded, self._is_shard_checked = state, False
 
     def stats(self) -> Stats:
         return self._controller.stats()
@@ -339,6 +369,36 @@ def controller_of(loader: Loader) -> Controller:
 
 def loader_of(controller: Controller) -> Loader:
     loader: Loader = Loader.__new__(Loader)
-    loader._controller, loader._dataset = controller, controller.source.code.source
-    loader._consumer = consumer_for(controller)
+    loader._set_up(controller, controller.options)
     return loader
+
+
+def state_later(loader: Loader) -> Callable[[], dict[str, Any]]:
+    """A function that gives its state as of now. This is cheap enough to call at every step."""
+    return loader._controller.save_later()
+
+
+def stated_shard(loader: Loader) -> Shard | None:
+    """None if the user has left the choice to the job."""
+    return None if loader._is_automatic else loader._given.stated_shard
+
+
+def rebuild(loader: Loader, **changes: Any) -> None:
+    """Change options that decide on its rows. It goes to its loaded state or its epoch's start."""
+    old, loaded = loader._controller, loader._loaded
+    if (role := old.source.used_up()) is not None:
+        raise ValueError(
+            f"the {role} is an iterator that has been read from, so it cannot be divided among the "
+            "ranks now; pass a generator function, or a loader that has not started"
+        )
+    given = loader._given
+    count, _ = parse_workers(given.stated_workers, "auto" if given.automatic else given.backend)
+    given = dataclasses.replace(given, workers=count, batch_size=loader.batch_size, **changes)
+    new = Controller(old.make_source, given)
+    if loaded is not None:
+        new.load(loaded)
+    elif epoch := old.epochs.current.position.epoch:
+        new.set_epoch(epoch)
+    loader.stop()
+    loader._set_up(new, given)
+    loader._loaded = loaded

@@ -20,9 +20,11 @@ from dataworkers.batching.pack import Pack
 from dataworkers.batching.pad import Pad
 from dataworkers.core.checks import check_callable, check_choice, check_flag, whole_number
 from dataworkers.core.functions import yields
+from dataworkers.core.libraries import is_kind_of
 from dataworkers.device import Mover
-from dataworkers.environment.launcher import launcher_shard
+from dataworkers.environment.launcher import job_size
 from dataworkers.environment.machine import usable_cores
+from dataworkers.environment.mesh import Shard, data_shard, shard_of_mesh
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
@@ -33,6 +35,7 @@ Batching = Buckets | Lanes | Pack | Iterable[Iterable[int]]
 WorkerContext = Callable[[int], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 MAX_WORKERS = 4096
 MAX_SPLITS = 2**16
+_WHOLE = Shard(0, 1)
 _numbers = itertools.count()
 _TORCH_NAMES = {
     "dataset": "pass it first, as the source",
@@ -56,6 +59,7 @@ class Options:
     """`Loader` documents them. A `stated_` field is as the user gave it, and may be None."""
 
     name: str
+    dataset: Any = None  # the source, as it was given
     workers: int  # if it is `tuned`, only the count to begin with
     tuned: bool = False
     calls: int = 0  # of async code that may be in flight, if there is any
@@ -72,12 +76,12 @@ class Options:
     seed: int = 0
     sampler: Iterable[int] | None = None
     ordered: bool = True
-    sharded: bool = False
-    rank: int = 0
-    world_size: int = 1
+    stated_shard: Shard | None = None
+    spreads: bool = False  # whether the ranks share the rows of a short step, and so need no filler
+    ends_together: bool = False  # whether all ranks end as soon as one has run out
     backend: Backend = "thread"  # never "auto", which becomes one of the others
     automatic: bool = False  # whether the loader chooses where user code runs
-    follows_program: bool = False  # whether the program's own seeding goes into the draws
+    has_seed: bool = True  # whether the user gave one
     process_context: BaseContext | None = None  # with "fork": starts the workers in place of one
     worker_context: WorkerContext | None = None
     buffer_batches: int | None = None
@@ -119,6 +123,30 @@ class Options:
             )
         if self.batching is not None and self.batch_size:
             raise ValueError("batching takes the place of batch_size; leave that out")
+
+    @property
+    def shard(self) -> Shard:
+        return self.stated_shard or _WHOLE
+
+    @property
+    def rank(self) -> int:
+        return self.shard.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.shard.world_size
+
+    @property
+    def sharded(self) -> bool:
+        """Whether it behaves as one of several ranks, as a single rank does if `last` is stated."""
+        is_whole = self.world_size == 1 and self.batch_size and self.stated_last is None
+        return self.stated_shard is not None and not is_whole
+
+    @property
+    def follows_program(self) -> bool:
+        """Whether the program's seeding goes into the draws. Ranks that share a part need one."""
+        may_be_shared = self.world_size > 1 or self.shard.members is not None
+        return not self.has_seed and not (may_be_shared and self.world_size < job_size())
 
     @property
     def last(self) -> Literal["keep", "drop", "pad"]:
@@ -222,15 +250,19 @@ def parse_shuffle_buffer(shuffle: object) -> int:
     return whole_number("shuffle", shuffle, 1, " (a buffer's size), or True or False")
 
 
-def parse_shard(shard: object) -> tuple[int, int]:
-    if shard is None:
-        return 0, 1
+def parse_shard(shard: object) -> Shard | None:
+    if shard is None or isinstance(shard, Shard):
+        return shard
     if isinstance(shard, str) and shard == "auto":
-        shard = launcher_shard()
+        return data_shard()
+    if is_kind_of(type(shard), "torch.distributed.device_mesh", "DeviceMesh"):
+        return shard_of_mesh(shard)
     if not isinstance(shard, (tuple, list)) or len(shard) != 2:
-        raise TypeError(f'shard must be (rank, world_size), "auto" or None, not {shard!r}')
+        raise TypeError(
+            f'shard must be (rank, world_size), "auto", a DeviceMesh or None, not {shard!r}'
+        )
     rank = whole_number("shard's rank", shard[0], 0)
     world_size = whole_number("shard's world_size", shard[1], 1)
     if rank >= world_size:
         raise ValueError(f"shard's rank must be below its world_size, not {rank} of {world_size}")
-    return rank, world_size
+    return Shard(rank, world_size)

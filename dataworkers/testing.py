@@ -17,6 +17,7 @@ from dataworkers.assembly import nest
 from dataworkers.core.checks import check_callable, whole_number
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.engine.controller import Controller
+from dataworkers.environment.mesh import Shard
 from dataworkers.loader import Info, Loader, controller_of, loader_of
 
 __all__ = ["check_loader"]
@@ -110,7 +111,7 @@ def _check_ranks(
                     'to check ranks, make_loader must pass shard="auto", in a process where '
                     "neither torch.distributed nor jax.distributed is initialised"
                 )
-            whole = dataclasses.replace(options, rank=0, world_size=1, mover=None)
+            whole = dataclasses.replace(options, stated_shard=Shard(0, 1), mover=None)
             loader = loader_of(Controller(controller.make_source, whole))
             loader.set_epoch(epoch)
             with closing(_run(loader, epoch + epochs, max_steps)) as steps:

@@ -41,6 +41,11 @@ def is_dense(tensor: Any) -> bool:
     return tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
 
 
+def as_integers(tensor: Any) -> Any:
+    """A view of its bits that NumPy can hold, whatever its dtype of up to 8 bytes."""
+    return tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}"))
+
+
 def is_unread_image(image: Any) -> bool:
     """Whether a Pillow image has yet to be decoded."""
     return bool(getattr(image, "tile", None)) or vars(image).get("_im", True) is None

@@ -20,6 +20,7 @@ Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 FORMAT = 1
 MOST_BYTES = 2**26
 _MOST_DEPTH = 64
+_KEYS_OF_TORCHDATA = frozenset({"_snapshot", "_num_yielded", "_iterator_finished"})
 _LEFT_OUT = cast("Json", object())  # stands for data beyond MOST_BYTES, until `sealed` refuses it
 
 
@@ -40,6 +41,11 @@ def check_identity(state: Mapping[str, Json], identity: dict[str, Json]) -> None
 
 def check_intact(state: object) -> Mapping[str, Any]:
     """Refuse a state that is damaged or newer."""
+    if isinstance(state, Mapping) and not _KEYS_OF_TORCHDATA.isdisjoint(state):
+        raise StateError(
+            "torchdata saved this state, and only its StatefulDataLoader can load it; finish the "
+            "epoch with that, or leave the state out and begin a new epoch"
+        )
     if not isinstance(state, Mapping) or type(state.get("format")) is not int:
         found = (
             "a dict with no format number" if isinstance(state, Mapping) else type(state).__name__

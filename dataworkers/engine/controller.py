@@ -7,8 +7,9 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
@@ -28,6 +29,7 @@ from dataworkers.environment.interrupts import ctrl_c_deferred, release_leaked
 from dataworkers.environment.settings import Settings
 from dataworkers.errors import BatchError, Stopped
 from dataworkers.executors.backends import Executors
+from dataworkers.hazards.peeks import PeekCheck
 from dataworkers.options import Options, parse_count
 from dataworkers.sources.source import MakeSource, ReadBy
 from dataworkers.stats import Stats
@@ -50,9 +52,12 @@ class Controller:
         self.name = options.name
         self.make_source = make_source
         self._stopped = False
+        self._was_moved = False  # by the user, whose word then counts above a sampler's epoch
         self.stops = 0  # so that a waiting consumer notices a stop that a start has followed
+        self._peek_check: PeekCheck | None = None  # since a load
         self._set_up(options)
         self.source.check(self.options)
+        self.source.take_first_fingerprint()
         self._executors.check(self.source.code)
         lifetime.register(self)
 
@@ -90,8 +95,9 @@ class Controller:
     def after_fork(self) -> object:
         """Start afresh in a child process, and give back what belongs to the parent."""
         inherited, run = (self.epochs, self.pool), self.epochs.run_after_fork()
-        salts = self.source.code.seeding.salts
+        salts, check = self.source.code.seeding.salts, self.source.dataset_check
         self._set_up(self.options)
+        self.source.dataset_check = check
         self.epochs.current = run
         if salts is not None:
             self.placement.adopt_salts(salts)
@@ -115,15 +121,30 @@ class Controller:
 
     def begin_loop(self, loop: object) -> EpochRun:
         with self._lock:
-            self.set_epoch(self.epochs.upcoming)
+            self._move_to(self._epoch_of_next_loop())
             self._start_within_settings()
             current, self._settings_due = self.epochs.current, False
             current.claimed, current.loop = True, weakref.ref(loop)
             return current
 
+    def _epoch_of_next_loop(self) -> int:
+        epochs, stream = self.epochs, self.source.stream
+        current = epochs.current
+        if self._peek_check is not None:
+            is_left = epochs.over and current.under_way
+            self._peek_check.begin_loop(current.position.total_step if is_left else None)
+        is_new = epochs.over or not (self._was_moved or current.position.step)
+        # While the next epoch is read ahead, the user's object stands at that one.
+        is_ahead = self.options.prefetch_next_epoch and current.opened
+        asked = stream.epochs.take_wish() if stream and is_new and not is_ahead else None
+        return epochs.upcoming if asked is None else asked
+
     def begin_steps(self) -> None:
         """Go on from where the loader stands, even after a `break`."""
         with self._lock:
+            if not self.epochs.current.opened:
+                self._peek_check = None
+                self._move_to(self._epoch_of_next_loop())
             self.epochs.current.claimed = False
             self._start_within_settings()
 
@@ -176,6 +197,8 @@ class Controller:
         """Have the workers run within this thread's settings from now on."""
         code = self.source.code
         self._settings_due = False
+        if code.mover is not None:
+            code.mover.choose_device()
         if not self.options.workers:
             return
         old, new = code.settings, Settings()
@@ -299,6 +322,11 @@ class Controller:
 
     def set_epoch(self, epoch: int) -> None:
         with self._lock:
+            self._peek_check, self._was_moved = None, True
+            self._move_to(epoch)
+
+    def _move_to(self, epoch: int) -> None:
+        with self._lock:
             if epoch != self.epochs.current.position.epoch or self.epochs.over:
                 with self._paused():
                     self.epochs.move_to(epoch)
@@ -342,14 +370,26 @@ class Controller:
                 raise
 
     def save(self) -> dict[str, Json]:
+        return self.save_later()()
+
+    def save_later(self) -> Callable[[], dict[str, Json]]:
+        """A function that gives the state as of now. Only that takes time."""
+        with self._lock:
+            return partial(self._state_at, self.epochs.position())
+
+    def _state_at(self, position: Position) -> dict[str, Json]:
         with self._lock:
             self.placement.take_salts()
-            return state.save(self.source, self.epochs.position())
+            return state.save(self.source, position)
 
     def load(self, stored: object) -> None:
         with self._lock:
             self.resume(self.epochs.parse(stored))
             self.placement.adopt_salts(state.salts_in(stored))
+            position = self.epochs.current.position
+            self._peek_check = PeekCheck(position.total_step)
+            if (stream := self.source.stream) is not None:
+                stream.epochs.load_counts(position.began, state.counters_in(stored))
 
     def rewind(self) -> None:
         with self._lock:
@@ -359,7 +399,7 @@ class Controller:
         with self._lock:
             with self._paused():
                 self.epochs.resume(position)
-            self._settings_due = True
+            self._settings_due, self._was_moved, self._peek_check = True, True, None
             self._replace_failed_workers()
 
     # Reports

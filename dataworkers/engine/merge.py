@@ -11,7 +11,7 @@ from dataworkers.splits import progress
 
 _POSITION = {"epoch", "began", "step", "total_step", "done", "parts", "digest", "carry"}
 _OF_ONE_RANK = {"checksum", "owner", "skips", "progress", "weights", "opening", "stream", "chunks"}
-_OF_ONE_RANK |= {"salts"}
+_OF_ONE_RANK |= {"salts", "fingerprints", "counters"}
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -20,11 +20,12 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     It needs no loader and no communication, and the order of `states` does not matter.
 
     Raises:
-        StateError: If a rank is missing, repeated or out of step, or is from another run.
+        StateError: If a rank is missing or out of step, or is from another run.
     """
     if isinstance(states, (Mapping, str, bytes)) or not isinstance(states, Iterable):
         raise TypeError("merge_states takes a list with the state_dict() of each rank")
-    checked = list(map(check_intact, states))
+    # Ranks that share a part of the data, as under tensor parallelism, save equal states.
+    checked = list({state["checksum"]: state for state in map(check_intact, states)}.values())
     if not checked:
         raise StateError("there are no states to merge; pass the state_dict() of each rank")
     if any("owner" not in state for state in checked):

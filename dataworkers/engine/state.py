@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dataworkers.core.position import Edge, Position, Ranges
 from dataworkers.core.results import Bookmark
@@ -15,6 +15,8 @@ from dataworkers.core.state_format import (
     refusing_damage,
     sealed,
 )
+from dataworkers.environment.launcher import group_shard
+from dataworkers.environment.mesh import Shard
 from dataworkers.environment.seeding import Salts
 from dataworkers.errors import StateError
 from dataworkers.sources.source import Source
@@ -44,6 +46,10 @@ def save(source: Source, position: Position) -> dict[str, Json]:
     }
     if (salts := source.code.seeding.salts) is not None:
         state["salts"] = salts
+    if any(fingerprints := source.dataset_check.for_state()):
+        state["fingerprints"] = [_whose_data(source), *fingerprints]
+    if source.stream is not None and (counts := source.stream.epochs.counts(position.began)):
+        state["counters"] = counts
     return sealed(state)
 
 
@@ -71,7 +77,20 @@ def load(source: Source, stored: object) -> Position:
         source.load_progress(state, position)
         if not source.is_elastic:
             _check_owner(source, state["owner"], position)
+        whose, *fingerprints = state.get("fingerprints", [None])
+        if whose == _whose_data(source) or None in (whose, _whose_data(source)):
+            source.dataset_check.check_state(fingerprints)
     return position
+
+
+def _whose_data(source: Source) -> int | None:
+    """A rank that reads all of its data may have other data than the next, at the same position."""
+    group = group_shard()
+    return group[0] if group and group[1] > 1 and source.options.shard == Shard(0, 1) else None
+
+
+def counters_in(stored: object) -> Mapping[str, int]:
+    return dict(check_intact(stored).get("counters", {}))
 
 
 def salts_in(stored: object) -> Salts | None:

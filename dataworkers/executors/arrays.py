@@ -15,7 +15,7 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.images import copy_image, file_of_image, image_with_state
-from dataworkers.assembly.kinds import attributes, warn_once
+from dataworkers.assembly.kinds import as_integers, attributes, warn_once
 from dataworkers.assembly.strides import byte_span, copy_with_strides
 
 LARGE = 2**16  # bytes, from which a buffer travels outside the pickle
@@ -54,8 +54,9 @@ def reduce_tensor(tensor: Any) -> Any:
     if type(tensor) is not torch.Tensor or vars(tensor):
         return _reduce_decorated_tensor(tensor)
     try:
-        if tensor.dtype is torch.bfloat16 and not tensor.requires_grad:  # which NumPy lacks
-            return torch.Tensor.view, (tensor.view(torch.int16), torch.bfloat16)
+        is_rare = tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.half
+        if is_rare and not tensor.requires_grad:  # NumPy lacks bfloat16 and the 8-bit floats.
+            return torch.Tensor.view, (as_integers(tensor), tensor.dtype)
         array = tensor.numpy()
     except (TypeError, RuntimeError):  # on a device, in a graph, sparse, or of a rare dtype
         return NotImplemented

@@ -17,6 +17,7 @@ BOARD_BYTES = 32
 NO_STAGE, NO_INDEX = -100, -1
 
 _LENGTH = struct.Struct("<Q")
+_MOST_AT_ONCE = 2**30  # bytes, as macOS refuses a call with 2 GiB
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the program may have let that signal kill it
 
 
@@ -69,7 +70,7 @@ class Channel:
         done = 0
         while done < (len(data) if least is None else least):
             try:
-                count = move(data[done:])
+                count = move(data[done : done + _MOST_AT_ONCE])
             except TimeoutError:
                 self._waiting()
                 continue

@@ -1,23 +1,18 @@
-"""Recognises streams and samplers whose order differs by rank, or from one run to the next."""
+"""Refuses what is sure to give ranks the same rows, or to lose some, even with no group to ask."""
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import re
-import sys
-from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from dataworkers.assembly.kinds import attributes
+from dataworkers.core.callers import is_called_by
 from dataworkers.core.libraries import is_kind_of
-from dataworkers.hazards.alerts import Alerts
+from dataworkers.environment.launcher import job_size
 from dataworkers.hazards.reach import Reach
-
-log = logging.getLogger("dataworkers")
 
 _SELF_SPLITTING = (
     ("streaming", "StreamingDataset"),
@@ -27,36 +22,32 @@ _SELF_SPLITTING = (
 _KNOWN_PATH = re.compile(r"(\.(dataset|sampler|batch_sampler)|\.(pipeline|datasets)\[\d+\])*")
 
 
-def check_same_on_every_rank(given: Any, role: str) -> None:
-    """Refuse what is sure to differ by rank, and warn of what may."""
-    for part in _parts(given):
-        if (fault := _fault(part, role)) is not None:
-            raise ValueError(fault)
-    doubts = []
-    # A wrapper of the user's may do anything with what it holds, so that is never refused.
-    for part in Reach({role: given}, every_attribute=True).values:
-        with contextlib.suppress(AttributeError):  # it is not fully made yet
-            doubts.append(_fault(part, role) or _doubt(part))
-    for doubt in dict.fromkeys(filter(None, doubts)):
-        log.warning("%s", doubt)
-
-
-def warn_if_unsplit_under_accelerate(alerts: Alerts, given: Iterable[Any]) -> None:
-    """`accelerator.prepare` shards torch's loaders, and gives any other back as it is."""
-    state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
-    count = getattr(state, "_shared_state", {}).get("num_processes", 1)
-    if count > 1 and not any(_splits_itself(part) for each in given for part in _parts(each)):
-        alerts.warn(
-            "accelerate",
-            f"each of Accelerate's {count} processes gets all of this loader's rows, as "
-            'accelerator.prepare does not shard a dw.Loader. Pass shard="auto"; or if that is '
-            "meant, shard=(0, 1)",
+def check_shard_is_stated(name: str) -> None:
+    """For a loader with no `shard`. Its rows may still be divided by whatever is reading them."""
+    size = job_size()
+    if size > 1 and not is_called_by("accelerate.data_loader", "dataworkers.sources"):
+        raise ValueError(
+            f"{name} has no shard, so each of this job's {size} ranks would get all of its rows. "
+            'Pass shard="auto" to divide them, or shard=(0, 1) if that is meant. Accelerate and '
+            "the Hugging Face Trainer divide them after dataworkers.torch.data.integrate"
         )
 
 
-def counts_its_own_epochs(given: Any) -> bool:
-    """Whether its order depends on how often it has been read, which a new process cannot know."""
-    return any(is_kind_of(type(part), "webdataset", "detshuffle") for part in _parts(given))
+def check_not_divided_again(name: str) -> None:
+    """For a loader that gives one rank's part."""
+    if is_called_by("accelerate.data_loader"):
+        raise ValueError(
+            f"{name} gives only this rank's rows, and Accelerate would divide those again. Call "
+            "dataworkers.torch.data.integrate, and pass the loader itself to prepare or as "
+            "train_dataset, with no dataset around it"
+        )
+
+
+def check_same_on_every_rank(given: Any, role: str) -> None:
+    """For a stream or sampler of a loader with `shard`."""
+    for part in _parts(given):
+        if (fault := _fault(part, role)) is not None:
+            raise ValueError(fault)
 
 
 def _fault(part: Any, role: str) -> str | None:
@@ -64,7 +55,7 @@ def _fault(part: Any, role: str) -> str | None:
         name = getattr(part, "__name__", type(part).__name__)
         return (
             f"the {role} already gives each rank its own part ({name}), so shard would split "
-            "it again and lose rows; leave out shard, or that split"
+            "it again and lose rows; pass shard=(0, 1), or leave out that split"
         )
     if _shuffles_by_clock(part):
         return (
@@ -72,14 +63,10 @@ def _fault(part: Any, role: str) -> str | None:
             "shard would lose rows; leave out its shuffle and pass shuffle=N here, or give it "
             "a seed"
         )
-    return None
-
-
-def _doubt(part: Any) -> str | None:
     if is_kind_of(type(part), "datasets", "IterableDataset") and _is_unseeded(part._ex_iterable):
         return (
-            "a Hugging Face stream is shuffled or interleaved without a seed, and shard loses rows "
-            "if the ranks' draws differ; pass seed= to its shuffle and to interleave_datasets"
+            "this Hugging Face stream is shuffled or interleaved without a seed, so shard would "
+            "lose rows; pass seed= to its shuffle and to interleave_datasets"
         )
     return None
 

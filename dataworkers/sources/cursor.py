@@ -11,9 +11,8 @@ from dataworkers.assembly import tables
 from dataworkers.core.position import Position, Unsaved
 from dataworkers.core.results import Bookmark
 from dataworkers.environment.settings import Isolation
-from dataworkers.sources.iteration import Iteration, Stream, has_state
+from dataworkers.sources.iteration import END, Iteration, Stream, has_state
 
-END = object()
 # A stream's state may be large, and never be saved. So taking it gets this much time at first, and
 # then this share of the pass's time. A resume reads on from the last one that was taken.
 _FREE_SECONDS, _SHARE_OF_TIME = 0.002, 0.01
@@ -51,8 +50,11 @@ class Cursor:
                 self._closing.states[:] = [self._state_of(self._stream.origin)]
                 self._stream.resting_at = self._closing
             if not (tables.is_frame(value) and self._stream.gives_rows(value)):
-                return value
+                row = value
+                break
             self._rows = tables.rows_of_frame(value)
+        if self._iteration is not None and self._iteration.check is not None:
+            self._iteration.note(row)
         return row
 
     def close(self) -> None:

@@ -66,7 +66,7 @@ class Fetcher:
 
 class FetcherSource(Source):
     kind = "fetcher"
-    reopens = False
+    reopens = is_divisible = False
     after_break = AfterBreak.MORE_ROWS
 
     def __init__(self, options: Options, fetcher: Fetcher) -> None:
@@ -85,7 +85,7 @@ class FetcherSource(Source):
         check_chunk_options(options)
         for name, is_given in (
             ("shuffle", options.shuffle),
-            ("shard", options.sharded),
+            ("shard", options.world_size > 1),
             ("sampler", options.sampler is not None),
             ("batching", options.batching is not None),
         ):

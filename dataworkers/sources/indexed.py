@@ -110,12 +110,12 @@ class IndexedSource(Source):
         order = self._recorded.get(position)
         if order is not None and order.stated_length is not None:
             return order.stated_length
-        sampler.set_epoch(position.began)
+        sampler.epochs.set(position.began)
         return len(sampler.origin)
 
     def return_to(self, position: Position) -> None:
         if self.stream is not None:
-            self.stream.set_epoch(position.began)
+            self.stream.epochs.set(position.began)
 
     def rows_in_last_step(self, options: Options) -> int | None:
         order = self.code.source if options.sampler is None else options.sampler

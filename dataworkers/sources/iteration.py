@@ -13,8 +13,12 @@ from typing import Any
 from dataworkers.environment.seeding import OwnDraws
 from dataworkers.environment.settings import Isolation
 from dataworkers.errors import StateError
+from dataworkers.hazards.epochs import StreamEpochs
+from dataworkers.hazards.fingerprint import StreamCheck
 
 log = logging.getLogger("dataworkers")
+
+END = object()
 
 
 class Iteration:
@@ -22,7 +26,16 @@ class Iteration:
 
     def __init__(self, iterator: Iterator[Any], isolation: Isolation) -> None:
         self.iterator = iterator
+        self.check: StreamCheck | None = None
         self._isolation = isolation
+
+    def note(self, item: Any) -> None:
+        """Its reader tells it each item, and then `END`."""
+        if self.check is not None and item is END:
+            self.check.end()
+            self.check = None
+        elif self.check is not None:
+            self.check.add(item)
 
     def close(self, even_if_shared: bool = False) -> None:
         """End a generator, unless the user holds it too and may go on with it."""
@@ -57,7 +70,9 @@ class Stream:
         # Gives the seed of an epoch's global draws, if the loop's thread reads it.
         self.draw_key: Callable[[int], bytes] | None = None
         self._latest: Iteration | None = None
-        self._was_given_epoch = False
+        self.epochs = StreamEpochs(origin)
+        self.is_compared = False  # with those of other ranks
+        self.checks: dict[int, StreamCheck] = {}  # of the latest passes, by epoch
 
     def isolation(self, epoch: int, on_workers: bool) -> Isolation:
         """For one pass."""
@@ -70,24 +85,11 @@ class Stream:
         if latest is not None and latest.iterator is not self.origin and not self.is_function:
             latest.close(even_if_shared=True)
 
-    def set_epoch(self, epoch: int) -> None:
-        if not hasattr(self.origin, "set_epoch"):
-            return
-        own = 0 if self._was_given_epoch else getattr(self.origin, "epoch", 0)
-        if type(own) is int and own > 0 and own != epoch:
-            log.warning(
-                "the %s was set to epoch %d, but a loader gives it its own epoch, which is %d; "
-                "call set_epoch on the loader instead",
-                *(self.role, own, epoch),
-            )
-        self._was_given_epoch = True
-        self.origin.set_epoch(epoch)
-
     def open(self, epoch: int, isolation: Isolation, state: Any = None) -> tuple[Iteration, bool]:
         """A pass for `epoch`, moved to `state` if given, and whether its iterator is a used one."""
         origin, previous = self.origin, self._latest
         self.close()
-        self.set_epoch(epoch)
+        self.epochs.begin(epoch)
         if state is not None and has_state(origin):
             origin.load_state_dict(state)
         made = origin() if self.is_function else origin
@@ -97,7 +99,8 @@ class Stream:
                 "yield the samples, or wrap a function that returns chunks in dw.Fetcher"
             )
         iterator = iter(made)
-        if state is not None and not has_state(origin):
+        # An object that is its own iterator may have reset itself just now.
+        if state is not None and (iterator is origin or not has_state(origin)):
             if not has_state(iterator):
                 raise StateError(
                     "the state was saved from a stream with its own state_dict and "
@@ -105,6 +108,9 @@ class Stream:
                 )
             iterator.load_state_dict(state)
         self._latest = Iteration(iterator, isolation)
+        if self.is_compared and state is None:
+            self._latest.check = StreamCheck(self.role)
+            self.checks = dict(list(self.checks.items())[-1:]) | {epoch: self._latest.check}
         spent = (
             inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == "GEN_CLOSED"
         )

@@ -89,6 +89,24 @@ def _slice(run: list[Span], low: int, high: int) -> list[Span]:
     return spans
 
 
+def _with_a_row_each(
+    runs: Iterator[tuple[list[Span], int]], world_size: int
+) -> Iterator[tuple[list[Span], int]]:
+    """If the last run has too few places for the ranks, it takes some from the one before."""
+    held = next(runs, None)
+    while held is not None:
+        (run, count), held = held, next(runs, None)
+        if held is not None and (lacking := min(world_size - held[1], count - world_size)) > 0:
+            held = _slice(run, count - lacking, count) + held[0], held[1] + lacking
+            run, count = _slice(run, 0, count - lacking), count - lacking
+        if count < world_size:
+            raise ValueError(
+                f"the last step has {count} rows for {world_size} ranks, so some ranks would have "
+                'no batch; pass last="pad" to repeat rows there, or last="drop" to leave it out'
+            )
+        yield run, count
+
+
 def _needs_filler(options: Options) -> bool:
     return options.max_skips > 0 or (options.last == "pad" and options.world_size > 1)
 
@@ -99,8 +117,12 @@ def sliced_batches(options: Options, order: Order, position: Position) -> Iterat
     width = size * options.world_size
     low = size * options.rank
     filler = order.first_indices() if _needs_filler(options) else None
-    for run, count in _runs(position.done, width, order):
-        own = run if width == size else _slice(run, low, low + size)
+    runs, world = _runs(position.done, width, order), options.world_size
+    for run, count in _with_a_row_each(runs, world) if options.spreads else runs:
+        if options.spreads:
+            low, size = count * options.rank // world, count * (options.rank + 1) // world
+            size -= low
+        own = run if world == 1 else _slice(run, low, low + size)
         places: Sequence[int]
         if len(own) == 1:
             start, stop = own[0]

@@ -18,7 +18,7 @@ from dataworkers.core.results import Digest
 from dataworkers.environment.settings import Isolation
 from dataworkers.errors import StateError, WorkerError
 from dataworkers.options import Options
-from dataworkers.sources.iteration import Iteration, Stream
+from dataworkers.sources.iteration import END, Iteration, Stream
 
 _BLOCK = 32768  # places shuffled or replayed at a time: enough to vectorise, and within the cache
 
@@ -115,7 +115,11 @@ class SamplerOrder(Order):
             self._iteration, self._used = self._stream.open(self._epoch, self._isolation)
             if isinstance(self._stream.origin, Sized):
                 self.stated_length = len(self._stream.origin)
+        known = len(self._items)
         self._items.extend(map(self._checked, itertools.islice(self._iteration.iterator, count)))
+        if self._iteration.check is not None:
+            for item in self._items[known:] + [END] * (len(self._items) < known + count):
+                self._iteration.note(item)
 
     def _read(self, stop: int) -> int:
         missing = stop - self._base - len(self._items)

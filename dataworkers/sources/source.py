@@ -19,6 +19,7 @@ from dataworkers.core.protocols import Pipeline, Reader
 from dataworkers.core.results import Origin
 from dataworkers.core.state_format import Json
 from dataworkers.environment.machine import threads_beside_event_loop
+from dataworkers.hazards.fingerprint import DatasetCheck
 from dataworkers.options import Options
 from dataworkers.sources.batchers import collator_for, name_of_batching
 from dataworkers.sources.iteration import Stream
@@ -66,6 +67,7 @@ class Source(abc.ABC):
     read_by = ReadBy.NOBODY
     advice = ""  # for a user whose loader is slow
     is_elastic = False  # whether `load_progress` decides which ranks a state serves
+    is_divisible = True  # whether `shard` applies
     is_endless = False  # whether an epoch has no last batch
     names: Sequence[str] = ()  # of the sources that it mixes
 
@@ -101,6 +103,14 @@ class Source(abc.ABC):
     def reopen(self, position: Position, limits: Limits, old: Reader) -> Pipeline:
         """As `open`, for a source that `takes_back` what was handed out by the `old` reader."""
         return self.open(position, limits)
+
+    @property
+    def has_equal_steps(self) -> bool:
+        """Whether all ranks make as many steps in an epoch, without asking each other."""
+        options = self.options
+        return self.is_endless or (
+            self.shares_steps and (options.last != "keep" or options.spreads)
+        )
 
     def dealer(self) -> Dealer | None:
         """What deals its data to splits, if the options call for that and it has none yet."""
@@ -144,7 +154,8 @@ class Source(abc.ABC):
 
     def check(self, options: Options) -> None:
         """Refuse options that it cannot honour. It is also asked before a change of batch size."""
-        if options.sharded and options.batch_size and not (options.stated_last or self.is_endless):
+        is_settled = options.stated_last or options.spreads or self.is_endless
+        if options.sharded and options.batch_size and not is_settled:
             raise ValueError(
                 'with shard and batch_size, say what the short final batch becomes: last="pad" '
                 '(every row; use info.mask), "drop", "keep" or "even". The first two give all '
@@ -202,6 +213,14 @@ class Source(abc.ABC):
         return None
 
     # States
+
+    def take_first_fingerprint(self) -> None:
+        """A stream's samples are checked as they are read, and it may reorder what it holds."""
+        is_stream = self.stream is not None and self.stream.role == "source"
+        dataset = None if is_stream or not self.is_divisible else self.options.dataset
+        self.dataset_check = DatasetCheck(dataset, self.length())
+        if self.stream is not None:
+            self.stream.is_compared = self.options.world_size > 1
 
     def identity(self) -> dict[str, Json]:
         """What gives places their meaning. It is saved in a state, and compared on loading."""
@@ -314,5 +333,7 @@ def steps_for(items: int, options: Options) -> int:
     """This rank's batches, if the ranks take that many items in slices of `batch_size`."""
     size = options.batch_size or 1
     steps, rest = divmod(items, size * options.world_size)
+    if options.spreads:
+        return steps + (rest > 0)
     least = {"keep": size * options.rank, "pad": 0, "drop": rest}[options.last]
     return steps + (rest > least)

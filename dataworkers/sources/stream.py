@@ -11,7 +11,6 @@ from dataworkers.core.libraries import is_kind_of
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
 from dataworkers.core.protocols import Pipeline, Reader
-from dataworkers.hazards.ranks import counts_its_own_epochs
 from dataworkers.options import Options
 from dataworkers.sources.batchers import pipeline_of_samples, queue_for
 from dataworkers.sources.iteration import Stream
@@ -47,12 +46,6 @@ class StreamSource(Source):
         super().check_order(options)
 
     def check_position(self, position: Position) -> None:
-        if position.epoch and counts_its_own_epochs(self.stream.origin):
-            log.warning(
-                "%s: WebDataset's detshuffle counts its own epochs, so a new one repeats the "
-                "orders from epoch 0 on; leave it out, and pass shuffle=N here",
-                self.options.name,
-            )
         if position.step and position.digest is None:
             log.warning(
                 "%s: this state has no checksum of the stream, as an earlier release began its "

@@ -12,8 +12,8 @@ from dataworkers.core.results import Origin
 from dataworkers.core.scope import Scope
 from dataworkers.hazards.ranks import check_same_on_every_rank
 from dataworkers.options import Options
-from dataworkers.sources.cursor import END, Cursor
-from dataworkers.sources.iteration import Stream
+from dataworkers.sources.cursor import Cursor
+from dataworkers.sources.iteration import END, Stream
 from dataworkers.sources.orders import checked_index
 from dataworkers.sources.source import AfterBreak, Dealer, DealTerms, ReadBy
 from dataworkers.splits.mapping import Label

@@ -19,8 +19,8 @@ from dataworkers.core.results import Bookmark, Failure, Planned
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.errors import StateError
 from dataworkers.options import Options
-from dataworkers.sources.cursor import END, Cursor
-from dataworkers.sources.iteration import Stream, is_about_threads
+from dataworkers.sources.cursor import Cursor
+from dataworkers.sources.iteration import END, Stream, is_about_threads
 from dataworkers.sources.plan_reader import Hints, Plan
 from dataworkers.sources.shuffle_buffer import Item, ShuffleBuffer
 from dataworkers.work.samples import MapSamples, Samples

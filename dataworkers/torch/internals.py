@@ -100,6 +100,12 @@ def stacking_with(stack: Stack) -> Iterator[None]:
         default_collate_fn_map[torch.Tensor] = stock
 
 
+def reported_length(loader: Any) -> int | None:
+    """The length that an iterable dataset gave when its loader was last asked for one."""
+    length: int | None = loader._IterableDataset_len_called
+    return length
+
+
 def is_stock_collate(collate_fn: Any) -> bool:
     """Whether it is torch's own, with none of its rules changed."""
     modules = [getattr(rule, "__module__", None) for rule in default_collate_fn_map.values()]

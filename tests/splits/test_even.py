@@ -20,13 +20,16 @@ def on_ranks(monkeypatch):
         flags, verdict = [], []
 
         def decide():
-            verdict[:] = [any(flags)]
+            verdict[:] = [np.mean(flags)]
             flags.clear()
 
-        def on_any_rank(flag):
-            flags.append(flag)
-            barrier.wait()
-            return verdict[0]
+        class Vote:
+            def __init__(self, flag, members):
+                flags.append(flag)
+
+            def share(self, timeout):
+                barrier.wait()
+                return verdict[0]
 
         def rank_job(rank):
             try:
@@ -36,12 +39,12 @@ def on_ranks(monkeypatch):
                 raise
 
         barrier = threading.Barrier(world, decide, PATIENCE)
-        monkeypatch.setattr("dataworkers.engine.even.on_any_rank", on_any_rank)
+        monkeypatch.setattr("dataworkers.engine.ranks.Vote", Vote)
         futures = [in_thread(rank_job, rank) for rank in range(world)]
         futures.sort(key=lambda f: isinstance(f.exception(), threading.BrokenBarrierError))
         return [future.result() for future in futures]
 
-    monkeypatch.setattr("dataworkers.engine.even.check_group", lambda world: None)
+    monkeypatch.setattr("dataworkers.engine.ranks.group_shard", lambda: (0, 3))
     return run
 
 

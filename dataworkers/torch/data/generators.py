@@ -12,6 +12,7 @@ import numpy as np
 
 from dataworkers.core.state_format import Json, decode, encode
 from dataworkers.environment.generators import global_generators, is_generator, set_state, state_of
+from dataworkers.hazards.epochs import PassCounter, pass_counters
 from dataworkers.hazards.reach import Reach
 
 Generators = dict[str, Any]  # by name
@@ -20,14 +21,18 @@ Draws = dict[str, Json]  # their states
 GLOBALS: Generators = dict(zip(("random", "np.random", "torch"), global_generators(), strict=True))
 
 
-def held_by(roots: dict[str, Any]) -> Generators:
-    """Those within reach of these objects, by the path to each."""
-    known = set(map(id, global_generators()))
-    return {
+def held_by(roots: dict[str, Any], with_counters: bool = False) -> Generators:
+    """Those within reach of these objects, by the path to each.
+
+    An object that counts its passes seeds its shuffle with that count, so it may be taken as one.
+    """
+    known, reach = set(map(id, global_generators())), Reach(roots, every_attribute=True)
+    held = {
         part.path: part.value
-        for part in Reach(roots, every_attribute=True).parts
+        for part in reach.parts
         if is_generator(part.value) and id(part.value) not in known
     }
+    return held | pass_counters(reach) if with_counters else held
 
 
 def read(generators: Generators) -> Draws:
@@ -54,6 +59,8 @@ def preserved(generators: Generators) -> Iterator[None]:
 
 def _state_of(generator: Any) -> Any:
     """Python's words are an array, which a state holds in far fewer bytes."""
+    if type(generator) is PassCounter:
+        return generator.count
     state = state_of(generator)
     if isinstance(generator, random.Random):
         return state[0], np.asarray(array("I", state[1])), state[2]
@@ -61,6 +68,9 @@ def _state_of(generator: Any) -> Any:
 
 
 def _set_state(generator: Any, state: Any) -> None:
+    if type(generator) is PassCounter:
+        generator.set(state)
+        return
     if isinstance(generator, random.Random):
         state = state[0], tuple(state[1].tolist()), state[2]
     set_state(generator, state)

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch.utils import data
 
+from dataworkers.hazards.fingerprint import DatasetCheck
+from dataworkers.hazards.peeks import PeekCheck
 from dataworkers.options import parse_count
 from dataworkers.stats import Stats
-from dataworkers.torch import lightning
+from dataworkers.torch import internals
 from dataworkers.torch.data import generators, migration, position
 from dataworkers.torch.data.epoch import Pass, restore_between_passes
 from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END
 from dataworkers.torch.data.position import Standing, keeps_workers
-from dataworkers.torch.data.sampling import own_generators, samplers_of
+from dataworkers.torch.data.sampling import own_generators
 from dataworkers.torch.data.team import TeamStats, WorkerTeam
 
 Sample = TypeVar("Sample", covariant=True)
@@ -85,20 +90,18 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         if multiprocessing_context is not None and backend == "thread":
             warnings.warn("multiprocessing_context has no effect on threads", stacklevel=2)
         self._passes = PassLog()
+        self.dataset_check = _check_of(dataset)
 
     def check_worker_number_rationality(self) -> None:
         if self.backend == "process":  # more threads than cores is right for slow storage
             super().check_worker_number_rationality()
 
     def __iter__(self) -> Iterator[Any]:
-        log, under_lightning = self._passes, lightning.is_caller()
-        if not under_lightning:  # whose limits on batches leave passes unfinished
-            log.warn_if_resume_was_left()
+        log = self._passes
+        log.check_for_a_peek()
         iterator = BatchIterator(self)
-        # Lightning calls set_epoch only after it has made the first iterator, and drops some.
-        waits = under_lightning and any(hasattr(each, "set_epoch") for each in samplers_of(self))
         if not (log.loaded and log.standing.in_pass):
-            iterator.open(prefetches=not waits)
+            iterator.open(prefetches=True)
         log.iterators.add(iterator)
         return iterator
 
@@ -129,10 +132,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """What has been delivered. It is plain JSON, if the dataset's and sampler's own are."""
-        standing, previous = standing_of(self), self._passes.previous
-        if previous is not None and lightning.holds_a_batch():
-            standing = replace(previous, draws=standing.draws)
-        return position.save(standing, self)
+        return position.save(standing_of(self), self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next loop finishes the saved epoch.
@@ -140,18 +140,22 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         The generators that later epochs draw from, global ones included, are put back at once.
         A state that is damaged or does not fit raises `StateError`, and changes nothing.
         """
+        if state == {}:  # This is torchdata's way to ask for a fresh start.
+            self._passes, self._iterator = PassLog(), None
+            return
         load = migration.load if migration.is_needed(state) else position.load
-        standing = load(state, self)
-        if standing.in_pass and lightning.counts_epoch_as_over(self, standing.delivered):
-            standing = standing.following(keeps_workers(self))
-            if self.generator is None:
-                warnings.warn(
-                    "this checkpoint is from an epoch's last batch. Lightning does not repeat what "
-                    "followed that, such as a validation, so later epochs may have other orders "
-                    "and draws. Give the loader a generator= to keep them",
-                    stacklevel=2,
-                )
-        resume(self, standing)
+        resume(self, load(state, self))
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        """Lightning has no hook that needs no line of the user's, but it reads this in set-up."""
+        if str(sys._getframe(1).f_globals.get("__name__")).endswith(".data_connector"):
+            importlib.import_module("dataworkers.torch.lightning").attach()
+        return super().multiprocessing_context
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        data.DataLoader.multiprocessing_context.fset(self, context)
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -209,7 +213,27 @@ def resume(loader: DataLoader[Any], standing: Standing) -> None:
         restore_between_passes(loader, standing)
     generators.write(generators.GLOBALS | own_generators(loader), standing.draws)
     drew_from = standing.draws.keys() & generators.GLOBALS
-    loader._passes, loader._iterator = PassLog(standing, True, drew_from=drew_from), None
+    peek_check = PeekCheck(standing.delivered)
+    loader._passes = PassLog(standing, True, peek_check=peek_check, drew_from=drew_from)
+    loader._iterator = None
+
+
+def state_later(loader: DataLoader[Any]) -> Callable[[], dict[str, Any]]:
+    """A function that gives its state as of now. This is cheap enough to call at every step."""
+    return partial(position.save, standing_of(loader), loader)
+
+
+def leave_pass(loader: DataLoader[Any]) -> None:
+    """Have persistent workers finish their requests, as they would before the next pass."""
+    if (begun := loader._iterator) is not None and begun.team.is_usable and not begun.is_broken:
+        begun.abandon()
+
+
+def take_up_loaded(loader: DataLoader[Any], is_over: bool) -> None:
+    """For a trainer, which may leave a loop at any batch. With `is_over`, it had left this one."""
+    if is_over and (standing := loader._passes.standing).in_pass:
+        resume(loader, standing.following(keeps_workers(loader)))
+    loader._passes.peek_check = None
 
 
 def skip_batches(loader: DataLoader[Any], count: int) -> None:
@@ -226,8 +250,17 @@ def converted(stock: Any, like: Any) -> DataLoader[Any]:
         backend=like.backend if is_ours else "process",
         snapshot_every_n_steps=getattr(like, "snapshot_every_n_steps", 1),
         _passes=PassLog(),
+        dataset_check=like.dataset_check if is_ours else _check_of(stock.dataset),
     )
     return loader
+
+
+def _check_of(dataset: Any) -> DatasetCheck:
+    """An iterable dataset's samples are checked as they are read again."""
+    if isinstance(dataset, Sized) and not isinstance(dataset, data.IterableDataset):
+        with contextlib.suppress(Exception):  # With a sampler, torch never asks for the length.
+            return DatasetCheck(dataset, len(dataset))
+    return DatasetCheck(None, None)
 
 
 @dataclass
@@ -237,7 +270,7 @@ class PassLog:
     standing: Standing = field(default_factory=Standing)  # of the pass that was last advanced
     loaded: bool = False  # whether that is from a state, which no pass has taken up yet
     has_ended: bool = False
-    resumed: Standing | None = None  # of the pass that took up a state, until it ends
+    peek_check: PeekCheck | None = None  # since a load
     previous: Standing | None = None  # from before the latest `next`
     is_in_step: bool = False  # whether that `next` is still running
     skip: int = 0  # the batches that the next pass leaves out
@@ -248,7 +281,6 @@ class PassLog:
     warned: dict[str, object] = field(default_factory=dict)
 
     def begin(self, begun: Pass) -> None:
-        self.resumed = begun.standing if self.loaded else None
         self.loaded, self.team_stats, self.generators = False, begun.team.team_stats, None
         self.note(begun)
 
@@ -256,17 +288,11 @@ class PassLog:
         self.standing, self.has_ended = advanced.standing, advanced.ended
         self.drew_from |= advanced.drew_from
         self.is_in_step = False
-        if advanced.ended and advanced.standing is self.resumed:
-            self.resumed = None
 
-    def warn_if_resume_was_left(self) -> None:
-        if self.resumed is not None and self.resumed.delivered:
-            self.resumed = None
-            warnings.warn(
-                "an earlier iterator took up the loaded state and did not finish its epoch, so "
-                "this one begins the next. If that was only a peek, load the state again after it",
-                stacklevel=3,
-            )
+    def check_for_a_peek(self) -> None:
+        if self.peek_check is not None:
+            is_left = not (self.loaded or self.has_ended)
+            self.peek_check.begin_loop(self.standing.delivered if is_left else None)
 
     def most_likely_loop(self) -> tuple[Standing, bool]:
         """The pass that a state should describe, and whether it has ended."""
@@ -347,4 +373,15 @@ class BatchIterator(Iterator[Any]):
         if batch is END:
             self._has_ended = True
             raise StopIteration
+        self._warn_if_too_long(current.standing.delivered)
         return batch
+
+    def _warn_if_too_long(self, delivered: int) -> None:
+        length = internals.reported_length(self._loader)
+        if length is not None and delivered > length:
+            warnings.warn(
+                f"Length of IterableDataset {self._loader.dataset} was reported to be {length}, "
+                f"but {delivered} batches have come. Each worker reads all of the dataset, unless "
+                "it divides itself by get_worker_info()",
+                stacklevel=3,
+            )

@@ -56,7 +56,7 @@ class Snapshotter:
         self._shared = self._generators = shared
 
     def look_for_generators(self) -> None:
-        self._generators = self._shared | generators.held_by(self._roots)
+        self._generators = self._shared | generators.held_by(self._roots, with_counters=True)
 
     def draws(self) -> Draws:
         return generators.changed(self.known, generators.read(self._generators))
@@ -208,6 +208,8 @@ class Passes(abc.ABC):
                 self._leave_loaded_state()
             self._iterator = iterator = iter(self._iterable)
             digest = 0
+            if not number and snapshot.in_pass and any(iterator is s for s in snapshotter.stateful):
+                snapshotter.load_own(snapshot)  # Its `__iter__` may have reset it.
             for state in () if number else iterator_states:
                 iterator.load_state_dict(state)  # type: ignore[attr-defined]
             if snapshot.at_first_read is not None and reads and not any(mark.reads[number + 1 :]):

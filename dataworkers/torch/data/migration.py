@@ -22,8 +22,8 @@ from dataworkers.torch.data import generators
 from dataworkers.torch.data.generators import Draws, Generators
 from dataworkers.torch.data.marks import Mark, Snapshot
 from dataworkers.torch.data.position import Standing
+from dataworkers.torch.data.ranks import job_rank
 from dataworkers.torch.data.sampling import index_sampler, own_generators, samplers_of
-from dataworkers.torch.data.team import own_rank
 
 if TYPE_CHECKING:
     from dataworkers.torch.data.loader import DataLoader
@@ -91,7 +91,7 @@ def _place_sampler(
     least = 1 if state["opening"] else 0
     standing.drawn = drawn = max((stop for _, stop in done.spans()), default=least)
     rank, last, digest = state["digest"] or (None, None, None)
-    is_comparable = (rank, last) == (own_rank(), drawn - 1)
+    is_comparable = (rank, last) == (job_rank(), drawn - 1)
     standing.sampler = Mark(Snapshot(opening), (drawn,), digest if is_comparable else None)
     missing = [number for gap in done.gaps(drawn) for number in range(*gap)]
     count = max(loader.num_workers, 1)

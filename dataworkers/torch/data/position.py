@@ -16,8 +16,8 @@ from dataworkers.core.state_format import Json
 from dataworkers.errors import StateError
 from dataworkers.torch.data.generators import Draws
 from dataworkers.torch.data.marks import Mark, Snapshot
+from dataworkers.torch.data.ranks import data_rank, job_rank
 from dataworkers.torch.data.source import RequestSource
-from dataworkers.torch.data.team import own_rank
 
 if TYPE_CHECKING:
     from dataworkers.torch.data.loader import DataLoader
@@ -115,7 +115,9 @@ def save(standing: Standing, loader: DataLoader[Any]) -> dict[str, Any]:
             **_identity(loader),
             "dataset": type(loader.dataset).__name__,
             "num_workers": int(loader.num_workers),
-            "rank": own_rank(),
+            "rank": job_rank(),
+            "data_rank": data_rank(loader),
+            "fingerprints": loader.dataset_check.for_state(),
             **{name: getattr(standing, name) for name in _FIELDS},
             "omitted": standing.omitted,
             "pending": [
@@ -155,8 +157,10 @@ def load(given: object, loader: DataLoader[Any]) -> Standing:
         )
         if state["num_workers"] != loader.num_workers:
             _fit_to_workers(standing, state, loader)
-        if state["rank"] != own_rank():
-            _fit_to_rank(standing, state)
+        if state["rank"] == job_rank() or state.get("data_rank") == data_rank(loader):
+            loader.dataset_check.check_state(state.get("fingerprints", ()))
+        else:
+            _fit_to_rank(standing, state, data_rank(loader))
         if state["dataset"] != (name := type(loader.dataset).__name__):
             _warn(f"the state was saved with a {state['dataset']}, but this dataset is a {name}")
     return standing
@@ -170,10 +174,10 @@ def _has_own_states(standing: Standing) -> bool:
     return any(mark.snapshot.own is not None for mark in standing.workers.values())
 
 
-def _seed_anew(standing: Standing) -> None:
-    """Or the workers would repeat the draws with which they began."""
+def _seed_anew(standing: Standing, rank: int) -> None:
+    """Derive a new base seed, so that resumed workers do not repeat earlier draws."""
     if standing.base_seed is not None:
-        step = (standing.base_seed, standing.epoch, standing.delivered, own_rank())
+        step = (standing.base_seed, standing.epoch, standing.delivered, rank)
         standing.base_seed = make_key(Use.GLOBALS, *step) >> 1
 
 
@@ -191,12 +195,12 @@ def _fit_to_workers(standing: Standing, state: Mapping[str, Any], loader: DataLo
     pending = enumerate(standing.pending.items())
     standing.pending = {number: (turn % count, keys) for turn, (number, (_, keys)) in pending}
     standing.workers = {}
-    _seed_anew(standing)
+    _seed_anew(standing, data_rank(loader))
 
 
-def _fit_to_rank(standing: Standing, state: Mapping[str, Any]) -> None:
-    """Lightning gives rank 0's state to all, of which they can use how far it had got."""
-    change, sampler = f"the state was saved on rank {state['rank']}, not {own_rank()}", None
+def _fit_to_rank(standing: Standing, state: Mapping[str, Any], rank: int) -> None:
+    """Some scripts give rank 0's state to all, of which they can use how far it had got."""
+    change, sampler = f"the state was saved on rank {state['rank']}, not {job_rank()}", None
     if state["iterable"] and _has_own_states(standing):
         raise StateError(
             f"{change}, and holds that rank's place in the dataset; save one state for each rank"
@@ -214,4 +218,4 @@ def _fit_to_rank(standing: Standing, state: Mapping[str, Any]) -> None:
     elif standing.workers:
         _warn(f"{change}, {_OTHER_DRAWS}; save one state for each rank to keep them")
         standing.workers = {}
-        _seed_anew(standing)
+        _seed_anew(standing, rank)

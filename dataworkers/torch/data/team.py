@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import functools
 import os
+import pickle
 import warnings
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch.multiprocessing
+from torch.overrides import TorchFunctionMode
 
 from dataworkers.core.checks import seconds
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.protocols import FETCH, Assignment
-from dataworkers.device import Mover
+from dataworkers.device import Mover, is_plain, pinned_copy
 from dataworkers.engine.consumer import Consumer
 from dataworkers.engine.controller import Controller
 from dataworkers.engine.lifetime import stop_all
-from dataworkers.environment.launcher import torch_shard
 from dataworkers.errors import FetchTimeout
 from dataworkers.options import Options, new_name, parse_workers
 from dataworkers.stats import Stats
 from dataworkers.torch import internals
+from dataworkers.torch.data.ranks import data_rank
 from dataworkers.torch.data.source import RequestSource
 from dataworkers.torch.data.worker import Handover, Reply, Request, WorkerSetup
 
@@ -30,10 +33,6 @@ if TYPE_CHECKING:
     from dataworkers.torch.data.loader import DataLoader
 
 _STOP_SECONDS = 5.0
-
-
-def own_rank() -> int:
-    return (torch_shard() or (0, 1))[0]
 
 
 class DataLoaderTimeout(FetchTimeout, RuntimeError):
@@ -65,7 +64,7 @@ class WorkerTeam:
             name=new_name(),
             workers=count,
             worker_context=setup.enter,
-            seed=make_key(Use.GLOBALS, seed, own_rank()),  # ranks often share their manual_seed
+            seed=make_key(Use.GLOBALS, seed, data_rank(loader)),  # ranks may share manual_seed
             ordered=bool(loader.in_order),
             backend="fork" if in_processes else "thread",
             process_context=_context_of(loader) if in_processes else None,
@@ -101,7 +100,18 @@ class WorkerTeam:
         return self._run.position.step
 
     def start(self) -> None:
-        self._run = self._controller.begin_loop(self)
+        try:
+            self._run = self._controller.begin_loop(self)
+        except (TypeError, AttributeError, pickle.PicklingError):
+            context = self._controller.options.process_context
+            if context is not None and (method := context.get_start_method()) != "fork":
+                warnings.warn(
+                    f"Got pickle error when starting a worker by {method!r}, which pickles the "
+                    "dataset, collate_fn and worker_init_fn. Python 3.14 no longer forks by "
+                    'default; on Linux, pass multiprocessing_context="fork"',
+                    stacklevel=2,
+                )
+            raise
 
     def send(self, request: Request) -> None:
         request.handover = self.handovers.pop(request.worker_id, None)
@@ -154,4 +164,16 @@ class _Pinner(Mover):
     def move(self, batch: Reply) -> Reply:
         if self.device_index is not None:
             torch.accelerator.set_device_index(self.device_index)
-        return batch._replace(batch=internals.pin_memory(batch.batch))
+        with _PinningOnOneThread():
+            return batch._replace(batch=internals.pin_memory(batch.batch))
+
+
+class _PinningOnOneThread(TorchFunctionMode):  # type: ignore[misc]
+    """Sends `Tensor.pin_memory` to `pinned_copy`, also within a batch's own `pin_memory`."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.pin_memory and is_plain(args[0]) and not args[0].is_pinned():
+            return pinned_copy(args[0])
+        return function(*args, **(kwargs or {}))
