@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -19,9 +20,8 @@ from dataworkers.assembly.column import (
     widest_dtype,
 )
 from dataworkers.assembly.copies import snapshot
-from dataworkers.assembly.memory import aligned_empty
+from dataworkers.assembly.memory import LARGE, aligned_empty
 from dataworkers.assembly.sizes import size_of
-from dataworkers.core.results import Coverage
 from dataworkers.errors import BatchError
 
 _ALL = slice(None)
@@ -46,40 +46,61 @@ class Layout(NamedTuple):
     plain: bool
 
 
+@dataclass(slots=True, eq=False)
 class Chunk:
-    """Rows with a known layout. `label` is its index in the source, or its worker in words."""
+    """Rows with a known layout."""
 
-    offset = 0  # with `place`, it tells a pool from every other
+    layout: Layout
+    fields: list[Any]
+    rows: int
+    nbytes: int
+    traits: Sequence[traits.Traits] = ()  # of each chunk that its rows come from, if any has some
+    label: int | str = 0  # its index in the source, or its worker in words
+    is_view: bool = False  # whether it shares memory with rows that are not its own
 
-    def __init__(self, layout: Layout, fields: list[Any], rows: int, nbytes: int) -> None:
-        self.layout = layout
-        self.fields = fields
-        self.rows = rows
-        self.nbytes = nbytes
-        self.place = 0
-        self.checksum = 0  # of what the source gave, before `map`
-        self.label: int | str = 0
-        self.traits: traits.Traits = {}
+    def __len__(self) -> int:
+        return self.rows
 
-    def cover(self, start: int, stop: int, coverage: Coverage) -> None:
-        if stop - start == self.rows:
-            coverage.spans.append((self.place, self.place + 1))
-        else:
-            coverage.parts.append((self.place, start, stop, self.rows))
-            coverage.chunks.append((self.place, self.checksum))
-
-    def traits_of_chunks(self) -> list[traits.Traits]:
-        return [self.traits]
-
-    def select(self, start: int, stop: int) -> list[Any]:
-        """Views of some consecutive rows of each field."""
-        if stop - start == self.rows:
-            return self.fields
+    def slice(self, start: int, stop: int) -> Chunk:
         rows = slice(start, stop)
-        return [
+        fields = [
             field[(_ALL,) * kind.axis + (rows,)] if kind.axis else field[rows]
-            for field, kind in zip(self.fields, self.layout.types, strict=True)
+            for field, kind in zip(self.fields, self.layout.types)  # noqa: B905
         ]
+        return self._with(fields, stop - start, True)
+
+    def take(self, rows: NDArray[np.int64]) -> Chunk:
+        """The given rows, in fresh memory."""
+        taken: list[Any] = []
+        for field, kind in zip(self.fields, self.layout.types, strict=True):
+            if type(field) is np.ndarray:
+                taken.append(np.ascontiguousarray(field[(_ALL,) * kind.axis + (rows,)]))
+            elif type(field) is list:
+                taken.append([field[row] for row in rows.tolist()])
+            else:
+                taken.append(field[(_ALL,) * kind.axis + (rows.tolist(),)].contiguous())
+        return self._with(taken, len(rows), False)
+
+    def _with(self, fields: list[Any], rows: int, is_view: bool) -> Chunk:
+        nbytes = self.nbytes * rows // self.rows
+        return Chunk(self.layout, fields, rows, nbytes, self.traits, self.label, is_view)
+
+    @property
+    def is_deliverable(self) -> bool:
+        """Whether its fields can be handed over as they are."""
+        return all(
+            type(field) is np.ndarray and field.flags.c_contiguous and field.flags.writeable
+            for field in self.fields
+        )
+
+    def build(self) -> Any:
+        """The batch. Lists of numbers become arrays only now, so each batch promotes its own."""
+        structure, types, plain = self.layout
+        fields = list(self.fields)
+        for number, kind in enumerate(() if plain else types):
+            if type(fields[number]) is list and kind.dtype == "numbers":
+                fields[number] = numbers_to_array(fields[number], structure.paths()[number])
+        return traits.build(structure, fields, self.traits) if self.traits else structure.build(fields)
 
 
 def read_chunk(value: Any, axes: Axes, copy: bool, likely: Layout | None) -> Chunk | None:
@@ -163,9 +184,8 @@ def _read_any(value: Any, axes: Axes, copy: bool) -> Chunk | None:
         type(f) is np.ndarray and f.dtype.kind in "biufc" and f.dtype.isnative for f in fields
     )
     layout = Layout(structure, tuple(types), rows_first and plain)
-    chunk = Chunk(layout, fields, counts[0], size_of(fields))
-    chunk.traits = traits.traits_of(value)
-    return chunk
+    own = traits.traits_of(value)
+    return Chunk(layout, fields, counts[0], size_of(fields), [own] if own else ())
 
 
 def _refuse_list_columns(value: Any) -> None:
@@ -229,47 +249,23 @@ def _name(label: int | str) -> str:
     return f"chunk {label}" if isinstance(label, int) else f"a chunk of {label}"
 
 
-def join(layout: Layout, parts: Sequence[list[Any]]) -> list[Any]:
-    """The fields of several selections, end to end, in fresh memory."""
-    fields: list[Any] = []
-    for column, kind in zip(zip(*parts, strict=True), layout[1], strict=True):
-        first = column[0]
-        if type(first) is np.ndarray:
-            shape = list(first.shape)
-            shape[kind.axis] = sum(part.shape[kind.axis] for part in column)
-            out = aligned_empty(tuple(shape), widest_dtype(column))
-            fields.append(np.concatenate(column, kind.axis, out))
-        elif type(first) is list:
-            fields.append([row for rows in column for row in rows])
-        else:
-            fields.append(sys.modules["torch"].cat(column, kind[0]).contiguous())
-    return fields
+def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
+    """Chunks of one layout, end to end, in fresh memory."""
+    first = chunks[0]
+    rows, nbytes = sum(chunk.rows for chunk in chunks), sum(chunk.nbytes for chunk in chunks)
+    columns = zip(*[chunk.fields for chunk in chunks], strict=True)
+    if first.layout.plain and nbytes < LARGE:  # This is the commonest case.
+        fields = list(map(np.concatenate, columns))
+    else:
+        fields = list(map(_join_field, columns, first.layout.types))
+    own = [each for chunk in chunks for each in chunk.traits or [{}]] if first.traits else ()
+    return Chunk(first.layout, fields, rows, nbytes, own, first.label)
 
 
-def take(layout: Layout, fields: list[Any], rows: NDArray[np.int64]) -> list[Any]:
-    """The given rows of each field, in fresh memory."""
-    taken: list[Any] = []
-    for field, kind in zip(fields, layout.types, strict=True):
-        if type(field) is np.ndarray:
-            taken.append(np.ascontiguousarray(field[(_ALL,) * kind.axis + (rows,)]))
-        elif type(field) is list:
-            taken.append([field[row] for row in rows.tolist()])
-        else:
-            taken.append(field[(_ALL,) * kind.axis + (rows.tolist(),)].contiguous())
-    return taken
-
-
-def deliverable(fields: list[Any]) -> bool:
-    """Whether these fields can be handed over as they are."""
-    return all(
-        type(field) is np.ndarray and field.flags.c_contiguous and field.flags.writeable
-        for field in fields
-    )
-
-
-def build(layout: Layout, fields: list[Any], origins: Sequence[traits.Traits]) -> Any:
-    """The batch. Lists of numbers become arrays only now, so that each batch promotes its own."""
-    for number, field in enumerate(fields):
-        if type(field) is list and layout.types[number].dtype == "numbers":
-            fields[number] = numbers_to_array(field, layout.structure.paths()[number])
-    return traits.build(layout.structure, fields, origins)
+def _join_field(parts: Sequence[Any], kind: FieldType) -> Any:
+    if type(parts[0]) is list:
+        return [row for part in parts for row in part]
+    if type(parts[0]) is not np.ndarray:
+        return sys.modules["torch"].cat(parts, kind.axis).contiguous()
+    shape = (*kind.before, sum(part.shape[kind.axis] for part in parts), *kind.after)
+    return np.concatenate(parts, kind.axis, aligned_empty(shape, widest_dtype(parts)))

@@ -20,10 +20,10 @@ from dataworkers.batching import fields
 from dataworkers.batching.pad import Pad, pad_samples, padded_width, pads_by_itself
 from dataworkers.core.checks import check_callable, check_choice, whole_number
 from dataworkers.core.permutation import random_words
-from dataworkers.core.results import BatchCounts
+from dataworkers.core.results import Notes
 from dataworkers.core.scope import Indices, Scope
 from dataworkers.errors import BatchError
-from dataworkers.work.collators import Collator
+from dataworkers.batching.collators import Collator, Sized
 
 # Each epoch sorts by length times a random factor of 1 to 1 + _JITTER. More jitter mixes batch
 # mates more, and pads more. Saved states depend on it.
@@ -138,6 +138,14 @@ class BucketCollator(Collator):
         if self._collate is not None:
             return self._collate(samples)
         return pad_samples(self.pad, samples, indices, self.axes, strict=False)
+
+    def measure(self, sample: Any, index: int) -> Sized | None:
+        length = whole_number("what Buckets' lengths returns", self.buckets.lengths(sample), 0)
+        if length > self.limit and self.buckets.too_long == "error":
+            raise self.too_long_error(index, length)
+        if length > self.limit and self.buckets.too_long == "skip":
+            return None
+        return Sized(self.fit(sample, index, length, nest.structure_of(sample)), length)
 
     def fit(self, sample: Any, index: int, stated: int, structure: nest.Structure) -> Any:
         """Check a sample against its `stated` length, and cut it if need be."""
@@ -264,8 +272,8 @@ class Bucketing(BucketCollator):
         fitted = [self.fit(sample, index, lengths[index], model) for sample, index in pairs]
         return super().join(fitted, scope, memory, indices)
 
-    def counts(self, samples: list[Any], indices: Indices) -> BatchCounts | None:
+    def notes(self, samples: list[Any], indices: Indices) -> Notes | None:
         if self.buckets.too_long != "cut":
             return None
         lengths = self.buckets.lengths[[index for index in indices if index >= 0]]
-        return BatchCounts(int(np.maximum(lengths - self.limit, 0).sum()))
+        return Notes(cut_tokens=int(np.maximum(lengths - self.limit, 0).sum()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,30 +12,21 @@ from dataworkers.assembly.axes import Axes, axis_per_field
 from dataworkers.assembly.column import Column, is_empty_list
 from dataworkers.assembly.samples import columns_of
 from dataworkers.batching import fields
-from dataworkers.core.results import Block, Coverage, Digest
+from dataworkers.batching.collators import Collator, Sized
+from dataworkers.batching.lanes import Lanes
+from dataworkers.batching.pack import Pack
 from dataworkers.errors import BatchError
-from dataworkers.work.collators import Collator
-from dataworkers.work.samples import Samples
 
 
 class Measured(NamedTuple):
-    """A sample, and the length that all its sequences have."""
+    """A sample, taken apart, and the length that all its sequences have."""
 
-    place: int
     item: int
     structure: nest.Structure
     values: Sequence[Any]
     timed: Container[int]  # the numbers of the fields that are sequences
     length: int
     traits: traits.Traits
-    digest: Digest | None
-    start: int = 0  # The steps that are wanted are the `length` from here on.
-    cut: int = 0  # This many further steps are left out.
-
-    def cover(self, coverage: Coverage, whole: bool = True) -> None:
-        if whole:
-            coverage.spans.append((self.place, self.place + 1))
-        coverage.add_digest(self.digest)
 
     def stretch(self, start: int, stop: int) -> Any:
         """The sample with only some steps of its sequences."""
@@ -52,52 +43,43 @@ class Measured(NamedTuple):
         return self._replace(values=values, length=0)
 
 
+class Stretch(NamedTuple):
+    """Some steps of a sequence."""
+
+    sequence: Measured
+    start: int
+    stop: int
+
+
 class MeasuringCollator(Collator):
     """A worker measures the samples, since taking one apart may run the code of its class."""
 
-    def __init__(self, axes: Axes, named: Sequence[fields.Field] | None, value: Any) -> None:
-        """`named` are the fields that are sequences, if not all arrays are. `value` pads them."""
+    def __init__(self, axes: Axes, batching: Lanes | Pack) -> None:
         super().__init__(axes)
-        self.named = named
-        self.value = value
+        self._pack = batching if isinstance(batching, Pack) else None
+        self.named = batching.fields  # the sequences, if not all arrays are
+        self.value = self._pack.value if self._pack else 0
         self.time_axis = fields.TimeAxisCheck()
 
-    def prepare(self, block: Samples) -> Samples:
-        values = [self._measure_or_error(block, row) for row in range(block.rows)]
-        return block._replace(values=values)
-
-    def _measure_or_error(self, block: Samples, row: int) -> Measured | BatchError:
-        """An error is returned, so that it is raised only once the sample's turn has come."""
-        try:
-            return self.measure(
-                block.values[row], block.indices[row], block.place + row, block.digest_at(row)
-            )
-        except BatchError as error:
-            return error
-
-    def measure(
-        self, sample: Any, item: int, place: int = 0, digest: Digest | None = None
-    ) -> Measured:
+    def measure(self, sample: Any, index: int) -> Sized | None:
         structure = nest.structure_of(sample)
         values = structure.fields(sample)
         if any(map(tables.is_table, values)):
             sample = fields.with_arrays(sample, self.named, "fields")
             structure = nest.structure_of(sample)
             values = structure.fields(sample)
-        lengths = _lengths(structure, values, item, self.named)
+        lengths = _lengths(structure, values, index, self.named)
         if not lengths:
-            raise BatchError(fields.no_sequence(item, sample))
-        length, own = max(lengths.values()), traits.traits_of(sample)
+            raise BatchError(fields.no_sequence(index, sample))
+        length, pack = max(lengths.values()), self._pack
         self.time_axis.note(length)
-        return Measured(place, item, structure, values, lengths, length, own, digest)
-
-
-def measured_in(block: Block, start: int, stop: int) -> Iterator[Measured]:
-    assert isinstance(block, Samples)
-    for sequence in block.values[start:stop]:
-        if isinstance(sequence, BatchError):
-            raise sequence
-        yield sequence
+        if pack is not None and length > pack.length:
+            if pack.too_long == "error":
+                raise fields.too_long_error(index, length, pack.length, "Pack's length", "split")
+            if pack.too_long == "skip":
+                return None
+        measured = Measured(index, structure, values, lengths, length, traits.traits_of(sample))
+        return Sized(measured, length)
 
 
 def _lengths(
@@ -135,7 +117,7 @@ class Grid(NamedTuple):
 
 
 def fill_grid(
-    stretches: Sequence[tuple[Measured, int, int]],
+    stretches: Sequence[Stretch],
     starts: Sequence[tuple[int, int]],
     shape: tuple[int, int],
     collator: Collator,

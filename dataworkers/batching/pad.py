@@ -29,7 +29,7 @@ from dataworkers.batching.fields import (
 from dataworkers.core.checks import check_choice, whole_number
 from dataworkers.core.scope import Indices, Scope
 from dataworkers.errors import BatchError
-from dataworkers.work.collators import Collator
+from dataworkers.batching.collators import Collator
 
 
 class Padded(NamedTuple):

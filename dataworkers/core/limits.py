@@ -1,46 +1,64 @@
-"""How much work a loader may have in flight, and what that work has lately cost."""
+"""How much work a loader may have in flight, and how much of it makes one task."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-_QUICK_BATCH_SECONDS, _DEEP_BATCHES, _DEEP_BYTES = 0.001, 64, 2**22
+_TASK_BYTES = 2**22
+_MOST_DOUBLINGS = 8
 
 
 @dataclass(slots=True)
-class Pace:
-    """What a row has lately cost to fetch. It carries over from epoch to epoch."""
+class Cost:
+    """What a unit of work, such as a batch or a record, has lately cost."""
 
-    rows: int = 0  # that have been measured
-    seconds_per_row: float = 0.0
-    bytes_per_row: float = 0.0
-    bytes_per_fetch: int = 0
+    units: float = 0.0  # These are sums, in which earlier tasks count ever less.
+    seconds: float = 0.0
+    nbytes: float = 0.0
 
-    def note(self, rows: int, nbytes: int, seconds: float) -> None:
-        change = seconds / rows - self.seconds_per_row
-        self.seconds_per_row += change / 4 if self.rows else change
-        self.bytes_per_row, self.bytes_per_fetch = nbytes / rows, nbytes
-        self.rows += rows
+    def note(self, units: int, seconds: float, nbytes: int) -> None:
+        if units:
+            self.units = 0.75 * self.units + units
+            self.seconds = 0.75 * self.seconds + seconds
+            self.nbytes = 0.75 * self.nbytes + nbytes
+
+    @property
+    def bytes_of_each(self) -> float:
+        return self.nbytes / self.units if self.units else 0.0
 
 
 class Limits:
-    """The scheduler's lock guards it."""
+    """Any thread may read it. Its costs are estimates, so a lost update does no harm."""
 
-    def __init__(self, workers: int, stated_batches: int | None, nbytes: int) -> None:
+    def __init__(self, workers: int, stated_batches: int | None, nbytes: int, local: bool) -> None:
+        """The workers are `local` if they are threads, which are handed a task more cheaply."""
+        self.workers = workers
+        self.stated_batches = stated_batches
         self.nbytes = nbytes
-        self.pace = Pace()
-        self._stated_batches = stated_batches
-        self.fit(workers)
+        self.task_seconds = 0.004 if local else 0.01
+        self.batch_cost = Cost()
+        self.waits = 0  # how often the consumer has found no batch ready
 
-    def fit(self, workers: int, awaited_rows: int = 0) -> None:
-        """Set the depth of the buffer.
+    @property
+    def tasks(self) -> int:
+        """How many may be made ahead of the consumer."""
+        return self.stated_batches or max(4 * self.workers, 8)
 
-        A consumer that keeps waiting for small, quick batches of `awaited_rows` rows gets a
-        deeper one, since threads are switched each time that the buffer fills or empties.
-        """
-        batches, rows = max(4 * workers, 8), awaited_rows
-        if 0 < rows * self.pace.seconds_per_row < _QUICK_BATCH_SECONDS:
-            fitting = int(_DEEP_BYTES / (rows * self.pace.bytes_per_row + 1))
-            batches = max(batches, min(fitting, _DEEP_BATCHES))
-        self.workers = max(workers, 1)
-        self.batches = self._stated_batches or batches
+    @property
+    def demand(self) -> int:
+        """How many batches' work one task may be. It grows while the consumer keeps waiting."""
+        if self.stated_batches or not self.workers:
+            return 1
+        return 1 << min(max(self.waits - 2, 0), _MOST_DOUBLINGS)
+
+    def units_in_task(self, cost: Cost, most: int, tasks: int) -> int:
+        """Enough to be worth handing over, if so many `tasks` share half of the buffer's bytes."""
+        if not cost.units:
+            return 1
+        in_time = self.task_seconds * cost.units / (cost.seconds + 1e-9)
+        in_memory = min(_TASK_BYTES, self.nbytes / 2 / tasks) / (cost.bytes_of_each + 1)
+        return max(int(min(most, in_time, in_memory)), 1)
+
+    @property
+    def batches_in_task(self) -> int:
+        return self.units_in_task(self.batch_cost, self.demand, self.tasks)

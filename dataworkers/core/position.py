@@ -1,130 +1,113 @@
-"""A position in an epoch: the set of places, and parts of places, that have been delivered."""
+"""`Position`: how far an epoch has been delivered."""
 
 from __future__ import annotations
 
 import bisect
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
-
-from dataworkers.core.results import Bookmark, Carry, Coverage, Digest
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 ENDLESS = sys.maxsize
+K = TypeVar("K", int, tuple[int, ...])
 
 
-class Ranges:
-    """A set of whole numbers, held as sorted half-open ranges that do not touch."""
+class Ranges(Generic[K]):
+    """A set of numbers or keys, held as the edges of half-open ranges. It never changes."""
 
-    __slots__ = ("_edges",)
+    __slots__ = ("edges",)
 
-    def __init__(self, spans: Iterable[Iterable[int]] = ()) -> None:
-        self._edges: list[int] = []  # start, stop, start, stop, ...
+    def __init__(self, edges: Iterable[K] = ()) -> None:
+        self.edges: tuple[K, ...] = tuple(edges)  # start, stop, start, stop, ...
+
+    def plus(self, spans: Iterable[Sequence[K]]) -> Ranges[K]:
+        edges = list(self.edges)
         for start, stop in spans:
-            self.add(start, stop)
+            if start < stop:
+                low, high = bisect.bisect_left(edges, start), bisect.bisect_right(edges, stop)
+                # An odd number of edges before a point means that it lies in a range.
+                edges[low:high] = [start] * (1 - low % 2) + [stop] * (1 - high % 2)
+        return Ranges(edges)
 
-    def add(self, start: int, stop: int) -> None:
-        edges = self._edges
-        if edges and edges[-1] == start:
-            edges[-1] = stop
-        elif start < stop:
-            low = bisect.bisect_left(edges, start)
-            high = bisect.bisect_right(edges, stop)
-            # An odd number of edges before a point means that it lies in a range.
-            edges[low:high] = [start] * (1 - low % 2) + [stop] * (1 - high % 2)
+    def spans(self) -> list[tuple[K, K]]:
+        return list(zip(self.edges[::2], self.edges[1::2], strict=True))
 
-    def __contains__(self, number: int) -> bool:
-        return bisect.bisect_right(self._edges, number) % 2 == 1
+    def gaps(self, start: K, stop: K) -> Iterator[tuple[K, K]]:
+        """The ranges from `start` to `stop` that are missing."""
+        for low, high in [*self.spans(), (stop, stop)]:
+            if start < min(low, stop):
+                yield start, min(low, stop)
+            start = max(start, high)
 
-    @property
-    def prefix(self) -> int:
-        """The first number that is missing."""
-        return self._edges[1] if self._edges and not self._edges[0] else 0
+    def first_gap(self, start: K) -> K:
+        """The first that is missing, of a set that begins at `start` or later."""
+        return self.edges[1] if self.edges and self.edges[0] == start else start
 
-    def spans(self) -> list[tuple[int, int]]:
-        return list(zip(self._edges[::2], self._edges[1::2], strict=True))
 
-    def gaps(self, limit: int = ENDLESS) -> Iterator[tuple[int, int]]:
-        """The ranges below `limit` that are missing."""
-        start = 0
-        for low, high in [*self.spans(), (limit, limit)]:
-            if start < min(low, limit):
-                yield start, min(low, limit)
-            start = high
+class Checksum(NamedTuple):
+    """The running checksum of the first `items` items of a stream, sampler or shard."""
+
+    items: int
+    value: int
 
 
 class Unsaved(NamedTuple):
-    """Stands for a stream's state that could not be had."""
+    """Stands for a stream's own state that could not be had."""
 
     reason: str
 
 
-@dataclass(slots=True, eq=False)
+class Bookmark(NamedTuple):
+    """A stream's own state, taken when the items before `place` had been read."""
+
+    place: int
+    state: Any
+    checksum: int | None = None  # of those items
+    ahead: Checksum | None = None  # a few items later, by which a resume tests the state
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Edge:
-    """A stream's own state between two epochs: none, until a reader gets there and adds it."""
+    """A stream's own state between two epochs: none, until its reader gets there and adds it."""
 
     states: list[Any] = field(default_factory=list)
 
 
-class OwnProgress(Protocol):
-    """A source's own account of what was delivered, if places cannot tell. It never changes."""
+class Progress(Protocol):
+    """A schedule's account of the rows that were delivered. It never changes."""
 
     @property
     def has_head_start(self) -> bool:
-        """Whether an earlier run may have delivered some of this epoch, or all of it."""
+        """Whether other ranks may have delivered some of this epoch, or all of it."""
         return False
 
-    def in_epoch(self, epoch: int) -> OwnProgress | None:
+    @property
+    def first_needed(self) -> int:
+        """The number of the first item of a stream or `Fetcher` that is not wholly delivered."""
+
+    def in_epoch(self, epoch: int) -> Progress | None:
         """What still holds when that epoch begins."""
+        return None
 
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Position:
-    """What the consumer has received of one epoch. The same form serves any delivery order."""
-
+class Position(NamedTuple):
     epoch: int
-    began: int  # the epoch that user code sees; it lags only if a one-shot iterator is renumbered
+    began: int  # The epoch that user code sees. It lags only if a one-shot iterator is renumbered.
+    opening: Edge
+    closing: Edge  # Each run through an epoch has its own, so it also names that run.
     step: int = 0
     earlier_steps: int = 0  # of the epochs before
     skips: int = 0
     dropped_rows: int = 0  # for the stats only, so it is not saved
     length: int | None = None  # of the source, when the epoch began
-    done: Ranges = field(default_factory=Ranges)
-    parts: dict[int, tuple[int, Ranges]] = field(default_factory=dict)  # place: rows, those done
-    digest: Digest | None = None
-    chunks: dict[int, int] = field(default_factory=dict)  # place: checksum, if partly delivered
-    loaded: bool = False  # from a state
-    bookmarks: list[Bookmark] = field(default_factory=list)
-    carry: Carry = None
-    progress: OwnProgress | None = None
-    opening: Edge = field(default_factory=Edge)
-    closing: Edge = field(default_factory=Edge)
-    latest: Coverage | None = None  # of the last batch, so that delivering one is a single store
+    progress: Progress | None = None
+    bookmarks: Sequence[Bookmark] = ()
+    is_loaded: bool = False
+    is_checked: bool = True  # whether what is read again must be as it was
 
-    def catch_up(self) -> None:
-        """Adopt `latest`. If Ctrl-C stops this halfway, it can be done again."""
-        coverage = self.latest
-        if coverage is None:
-            return
-        for start, stop in coverage.spans:
-            self.done.add(start, stop)
-        for place, start, stop, rows in coverage.parts:
-            if place not in self.parts:
-                self.parts[place] = (rows, Ranges())
-            delivered = self.parts[place][1]
-            delivered.add(start, stop)
-            if delivered.prefix == rows or place in self.done:
-                self.done.add(place, place + 1)
-                del self.parts[place]
-        if coverage.chunks or self.chunks:
-            known = (*self.chunks.items(), *coverage.chunks)
-            self.chunks = {place: crc for place, crc in known if place not in self.done}
-        if coverage.digest and (not self.digest or coverage.digest > self.digest):
-            self.digest = coverage.digest
-        self.carry, self.progress = coverage.carry, coverage.progress or self.progress
-        while len(self.bookmarks) > 1 and self.bookmarks[1].place <= self.done.prefix:
-            del self.bookmarks[0]
-        self.dropped_rows, self.latest = self.dropped_rows + coverage.dropped_rows, None
+    @classmethod
+    def first(cls) -> Position:
+        return cls(0, 0, Edge(), Edge())
 
     @property
     def total_step(self) -> int:
@@ -133,21 +116,7 @@ class Position:
     def start_of(self, epoch: int, opening: Edge) -> Position:
         """Where that epoch begins, if it comes next."""
         progress = self.progress and self.progress.in_epoch(epoch)
-        return Position(
-            epoch, epoch, earlier_steps=self.total_step, progress=progress, opening=opening
-        )
+        return Position(epoch, epoch, opening, Edge(), 0, self.total_step, progress=progress)
 
-    @property
-    def bookmark(self) -> Bookmark | None:
-        """The latest one that skips nothing undelivered."""
-        usable = [mark for mark in self.bookmarks if mark.place <= self.done.prefix]
-        return usable[-1] if usable else None
-
-    def copy(self) -> Position:
-        self.catch_up()
-        return replace(
-            self,
-            done=Ranges(self.done.spans()),
-            parts={p: (rows, Ranges(done.spans())) for p, (rows, done) in self.parts.items()},
-            bookmarks=list(self.bookmarks),
-        )
+    def following(self) -> Position:
+        return self.start_of(self.epoch + 1, self.closing)

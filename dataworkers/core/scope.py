@@ -73,16 +73,26 @@ class Seeder(Protocol):
 
 
 class Awaiter(Protocol):
-    """Lets a task, which is ordinary code, use async code."""
+    """Runs a loader's async code on the event loop."""
 
-    def call(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
-        """What the call in hand gives once it is awaited. It may have been made already."""
+    def gather(self, scope: Scope, fetch: Callable[[int], Any]) -> Awaitable[list[Answer]]:
+        """Call `fetch` now for each row of `scope`. The result awaits those calls and `map`."""
 
     def wait_for(self, awaitable: Awaitable[T], scope: Scope | None) -> T:
         """Block until the event loop has its result, or `scope` is abandoned."""
 
     def close_with(self, awaitable: Awaitable[None]) -> None:
         """The same for clean-up, which a finaliser may ask for on the loop's own thread."""
+
+
+@dataclass(slots=True, eq=False)
+class Answer:
+    """What came of one row's async calls."""
+
+    scope: Scope
+    item: Any = None  # what the source gave
+    mapped: Any = None
+    error: BaseException | None = None  # in the stage at which `scope` stands
 
 
 class Subject(NamedTuple):
@@ -103,15 +113,17 @@ class Scope:
     until they are called.
     """
 
+    abandoned = False  # set by another thread: the result is no longer wanted
+
     def __init__(self, worker_id: int, seed: int, rank: int) -> None:
         self.worker_id = worker_id
         self.resource: Any = None
-        self.abandoned = False  # set by another thread: the result is no longer wanted
         self.has_only_copy = False  # of the rows in hand, so it must not give them up
         self.fatal: dict[int | None, str] = {}  # items that killed the worker before, and how
         self.has_changed: Callable[[], object] = bool  # the user's objects, under a guard
         self.seeder: Seeder | None = None
         self.awaiter: Awaiter | None = None
+        self.answers: Sequence[Answer] | None = None  # for the rows in hand, once they are awaited
         self._earlier_calls, self._is_fetching = 0, False
         self.reading: Reading | None = None
         # Held weakly, as an idle worker must keep no user object alive.
@@ -218,22 +230,6 @@ class Scope:
             self._generator = np.random.Generator(np.random.PCG64(np.random.SeedSequence(words)))
             self._drawing_for = (stage, row)
         return self._generator
-
-
-class ForwardingScope(Scope):
-    """For a worker whose calls run elsewhere, where they too must learn that it is abandoned."""
-
-    @property
-    def abandoned(self) -> bool:
-        return self._abandoned
-
-    @abandoned.setter
-    def abandoned(self, value: bool) -> None:
-        self._abandoned = value
-        self._forward(value)
-
-    def _forward(self, abandoned: bool) -> None:
-        raise NotImplementedError
 
 
 def name_items(noun: str, indices: Indices) -> str:

@@ -203,7 +203,7 @@ class Isolation:
     def __init__(self, own_variables: bool, draws: OwnDraws | None = None) -> None:
         """Without `own_variables` it sees the caller's as they are now, as in a plain loop."""
         self.draws = draws
-        self._own_variables = own_variables
+        self.own_variables = own_variables
         self._variables: contextvars.Context | None = None
         self._own: Values = {}
         self._entered = False
@@ -211,7 +211,7 @@ class Isolation:
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         if self._entered:
             return function(*arguments)
-        if self._own_variables and self._variables is None:
+        if self.own_variables and self._variables is None:
             self._variables = contextvars.copy_context()
         outer = read(_LEFT_BY_GENERATORS)
         try:

@@ -1,24 +1,87 @@
-"""Tasks that serve any source, and the one way in which a task is run."""
+"""Tasks, and what a schedule asks of the pool that runs them."""
 
 from __future__ import annotations
 
-import time
-from collections import deque
-from collections.abc import Iterator
+import abc
+import enum
+import weakref
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, ClassVar, Protocol
 
-from dataworkers.core.protocols import LocalTask, Task
-from dataworkers.core.results import Abandoned, Entry, Failure, Fetched, Outcome
-from dataworkers.core.scope import Scope
-from dataworkers.work.user_code import FinishBatch, UserCode
+from dataworkers.core.position import Position
+from dataworkers.core.results import Abandoned, Failure
+from dataworkers.core.scope import Answer, Scope
+from dataworkers.streams.log import StreamLog, Wanted
+from dataworkers.work.user_code import UserCode
 
-T = TypeVar("T")
+# These stand for a worker's id: the one that reads the user's stream, and the schedule's own thread.
+READER, HERE = -1, -2
 
-_LONGEST_GROUP_SECONDS = 0.01  # more than Python's switch interval, which may strike any group
+
+class Phase(enum.Enum):
+    """What a task does. Those that assemble batches go before all others."""
+
+    READ = "read"
+    FETCH = "fetch"
+    ASSEMBLE = "assemble"
 
 
-def attempt(task: Task, code: UserCode, scope: Scope) -> Outcome | FinishBatch:
+class Result:
+    """What a task gives, unless it fails."""
+
+    __slots__ = ()
+    rows: int  # that it has fetched
+
+
+class Task(abc.ABC):
+    """Work for one worker. It may block, and finds the user's objects in `code`."""
+
+    __slots__ = ()
+    phase: ClassVar[Phase] = Phase.FETCH
+    is_repeatable: ClassVar[bool] = True  # If not, it is never given up once it has begun.
+
+    @abc.abstractmethod
+    def run(self, code: UserCode, scope: Scope) -> Result | Task | Awaitable[Task]:
+        """Its result, or else a task that goes on with it, perhaps after an await."""
+
+    def stays_local(self, code: UserCode) -> bool:
+        """Whether it runs in the loader's process on every back end. If not, it must pickle."""
+        return False
+
+    def describe(self) -> tuple[str, str]:
+        """The noun for its items, and those items in words, for errors from another process."""
+        return "item", "a batch"
+
+
+Outcome = Result | Failure | Abandoned
+
+
+@dataclass(slots=True, eq=False)
+class Future:
+    outcome: Outcome | None = None
+    seconds: float = 0.0  # for which workers ran its task
+
+
+class Pool(Protocol):
+    """Runs one schedule's tasks. With no workers, `submit` runs each at once."""
+
+    def submit(
+        self, task: Task, worker: int | None = None, then: Callable[[Future], None] | None = None
+    ) -> Future:
+        """Have a worker run it, by default any. `then` is called once, on any thread."""
+
+    def wait(self, is_ready: Callable[[], object], timeout: float | None = None) -> None:
+        """Block until `is_ready`, which is asked whenever a task ends or `wake` is called.
+
+        Raises:
+            Abandoned: If the schedule's work is no longer wanted.
+        """
+
+    def wake(self) -> None: ...
+
+
+def attempt(task: Task, code: UserCode, scope: Scope) -> Outcome | Task | Awaitable[Task]:
     try:
         return task.run(code, scope)
     except Abandoned:
@@ -27,55 +90,51 @@ def attempt(task: Task, code: UserCode, scope: Scope) -> Outcome | FinishBatch:
         return Failure.caught(error, scope.describe())
 
 
+def awaited(task: Task, scope: Scope, fetch: Callable[[int], Any]) -> Awaitable[Task]:
+    """Make the async calls for the rows of `scope`, and then run `task` with their answers."""
+    assert scope.awaiter is not None
+    return _answered(task, scope.awaiter.gather(scope, fetch))
+
+
+async def _answered(task: Task, answers: Awaitable[list[Answer]]) -> Task:
+    return _WithAnswers(task, await answers)
+
+
 @dataclass(slots=True)
-class Known(LocalTask):
-    """A result that is already known, and that only needs its turn in the order."""
+class _WithAnswers(Task):
+    task: Task
+    answers: list[Answer]
 
-    entry: Entry
-
-    def run(self, code: UserCode, scope: Scope) -> Fetched:
-        return Fetched([self.entry])
-
-
-class TaskGroup(LocalTask):
-    """Quick fetches of whole batches, which would each cost less than handing it over.
-
-    Any of them may block after all. So the reader may take the results so far, and the fetches that
-    have not begun, at any time. Both are held in deques, whose single operations need no lock.
-    """
-
-    def __init__(self, first_number: int, tasks: list[Task], most_bytes: int) -> None:
-        self.waiting = deque(enumerate(tasks, first_number))
-        self.finished: deque[tuple[int, Fetched]] = deque()
-        self.deadline = time.perf_counter() + _LONGEST_GROUP_SECONDS
-        self.rows = self.nbytes = 0
-        self._most_bytes = most_bytes
-
-    def run(self, code: UserCode, scope: Scope) -> Fetched:
-        for number, task in drain(self.waiting):
-            outcome = attempt(task, code, scope)
-            if type(outcome) is Abandoned:
-                self.waiting.appendleft((number, task))
-                break
-            outcome = Fetched.of_outcome(outcome)
-            self.add_result(code, number, outcome)
-            if not outcome.rows or self.nbytes > self._most_bytes:
-                break
-            if time.perf_counter() > self.deadline:
-                break
-        return Fetched([])
-
-    def add_result(self, code: UserCode, number: int, fetched: Fetched) -> None:
-        code.moved(fetched)
-        self.rows += fetched.rows
-        self.nbytes += fetched.nbytes
-        self.finished.append((number, fetched))
+    def run(self, code: UserCode, scope: Scope) -> Result | Task | Awaitable[Task]:
+        try:
+            scope.answers = self.answers
+            return self.task.run(code, scope)
+        finally:
+            scope.answers = None
 
 
-def drain(shared: deque[T]) -> Iterator[T]:
-    """Take from a deque until it is empty, though another thread may take from it too."""
-    try:
-        while True:
-            yield shared.popleft()
-    except IndexError:
-        return
+def log_of(code: UserCode, start: Position, wanted: Wanted, on_workers: bool) -> StreamLog:
+    """That of the stream in this run through an epoch. It is held weakly, as it is the user's."""
+    assert code.stream is not None
+    if start.closing not in code.logs:
+        code.stream.used_up = code.stream.one_shot
+        code.logs[start.closing] = StreamLog(code.stream, start, wanted, on_workers)
+    log: StreamLog = weakref.proxy(code.logs[start.closing])
+    return log
+
+
+@dataclass(slots=True)
+class ReadStream(Task, Result):
+    """Fills the log of a stream or sampler up to `stop`."""
+
+    log: StreamLog
+    stop: int
+    rows: int = 0
+    phase = Phase.READ
+
+    def stays_local(self, code: UserCode) -> bool:
+        return True
+
+    def run(self, code: UserCode, scope: Scope) -> Result:
+        self.log.read_on(scope, self.stop)
+        return self

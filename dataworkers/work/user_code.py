@@ -4,50 +4,58 @@ from __future__ import annotations
 
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, final
+from typing import Any, Protocol
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.chunk import Layout
+from dataworkers.assembly.chunk import Chunk, Layout, read_chunk
 from dataworkers.assembly.copies import copy_for_map, keep_identities, snapshot
 from dataworkers.assembly.memory import Recycler
-from dataworkers.assembly.sizes import size_of
+from dataworkers.batching.collators import Collator
 from dataworkers.core.functions import is_async, yields
 from dataworkers.core.items import Items
-from dataworkers.core.protocols import Task
-from dataworkers.core.results import Batch, Failure, Fetched, Outcome
+from dataworkers.core.position import Edge
+from dataworkers.core.results import Batch
 from dataworkers.core.retries import retrying
-from dataworkers.core.scope import Scope, Stage, Subject, name_items
+from dataworkers.core.scope import Scope, Stage
 from dataworkers.device import Mover
 from dataworkers.environment.seeding import Seeding
 from dataworkers.environment.settings import Settings
 from dataworkers.errors import BatchError
 from dataworkers.hazards.alerts import Alerts
 from dataworkers.hazards.reach import Reach
-from dataworkers.work.collators import Collator
+from dataworkers.streams.stream import Stream
 
 _FETCH, _MAP, _COLLATE = Stage.FETCH, Stage.MAP, Stage.COLLATE
-_LOCAL = ("mover", "settings", "memory", "alerts", "likely_layout")
+_LOCAL = ("mover", "settings", "stream", "keeps_rows", "logs", "memory", "alerts", "likely_layout")
+_LOCAL += ("open_shards",)
 _AFTER_SOURCE = ("map", "collate", "transform", "batching")
 _LAZY = frozenset({GeneratorType, CoroutineType, AsyncGeneratorType})
 
 
+class Log(Protocol):
+    """Keeps what cannot be fetched again, until it has been delivered."""
+
+    def forget(self, before: int) -> None: ...
+
+
 @dataclass(kw_only=True, eq=False)
 class UserCode:
-    """Everything that a task needs besides its own arguments. Remote workers get a copy."""
+    """All the user's objects. Tasks and schedules hold none, and remote workers get a copy."""
 
     name: str
-    source: Any  # the dataset or function that tasks fetch from
-    map: Callable[[Any], Any] | None
-    collate: Callable[[list[Any]], Any] | None
-    transform: Callable[[Any], Any] | None
-    worker_context: Callable[[int], Any] | None
+    source: Any  # the dataset or function that tasks fetch from, or a list of those in a Mix
     collator: Collator
-    max_skips: int
+    map: Callable[[Any], Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    transform: Callable[[Any], Any] | None = None
+    worker_context: Callable[[int], Any] | None = None
+    max_skips: int = 0
     retries: int = 0
     parts: dict[str, Any] = field(default_factory=dict)  # the user's own among these, by name
     seeded: bool = True  # whether worker processes seed the random generators for each item
@@ -56,15 +64,20 @@ class UserCode:
     by_batch: bool = False  # whether the loop's thread calls it only for the batch that is next
     lock: AbstractContextManager[Any] | None = None  # if threads must take turns in the functions
     stateful: bool = False  # whether each worker's copy of `source` keeps a place in the data
+    # The rest stay in the loader's process.
     mover: Mover | None = None
     settings: Settings | None = None  # of the consumer, if there are workers
+    stream: Stream | None = None  # or sampler
+    keeps_rows: bool = False  # whether a log holds the rows of tasks, which must not be changed
 
     def __post_init__(self) -> None:
-        self.awaits_map, self._map_yields = is_async(self.map), yields(self.map)
+        self.awaits_map, self.map_yields = is_async(self.map), yields(self.map)
         # Only of that very class, as a subclass may do more.
         self._map_only_reads = "__dataworkers_only_reads__" in vars(type(self.map))
         self.memory = Recycler()
         self.alerts = Alerts(self.name)
+        self.logs: weakref.WeakKeyDictionary[Edge, Log] = weakref.WeakKeyDictionary()
+        self.open_shards: set[object] = set()  # which the workers hold only weakly
         # Only a guess that saves checks, so workers may overwrite each other's.
         self.likely_layout: Layout | None = None
 
@@ -83,50 +96,33 @@ class UserCode:
 
     # Items
 
-    def items(self, scope: Scope, source: Any, keys: Iterable[Any]) -> Items:
-        """`source[key]` after `map`. Each is valid only until the next is drawn."""
+    def items(self, scope: Scope, source: Any, keys: Iterable[Any], private: bool = False) -> Items:
+        """`source[key]` after `map`, which may change it if it is `private`.
+
+        Each is valid only until the next is drawn.
+        """
         unseeded = scope.seeder is None or scope.seeder.skips_items()
-        plain = unseeded and self.map is None and not self.retries and not scope.awaiter
-        return Items(scope, source if plain else _Mapped(self, scope, source), keys)
+        plain = unseeded and self.map is None and not (self.retries or scope.awaiter or scope.fatal)
+        return Items(scope, source if plain else Mapped(self, scope, source, private), keys)
 
-    def attempts(
-        self, scope: Scope, source: Any, keys: Iterable[Any], wanted: Sequence[bool] | None = None
-    ) -> list[Any]:
-        """A copy of each item after `map`, or its `Failure`, or None if it is not `wanted`."""
-        return self._until_too_many_failures(
-            Items(scope, _Attempted(self, scope, source, False, wanted), keys)
-        )
-
-    def attempts_to_map(self, scope: Scope, samples: list[Any]) -> list[Any]:
-        """The same for samples that are private copies, which `map` may change as they are."""
-        attempted = _Attempted(self, scope, samples, True, None)
-        # Not by `Items`: if this were abandoned halfway, `map` would later see some of them twice.
-        return self._until_too_many_failures(
-            attempted[scope.row] for scope.row in range(len(samples))
-        )
-
-    def _until_too_many_failures(self, items: Iterable[Any]) -> list[Any]:
-        results, failures = [], 0
-        for item in items:
-            results.append(item)
-            failures += type(item) is Failure
-            if failures > self.max_skips:
-                break
-        return results
-
-    def begin_item(self, scope: Scope, refetchable: bool, stage: Stage = _FETCH) -> None:
+    def begin_item(self, scope: Scope, stage: Stage = _FETCH) -> None:
         """Prepare for a call into the source."""
         scope.stage = stage
         if scope.fatal:
             scope.check_fatal()
         if scope.seeder is not None:
-            scope.seeder.seed(scope, refetchable)
+            scope.seeder.seed(scope, True)
 
     def fetched(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
-        """What a call into the source gives, once it is awaited if need be."""
-        if scope.awaiter is None:
+        """What a call into the source gives, or has given on the event loop."""
+        if scope.answers is None:
             return function(*arguments)
-        return scope.awaiter.call(scope, function, *arguments)
+        answer = scope.answers[scope.row]
+        scope.source, scope.first_index = answer.scope.source, answer.scope.first_index
+        if answer.error is not None:
+            scope.stage = answer.scope.stage
+            raise answer.error
+        return answer.item
 
     def retried(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
         """A call for the item in hand. Each try draws what the first one did."""
@@ -149,11 +145,11 @@ class UserCode:
         if (function := self.map) is None:
             return item
         scope.stage = _MAP
-        if self.awaits_map:  # a call that is cancelled must leave its item as it was
-            return self.fetched(scope, _call_on_copy, function, item)
+        if self.awaits_map and scope.answers is not None:
+            return scope.answers[scope.row].mapped
         item = item if private or self._map_only_reads else copy_for_map(item)
         item = function(item) if self.lock is None else self._in_turn(function, item)
-        if type(item) in _LAZY and not self._map_yields:
+        if type(item) in _LAZY and not self.map_yields:
             raise _lazy_result_error(item)
         return item
 
@@ -163,13 +159,25 @@ class UserCode:
         with self.lock:
             return snapshot(function(*arguments))
 
-    def lookup(self, scope: Scope) -> tuple[Any, Iterable[Any]]:
+    def chunk_of(self, value: Any, copy: bool) -> Chunk | None:
+        """Check what the source or `map` gave as a chunk. None if it has no rows."""
+        chunk = read_chunk(value, self.collator.axes, copy, self.likely_layout)
+        if chunk is not None:
+            self.likely_layout = chunk.layout
+        return chunk
+
+    def lookup(self, scope: Scope, source: Any) -> tuple[Any, Iterable[Any]]:
         """The arguments of `items` for an indexed source, through `__getitems__` if it has one."""
-        getitems = getattr(self.source, "__getitems__", None)
+        getitems = getattr(source, "__getitems__", None)
         if getitems is None or scope.awaiter is not None:
-            return self.source, scope.indices
-        self.begin_item(scope, True, Stage.GETITEMS)
-        samples = self.retried(scope, lambda: getitems(list(scope.indices)))
+            return source, scope.indices
+        try:
+            self.begin_item(scope, Stage.GETITEMS)
+            samples = self.retried(scope, lambda: getitems(list(scope.indices)))
+        except Exception:
+            if not self.max_skips:
+                raise
+            return source, scope.indices  # They are fetched singly, to find those to blame.
         if not isinstance(samples, (list, tuple)) and not nest.is_array(samples):
             found = f"a {type(samples).__name__}"
         elif len(samples) != len(scope.indices):
@@ -184,53 +192,29 @@ class UserCode:
 
     # Batches
 
-    def finish(self, scope: Scope, batch: Batch, samples: list[Any] | None = None) -> Batch:
-        """Collate `samples` into the batch, unless it has its value already, and transform it."""
-        if samples is not None:
-            scope.stage = _COLLATE
-            assert batch.indices is not None
-            batch.counts = self.collator.counts(samples, batch.indices)
-            if scope.seeder is not None and self.collate is not None:
+    def collated(self, scope: Scope, samples: list[Any], indices: Sequence[int]) -> Any:
+        """Join samples that nobody else holds. Filler has the index -1."""
+        scope.stage, join = _COLLATE, self.collator.join
+        if self.collate is not None:
+            if scope.seeder is not None:
                 scope.seeder.seed(scope, False)
-            join = self.collator.join
-            if self.lock is not None and self.collate is not None:
+            if self.lock is not None:
                 join = partial(self._in_turn, join)
-            batch.value = join(samples, scope, self.memory, batch.indices)
-        if self.transform is not None:
+        return join(samples, scope, self.memory, indices)
+
+    def apply_transform(self, scope: Scope, batch: Batch) -> None:
+        if (transform := self.transform) is not None:
             scope.stage = Stage.TRANSFORM
             if scope.seeder is not None:
                 scope.seeder.seed(scope, False)
-            transform = self.transform
-            if self.lock is not None:
-                transform = partial(self._in_turn, transform)
-            batch.value, batch.nbytes = transform(batch.value), None
-        if batch.nbytes is None:
-            batch.nbytes = size_of(batch.value)
-        return batch
-
-    def finish_on_worker(
-        self, scope: Scope, batch: Batch, samples: list[Any] | None = None
-    ) -> Batch | FinishBatch:
-        """As `finish`, for a task that stays local, and so must leave user code to another."""
-        if self.collate is None and self.transform is None:
-            return batch if batch.nbytes is not None else self.finish(scope, batch, samples)
-        return FinishBatch(scope.subject, batch, samples)
-
-    def moved(self, outcome: Outcome) -> Outcome:
-        """The outcome, with its batches on the loader's device."""
-        if self.mover is None:
-            return outcome
-        if type(outcome) is Fetched:
-            outcome.entries = [
-                _moved(entry, self.mover) if type(entry) is Batch else entry
-                for entry in outcome.entries
-            ]
-        return _moved(outcome, self.mover) if type(outcome) is Batch else outcome
+            is_free = self.lock is None
+            batch.value = transform(batch.value) if is_free else self._in_turn(transform, batch.value)
+            batch.nbytes = None
 
 
 @dataclass(slots=True)
-class _Mapped:
-    """A source whose items come seeded and mapped."""
+class Mapped:
+    """A source whose items come seeded, retried and mapped."""
 
     code: UserCode
     scope: Scope
@@ -240,12 +224,10 @@ class _Mapped:
     def __getitem__(self, key: Any) -> Any:
         code, scope = self.code, self.scope
         if scope.seeder is not None or scope.fatal:
-            code.begin_item(scope, refetchable=not self.private)
-        if code.retries:
+            code.begin_item(scope)
+        if code.retries or scope.answers is not None:
             # `map` may have changed its item before it failed, so each try gets a copy.
             item = code.retried(scope, self._fetch_and_map, key)
-        elif scope.awaiter is not None:
-            item = self._fetch_and_map(key)
         else:
             item = code.mapped(scope, self.source[key], self.private)
         scope.stage = _FETCH
@@ -254,37 +236,6 @@ class _Mapped:
     def _fetch_and_map(self, key: Any) -> Any:
         code, scope = self.code, self.scope
         return code.mapped(scope, code.fetched(scope, operator.getitem, self.source, key))
-
-
-@dataclass(slots=True)
-class _Attempted(_Mapped):
-    wanted: Sequence[bool] | None = None
-
-    def __getitem__(self, key: Any) -> Any:
-        scope = self.scope
-        if self.wanted is not None and not self.wanted[scope.row]:
-            return None
-        try:
-            scope.stage = _FETCH
-            return snapshot(_Mapped.__getitem__(self, key))
-        except Exception as error:
-            return Failure.caught(error, scope.describe())
-
-
-@final
-@dataclass(slots=True)
-class FinishBatch(Task):
-    subject: Subject
-    batch: Batch
-    samples: list[Any] | None
-
-    def run(self, code: UserCode, scope: Scope) -> Batch:
-        scope.begin(*self.subject)
-        return code.finish(scope, self.batch, self.samples)
-
-    def describe(self) -> tuple[str, str]:
-        noun, indices = self.subject.noun, self.subject.indices
-        return noun, name_items(noun, indices) if len(indices) else "a batch"
 
 
 def _lazy_result_error(result: Any) -> TypeError:
@@ -296,15 +247,3 @@ def _lazy_result_error(result: Any) -> TypeError:
         f"map returned a {type(result).__name__}, which would go into the batch as it is; write "
         f"map itself with {fix}"
     )
-
-
-def _call_on_copy(function: Callable[[Any], Any], item: Any) -> Any:
-    return function(copy_for_map(item))
-
-
-def _moved(batch: Batch, mover: Mover) -> Batch | Failure:
-    try:
-        batch.value = mover.move(batch.value)
-    except BaseException as error:
-        return Failure.caught(error, "moving a batch to its device")
-    return batch

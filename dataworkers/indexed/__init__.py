@@ -1,0 +1,1 @@
+"""The schedule by index, for batches whose indices are known before they are fetched."""

@@ -1,0 +1,1 @@
+"""The schedule by rows, for rows that are not known until they are read."""

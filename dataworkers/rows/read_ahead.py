@@ -1,0 +1,353 @@
+"""Asks workers for a shard's records before they are needed, and deals them to its splits."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from dataworkers.core.limits import Cost, Limits
+from dataworkers.core.position import ENDLESS, Ranges
+from dataworkers.core.results import Abandoned, Broken, Failure, Origin
+from dataworkers.rows.blocks import Block, Numbers, Provenance, Visit
+from dataworkers.rows.mapping import Fetched, Form, Piece
+from dataworkers.work.tasks import Future, Pool, Task
+
+# A split that shares a shard and is so many rows behind another reads on by itself.
+_MOST_LAG = 8192
+_reader_numbers = itertools.count()
+_ROWS_OF_COLUMNS = 32768  # in one request, which costs about as much as a few samples
+
+
+class Access(enum.Enum):
+    """How the records of a source can be had."""
+
+    BY_INDEX = enum.auto()  # any of them, by any worker
+    IN_ORDER = enum.auto()  # by the one worker that keeps their shard open
+    STREAM = enum.auto()  # from the log that the reading thread fills
+
+
+class Assignment(NamedTuple):
+    """A split has those records of a visit whose number leaves the remainder `part`."""
+
+    visit: Visit
+    part: int
+    parts: int
+    length: int = ENDLESS  # of all parts together, if that is known
+
+
+class Request(NamedTuple):
+    visit: Visit
+    records: Numbers  # in rising order
+    form: Form
+    checks: dict[int, int]  # what the running checksum of a shard must be at some records
+    partial: frozenset[int] = frozenset()  # records of which some rows were delivered
+    reader: int = 0  # It is the same in all requests that one open iterator serves.
+    closes: Sequence[int] = ()  # readers on the same worker that are no longer needed
+    maps: bool = True  # whether the worker that reads them also maps them
+
+
+class Deal(Protocol):
+    """How one source's records are dealt to the splits in one epoch. It runs no user code."""
+
+    access: Access
+
+    def assign(self, split: int, round: int, turn: int) -> Assignment | None:
+        """What that split reads in that turn, or None if its round has no more."""
+
+    def fetch(self, request: Request) -> Task:
+        """A task that gives those records as `Fetched`."""
+
+    def origin(self, provenance: Provenance, row: int) -> Origin: ...
+
+
+@dataclass(eq=False)
+class ReadAhead:
+    """What all the readers of one source on one rank share."""
+
+    deal: Deal
+    pool: Pool
+    limits: Limits
+    form: Form
+    readers: int  # about how many there are at once, over all sources
+    batch_records: int  # about how many records make a batch
+    reserve: int = 0  # rows that a split takes at once, to fill a window or a pool
+    together: int = 1  # Requests begin and end at multiples of so many of a split's records.
+    is_exact: bool = False  # whether only what is needed now is asked for
+    is_async: bool = False
+    loads: list[int] = field(default_factory=list)  # how many shards each worker has open
+    closes: dict[int, list[int]] = field(default_factory=dict)  # by worker
+    open: dict[ShardReader, None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.cost, self.count, self.has_columns = Cost(), 1, False
+
+    @property
+    def depth(self) -> int:
+        """How many requests each reader keeps ahead."""
+        limits = self.limits
+        if self.is_async and self.deal.access is Access.IN_ORDER:
+            return 1
+        is_careful = limits.stated_batches or not self.cost.units
+        return -(-(max(limits.workers, 1) if is_careful else limits.tasks) // self.readers)
+
+    @property
+    def most_records(self) -> float:
+        """That one reader may hold within its share of the buffer's bytes."""
+        return self.limits.nbytes / 2 / self.readers / (self.cost.bytes_of_each + 1)
+
+    def note(self, records: int, seconds: float, fetched: Fetched) -> None:
+        """Learn what records cost. All readers ask for more once that allows far larger tasks."""
+        limits, before = self.limits, self.count
+        self.cost.note(min(records, fetched.rows) if fetched.has_ended else records, seconds, fetched.nbytes)
+        self.has_columns |= any(hasattr(piece.values, "schema") for piece in fetched.pieces)
+        most = max(self.batch_records * limits.demand, self.reserve)
+        if not limits.stated_batches and self.deal.access is Access.IN_ORDER:
+            most = max(most, 256)
+        if self.has_columns:  # They are decoded in large runs, whatever is asked for.
+            self.count = max(int(min(_ROWS_OF_COLUMNS, self.most_records / self.depth)), 1)
+        else:
+            self.count = limits.units_in_task(self.cost, most, self.readers * self.depth)
+        if self.count >= 4 * before:
+            for reader in list(self.open):
+                reader.ask_ahead()
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    records: Numbers
+    since: int  # the record after those of the request before
+    future: Future | None = None
+
+
+class Dealt(NamedTuple):
+    """One split's rows of a piece."""
+
+    block: Block | None  # None if a whole request gave no row
+    has_notices: bool
+    since: int  # as of its request, whose records end before `until`
+    until: int
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    """One split's share of a shard."""
+
+    unwanted: Ranges[int]  # records
+    checks: dict[int, int]
+    partial: frozenset[int] = frozenset()
+    backlog: deque[Dealt] = field(default_factory=deque)
+    rows: int = 0  # in the backlog
+    left_at: int | None = None  # the record from which it must read on by itself
+
+
+class ShardReader:
+    """One reading of one shard, for all the splits of this rank that have a part of it."""
+
+    def __init__(self, ahead: ReadAhead, assignment: Assignment, members: dict[int, Member]) -> None:
+        """`members` are by their parts."""
+        self._ahead, self._members = ahead, members
+        self._visit, _, self._parts, self._length = assignment
+        self._checks = {r: crc for member in members.values() for r, crc in member.checks.items()}
+        self._pending: deque[Pending] = deque()
+        self._pending_records = self._used_records = 0
+        self._next = 0  # No earlier record is left to ask for.
+        self._settled = 0  # No earlier record is left to come.
+        self._has_asked_all = False
+        self._failure: Failure | None = None
+        self._furthest = -1  # the last record that has given rows
+        self._number = next(_reader_numbers)
+        self._worker: int | None = None
+        if ahead.deal.access is Access.IN_ORDER:
+            self._worker = ahead.loads.index(min(ahead.loads))
+            ahead.loads[self._worker] += 1
+        ahead.open[self] = None
+
+    # Asking
+
+    def ask_ahead(self) -> None:
+        ahead = self._ahead
+        if ahead.is_exact or not ahead.limits.workers:
+            return
+        # A source that a mix seldom draws on is not read far ahead.
+        depth, reserve = ahead.depth, ahead.reserve * len(self._members)
+        count = ahead.count
+        if not ahead.has_columns:
+            count = min(count, max(self._used_records // depth, reserve, 1))
+        while not self._pending or (
+            self._pending_records + count <= ahead.most_records * len(self._members)
+            and (len(self._pending) < depth or self._may_reserve(reserve))
+        ):
+            if not self._ask(count):
+                break
+
+    def _may_reserve(self, reserve: int) -> bool:
+        ahead = self._ahead
+        is_serial = ahead.is_async and ahead.deal.access is Access.IN_ORDER
+        return bool(ahead.cost.units) and not is_serial and self._pending_records < reserve
+
+    def _ask(self, count: int) -> bool:
+        """Request about so many records. False if there are none left."""
+        records = self._wanted(count) if not self._has_asked_all else ()
+        if not len(records):
+            self._has_asked_all = True
+            return False
+        pending = Pending(records, self._next)
+        self._pending.append(pending)
+        self._pending_records += len(records)
+        self._next = int(records[-1]) + 1
+        self._submit(pending)
+        return True
+
+    def _submit(self, pending: Pending) -> None:
+        ahead, worker = self._ahead, self._worker
+        request = Request(
+            self._visit,
+            pending.records,
+            ahead.form,
+            dict(self._checks),
+            frozenset().union(*(member.partial for member in self._members.values())),
+            self._number,
+            ahead.closes.pop(worker or 0, ()),
+            len(ahead.open) >= ahead.limits.workers,  # If not, the others can help with `map`.
+        )
+        pending.future = ahead.pool.submit(ahead.deal.fetch(request), worker)
+
+    def _wanted(self, count: int) -> Numbers:
+        parts, length = self._parts, self._length
+        gaps = {
+            part: [range(low + (part - low) % parts, high, parts) for low, high in own]
+            for part, member in self._members.items()
+            if member.left_at is None
+            for own in [member.unwanted.gaps(self._next, length)]
+        }
+        spans = [span for own in gaps.values() for span in own if span]
+        if not spans:
+            return ()
+        start = min(span.start for span in spans)
+        stop = start + max(count * parts // len(gaps), 1)
+        if self._ahead.deal.access is not Access.BY_INDEX:
+            # Nothing may be delivered before all that was read last time has been checked.
+            stop = max(stop, max(self._checks, default=-1) + 1)
+        if (step := self._ahead.together * parts) > parts:
+            # `__getitems__` must be asked for the same items after a resume.
+            first = max(start - start % step, self._next)
+            spans = [range(first + (part - first) % parts, length, parts) for part in gaps]
+            stop += -stop % step
+        spans = [range(span.start, min(span.stop, stop), parts) for span in spans]
+        if len(spans) == 1:
+            return spans[0]
+        total, last = sum(map(len, spans)), max(span[-1] for span in spans if span)
+        if total == last + 1 - start:
+            return range(start, last + 1)
+        return np.sort(np.concatenate([np.arange(s.start, s.stop, parts) for s in spans]))
+
+    # Taking
+
+    def next(self, part: int, need: int, in_order: bool) -> Dealt | None:
+        """That split's next rows. None if there are no more, or if it has been left behind."""
+        member, ahead = self._members[part], self._ahead
+        while not member.backlog:
+            if member.left_at is not None:
+                return None
+            if self._failure is not None:
+                raise Broken(self._failure)
+            count = max(need, 1) if ahead.is_exact else max(ahead.count, 1)
+            if not self._pending and not self._ask(count):
+                self._close()
+                return None
+            self._deal(self._arrival(in_order))
+            if self._failure is None:
+                self.ask_ahead()
+        dealt = member.backlog.popleft()
+        member.rows -= len(dealt.block or ())
+        return dealt
+
+    def _arrival(self, in_order: bool) -> Pending:
+        """Wait for the next request, or for any that neither ends nor fails the shard."""
+        self._ahead.pool.wait(lambda: self._ready(in_order))
+        self._pending.remove(pending := self._ready(in_order))  # type: ignore[arg-type]
+        assert pending is not None
+        return pending
+
+    def _ready(self, in_order: bool) -> Pending | None:
+        for number, pending in enumerate(self._pending):
+            outcome = pending.future and pending.future.outcome
+            is_plain = type(outcome) is Fetched and not (outcome.has_ended or outcome.failure)
+            if outcome is not None and (not number or (is_plain and not _has_notices(outcome))):
+                return pending
+            if in_order:
+                break
+        return None
+
+    def _deal(self, pending: Pending) -> None:
+        assert pending.future is not None
+        fetched, until = pending.future.outcome, int(pending.records[-1]) + 1
+        if isinstance(fetched, Abandoned):
+            raise fetched
+        if isinstance(fetched, Failure):
+            fetched = Fetched(failure=fetched)
+        assert isinstance(fetched, Fetched)
+        self._pending_records -= len(pending.records)
+        self._used_records += len(pending.records)
+        self._settled, self._failure = until, fetched.failure
+        self._ahead.note(len(pending.records), pending.future.seconds, fetched)
+        if fetched.checksum is not None:  # in case another worker has to open the shard again
+            self._checks = {until - 1: fetched.checksum}
+        for piece in fetched.pieces:
+            self._hand_out(piece, pending.since, until)
+        if not fetched.pieces and len(self._members) == 1:
+            next(iter(self._members.values())).backlog.append(Dealt(None, False, pending.since, until))
+        if fetched.has_ended and self._furthest >= until:
+            self._failure = Failure.caught(ValueError(_ROWS_AFTER_THE_END), "joining rows")
+        self._furthest = max(self._furthest, until - 1 if fetched.pieces else -1)
+        if fetched.has_ended or self._failure is not None:
+            self._has_asked_all = True
+            self._pending.clear()
+            self._close()
+
+    def _hand_out(self, piece: Piece, since: int, until: int) -> None:
+        block, members = Block.fetched(piece.values, piece.provenance), self._members
+        shares = dict.fromkeys(members, block)
+        if len(members) > 1:
+            parts = np.asarray(piece.provenance.records) % self._parts
+            order = np.argsort(parts.astype(np.uint16), kind="stable")
+            edges = np.searchsorted(parts[order], np.arange(self._parts + 1)).tolist()
+            block = block.take(order)
+            shares = {part: block.slice(*edges[part : part + 2]) for part in members}
+        for part, own in shares.items():
+            if len(own) and (member := members[part]).left_at is None:
+                member.backlog.append(Dealt(own, piece.has_notices, since, until))
+                member.rows += len(own)
+                if len(members) > 1 and member.rows > self._most_lag():
+                    self._leave_behind(member)
+
+    def _most_lag(self) -> float:
+        ahead = self._ahead
+        return min(_MOST_LAG + ahead.count, 2 * ahead.most_records) + 2 * ahead.reserve
+
+    def _leave_behind(self, member: Member) -> None:
+        member.left_at = self._settled
+
+    def _close(self) -> None:
+        ahead = self._ahead
+        if self in ahead.open and self._worker is not None:
+            ahead.loads[self._worker] -= 1
+            ahead.closes.setdefault(self._worker, []).append(self._number)
+        ahead.open.pop(self, None)
+
+
+def _has_notices(fetched: object) -> bool:
+    """A source of unknown length is asked for chunks past its end, whose errors mean nothing."""
+    return isinstance(fetched, Fetched) and any(piece.has_notices for piece in fetched.pieces)
+
+
+_ROWS_AFTER_THE_END = (
+    "a chunk raised EndOfData, but a later one has rows, which ordered=False had already let "
+    "through; raise it for every chunk past the end, and give a missing chunk no rows instead"
+)

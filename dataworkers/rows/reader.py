@@ -1,0 +1,246 @@
+"""The first stage: one round of one split through one source, without what was delivered.
+
+Its mark holds the `round`, the edges of the keys that are `done`, and `checks`: for some records,
+the turn, the number, the checksum and, if it was delivered in part, how many rows it has.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly.chunk import Chunk, Layout, conform
+from dataworkers.core.position import ENDLESS, Ranges
+from dataworkers.core.results import Broken
+from dataworkers.errors import StateError
+from dataworkers.rows.blocks import (
+    BEFORE,
+    FIRST_KEY,
+    Block,
+    Key,
+    Notice,
+    Provenance,
+    Sample,
+    row_numbers,
+)
+from dataworkers.rows.mapping import Form
+from dataworkers.rows.queue import Mark, Run
+from dataworkers.rows.read_ahead import Access, Assignment, Dealt, Member, ReadAhead, ShardReader
+from dataworkers.rows.stream_reader import StreamReader
+
+CHANGED = (
+    "Resume from the same data, with a source and a map that depend only on their input, the epoch "
+    "and dw.rng()"
+)
+
+
+class Remainder:
+    """What is left of a round, from its mark. `held` samples are fetched again though `done`."""
+
+    def __init__(self, mark: Mark, held: Mapping[Key, Any], is_checked: bool) -> None:
+        """`held` gives the checksum of each one's record."""
+        self.mark, self.held = mark, dict(held)
+        self.round: int = mark.get("round", 0)
+        self.done: Ranges[Key] = Ranges(map(tuple, mark.get("done", ())))
+        self.checks: list[Sequence[Any]] = mark.get("checks", [])
+        held_checks = [[*key[:2], crc, 0] for key, crc in held.items()]
+        self._checks = [*held_checks, *self.checks] if is_checked else []
+        self._held_turns = {key[0] for key in held}
+
+    def turns(self) -> Iterable[int]:
+        """Those in which it has something to read."""
+        first = self.done.first_gap(FIRST_KEY)[0]
+        yield from sorted(turn for turn in self._held_turns if turn < first)
+        yield from range(first, ENDLESS)
+
+    def member(self, turn: int) -> Member:
+        whole, partial = [], set()
+        for low, high in self.done.spans():
+            if low[0] <= turn <= high[0]:
+                start = low[1] + (low[2] > BEFORE) if low[0] == turn else 0
+                whole.append((start, high[1] if high[0] == turn else ENDLESS))
+                partial |= {key[1] for key in (low, high) if key[0] == turn and key[2] > BEFORE}
+        wanted = Ranges[int]().plus(Ranges[int]().plus(whole).gaps(0, ENDLESS))
+        wanted = wanted.plus((key[1], key[1] + 1) for key in self.held if key[0] == turn)
+        checks = {c[1]: c[2] for c in self._checks if c[0] == turn and c[2] is not None}
+        return Member(Ranges[int]().plus(wanted.gaps(0, ENDLESS)), checks, frozenset(partial))
+
+    def verify(self, provenance: Provenance) -> None:
+        for turn, record, crc, count in self._checks:
+            if turn == provenance.visit.turn and (rows := provenance.rows_of(record)):
+                if count and count != len(rows):
+                    raise changed(provenance, rows[0], f"had {count} rows, and has {len(rows)}")
+                sums = provenance.checksums
+                if crc is not None and sums is not None and crc != sums[rows[-1]]:
+                    raise changed(provenance, rows[0], "is not as it was")
+
+    def undelivered(self, block: Block, provenance: Provenance) -> Block:
+        edges, turn = self.done.edges, provenance.visit.turn
+        if not edges or edges[-1] <= provenance.key(0):
+            return block
+        # Keys become single numbers, counted from the first record here.
+        first, last, rows = int(provenance.records[0]), 2**30, row_numbers(block.ids)
+        outputs = 0 if provenance.outputs is None else np.asarray(provenance.outputs)[rows]
+        keys = ((np.asarray(provenance.records)[rows] - first) << 32) + outputs
+        limits = [
+            (min(max(record - first if at == turn else (at - turn) * last, -1), last) << 32) + output
+            for at, record, output in edges
+        ]
+        is_done = np.searchsorted(np.maximum.accumulate(limits), keys, "right") % 2
+        return block.take(np.flatnonzero(is_done == 0)) if is_done.any() else block
+
+
+def changed(provenance: Provenance, row: int, how: str) -> StateError:
+    record = f"{provenance.visit.noun} {provenance.indices[row]}"
+    return StateError(f"{record}, which had not all been delivered, {how}. {CHANGED}")
+
+
+class SourceReaders:
+    """Opens one source's shards for a rank's splits, once for all those that share one."""
+
+    def __init__(self, ahead: ReadAhead, remainders: Mapping[int, Remainder]) -> None:
+        self.ahead = ahead
+        self.layout: tuple[Layout, int | str] | None = None  # of the first chunk, and its label
+        self._remainders = remainders  # by split, as the epoch was resumed
+        self._unopened = {split: own.round for split, own in remainders.items()}  # its next round
+        self._promised: dict[tuple[int, int], tuple[ShardReader, Member]] = {}
+
+    def open(self, split: int, assignment: Assignment, member: Member) -> tuple[ShardReader, Member]:
+        deal, (visit, part, parts, _) = self.ahead.deal, assignment
+        members = {part: member}
+        is_shared = parts > 1 and deal.access is not Access.BY_INDEX
+        is_shared &= visit.round >= self._unopened.get(split, ENDLESS)
+        if is_shared:
+            self._unopened[split] = visit.round + 1
+        if known := self._promised.pop((split, visit.round), None):
+            return known
+        sharers = {}
+        for other, round in self._unopened.items() if is_shared else ():
+            own = deal.assign(other, visit.round, 0) if round <= visit.round else None
+            if own and own.visit.shard == visit.shard and (other, visit.round) not in self._promised:
+                left = self._remainders[other]
+                left = left if left.round == visit.round else Remainder({}, {}, False)
+                members[own.part] = sharers[other] = left.member(0)
+        kind = StreamReader if deal.access is Access.STREAM else ShardReader
+        reader = kind(self.ahead, assignment, members)
+        self._promised |= {(other, visit.round): (reader, own) for other, own in sharers.items()}
+        reader.ask_ahead()
+        return reader, member
+
+
+class Reader:
+    def __init__(self, source: SourceReaders, split: int, left: Remainder, in_order: bool) -> None:
+        self._source, self._split, self._left, self._in_order = source, split, left, in_order
+        self._is_measured = source.ahead.form in (Form.MEASURED, Form.TOKENS)
+        self._done, self._checks = left.done, left.checks
+        self._turns = iter(left.turns())
+        self._runs: deque[Run] = deque()
+        self._restored: dict[Key, Sample] = {}
+        self._assignment: Assignment | None = None
+        self._open_next()
+
+    def _open_next(self) -> None:
+        turn = next(self._turns)
+        self._assignment = self._source.ahead.deal.assign(self._split, self._left.round, turn)
+        if self._assignment is not None:
+            member = self._left.member(turn)
+            self._shard, self._member = self._source.open(self._split, self._assignment, member)
+
+    def read(self, need: int) -> Run | None:
+        while not self._runs and self._assignment is not None:
+            self._read_on(need)
+        return self._runs.popleft() if self._runs else None
+
+    def restore(self) -> dict[Key, Sample]:
+        """Fetch the held samples again."""
+        held = self._left.held
+        while len(self._restored) < len(held):
+            lacking = min(held.keys() - self._restored.keys())
+            if self._assignment is None or self._has_passed(lacking):
+                raise StateError(f"record {lacking[1]}, which had not been delivered, is gone. {CHANGED}")
+            self._read_on(len(held) - len(self._restored))
+        restored, self._restored, self._left.held = self._restored, {}, {}
+        return restored
+
+    def _has_passed(self, key: Key) -> bool:
+        with contextlib.suppress(IndexError):
+            provenance, row = next(self._runs[-1].block.sources())
+            return self._in_order and provenance.key(row) > key
+        return False
+
+    def _read_on(self, need: int) -> None:
+        assignment = self._assignment
+        assert assignment is not None
+        in_order = self._in_order or bool(self._left.held)
+        if (dealt := self._shard.next(assignment.part, need, in_order)) is not None:
+            self._accept(dealt)
+        elif (record := self._member.left_at) is not None:
+            rest = Member(self._member.unwanted.plus([(0, record)]), {})
+            self._shard, self._member = self._source.open(self._split, assignment, rest)
+        else:
+            self._open_next()
+
+    def _accept(self, dealt: Dealt) -> None:
+        block, since = dealt.block, FIRST_KEY if self._in_order else (0, dealt.since, BEFORE)
+        if block is None:
+            if not self._in_order:
+                self._done = self._done.plus([(since, (0, dealt.until, BEFORE))])
+            return
+        (provenance,) = block.provenances.values()
+        self._left.verify(provenance)
+        if type(block.values) is Chunk:
+            self._hold_to_first_layout(block.values)
+        if self._is_measured:
+            block = Block(self._samples_in(block, provenance), block.ids, block.provenances)
+        block = self._left.undelivered(block, provenance)
+        if len(block):
+            mark = partial(_mark, self._left.round, self._done, self._checks, since, provenance, block.ids)
+            self._runs.append(Run(block, mark))
+            if not self._in_order:
+                after = mark(len(block))
+                self._done, self._checks = Ranges(after["done"]), after["checks"]
+
+    def _hold_to_first_layout(self, chunk: Chunk) -> None:
+        if (first := self._source.layout) is None:
+            self._source.layout = chunk.layout, chunk.label
+        elif chunk.layout is not first[0]:
+            conform(chunk, *first)
+
+    def _samples_in(self, block: Block, provenance: Provenance) -> list[Any]:
+        rows, held = row_numbers(block.ids).tolist(), self._left.held
+        samples = [
+            sized
+            if type(sized) is Notice
+            else Sample(sized[0], sized[1] or 0, 0, sized[1] or 0, provenance, row)
+            for sized, row in zip(block.values, rows, strict=True)
+        ]
+        for sample, row in zip(samples, rows, strict=True) if held else ():
+            if (key := provenance.key(row)) in held:
+                if isinstance(sample, Sample):
+                    self._restored[key] = sample
+                elif sample.skip is not None:  # It did not fail before.
+                    raise Broken(sample.skip.failure)
+        return samples
+
+
+def _mark(
+    round: int,
+    done: Ranges[Key],
+    checks: Sequence[Sequence[Any]],
+    since: Key,
+    provenance: Provenance,
+    ids: np.ndarray[Any, Any],
+    count: int,
+) -> Mark:
+    row = int(row_numbers(ids[count - 1]))
+    (turn, record, _), after = provenance.key(row), provenance.key_after(row)
+    crc = None if provenance.checksums is None else int(provenance.checksums[row])
+    rows = len(provenance.rows_of(record)) if after[1] == record else 0
+    later = [check for check in checks if tuple(check[:2]) > (turn, record)]
+    own = [[turn, record, crc, rows]] if rows or crc is not None else []
+    return {"round": round, "done": done.plus([(since, after)]).edges, "checks": own + later}

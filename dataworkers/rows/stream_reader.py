@@ -1,0 +1,123 @@
+"""Takes a stream's items from its log as they come, and has workers map them."""
+
+from __future__ import annotations
+
+import bisect
+from typing import Any
+
+from dataworkers.core.results import Abandoned, Failure, Origin
+from dataworkers.rows.blocks import Provenance, Visit
+from dataworkers.rows.mapping import Fetched, Form, MapRecords, Piece, as_list
+from dataworkers.rows.read_ahead import (
+    Access,
+    Assignment,
+    Member,
+    Pending,
+    ReadAhead,
+    Request,
+    ShardReader,
+)
+from dataworkers.streams.log import StreamLog
+from dataworkers.work.tasks import READER, Future, ReadStream
+
+_PATIENCE = 0.02  # seconds after which a read may be blocked, so that its items are taken without it
+_MOST_LAG, _MOST_LAG_BYTES = 2**20, 2**30
+
+
+class StreamDeal:
+    """Each split has every `splits`-th item. A sampler's are looked up in the source."""
+
+    access = Access.STREAM
+
+    def __init__(self, log: StreamLog, epoch: int, splits: int, is_sampler: bool, maps: bool) -> None:
+        self.log, self.is_sampler, self.maps = log, is_sampler, maps
+        self._visit, self._splits = Visit(epoch), splits
+        self.together = 0
+
+    def assign(self, split: int, round: int, turn: int) -> Assignment | None:
+        return None if turn else Assignment(self._visit, split, self._splits)
+
+    def fetch(self, request: Request) -> MapRecords:
+        records, log = as_list(request.records), self.log
+        items = list(map(log.items.__getitem__, records))
+        checksums = list(map(log.checksums.__getitem__, records))
+        indices = items if self.is_sampler else records
+        provenance = Provenance(self._visit, records, indices, checksums)
+        piece = Piece(None if self.is_sampler else items, provenance)
+        return MapRecords(piece, request.form, together=self.together)
+
+    def origin(self, provenance: Provenance, row: int) -> Origin:
+        return Origin(None, None, int(provenance.indices[row]))
+
+
+class StreamReader(ShardReader):
+    """A request first waits for the log, with no future, and is then given to a worker."""
+
+    def __init__(self, ahead: ReadAhead, assignment: Assignment, members: dict[int, Member]) -> None:
+        super().__init__(ahead, assignment, members)
+        assert isinstance(ahead.deal, StreamDeal)
+        self._stream, self._log = ahead.deal, ahead.deal.log
+        self._checks = {}  # The log has them.
+        self._reads: dict[Pending, Future] = {}
+
+    def _submit(self, pending: Pending) -> None:
+        task = ReadStream(self._log, int(pending.records[-1]) + 1)
+        self._reads[pending] = self._ahead.pool.submit(task, READER)
+
+    def _arrival(self, in_order: bool) -> Pending:
+        def has_news() -> object:
+            read = next(iter(self._reads.values()), None)
+            return (read is not None and read.outcome is not None) or self._ready(in_order)
+
+        while True:
+            for pending, read in list(self._reads.items()):
+                if read.outcome is None:
+                    break
+                del self._reads[pending]
+                self._pass_on(pending, read)
+            if self._ready(in_order):
+                return super()._arrival(in_order)
+            self._ahead.pool.wait(has_news, _PATIENCE if self._reads else None)
+            if self._reads and not has_news():
+                self._take_early(next(iter(self._reads)))
+
+    def _take_early(self, pending: Pending) -> None:
+        """The stream may wait for a batch that its earlier items would complete."""
+        records: Any = pending.records
+        if 0 < (count := bisect.bisect_left(records, self._log.stop)) < len(records):
+            early = Pending(records[:count], pending.since)
+            pending.records, pending.since = records[count:], int(records[count - 1]) + 1
+            self._pending.insert(self._pending.index(pending), early)
+            self._pass_on(early, Future())
+
+    def _pass_on(self, pending: Pending, read: Future) -> None:
+        if isinstance(read.outcome, (Failure, Abandoned)):
+            pending.future = read
+            return
+        log, ahead, fetched = self._log, self._ahead, Fetched()
+        records: Any = pending.records
+        if (count := bisect.bisect_left(records, log.stop)) < len(records):
+            if not log.has_ended:
+                raise Abandoned
+            fetched.has_ended, fetched.failure = True, log.failure
+        pending.future = Future(fetched, read.seconds)
+        if count:
+            task = self._stream.fetch(Request(self._visit, records[:count], ahead.form, {}))
+            task.read = fetched
+            if self._stream.maps or ahead.form not in (Form.RECORDS, Form.SAMPLES):
+                pending.future = ahead.pool.submit(task)
+            else:
+                fetched.add(task.records)
+
+    def _most_lag(self) -> float:
+        ahead = self._ahead
+        most_bytes = max(ahead.limits.nbytes, _MOST_LAG_BYTES)
+        return min(_MOST_LAG, most_bytes / (ahead.cost.bytes_of_each + 1)) + ahead.reserve
+
+    def _leave_behind(self, member: Member) -> None:
+        """A stream cannot be opened twice, so what one split is behind by has to be held."""
+        error = MemoryError(
+            "this rank's splits take the stream's items in turn, and one is so far behind another "
+            "that too much is held for it; use as many splits as ranks, or dw.Shards"
+        )
+        self._failure = Failure.caught(error, "reading a stream for several splits")

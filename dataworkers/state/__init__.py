@@ -1,0 +1,1 @@
+"""Positions as plain JSON: saving, loading, merging and migrating them."""

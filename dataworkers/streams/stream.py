@@ -1,0 +1,138 @@
+"""Things that are iterated once an epoch: a source of samples, a sampler or a `batching`."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from dataworkers.environment.seeding import OwnDraws
+from dataworkers.environment.settings import Isolation
+from dataworkers.errors import StateError
+from dataworkers.hazards.epochs import StreamEpochs
+from dataworkers.hazards.fingerprint import StreamCheck
+
+log = logging.getLogger("dataworkers")
+
+END = object()
+
+
+class Iteration:
+    """One pass's iterator. A generator's clean-up runs within the settings that it had."""
+
+    def __init__(self, iterator: Iterator[Any], isolation: Isolation) -> None:
+        self.iterator = iterator
+        self.check: StreamCheck | None = None
+        self._isolation = isolation
+
+    def note(self, item: Any) -> None:
+        """Its reader tells it each item, and then `END`."""
+        if self.check is not None and item is END:
+            self.check.end()
+            self.check = None
+        elif self.check is not None:
+            self.check.add(item)
+
+    def close(self, even_if_shared: bool = False) -> None:
+        """End a generator, unless the user holds it too and may go on with it."""
+        if inspect.isgenerator(self.iterator):
+            generator, unshared, self.iterator = self.iterator, object(), iter(())
+            if even_if_shared or sys.getrefcount(generator) <= sys.getrefcount(unshared):
+                try:
+                    self._isolation.run(generator.close)
+                except Exception as error:
+                    if not is_about_threads(error):  # after a stop, its own thread has gone
+                        log.exception("closing an unfinished generator failed")
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # at exit, the modules that it needs may be gone
+            self.close()
+
+
+class Stream:
+    """The user's iterable or generator function. `role` is what they passed it as."""
+
+    def __init__(
+        self, origin: Any, role: str = "source", gives_rows: Callable[[Any], bool] = lambda _: False
+    ) -> None:
+        """`gives_rows` says whether the rows of a table that it yields are the samples."""
+        self.gives_rows = gives_rows
+        self.origin = origin
+        self.role = role
+        self.is_function = not hasattr(origin, "__iter__") and callable(origin)
+        self.one_shot = isinstance(origin, Iterator)
+        self.used_up = False  # whether it can no longer be read from its start
+        self.resting_at: object = None  # the edge between epochs that it was last read up to
+        # Gives the seed of an epoch's global draws, if the loop's thread reads it.
+        self.draw_key: Callable[[int], bytes] | None = None
+        self.turn = threading.RLock()  # for epochs that read the same object
+        self._latest: Iteration | None = None
+        self.epochs = StreamEpochs(origin)
+        self.is_compared = False  # with those of other ranks
+        self.checks: dict[int, StreamCheck] = {}  # of the latest passes, by epoch
+
+    def isolation(self, epoch: int, on_workers: bool) -> Isolation:
+        """For one pass."""
+        draws = None if self.draw_key is None else OwnDraws(self.draw_key(epoch))
+        return Isolation(on_workers, draws)
+
+    def close(self) -> None:
+        """End an abandoned pass, whose clean-up may touch the object that is about to be reused."""
+        latest = self._latest
+        if latest is not None and latest.iterator is not self.origin and not self.is_function:
+            latest.close(even_if_shared=True)
+
+    def open(self, epoch: int, isolation: Isolation, state: Any = None) -> tuple[Iteration, bool]:
+        """A pass for `epoch`, moved to `state` if given, and whether its iterator is a used one."""
+        origin, previous = self.origin, self._latest
+        self.close()
+        self.epochs.begin(epoch)
+        if state is not None and has_state(origin):
+            origin.load_state_dict(state)
+        made = origin() if self.is_function else origin
+        if not isinstance(made, Iterable) and not hasattr(made, "__getitem__"):
+            raise TypeError(
+                f"the {self.role} function returned {type(made).__name__}, which is not iterable; "
+                "yield the samples, or wrap a function that returns chunks in dw.Fetcher"
+            )
+        iterator = iter(made)
+        # An object that is its own iterator may have reset itself just now.
+        if state is not None and (iterator is origin or not has_state(origin)):
+            if not has_state(iterator):
+                raise StateError(
+                    "the state was saved from a stream with its own state_dict and "
+                    "load_state_dict, and this one has none; resume from the same kind of stream"
+                )
+            iterator.load_state_dict(state)
+        self._latest = Iteration(iterator, isolation)
+        if self.is_compared and state is None:
+            self._latest.check = StreamCheck(self.role)
+            self.checks = dict(list(self.checks.items())[-1:]) | {epoch: self._latest.check}
+        spent = (
+            inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == "GEN_CLOSED"
+        )
+        again = previous is not None and iterator is previous.iterator and state is None
+        return self._latest, spent or again
+
+    def exhausted_error(self) -> RuntimeError:
+        fix = "a generator function" if self.role == "source" else "a list or other re-iterable"
+        return RuntimeError(
+            f"the {self.role} is an iterator that an earlier epoch used up; to read it again, "
+            f"pass {fix} in its place"
+        )
+
+
+def is_about_threads(error: BaseException) -> bool:
+    """Such as that of an SQLite connection, which works only on the thread that opened it."""
+    if isinstance(error, OSError):  # the word would be from a file's name
+        return False
+    return re.search(r"\bthreads?\b", str(error), re.IGNORECASE) is not None
+
+
+def has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
