@@ -372,8 +372,8 @@ MUTANTS = [
     Mutant(
         "jsonl-loses-unended-line",
         "formats/json_lines.py",
-        "            yield from values\n            continue\n",
-        "            continue\n",
+        "values = _parse_with_care(line)",
+        "values = _parse_with_care(line)[:0]",
         "formats/test_json_lines.py",
     ),
     Mutant(
@@ -386,8 +386,8 @@ MUTANTS = [
     Mutant(
         "parquet-accepts-short-row-group",
         "formats/parquet_rows.py",
-        "        if missing:\n",
-        "        if missing < 0:\n",
+        "if first != end:",
+        "if first > end:",
         "formats/test_parquet_rows.py",
     ),
     Mutant(

@@ -1,7 +1,7 @@
 """Readers of common kinds of shard, for `dw.Shards(files, read)`.
 
-Each takes a path or a URL, and is a generator that closes its file when it is
-closed or dropped. A damaged shard is a `ValueError` that names it, and never a short read.
+Each takes a path or a URL, and returns an iterator that closes its file when it is closed or
+dropped. A damaged shard is a `ValueError` that names it, and never a short read.
 """
 
 from dataworkers.core.public import claim_public_names

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
-from collections.abc import Generator, Iterator
-from functools import partial
-from itertools import islice
+from collections.abc import Iterator
 from typing import Any
+from zlib import crc32
 
 from dataworkers.core.reading import skip_or_raise
 from dataworkers.formats.files import Content, open_content
 from dataworkers.formats.problems import File
+from dataworkers.formats.records import BlockBuilder, Blocks, Records
 
 MAX_LINE_BYTES = 256 * 2**20
-_PIECE_BYTES = 2**20  # `readline` holds a line twice, which is too much for one over the limit
+_PIECE_BYTES = 2**19
 
 _BLANK = " \t\r\n\ufeff"  # a byte-order mark can begin any of several files that were joined
 _BLANK_RUN = re.compile(f"[{_BLANK}]*")
@@ -23,63 +24,78 @@ _CONVERT = (
 )
 
 
-def jsonl(file: File, compression: str | None = None) -> Generator[Any, None, None]:
+def jsonl(file: File, compression: str | None = None) -> Records:
     """The value of each line of a UTF-8 file, as `json.loads` gives it. Blank lines are ignored.
 
     A bad line is a `ValueError` that names it, and a loader can skip it under `max_skips`.
     `compression` is a suffix such as "gz", for a file whose name lacks it.
     """
-    with open_content(file, compression) as content:
-        values = _values(content)
-        first = list(islice(values, 1))
-        # On a single line, a whole array of records would pass for one record.
-        if first and isinstance(first[0], list) and first[0] and isinstance(first[0][0], dict):
-            first += islice(values, 1)
-            if len(first) == 1:
-                raise ValueError(f"{content.name} is one JSON array, not JSON Lines. {_CONVERT}")
-        yield from first
-        yield from values
+    return Records(lambda start: _read(file, compression))
 
 
-def _values(content: Content) -> Iterator[Any]:
+def _read(file: File, compression: str | None) -> Blocks:
+    # One parse of many lines is slower, as a single wide character widens all of their text.
     parse = json.JSONDecoder().raw_decode
-    pieces = iter(partial(content.file.readline, _PIECE_BYTES), b"")
-    blank_lines = 0
-    for number, line in enumerate(pieces, 1):
-        try:
-            text = line.decode()
-            value, end = parse(text)
-            is_plain = text[end:] in ("\n", "\r\n")
-        except (ValueError, RecursionError):
-            is_plain = False
-        if is_plain:
-            yield value
-            continue
-        if len(line) == _PIECE_BYTES:
-            line = _whole_line(content, line, number)
-        try:
-            values = _parse_with_care(line)
-        except (ValueError, RecursionError) as error:
-            cause = _describe(error)
-        else:
-            blank_lines += not values
-            yield from values
-            continue
-        _report(content, line, number, cause, is_first=number == blank_lines + 1)
+    block, checksum, blank_lines = BlockBuilder(), 0, 0
+    with open_content(file, compression) as content:
+        for numbered_lines in _lines_as_they_arrive(content):
+            for number, line in numbered_lines:
+                checksum = crc32(line, checksum)
+                try:
+                    text = line.decode()
+                    value, end = parse(text)
+                    if text[end:] in ("\n", "\r\n"):
+                        block.records.append(value)
+                        block.checksums.append(checksum)
+                        continue
+                except (ValueError, RecursionError):
+                    pass
+                if not line.endswith(b"\n"):  # Appending to a file must not change its checksums.
+                    checksum = crc32(b"\n", checksum)
+                try:
+                    values = _parse_with_care(line)
+                except (ValueError, RecursionError) as error:
+                    cause = _describe(error)
+                else:
+                    blank_lines += not values
+                    block.records += values
+                    block.checksums += [checksum] * len(values)
+                    continue
+                yield from block.flush()
+                _report(content, line, number, cause, is_first=number == blank_lines + 1)
+            # On a single line, a whole array of records would pass for one record.
+            if block.first or not _is_one_array(block.records):
+                yield from block.flush()
+        if block.records:
+            raise ValueError(f"{content.name} is one JSON array, not JSON Lines. {_CONVERT}")
 
 
-def _whole_line(content: Content, start: bytes, number: int) -> bytes:
-    """Read the rest of a long line, or raise if it is over the limit."""
-    line = bytearray(start)
-    while not line.endswith(b"\n") and (piece := content.file.readline(_PIECE_BYTES)):
-        line += piece
-        if len(line) - line.endswith(b"\n") > MAX_LINE_BYTES:
-            line.clear()  # or the error's traceback would keep it all
+def _is_one_array(values: list[Any]) -> bool:
+    match values:
+        case [[dict(), *_]]:
+            return True
+    return False
+
+
+def _lines_as_they_arrive(content: Content) -> Iterator[enumerate[bytes]]:
+    """Yield the numbered lines that each read completes, or raise at one that is over the limit."""
+    number, unfinished = 1, bytearray()
+    while piece := content.file.read1(_PIECE_BYTES):
+        lines = io.BytesIO(piece).readlines()
+        unfinished += lines[0]
+        if len(unfinished) - unfinished.endswith(b"\n") > MAX_LINE_BYTES:
+            unfinished.clear()  # The error's traceback would keep it all.
             raise ValueError(
                 f"{content.name}, line {number}, is longer than the limit of {MAX_LINE_BYTES:,} "
                 f"bytes; the file may be one JSON array. {_CONVERT}"
             )
-    return bytes(line)
+        if unfinished.endswith(b"\n"):
+            lines[0] = bytes(unfinished)
+            unfinished = bytearray(b"" if piece.endswith(b"\n") else lines.pop())
+            yield enumerate(lines, number)
+            number += len(lines)
+    if unfinished:
+        yield enumerate([bytes(unfinished)], number)
 
 
 def _parse_with_care(line: bytes) -> list[Any]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
+from zlib import crc32
 
 from dataworkers.core.reading import skip_or_raise
 from dataworkers.formats.files import open_content
 from dataworkers.formats.problems import File
+from dataworkers.formats.records import BlockBuilder, Blocks, Records
 from dataworkers.formats.tar_members import TarMember, tar_members
 
 _log = logging.getLogger("dataworkers")
@@ -18,7 +20,7 @@ _METADATA = re.compile(r"__[^/]*__($|/)|__MACOSX/")  # WebDataset's own names, a
 _KEYS_WATCHED = 1000  # the first of an archive are enough to show that it is not sorted
 
 
-def tar(file: File, compression: str | None = None) -> Generator[dict[str, Any], None, None]:
+def tar(file: File, compression: str | None = None) -> Records:
     """A dict for each sample, with its `"__key__"` and the bytes of its files by extension.
 
     The key is the path up to the first dot of the file's name, and the extension is the rest in
@@ -26,11 +28,30 @@ def tar(file: File, compression: str | None = None) -> Generator[dict[str, Any],
     extension is a `ValueError`, and a loader can skip it under `max_skips`.
     `compression` is a suffix such as "gz", for a file whose name lacks it.
     """
+    return Records(lambda start: _read(file, compression))
+
+
+def _read(file: File, compression: str | None) -> Blocks:
+    block, checksum, size = BlockBuilder(), 0, 0
     with open_content(file, compression) as (name, content, _):
-        yield from _warn_if_scattered(name, _samples(name, tar_members(name, content)))
+        for sample in _warn_if_scattered(name, _samples(name, tar_members(name, content))):
+            if isinstance(sample, ValueError):
+                yield from block.flush()
+                skip_or_raise(sample)
+                continue
+            for extension, data in sample.items():
+                data = ascii(data).encode() if extension == "__key__" else data
+                checksum = crc32(data, crc32(ascii((extension, len(data))).encode(), checksum))
+                size += 512 + len(data)
+            block.records.append(sample)
+            block.checksums.append(checksum)
+            if size >= 2**18:
+                size = 0
+                yield from block.flush()
+        yield from block.flush()
 
 
-def _samples(name: str, members: Iterator[TarMember | None]) -> Iterator[dict[str, Any]]:
+def _samples(name: str, members: Iterator[TarMember | None]) -> Iterator[Any]:
     sample: dict[str, Any] = {}
     problem: str | None = None
     has_warned = False
@@ -54,7 +75,7 @@ def _samples(name: str, members: Iterator[TarMember | None]) -> Iterator[dict[st
             if problem is None:
                 yield sample
             else:
-                skip_or_raise(ValueError(f"{problem}, or let the loader skip it with max_skips"))
+                yield ValueError(f"{problem}, or let the loader skip it with max_skips")
             sample, problem = {}, None
         if member is None or extension is None:
             continue
@@ -66,10 +87,13 @@ def _samples(name: str, members: Iterator[TarMember | None]) -> Iterator[dict[st
         sample[extension] = member.data
 
 
-def _warn_if_scattered(name: str, samples: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _warn_if_scattered(name: str, samples: Iterator[Any]) -> Iterator[Any]:
     """Plain `tar` stores a folder in no order, which breaks each sample into several."""
     seen: dict[str, set[str]] = {}
     for sample in samples:
+        if isinstance(sample, ValueError):
+            yield sample
+            continue
         key, extensions = sample["__key__"], sample.keys() - {"__key__"}
         is_scattered = key in seen and seen[key].isdisjoint(extensions)
         if is_scattered:

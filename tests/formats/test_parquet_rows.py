@@ -77,3 +77,10 @@ def test_a_large_row_group_is_not_held_whole(path):
     del table
     before = pa.total_allocated_bytes()
     assert max(pa.total_allocated_bytes() for _ in formats.parquet(path)) - before < 10 * 2**20
+
+
+def test_damaged_text_names_the_file(path):
+    pq.write_table(pa.table({"text": ["abc", "middle", "xyz"]}), path, compression="none")
+    path.write_bytes(path.read_bytes().replace(b"middle", b"mi\xffdle"))
+    with pytest.raises(ValueError, match=r"a\.parquet is truncated or damaged"):
+        next(formats.parquet(path).blocks(0))

@@ -1,0 +1,83 @@
+"""What every reader returns: an iterator of records, which a loader can also read in blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from pyarrow import RecordBatch
+
+_ROWS_AT_ONCE = 1024  # Python values take many times the memory of their columns.
+
+
+class RecordBlock(NamedTuple):
+    """One or more consecutive records of a file, which belong to whoever receives them.
+
+    `first` is the number of the first one, counting the file's good records from 0. `checksums`
+    has 32 bits for each record. They do not depend on where blocks are cut, and they change if that
+    record or an earlier one changes or moves. Parquet has one value for a file, from its footer.
+    """
+
+    first: int
+    records: list[Any] | RecordBatch
+    checksums: Sequence[int]
+
+
+Blocks = Generator[RecordBlock, None, None]
+
+
+class Records(Iterator[Any]):
+    """The records of one file, which is open only from the first read until the last.
+
+    `read(start)` gives the blocks from the one that holds record `start`, or from an earlier one.
+    """
+
+    def __init__(self, read: Callable[[int], Blocks]) -> None:
+        self._read = read
+        self._passes: list[Blocks] = []
+        self._records = _records_in(self.blocks(0))
+
+    def blocks(self, start: int) -> Blocks:
+        """Read the file in consecutive blocks, the first of which may begin before `start`.
+
+        A bad record ends the block before it, and goes to `skip_or_raise` when the next block is
+        asked for. Each call reads the file anew, whatever has been iterated.
+        """
+        self._passes.append(self._read(start))
+        return self._passes[-1]
+
+    def __next__(self) -> Any:
+        return next(self._records)
+
+    def close(self) -> None:
+        """Close the file, and end the iteration and every reading of blocks."""
+        for reading in (self._records, *self._passes):
+            reading.close()
+
+
+def _records_in(blocks: Blocks) -> Generator[Any, None, None]:
+    with closing(blocks):
+        for _, records, _ in blocks:
+            if isinstance(records, list):
+                yield from records
+            else:
+                for row in range(0, len(records), _ROWS_AT_ONCE):
+                    yield from records.slice(row, _ROWS_AT_ONCE).to_pylist()
+
+
+class BlockBuilder:
+    """Gathers a file's records with their checksums, and numbers the blocks that they make."""
+
+    def __init__(self) -> None:
+        self.first = 0
+        self.records: list[Any] = []
+        self.checksums: list[int] = []
+
+    def flush(self) -> Iterator[RecordBlock]:
+        """Yield what has been gathered as one block, unless that is nothing."""
+        if self.records:
+            block = RecordBlock(self.first, self.records, self.checksums)
+            self.first, self.records, self.checksums = self.first + len(self.records), [], []
+            yield block
