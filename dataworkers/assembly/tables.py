@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ from dataworkers.assembly.column import EXACT_IN_FLOAT64, refuse_masked, refuse_
 from dataworkers.assembly.kinds import is_arrow, warn_once
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.errors import BatchError
+
+if TYPE_CHECKING:
+    from pyarrow import Array, ChunkedArray, DataType, RecordBatch, Table
 
 Path = tuple[Any, ...]
 
@@ -50,11 +53,88 @@ def _dimensions(kind: type) -> int:
 
 
 def columns_of_frame(frame: Any) -> dict[Any, NDArray[Any]]:
+    return {name: exact_array(frame[name], (name,)) for name in _column_names(frame)}
+
+
+def _column_names(frame: Any) -> list[Any]:
     names = list(frame.schema.names if hasattr(type(frame), "column_names") else frame.columns)
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
         raise BatchError(f"the data frame has several columns named {repeated!r}; rename them")
-    return {name: exact_array(frame[name], (name,)) for name in names}
+    return names
+
+
+def batch_of_table(table: Table | RecordBatch) -> dict[str, Any]:
+    """Return Arrow columns as a batch that shares no memory with them.
+
+    Numbers keep their dtype, and other values come in lists. A struct is a dict of columns. Lists
+    of numbers make one array if all rows have one shape, and otherwise an array for each row.
+    A null is NaN among numbers, and None elsewhere. `BatchError` is raised if that would round.
+    """
+    return _converted_columns(table, copy=True)
+
+
+def samples_of_table(table: Table | RecordBatch) -> list[dict[str, Any]]:
+    """Return the rows of `batch_of_table(table)`. Their arrays may be read-only views of it."""
+    return _rows(_converted_columns(table, copy=False), len(table))
+
+
+def _rows(columns: dict[str, Any], count: int) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, column in columns.items():
+        values = _rows(column, count) if isinstance(column, dict) else column
+        for row, value in zip(rows, values, strict=True):
+            row[name] = value
+    return rows
+
+
+def _converted_columns(table: Table | RecordBatch, copy: bool) -> dict[str, Any]:
+    named = zip(_column_names(table), table.columns, strict=True)
+    return {name: _converted(column, (name,), copy) for name, column in named}
+
+
+def _converted(column: Array | ChunkedArray, path: Path, copy: bool) -> Any:
+    """Return an Arrow column as an array, a list of its rows, or a dict of such columns."""
+    arrow = sys.modules["pyarrow"]
+    if isinstance(column, arrow.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, (arrow.IntegerArray, arrow.FloatingPointArray)):
+        becomes_float = column.null_count and isinstance(column, arrow.IntegerArray)
+        if becomes_float and _may_be_rounded(column.drop_null()):
+            _refuse_missing(path)
+        numbers = column.to_numpy(zero_copy_only=False)
+        return numbers.copy() if copy else numbers
+    if isinstance(column, arrow.BooleanArray) and not column.null_count:
+        return column.to_numpy(zero_copy_only=False)  # Unpacking the bits makes a copy.
+    if isinstance(column, arrow.DictionaryArray):
+        return _converted(column.dictionary_decode(), path, copy)
+    if isinstance(column, arrow.ExtensionArray) and arrow.types.is_nested(column.storage.type):
+        return _converted(column.storage, path, copy)
+    if isinstance(column, arrow.StructArray):
+        fields = zip(column.type, column.flatten(), strict=True)
+        return {field.name: _converted(part, (*path, field.name), copy) for field, part in fields}
+    if hasattr(column, "value_lengths") and _is_of_numbers(column.type):
+        return _converted_lists(column, path, copy)
+    return column.to_pylist()
+
+
+def _is_of_numbers(kind: DataType) -> bool:
+    """Whether it is a type of numbers or booleans, or of lists of them at any depth."""
+    while hasattr(kind, "value_type"):
+        kind = kind.value_type
+    types = sys.modules["pyarrow"].types
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def _converted_lists(column: Array, path: Path, copy: bool) -> NDArray[Any] | list[Any]:
+    values = _converted(column.flatten(), path, copy)
+    if isinstance(values, list):  # The inner lists differ, though perhaps not within each row.
+        return [_converted(row.values, path, copy) if row.is_valid else None for row in column]
+    lengths = column.value_lengths().to_pylist()
+    if len(set(lengths)) == 1 and not column.null_count:
+        return cast("NDArray[Any]", values.reshape(len(column), lengths[0], *values.shape[1:]))
+    end = 0
+    return [None if length is None else values[end : (end := end + length)] for length in lengths]
 
 
 def rows_of_frame(frame: Any) -> Iterator[dict[Any, Any]]:
