@@ -9,7 +9,7 @@ from dataworkers.coordination.coordinator import Coordinator, global_coordinator
 from dataworkers.coordination.data_input import init_data_input_workers
 from dataworkers.core.public import claim_public_names
 from dataworkers.core.scope import Context, context, rng
-from dataworkers.engine.merge import merge_states
+from dataworkers.state.merge import merge_states
 from dataworkers.errors import (
     BatchError,
     EndOfData,

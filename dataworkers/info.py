@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.core.results import Batch, Origin, Origins
-from dataworkers.sources.source import Source
 
 
 class _Trace:
@@ -58,14 +57,14 @@ def _traced(fields: tuple[Any, ...], total_step: int, origins: object) -> Info:
     return info
 
 
-def info_of(source: Source, batch: Batch) -> Info:
+def info_of(origin_of: Callable[[int], Origin], batch: Batch) -> Info:
     find = batch.origins
     if batch.indices is None:
         indices, mask = None, np.arange(batch.slots) < batch.rows
     else:
         indices = np.array(batch.indices, np.int64)
         mask = indices >= 0
-        find = find or partial(_origins, source.origin_of, batch.indices)
+        find = find or partial(_origins, origin_of, batch.indices)
     return _traced(
         (batch.epoch, batch.step, indices if batch.has_indices else None, mask),
         batch.total_step,

@@ -130,7 +130,7 @@ class Loader(Generic[B]):
     ) -> None:
         if unknown:
             refuse_keywords(unknown, list(inspect.signature(Loader).parameters)[1:-1])
-        make_source = recognise(source)
+        make_pipeline = recognise(source)
         count, tuned = parse_workers(workers, backend)
         part = parse_shard(shard)
         options = Options(
@@ -165,7 +165,7 @@ class Loader(Generic[B]):
             prefetch_next_epoch=prefetch_next_epoch,
             mover=mover_for(device, part.world_size if part else 1),
         )
-        self._set_up(Controller(make_source, options), options)
+        self._set_up(Controller(make_pipeline, options), options)
         self._follows_job = self._is_automatic = isinstance(shard, str)
 
     def _set_up(self, controller: Controller, given: Options) -> None:
@@ -212,11 +212,11 @@ class Loader(Generic[B]):
 
     @property
     def _describe(self) -> Callable[[Batch], Info]:
-        return partial(info_of, self._controller.source)
+        return partial(info_of, self._controller.pipeline.origin_of)
 
     def _for_a_loop(self) -> Consumer:
         controller = self._placed()
-        if controller.options.stated_shard is None and controller.source.is_divisible:
+        if controller.options.stated_shard is None and not controller.pipeline.code.stateful:
             check_shard_is_stated(self.name)
         self._is_shard_checked, self._loaded = True, None
         return self._consumer
@@ -330,7 +330,7 @@ class Loader(Generic[B]):
     @contextmanager
     def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Write each worker's tasks and the consumer's waits in the block to a Perfetto trace."""
-        with self._controller.recording() as timeline, open(path, "w") as file:
+        with self._controller.runner.recording() as timeline, open(path, "w") as file:
             try:
                 yield
             finally:
@@ -339,7 +339,7 @@ class Loader(Generic[B]):
     def __repr__(self) -> str:
         options = self._controller.options
         return (
-            f"<Loader {self.name!r}: {self._controller.source.kind} source, "
+            f"<Loader {self.name!r}: {type(self.dataset).__name__}, "
             f"batch_size={options.batch_size}, workers={options.shown_workers}, "
             f"epoch={self.epoch}, "
             f"{'running' if self._controller.running else 'not running'}>"
@@ -386,7 +386,7 @@ def stated_shard(loader: Loader) -> Shard | None:
 def rebuild(loader: Loader, **changes: Any) -> None:
     """Change options that decide on its rows. It goes to its loaded state or its epoch's start."""
     old, loaded = loader._controller, loader._loaded
-    if (role := old.source.used_up()) is not None:
+    if (role := old.pipeline.used_up) is not None:
         raise ValueError(
             f"the {role} is an iterator that has been read from, so it cannot be divided among the "
             "ranks now; pass a generator function, or a loader that has not started"
@@ -394,7 +394,7 @@ def rebuild(loader: Loader, **changes: Any) -> None:
     given = loader._given
     count, _ = parse_workers(given.stated_workers, "auto" if given.automatic else given.backend)
     given = dataclasses.replace(given, workers=count, batch_size=loader.batch_size, **changes)
-    new = Controller(old.make_source, given)
+    new = Controller(old.make_pipeline, given)
     if loaded is not None:
         new.load(loaded)
     elif epoch := old.epochs.current.position.epoch:

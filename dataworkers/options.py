@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import itertools
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
@@ -17,7 +18,7 @@ from dataworkers.assembly.axes import Axes
 from dataworkers.batching.buckets import Buckets
 from dataworkers.batching.lanes import Lanes
 from dataworkers.batching.pack import Pack
-from dataworkers.batching.pad import Pad
+from dataworkers.batching.pad import Pad, pads_by_itself
 from dataworkers.core.checks import check_callable, check_choice, check_flag, whole_number
 from dataworkers.core.functions import yields
 from dataworkers.core.libraries import is_kind_of
@@ -92,8 +93,10 @@ class Options:
     splits: int | None = None
     prefetch_next_epoch: bool = False
     mover: Mover | None = None
+    collates: bool = field(default=False, init=False)  # whether `collate` is the user's own code
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "collates", not (self.collate is None or pads_by_itself(self.collate)))
         check_flag("ordered", self.ordered)
         check_flag("prefetch_next_epoch", self.prefetch_next_epoch)
         for name, function, parameter in (
@@ -123,6 +126,15 @@ class Options:
             )
         if self.batching is not None and self.batch_size:
             raise ValueError("batching takes the place of batch_size; leave that out")
+
+    def without_code(self) -> Options:
+        """For a schedule, whose thread must not keep the owner of a loader alive."""
+        plain = copy.copy(self)
+        for name in ("dataset", "map", "collate", "transform", "sampler", "worker_context"):
+            object.__setattr__(plain, name, None)
+        if self.index_lists is not None:
+            object.__setattr__(plain, "batching", ())
+        return plain
 
     @property
     def shard(self) -> Shard:
@@ -164,6 +176,12 @@ class Options:
     def expands(self) -> bool:
         """Whether `map` yields any number of samples for one."""
         return yields(self.map)
+
+    @property
+    def axis_of_rows(self) -> int | None:
+        """Of every field of a batch, if that is known."""
+        keeps_rows = self.transform is None and self.collate is None
+        return self.batch_axes if keeps_rows and isinstance(self.batch_axes, int) else None
 
     @property
     def on_threads(self) -> bool:

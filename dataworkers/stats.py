@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 import textwrap
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dataworkers.core.protocols import Usage
-from dataworkers.core.results import BatchCounts, Skip
+from dataworkers.core.results import Notes, Skip
 
+_MOST_SKIPS = 10_000
 PATIENCE = 10.0  # seconds without data, or with too little, before the first warning
 
 
@@ -91,22 +93,33 @@ class Stats:
         return "\n".join([*lines, textwrap.fill(verdict, 88, subsequent_indent=" " * 12)])
 
 
+class Usage(NamedTuple):
+    """What some workers have used and done."""
+
+    cpu_seconds: float = 0.0
+    calls: int = 0  # into the source, with those that are still running
+    process_ids: tuple[int, ...] = ()  # of those that are alive on this machine
+    tasks: int = 0
+    rows: int = 0  # that were fetched
+    task_seconds: float = 0.0
+    assembly_seconds: float = 0.0  # the part of those that went into making batches of fetched rows
+
+    def plus(self, other: Usage) -> Usage:
+        return Usage(*map(operator.add, self, other))
+
+
 @dataclass(slots=True)
 class Counters:
-    """The scheduler's totals."""
+    """A loader's totals."""
 
     batches: int = 0
     rows: int = 0
     dropped_rows: int = 0
     waits: int = 0
     wait_seconds: float = 0.0
-    tasks: int = 0
-    fetched_rows: int = 0
-    task_seconds: float = 0.0
-    finish_seconds: float = 0.0  # the part of `task_seconds` that went into making batches
-    empty_calls: int = 0  # of a Fetcher, since it last gave rows
     cut_tokens: int = 0
     sources: Mapping[str, Delivered] = field(default_factory=dict)  # replaced, never changed
+    skipped: deque[Skipped] = field(default_factory=lambda: deque(maxlen=_MOST_SKIPS))
     # The rest are as things stand when a copy is taken.
     running_tasks: int = 0
     running_seconds: float = 0.0
@@ -114,14 +127,12 @@ class Counters:
     buffered_bytes: int = 0
     buffer_batches: int = 0
     fetches_that_fit: float = 0  # in the buffer's bytes, or 0 until one has been seen
-    # The workers keep these.
-    remote: Usage = field(default_factory=Usage)  # the part of the next two that is not threads'
-    cpu_seconds: float = 0.0
-    calls: int = 0
+    usage: Usage = field(default_factory=Usage)
+    remote_cpu_seconds: float = 0.0  # the part of that which is not of this process's workers
 
-    def add(self, counts: BatchCounts) -> None:
+    def add(self, notes: Notes) -> None:
         sources = dict(self.sources)
-        for name, (rows, tokens) in counts.sources.items():
+        for name, (rows, tokens) in notes.sources.items():
             before = sources.get(name, (0, 0))
             sources[name] = Delivered(before[0] + rows, before[1] + tokens)
-        self.cut_tokens, self.sources = self.cut_tokens + counts.cut_tokens, sources
+        self.cut_tokens, self.sources = self.cut_tokens + notes.cut_tokens, sources

@@ -112,7 +112,7 @@ def _check_ranks(
                     "neither torch.distributed nor jax.distributed is initialised"
                 )
             whole = dataclasses.replace(options, stated_shard=Shard(0, 1), mover=None)
-            loader = loader_of(Controller(controller.make_source, whole))
+            loader = loader_of(Controller(controller.make_pipeline, whole))
             loader.set_epoch(epoch)
             with closing(_run(loader, epoch + epochs, max_steps)) as steps:
                 if rank:

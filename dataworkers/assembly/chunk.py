@@ -219,7 +219,19 @@ def count_rows(value: Any, axes: Axes) -> int:
     return int(value.shape[axes]) if in_range else 1
 
 
-def conform(chunk: Chunk, layout: Layout, first_label: int | str) -> None:
+class LayoutCheck:
+    """Holds every chunk of an epoch to the first one's layout, wherever batches' edges fall."""
+
+    _first: tuple[Layout, int | str] | None = None  # with its label
+
+    def apply(self, chunk: Chunk) -> None:
+        if self._first is None:
+            self._first = chunk.layout, chunk.label
+        elif chunk.layout is not self._first[0]:
+            _conform(chunk, *self._first)
+
+
+def _conform(chunk: Chunk, layout: Layout, first_label: int | str) -> None:
     """Give `chunk` the `layout` of the first chunk, or say how the two differ."""
 
     def refuse(path: Sequence[Any], one: str, other: str, fix: str) -> NoReturn:

@@ -36,7 +36,9 @@ class Limits:
         self.stated_batches = stated_batches
         self.nbytes = nbytes
         self.task_seconds = 0.004 if local else 0.01
+        self.first_worker_reads = False  # the user's stream, besides its other tasks
         self.batch_cost = Cost()
+        self.room = 1  # for how many more tasks, as the schedule is asked for the next
         self.waits = 0  # how often the consumer has found no batch ready
 
     @property

@@ -31,7 +31,7 @@ class Use(enum.IntEnum):
     GLOBALS = 5
     SOURCE = 6
     ROUND = 7
-    SPLIT_BUFFER = 8
+    WINDOW = 8
 
 
 def make_key(use: Use, *numbers: int) -> int:

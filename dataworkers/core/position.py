@@ -9,6 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 ENDLESS = sys.maxsize
+# A turn, a record and one of its outputs name a row within a round of a split.
+Key = tuple[int, ...]
+BEFORE = -(2**31)  # as an output, comes before all of its record
+FIRST_KEY: Key = (0, 0, BEFORE)
 K = TypeVar("K", int, tuple[int, ...])
 
 

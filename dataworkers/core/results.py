@@ -94,7 +94,9 @@ class Notes:
     dropped_rows: int = 0
     cut_tokens: int = 0
     sources: Mapping[str, Sequence[int]] = field(default_factory=dict)  # their rows and tokens
-    are_logged: bool = False
+    are_logged: bool = False  # These three are the consumer's.
+    is_counted: bool = False
+    skip_count: int = 0
 
 
 @dataclass(slots=True)

@@ -35,27 +35,23 @@ _OF_CLIENTS = {
 _GAVE_UP = "dataworkers: every one of the retries failed too"
 
 
-def retrying(scope: Scope, retries: int, call: Callable[[], T]) -> T:
-    failures = 0
+def retrying(
+    scope: Scope, retries: int, call: Callable[[], T], progress: Callable[[], int] = int
+) -> T:
+    """Each time that `progress` has risen, the call has all its retries again."""
+    failures, reached = 0, progress()
     while True:
         try:
             return call()
         except Exception as error:
-            failures += 1
-            if not pause_for_retry(scope, error, failures, retries):
+            failures, reached = (1, now) if (now := progress()) > reached else (failures + 1, reached)
+            if (pause := pause_before_retry(error, failures, retries)) is None:
                 raise
-
-
-def pause_for_retry(scope: Scope, error: BaseException, failures: int, retries: int) -> bool:
-    """Back off after the latest of so many `failures` in a row. False if it is time to give up."""
-    if (pause := pause_before_retry(error, failures, retries)) is None:
-        return False
-    until = time.monotonic() + pause
-    while (left := until - time.monotonic()) > 0:
-        if scope.abandoned and not scope.has_only_copy:
-            raise Abandoned
-        time.sleep(min(left, LOOK_INTERVAL))
-    return True
+        until = time.monotonic() + pause
+        while (left := until - time.monotonic()) > 0:
+            if scope.abandoned and not scope.has_only_copy:
+                raise Abandoned
+            time.sleep(min(left, LOOK_INTERVAL))
 
 
 def pause_before_retry(error: BaseException, failures: int, retries: int) -> float | None:

@@ -100,7 +100,7 @@ class Subject(NamedTuple):
 
     epoch: int
     stage: Stage
-    places: Sequence[int]
+    places: Indices
     indices: Indices
     noun: str
     offset: int
@@ -124,7 +124,7 @@ class Scope:
         self.seeder: Seeder | None = None
         self.awaiter: Awaiter | None = None
         self.answers: Sequence[Answer] | None = None  # for the rows in hand, once they are awaited
-        self._earlier_calls, self._is_fetching = 0, False
+        self.earlier_calls, self.is_fetching = 0, False
         self.reading: Reading | None = None
         # Held weakly, as an idle worker must keep no user object alive.
         self.open_shards: weakref.ref[Closable] | None = None
@@ -139,7 +139,7 @@ class Scope:
         self,
         epoch: int,
         stage: Stage,
-        places: Sequence[int],
+        places: Indices,
         indices: Indices,
         noun: str = "item",
         offset: int = 0,
@@ -154,9 +154,9 @@ class Scope:
         self.indices = indices
         self.noun = noun
         self.offset = offset
-        if self._is_fetching:
-            self._earlier_calls += self.row + 1
-        self._is_fetching = stage is _FETCH
+        if self.is_fetching:
+            self.earlier_calls += self.row + 1
+        self.is_fetching = stage is _FETCH
         self.row: int = 0
         self._drawing_for: tuple[Stage, int] | None = None
 
@@ -174,7 +174,7 @@ class Scope:
     @property
     def calls(self) -> int:
         """The items that it has begun to fetch. Another thread may be told a few too many."""
-        return self._earlier_calls + (self.row + 1 if self._is_fetching else 0)
+        return self.earlier_calls + (self.row + 1 if self.is_fetching else 0)
 
     @property
     def has_drawn(self) -> bool:

@@ -17,15 +17,15 @@ from dataworkers.errors import StateError
 
 Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 
-FORMAT = 1
+FORMAT = 2  # of a loader; the drop-in's is 1
 MOST_BYTES = 2**26
 _MOST_DEPTH = 64
 _KEYS_OF_TORCHDATA = frozenset({"_snapshot", "_num_yielded", "_iterator_finished"})
 _LEFT_OUT = cast("Json", object())  # stands for data beyond MOST_BYTES, until `sealed` refuses it
 
 
-def sealed(state: dict[str, Json]) -> dict[str, Json]:
-    state = {"format": FORMAT, **state}
+def sealed(state: dict[str, Json], format: int = 1) -> dict[str, Json]:
+    state = {**state, "format": format}
     checksum = _checksum(state)
     return {**json.loads(json.dumps(state)), "checksum": checksum}
 
@@ -91,7 +91,10 @@ def _checksum(state: Mapping[str, Json]) -> str:
         raise
     except (ValueError, RecursionError):
         raise _too_deep() from None
-    if len(text) > MOST_BYTES:
+    progress = state.get("progress")
+    ranks = progress.get("ranks") if isinstance(progress, Mapping) else None
+    # States that could each be saved can also be merged.
+    if len(text) > MOST_BYTES * (len(ranks) if isinstance(ranks, list) else 1):
         raise _too_large()
     return f"{zlib.crc32(text.encode()):08x}"
 

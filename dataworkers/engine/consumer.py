@@ -6,18 +6,16 @@ import contextlib
 import logging
 from time import perf_counter
 
-from dataworkers.core.results import Batch, Failure, Skip
-from dataworkers.engine.buffer import End
+from dataworkers.core.results import Abandoned, Batch, Ending, Failure, Skip
 from dataworkers.engine.controller import Controller
-from dataworkers.engine.records import EpochRun
-from dataworkers.engine.scheduler import Wait
+from dataworkers.engine.epochs import EpochRun
+from dataworkers.engine.pool import WorkerPool
+from dataworkers.engine.prefetch import Prefetcher
+from dataworkers.engine.runner import Patience
 from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.environment.wakeup import Wakeup
-from dataworkers.errors import FetchTimeout
-from dataworkers.stats import PATIENCE
 
 log = logging.getLogger("dataworkers")
-
 _AS_USUAL = contextlib.nullcontext()
 
 
@@ -33,30 +31,27 @@ class Consumer:
         It takes the batch as late as it can, as Ctrl-C after that counts the batch as delivered.
         """
         controller = self.controller
-        scheduler, stops = controller.scheduler, controller.stops
+        runner, stops = controller.runner, controller.stops
         try:
             if loop is None:
                 controller.follow_settings()
             if (placement := controller.placement).trial is not None:
                 controller.end_trial()
-            if placement.is_due:
+            if (now := perf_counter()) >= placement.next_look:
                 controller.follow_changes()
-            if (now := perf_counter()) >= controller.monitor.due:
+            if now >= runner.monitor.due:
                 controller.tune(now, 0.0)
-            run, waited = loop or controller.epochs.current, None
-            while controller.pool.reader and scheduler.has_outcome(run) and self._work_inline():
-                pass  # the workers must have enough to do while the loop is away
-            # With no workers, the usual read makes its batch at once, and never has to sleep.
-            if controller.pool.inline and scheduler.awaits_work(run) and self._work_inline():
-                waited = (now, perf_counter(), True)
-            outcome = scheduler.take(run, None, waited)
+            prefetcher, pool, outcome = (loop or controller.epochs.current).prefetcher, runner.pool, None
+            if prefetcher is not None and pool is not None and pool.failure is None:
+                for _ in range(len(pool.reader.jobs) if pool.reader and prefetcher.has_batch else 0):
+                    self._read_for_workers(pool)  # They must have enough to do while the loop is away.
+                outcome = prefetcher.take()
             if type(outcome) is not Batch:
-                outcome = self._wait(loop, stops, timeout, outcome, waited or (now, now, False))
+                outcome = self._wait(loop, stops, timeout, outcome if type(outcome) is list else None)
             if type(outcome) is Batch:
-                if (mover := controller.source.code.mover) is not None:
+                if (mover := controller.pipeline.code.mover) is not None:
                     outcome.value = mover.hand_over(outcome.value)
                 return outcome
-            controller.free_finished_epoch()
         except BaseException:
             controller.release_leaked_locks()
             raise
@@ -65,111 +60,86 @@ class Consumer:
         return None
 
     def _wait(
-        self,
-        loop: EpochRun | None,
-        stops: int,
-        timeout: float | None,
-        outcome: Batch | End | Failure | list[Skip] | None,
-        waited: Wait,
-    ) -> Batch | End | Failure:
-        """Go on from a first `outcome` that was no batch."""
-        controller = self.controller
-        scheduler, wakeup, (began, now, has_waited) = controller.scheduler, Wakeup(), waited
+        self, loop: EpochRun | None, stops: int, timeout: float | None, skips: list[Skip] | None
+    ) -> Batch | Failure | None:
+        controller, wakeup, patience = self.controller, Wakeup(), None
         timeout = controller.options.timeout if timeout is None else timeout
-        warn_at, nap = began + PATIENCE, 0.0
-        is_listed = False  # it may sleep only once a `take` has given the scheduler its wake-up
-        run = loop or controller.epochs.current
+        consumers = controller.runner.consumers
         try:
+            consumers.add(wakeup)
             while True:
-                if isinstance(outcome, list):  # before the batch is taken, as a handler may raise
-                    self._log_skips(run, outcome)
-                    outcome = scheduler.take(run)
-                    continue
-                outcome = outcome or self._obstacle(run, loop, stops)
-                if type(outcome) is Failure and scheduler.doubts.of_failure(outcome):
-                    controller.try_in_loop()
-                    outcome, is_listed = None, False
-                elif type(outcome) is Failure:
-                    controller.placement.confirm([outcome])
-                    controller.explain(outcome, run)
-                if outcome is not None:
-                    return outcome
-                if has_waited:
-                    warn_at = self._check_patience(now, now - began, timeout, warn_at)
-                    nap = max(min(began + timeout, warn_at, controller.monitor.due) - now, 1e-6)
-                self._work_or_sleep(stops, wakeup, nap if is_listed else 0.0)
                 run = loop or controller.epochs.current
-                since, now = now, perf_counter()
-                if stops == controller.stops:
-                    outcome = scheduler.take(run, wakeup, (since, now, not has_waited))
-                has_waited = is_listed = True
+                if skips:  # before the batch is taken, as a handler may raise
+                    self._log_skips(run, skips)
+                if failure := run.failure or self._obstacle(run, loop, stops):
+                    controller.placement.confirm([failure])
+                    controller.explain(failure, run)
+                    return failure
+                if run.ended:
+                    return None
+                prefetcher, pool, skips = run.prefetcher, controller.runner.pool, None
+                if prefetcher is None or pool is None:
+                    controller.serve_unless_stopped(stops)
+                    continue
+                outcome = prefetcher.take()
                 if type(outcome) is Batch:
                     return outcome
-        except BaseException:
-            scheduler.stop_waiting(wakeup)
-            raise
+                if type(outcome) is Ending:
+                    controller.conclude(run, prefetcher, outcome)
+                elif type(outcome) is list:
+                    skips = outcome
+                elif patience is None:
+                    patience = Patience(controller.runner, timeout)
+                    controller.limits.waits += 1
+                    self._work(prefetcher, pool, patience)
+                else:
+                    until = patience.check()
+                    if patience.now >= controller.runner.monitor.due:
+                        controller.tune(patience.now, patience.now - patience.began)
+                    elif not self._work(prefetcher, pool, patience, until):
+                        prefetcher.release_leaked_lock()  # by another call that Ctrl-C struck
+                        wakeup.sleep(max(until - perf_counter(), 1e-6))
+                        patience.count()
+        finally:
+            consumers -= {wakeup}  # This is no call, after which Ctrl-C would lose the batch.
 
-    def _obstacle(self, run: EpochRun, loop: EpochRun | None, stops: int) -> End | Failure | None:
+    def _obstacle(self, run: EpochRun, loop: EpochRun | None, stops: int) -> Failure | None:
         controller = self.controller
-        if run.failure is not None:
-            return run.failure
         controller.check_not_stopped(stops)
         if run.ended:
-            return End(0)
+            return None
         if loop is not None and loop is not controller.epochs.current:
             raise RuntimeError(
                 f"this loop over {controller.name} was replaced by another loop, epoch or state; a "
                 "loader serves one loop at a time, so make a second loader for a second loop"
             )
-        return controller.scheduler.failure
+        pool = controller.runner.pool
+        return controller.failure_of_workers() if pool is None or pool.failure else None
 
-    def _work_or_sleep(self, stops: int, wakeup: Wakeup, nap: float) -> None:
-        controller = self.controller
-        if not controller.scheduler.is_serving:
-            controller.serve_unless_stopped(stops)
-        inline, buffer = controller.pool.inline, controller.epochs.current.buffer
-        if controller.pool.reader is not None and self._work_inline():
-            return
-        if inline is not None:
-            if self._work_inline():
-                return
-            nap = min(nap, nap if inline.state.delay is None else inline.state.delay)
-        # Batches that were cut again must not wait for workers that are blocked in a fetch.
-        elif buffer is not None and buffer.was_resized and controller.pool.finish_batch_inline():
-            return
-        if nap:
-            controller.scheduler.release_leaked_lock()  # by another call, such as `stats`
-            wakeup.sleep(nap)
+    def _work(self, prefetcher: Prefetcher, pool: WorkerPool, patience: Patience, until: float = 0.0) -> bool:
+        """Do what is left to consumers: all the work, or the reading of a stream."""
+        if pool.inline is None:
+            worked = self._read_for_workers(pool)
+        else:
+            prefetcher.session.patient_until, worked = until, True
+            try:
+                worked = pool.as_worker(pool.inline, prefetcher.step)
+            except (Abandoned, KeyboardInterrupt) as error:  # Either has ended the schedule.
+                self.controller.pause()
+                if isinstance(error, KeyboardInterrupt):
+                    raise
+        patience.count()
+        return worked
 
-    def _work_inline(self) -> bool:
-        controller = self.controller
-        if (inline := controller.pool.inline or controller.pool.reader) is None:
-            return False
+    def _read_for_workers(self, pool: WorkerPool) -> bool:
         # A sampler cannot go on after Ctrl-C, and need not give the same indices again.
-        reads_sampler = inline is controller.pool.reader and controller.source.refetches
+        is_sampler = self.controller.pipeline.refetches and pool.reader and pool.reader.jobs
         try:
-            with ctrl_c_deferred(once=True) if reads_sampler else _AS_USUAL:
-                return inline.work(controller.scheduler, controller.source.code)
+            with ctrl_c_deferred(once=True) if is_sampler and not pool.reader.thread else _AS_USUAL:  # type: ignore[union-attr]
+                return pool.read_for_workers()
         except KeyboardInterrupt:
-            controller.recover_from_interrupt()
+            self.controller.pause()
             raise
-
-    def _check_patience(self, now: float, waited: float, timeout: float, warn_at: float) -> float:
-        """Raise or warn of a long wait, and say when to warn next."""
-        controller = self.controller
-        if waited >= timeout:
-            raise FetchTimeout(
-                f"{controller.name}: no batch within {timeout:g} s; waiting for "
-                f"{controller.scheduler.awaited()}. Nothing is lost: read again, or raise the "
-                "timeout.\n" + "\n".join(controller.pool.report())
-            )
-        if now >= controller.monitor.due:
-            controller.tune(now, waited)
-        if now < warn_at:
-            return warn_at
-        awaited = controller.scheduler.awaited()
-        log.warning("%s: no data for %.0f s; waiting for %s", controller.name, waited, awaited)
-        return now + 2 * waited
 
     def _log_skips(self, run: EpochRun, skips: list[Skip]) -> None:
         self.controller.placement.confirm(skip.failure for skip in skips)

@@ -1,4 +1,8 @@
-"""Starts, stops and changes a loader."""
+"""Starts, stops and changes a loader.
+
+Every change is made in one way: the work ahead is dropped, and the schedule begins again from the
+delivered position.
+"""
 
 from __future__ import annotations
 
@@ -8,96 +12,80 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position
-from dataworkers.core.protocols import FINISH, READ
-from dataworkers.core.results import Failure, add_note
+from dataworkers.core.results import Ending, Failure, add_note
 from dataworkers.core.state_format import Json
 from dataworkers.core.unfit import ON_THREADS
 from dataworkers.engine import lifetime, state
-from dataworkers.engine.buffer import EpochBuffer
-from dataworkers.engine.epochs import Epochs
+from dataworkers.engine.epochs import EpochRun, Epochs
 from dataworkers.engine.placement import Placement
 from dataworkers.engine.pool import WorkerPool
-from dataworkers.engine.records import EpochRun
-from dataworkers.engine.scheduler import Scheduler
-from dataworkers.engine.timeline import Timeline
+from dataworkers.engine.prefetch import NextEpoch, Prefetcher, Terms
+from dataworkers.engine.runner import Runner
 from dataworkers.environment.interrupts import ctrl_c_deferred, release_leaked
 from dataworkers.environment.settings import Settings
 from dataworkers.errors import BatchError, Stopped
-from dataworkers.executors.backends import Executors
+from dataworkers.executors.local import CallerExecutor, LocalExecutor
 from dataworkers.hazards.peeks import PeekCheck
 from dataworkers.options import Options, parse_count
-from dataworkers.sources.source import MakeSource, ReadBy
-from dataworkers.stats import Stats
-from dataworkers.tuning.monitor import Monitor
+from dataworkers.sources.pipeline import MakePipeline, Pipeline
+from dataworkers.stats import Counters, Stats
+from dataworkers.work.batches import Schedule, Work
+from dataworkers.work.tasks import Pool
 
 log = logging.getLogger("dataworkers")
-
 _HANDOVER_SECONDS = 1.0
 
 
 class Controller:
     """Workers never refer to it, so dropping it ends them.
 
-    `_lock` lets one thread at a time change the epoch, the workers or the options. Unlike the
-    scheduler's, it may be held around slow calls, so a ready batch is taken without it. Whoever
-    needs both takes this one first.
+    `_lock` lets one thread at a time change the epoch, the workers or the options. It may be held
+    around slow calls, so a ready batch is taken without it.
     """
 
-    def __init__(self, make_source: MakeSource, options: Options) -> None:
+    def __init__(self, make_pipeline: MakePipeline, options: Options) -> None:
         self.name = options.name
-        self.make_source = make_source
+        self.make_pipeline = make_pipeline
         self._stopped = False
         self._was_moved = False  # by the user, whose word then counts above a sampler's epoch
         self.stops = 0  # so that a waiting consumer notices a stop that a start has followed
         self._peek_check: PeekCheck | None = None  # since a load
         self._set_up(options)
-        self.source.check(self.options)
-        self.source.take_first_fingerprint()
-        self._executors.check(self.source.code)
+        self.pipeline.check(self.options)
+        self.pipeline.take_first_fingerprint()
+        self.runner.executors.check(self.options)
         lifetime.register(self)
 
     def _set_up(self, given: Options) -> None:
-        self.source = source = self.make_source(given)
-        self.placement = Placement(source)
-        options = source.options
-        limits = Limits(options.workers, options.buffer_batches, options.buffer_bytes)
+        self.pipeline = pipeline = self.make_pipeline(given)
+        self.placement = Placement(pipeline)
+        options = pipeline.options
+        self.limits = Limits(options.workers, options.buffer_batches, options.buffer_bytes, options.on_threads)
         self.running = False
+        self._worker_failure: Failure | None = None
         self._lock = threading.RLock()
-        self.scheduler = Scheduler(limits, self.placement.doubts)
-        self.epochs = Epochs(source, self.scheduler, limits)
-        self._executors = Executors(source, lifetime.quiet)
-        self.monitor = Monitor(options)
-        self._holds_stopped_work = False
+        self.epochs = Epochs(pipeline)
         self._settings_due = True  # until the first read since a start, or in another epoch
-        self._copied_for: Position | None = None  # the epoch for which workers have the objects
-        self.pool = WorkerPool(source, self.scheduler, self._executors)
+        self._copied_for: weakref.ref[EpochRun] | None = None  # that workers have the objects of
+        self.runner = Runner(options, pipeline.code)
 
     def __del__(self) -> None:
-        if hasattr(self, "pool"):
-            self.dismiss()
-
-    def dismiss(self) -> None:
-        """End the workers for good. It takes no lock, so a finaliser may call it."""
-        self.scheduler.close_readers()
-        self.pool.dismiss()
-
-    def dismiss_with(self, owner: object) -> None:
-        """End the workers when `owner` is freed, even if something else keeps this controller."""
-        # A finaliser is a root, and a stored error's traceback leads from here back to `owner`.
-        dismiss = weakref.WeakMethod(self.dismiss)
-        weakref.finalize(owner, lambda: (method := dismiss()) and method()).atexit = False
+        if hasattr(self, "runner"):
+            pool, stream = self.runner.pool, self.pipeline.stream
+            if pool is not None and pool.workers and stream is not None:
+                (pool.reader or pool.workers[0]).at_exit = stream.close
+            self.runner.dismiss()
 
     def after_fork(self) -> object:
         """Start afresh in a child process, and give back what belongs to the parent."""
-        inherited, run = (self.epochs, self.pool), self.epochs.run_after_fork()
-        salts, check = self.source.code.seeding.salts, self.source.dataset_check
+        inherited, run = (self.epochs, self.runner), self.epochs.run_after_fork()
+        salts, check = self.pipeline.code.seeding.salts, self.pipeline.dataset_check
         self._set_up(self.options)
-        self.source.dataset_check = check
+        self.pipeline.dataset_check = check
         self.epochs.current = run
         if salts is not None:
             self.placement.adopt_salts(salts)
@@ -105,16 +93,22 @@ class Controller:
 
     @property
     def options(self) -> Options:
-        return self.source.options
+        return self.pipeline.options
+
+    @property
+    def _are_forks(self) -> bool:
+        """Whether workers keep the objects and settings that they began with, but for a Fetcher."""
+        options = self.options
+        return options.backend == "fork" and options.workers > 0 and not self.pipeline.code.stateful
 
     # Starting
 
     def start(self) -> None:
         with self._lock:
             if self._stopped:
-                self._replace_failed_workers()
+                self._worker_failure = None
             self._stopped = False
-            if not self.scheduler.is_serving:
+            if self._worker_failure is None and self.epochs.current.prefetcher is None:
                 self._take_settings()
                 self._settings_due = True
                 self._serve()
@@ -128,7 +122,7 @@ class Controller:
             return current
 
     def _epoch_of_next_loop(self) -> int:
-        epochs, stream = self.epochs, self.source.stream
+        epochs, stream = self.epochs, self.pipeline.stream
         current = epochs.current
         if self._peek_check is not None:
             is_left = epochs.over and current.under_way
@@ -149,97 +143,119 @@ class Controller:
             self._start_within_settings()
 
     def _start_within_settings(self) -> None:
-        if self.scheduler.is_serving:  # or else `start` does both
+        if self.epochs.current.prefetcher is not None:  # or else `start` does both
             self._take_settings()
             self.follow_changes(thorough=True)
         self.start()
 
     def _serve(self) -> None:
         """Put the workers to work on the current epoch."""
+        current, runner = self.epochs.current, self.runner
         self.running = True
-        self.monitor.start_clock()
+        runner.monitor.start_clock()
         self.placement.take_salts()
-        if self.placement.change(
-            thorough=bool(self.epochs.open_buffers) or not self.options.on_threads
-        ):
-            self._take_back()
-        current, buffers = self.epochs.current, self.epochs.open()
-        has_work = buffers and self.scheduler.failure is None
-        if has_work and (obstacle := self._start_workers(buffers)) is not None:
+        if self.placement.change(thorough=not self.options.on_threads):
+            self._take_back(changed=True)
+        if not current.under_way or current.prefetcher is not None:
+            return
+        if current.rest.length is None:
+            current.rest = current.rest._replace(length=self.pipeline.length())
+        try:
+            obstacle = self._start_workers(current)
+        except Exception as error:
+            options = self.options
+            if not options.automatic or options.on_threads or not options.workers:
+                raise
+            obstacle = f"no worker process could be started: {str(error).partition('; ')[0]}"
+        if obstacle is not None:
             self.placement.settle(obstacle, ON_THREADS)
             self._take_back()
             self._serve()
-        else:
-            self.scheduler.serve(current, buffers)
+        elif (pool := runner.pool) is not None:
+            self._prefetch(current, pool)
 
-    def _start_workers(self, buffers: list[EpochBuffer]) -> str | None:
+    def _start_workers(self, run: EpochRun) -> str | None:
         """Each epoch's get the user's objects anew. Says why, if they cannot be processes."""
-        position, options = self.epochs.current.position, self.options
-        try:
-            if position is not self._copied_for or self.pool.is_empty:
-                if self._executors.are_forks:
-                    self.pool.dismiss()
-                    if options.worker_context is not None:  # it may hold what the next ones need
-                        self.pool.join(time.monotonic() + _HANDOVER_SECONDS)
-                if (obstacle := self.placement.survey()) is not None:
-                    return obstacle
-                self._executors.send_code(self.source.code)
-                self._copied_for = position
-            self.pool.replace_reading_thread_if_stuck(buffers)
-            self.pool.grow_to(options.workers)
-        except Exception as error:
-            if not options.automatic or options.on_threads or not options.workers:
-                raise
-            return f"no worker process could be started: {str(error).partition('; ')[0]}"
+        options, runner, stream = self.options, self.runner, self.pipeline.stream
+        is_new = self._copied_for is None or self._copied_for() is not run
+        if is_new or runner.pool is None:
+            if self._are_forks:
+                runner.dismiss()
+                if options.worker_context is not None:  # It may hold what the next ones need.
+                    runner.join(time.monotonic() + _HANDOVER_SECONDS)
+            if (obstacle := self.placement.survey()) is not None:
+                return obstacle
+            runner.executors.send_code(options)
+            self._copied_for = weakref.ref(run)
+        pool = runner.grow(options)
+        self.limits.workers = options.workers
+        if stream is not None and options.workers:
+            # On threads, a stream may rely on what a worker's `worker_context` gives it.
+            needs_context = options.worker_context is not None and options.on_threads
+            self.limits.first_worker_reads = needs_context and stream.role == "source" and not options.calls
+            # An abandoned epoch's read may block for good, which must not hold up the next epoch.
+            is_stuck = is_new and stream.is_function and pool.reader and pool.reader.job
+            if self.pipeline.is_read_by_consumer and pool.reader is None:
+                pool.add_reader(CallerExecutor(pool.new_scope()), has_thread=False)
+            elif not self.pipeline.is_read_by_consumer and not self.limits.first_worker_reads and (pool.reader is None or is_stuck):
+                pool.add_reader(LocalExecutor(pool.new_scope()), has_thread=True)
         return None
+
+    def _prefetch(self, run: EpochRun, pool: WorkerPool) -> None:
+        pipeline, options, start = self.pipeline, self.options.without_code(), run.rest
+        begin = partial(_batches, pipeline.schedule, weakref.proxy(pipeline), options, start, self.limits)
+        terms = Terms(options.max_skips, self.placement.doubts, self.runner.counters)
+        prefetcher = Prefetcher(begin, start, pool, self.limits, pipeline.code, terms)
+        with ctrl_c_deferred():
+            prefetcher.start()
+            run.prefetcher, run.opened = prefetcher, True
+        self.runner.consumers.wake()
 
     def _take_settings(self) -> None:
         """Have the workers run within this thread's settings from now on."""
-        code = self.source.code
+        code = self.pipeline.code
         self._settings_due = False
         if code.mover is not None:
             code.mover.choose_device()
         if not self.options.workers:
             return
-        old, new = code.settings, Settings()
+        old, new, current = code.settings, Settings(), self.epochs.current
         if old is not None and new.differs_from(old):
-            if self.source.takes_back and (self.epochs.open_buffers or self._executors.are_forks):
-                self._take_back()
-            elif old.thread == new.thread and self.epochs.open_buffers:
+            is_ahead = current.opened and current.under_way and not self.pipeline.refetches
+            if is_ahead and old.thread == new.thread and not self.pipeline.is_read_by_consumer:
                 code.alerts.warn("settings", _SETTINGS_CHANGED)
+            if current.prefetcher or self.epochs.early or self._are_forks:
+                self._take_back(changed=True)
         code.settings = new
-        self._executors.send_settings(code)
+        self.runner.executors.send_settings(self.options)
 
     # Doing work again
 
-    def _take_back(self) -> None:
-        """Resume from the delivered position, with workers that have the objects as they are."""
-        with self._paused():
-            self._copied_for = None
-            if self._executors.are_forks or self.placement.has_moved:
-                self.pool.dismiss()
-            self.placement.has_moved, self.placement.watch = False, None
-            self.scheduler.set_workers(max(self.options.workers, 1))
-            self.epochs.take_back()
-            if (failure := self.scheduler.failure) and self.placement.doubts.of_failure(failure):
-                self.scheduler.clear_failure()
+    def pause(self) -> None:
+        """Drop the work ahead. It is begun again at the next read."""
+        with self._lock, ctrl_c_deferred():
+            self.epochs.pause()
+        self.runner.consumers.wake()
+
+    def _take_back(self, changed: bool = False) -> None:
+        """The same, for workers that will have the objects as they are, which may have `changed`."""
+        self.pause()
+        if changed:
+            self.epochs.current.rest = self.epochs.current.rest._replace(is_checked=False)
+        self._copied_for = None
+        if self._are_forks or self.placement.has_moved:
+            self.runner.dismiss()
+        self.placement.has_moved, self.placement.watch = False, None
 
     def follow_changes(self, thorough: bool = False) -> None:
         """Drop the work ahead if the loop has changed the user's objects."""
         with self._lock:
             if thorough and not self.options.workers:
                 self.placement.survey()
-            elif self.scheduler.is_serving and (path := self.placement.change(thorough)):
+            elif self.epochs.current.prefetcher and (path := self.placement.change(thorough)):
                 with ctrl_c_deferred():
                     self.placement.after_change(path)
-                    self._take_back()
-
-    def try_in_loop(self) -> None:
-        """Go on in the loop's thread, if a worker process has had a failure that may be its own."""
-        with self._lock, ctrl_c_deferred():
-            if (failure := self.scheduler.failure) and self.placement.doubts.of_failure(failure):
-                self.placement.after_failure(failure, self.epochs.current.position)
-                self._take_back()
+                    self._take_back(changed=True)
 
     def end_trial(self) -> None:
         """Go back to the workers, once the loop's thread has made what they could not."""
@@ -248,77 +264,91 @@ class Controller:
                 self._take_back()
                 self._take_settings()
 
+    def conclude(self, run: EpochRun, prefetcher: Prefetcher, ending: Ending) -> None:
+        """End the epoch, unless a worker process has had a failure that may be its own."""
+        failure, pipeline = ending.failure, self.pipeline
+        with self._lock, ctrl_c_deferred():
+            if run.prefetcher is not prefetcher:
+                return  # Another consumer has done so, or has changed the loader.
+            if failure is not None and self.placement.doubts.of_failure(failure):
+                self.placement.after_failure(failure, run)
+                self._take_back()
+            elif failure is not None:
+                run.pause()
+                run.failure = failure
+                if pipeline.drop_failure is not None and not pipeline.drop_failure(failure):
+                    run.rest = prefetcher.position_after_failed_batch()
+                # The error's traceback will refer to the loader, and may be kept for long. But
+                # processes are slow to start, and may hold a state.
+                if self.options.on_threads:
+                    self.runner.dismiss()
+            else:
+                run.rest, run.ended = prefetcher.position, True
+                self.runner.counters.dropped_rows += run.rest.dropped_rows + ending.notes.dropped_rows
+                if self.options.prefetch_next_epoch and self.options.workers and not self.options.even:
+                    self.epochs.early, run.prefetcher = prefetcher, None
+                else:
+                    self._free(run)
+        self.runner.consumers.wake()
+
+    def _free(self, run: EpochRun) -> None:
+        run.pause()
+        self.pipeline.code.logs.pop(run.rest.closing, None)
+        if self._are_forks:  # The next epoch has its own.
+            self.runner.dismiss()
+            self.placement.watch = None
+
+    def end_instead(self, run: EpochRun) -> None:
+        """The batch that was just taken is one that the ranks do not want, and the epoch ends."""
+        with self._lock, ctrl_c_deferred():
+            self._free(run)
+            run.rest, run.ended = run.rest._replace(step=run.rest.step - 1), True
+            self.runner.counters.batches -= 1
+            self.runner.counters.dropped_rows += run.rest.dropped_rows
+
+    def failure_of_workers(self) -> Failure | None:
+        """That of a worker itself. It stands until the next loop or start, unless it is in doubt."""
+        with self._lock, ctrl_c_deferred():
+            if (pool := self.runner.pool) is not None and (failure := pool.failure) is not None:
+                self.pause()
+                self.runner.dismiss()
+                if self.placement.doubts.of_failure(failure):
+                    self.placement.after_failure(failure, self.epochs.current)
+                    self._take_back()
+                else:
+                    self._worker_failure = failure
+            return self._worker_failure
+
     # Stopping
 
     def halt(self) -> None:
         """Tell the workers to end, without waiting for them."""
-        token = object()
+        token, stops = object(), self.runner.waiting_stops
         try:
-            self.pool.waiting_stops.add(token)
+            stops.add(token)
             with self._lock:
-                self.pool.waiting_stops.discard(token)
-                self.pool.dismiss()
+                stops.discard(token)
                 self._stopped, self.running = True, False
                 self.stops += 1
-                self.monitor.stop_clock()
-                self.scheduler.halt()
-                self._free_stopped_work()
+                self.pause()
+                self.runner.dismiss()
+                self.runner.monitor.stop_clock()
+                self.pipeline.code.memory.trim()
         finally:
-            self.pool.waiting_stops.discard(token)
+            stops.discard(token)
 
     def wait(self, deadline: float) -> bool:
-        """Whether the workers that were told to end did so by `deadline`."""
-        stuck = self.pool.wait(deadline)
-        if self._holds_stopped_work:
-            with self._lock:
-                if self._stopped:
-                    self._free_stopped_work()
-        if stuck:
-            log.warning("%s: some workers did not stop in time:\n%s", self.name, "\n".join(stuck))
-        return not stuck
-
-    def _free_stopped_work(self) -> None:
-        """That needs the scheduler's lock, for which thousands of workers can queue for seconds."""
-        self._holds_stopped_work = self.pool.many_are_leaving
-        if not self._holds_stopped_work:
-            self._free_workers_and_buffers()
-
-    def _free_workers_and_buffers(self) -> None:
-        with self._paused():
-            self.pool.dismiss()
-            self.epochs.drop_refetchable()
-        self.source.code.memory.trim()
-
-    def _replace_failed_workers(self) -> None:
-        self.try_in_loop()
-        if self.scheduler.failure is not None:
-            with self._paused():
-                self.scheduler.clear_failure()
-            self.pool.dismiss()
+        return self.runner.wait(deadline)
 
     # Forking
 
-    def hold(self, held: bool) -> None:
-        self.scheduler.hold(held)
+    def hold(self) -> Callable[[], None]:
+        return self.runner.hold()
 
     def is_in_user_code(self, since: float) -> bool:
-        """Whether another thread of this process is in a task that it began after `since`."""
-        on_threads = self.options.on_threads or not self.options.workers
-        if on_threads and self.options.workers and self.scheduler.has_starting(since):
-            return True
-        return self.scheduler.has_running(since, FINISH if on_threads else READ)
+        return self.runner.is_in_user_code(since, self.options.on_threads or not self.options.workers)
 
     # Changing
-
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        """Hold consumers and workers off. Work resumes at the next read, or at `_serve`."""
-        with self._lock:
-            buffers = self.scheduler.buffers  # freeing one may run user code, so not in `serve`
-            self.scheduler.serve(None, ())
-            yield
-            self.scheduler.abandon_all_but(self.epochs.open_buffers)
-            del buffers
 
     def set_epoch(self, epoch: int) -> None:
         with self._lock:
@@ -328,10 +358,11 @@ class Controller:
     def _move_to(self, epoch: int) -> None:
         with self._lock:
             if epoch != self.epochs.current.position.epoch or self.epochs.over:
-                with self._paused():
+                with ctrl_c_deferred():
                     self.epochs.move_to(epoch)
                 self._settings_due = True
-            self._replace_failed_workers()
+                self.runner.consumers.wake()
+            self._worker_failure = None
 
     def end_epoch(self, ended: EpochRun) -> None:
         """Move on from an epoch that has `ended`, unless another consumer already has."""
@@ -341,32 +372,36 @@ class Controller:
 
     def resize(self, batch_size: int | None) -> None:
         with self._lock:
-            batch_size = parse_count("batch_size", batch_size)
+            batch_size, current = parse_count("batch_size", batch_size), self.epochs.current
             if batch_size == self.options.batch_size:
                 return
             options = dataclasses.replace(self.options, batch_size=batch_size)
-            self.source.check(options)
-            was_working = bool(self.scheduler.buffers) and not self._stopped
-            try:
-                with self._paused():
-                    self.epochs.resize(options)
-            finally:
-                if was_working:
-                    self._serve()
+            self.pipeline.check(options)
+            is_apart = options.world_size > 1 and self.pipeline.shares_steps and not options.ordered
+            if is_apart and current.under_way and current.position.step:
+                raise ValueError(
+                    "with shard and ordered=False, the ranks are at different places in the epoch, "
+                    "so batch_size cannot change in the middle of it; assign it between epochs"
+                )
+            was_working = current.prefetcher is not None
+            self.pause()
+            self.pipeline.options = options
+            if was_working:
+                self._serve()
 
-    def set_workers(self, count: int, awaited_rows: int = 0) -> None:
+    def set_workers(self, count: int) -> None:
         """Start workers up to `count`, and park any beyond it."""
         with self._lock:
-            self.scheduler.set_workers(count, awaited_rows)
             if count == self.options.workers:
                 return
             options = dataclasses.replace(self.options, workers=count, stated_workers=count)
-            self.source.options = options
+            self.pipeline.options, self.limits.workers = options, count
             try:
-                if self.scheduler.is_serving and self.scheduler.failure is None:
-                    self.pool.grow_to(count)
-            except BaseException:  # all were dismissed, so the next read must start them again
-                self.scheduler.halt()
+                if (pool := self.runner.pool) is not None and pool.session is not None:
+                    self.runner.grow(options)
+                    pool.session.wake()
+            except BaseException:  # All were dismissed, so the next read must start them again.
+                self.pause()
                 raise
 
     def save(self) -> dict[str, Json]:
@@ -380,15 +415,14 @@ class Controller:
     def _state_at(self, position: Position) -> dict[str, Json]:
         with self._lock:
             self.placement.take_salts()
-            return state.save(self.source, position)
+            return state.save(self.pipeline, position)
 
     def load(self, stored: object) -> None:
         with self._lock:
-            self.resume(self.epochs.parse(stored))
+            self.resume(position := self.epochs.parse(stored))
             self.placement.adopt_salts(state.salts_in(stored))
-            position = self.epochs.current.position
             self._peek_check = PeekCheck(position.total_step)
-            if (stream := self.source.stream) is not None:
+            if (stream := self.pipeline.stream) is not None:
                 stream.epochs.load_counts(position.began, state.counters_in(stored))
 
     def rewind(self) -> None:
@@ -397,26 +431,25 @@ class Controller:
 
     def resume(self, position: Position) -> None:
         with self._lock:
-            with self._paused():
-                self.epochs.resume(position)
+            self.pause()
+            self.epochs.current, self._worker_failure = EpochRun(position), None
             self._settings_due, self._was_moved, self._peek_check = True, True, None
-            self._replace_failed_workers()
 
     # Reports
 
-    def stats(self) -> Stats:
-        counters, skipped = self.pool.counters(), self.scheduler.skipped()
-        return self.monitor.stats(self.source, counters, skipped, self.placement.advice)
+    def _totals(self) -> Counters:
+        counters, limits = self.runner.totals(), self.limits
+        counters.buffer_batches = limits.tasks * limits.batches_in_task
+        if (prefetcher := self.epochs.current.prefetcher or self.epochs.early) is not None:
+            counters.buffered_batches = prefetcher.ready_batches()
+            counters.buffered_bytes = prefetcher.nbytes
+        if limits.batch_cost.units:
+            counters.fetches_that_fit = limits.nbytes / (limits.batch_cost.bytes_of_each + 1)
+        return counters
 
-    @contextmanager
-    def recording(self) -> Iterator[Timeline]:
-        scheduler, timeline = self.scheduler, Timeline()
-        if not scheduler.record(timeline):
-            raise RuntimeError(f"{self.name} is already recording a timeline")
-        try:
-            yield timeline
-        finally:
-            scheduler.record(None)
+    def stats(self) -> Stats:
+        pipeline, why_inline = self.pipeline, self.placement.advice
+        return self.runner.monitor.stats(self.options, self._totals(), pipeline.names, pipeline.advice, why_inline)
 
     # For a `Consumer`
 
@@ -427,57 +460,36 @@ class Controller:
 
     def serve_unless_stopped(self, stops: int) -> None:
         with self._lock:
-            if not self.scheduler.is_serving and stops == self.stops and not self._stopped:
+            if stops == self.stops and not self._stopped and self._worker_failure is None:
                 self._serve()
 
-    def recover_from_interrupt(self) -> None:
-        with self._paused():
-            self.epochs.recover_from_interrupt()
-
     def release_leaked_locks(self) -> None:
-        self.scheduler.release_leaked_lock()
+        if (prefetcher := self.epochs.current.prefetcher) is not None:
+            prefetcher.release_leaked_lock()
         release_leaked(self._lock)
 
     def follow_settings(self) -> None:
         """For reads outside a loop. One look under `no_grad` must not hold for the epoch."""
-        known = self.source.code.settings
+        known = self.pipeline.code.settings
         if self._settings_due or (known is not None and known.autograd_has_changed()):
             with self._lock:
                 self._take_settings()
 
     def tune(self, now: float, waited: float) -> None:
-        counters, options = self.pool.counters(), self.options
-        count = self.monitor.check(now, waited, counters, options)
-        if count is not None and self.source.read_by is ReadBy.FIRST_WORKER:
+        counters, options, monitor = self._totals(), self.options, self.runner.monitor
+        count = monitor.check(now, waited, counters, options)
+        if count is not None and self.limits.first_worker_reads:
             # It reads ahead, so another must stay to take the tasks if a read blocks.
             count = max(count, min(options.workers, 2))
         # A stop or a slow change must not hold up a read, and the next check comes soon.
         if self._lock.acquire(False):
             try:
                 if count is not None and self.options.tuned:
-                    self.set_workers(count, options.block_size if counters.waits > 2 else 0)
+                    self.set_workers(count)
             finally:
                 self._lock.release()
-        if (options.workers or self.placement.advice) and (
-            warning := self.monitor.wait_warning(counters)
-        ):
+        if (options.workers or self.placement.advice) and (warning := monitor.wait_warning(counters)):
             log.warning("%s %s", warning, self.stats().advice)
-
-    def free_finished_epoch(self) -> None:
-        with self._lock:
-            current, scheduler = self.epochs.current, self.scheduler
-            if scheduler.failure or (current.failure and self.options.on_threads):
-                # The error's traceback will refer to the loader, and may be kept for long.
-                self._free_workers_and_buffers()
-            elif current.failure is not None:  # processes are slow to start, and may hold a state
-                with self._paused():
-                    self.epochs.drop_refetchable()
-            elif current.ended and current.buffer is not None:
-                scheduler.serve(None, [b for b in scheduler.buffers if b is not current.buffer])
-                current.buffer = None
-                if self._executors.are_forks and not scheduler.buffers:
-                    self.pool.dismiss()  # the next epoch has its own
-                    self.placement.watch = None
 
     def explain(self, failure: Failure, run: EpochRun) -> None:
         """Add a note to its error: once, though several consumers may be given it."""
@@ -494,3 +506,23 @@ _SETTINGS_CHANGED = (
     "started. What it has read ahead cannot be read again, and was made under the earlier ones; "
     "if your data depends on them, start it inside the same block"
 )
+
+
+def _batches(
+    schedule: Schedule, pipeline: Pipeline, options: Options, start: Position, limits: Limits, pool: Pool
+) -> Iterator[Work | Ending | NextEpoch]:
+    """The rest of an epoch, and with `prefetch_next_epoch` those after it."""
+    while True:
+        step, work = start.step, None
+        for work in schedule.batches(options, start, pool, limits):
+            if isinstance(work, Ending):
+                break
+            step += work.task.count
+            yield work
+            del work  # or its rows would stay in memory until the next have come
+        assert isinstance(work, Ending)
+        if work.failure is not None or not (options.prefetch_next_epoch and options.workers):
+            yield work
+            return
+        start = start._replace(step=step).following()._replace(length=pipeline.length())
+        yield NextEpoch(work, start)

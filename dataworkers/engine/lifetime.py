@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from dataworkers.environment.interrupts import ctrl_c_deferred
@@ -36,7 +36,7 @@ class Tracked(Stoppable, Protocol):
 
     def after_fork(self) -> object: ...
 
-    def hold(self, held: bool) -> None: ...
+    def hold(self) -> Callable[[], None]: ...
 
     def is_in_user_code(self, since: float) -> bool: ...
 
@@ -75,8 +75,7 @@ def quiet() -> Iterator[None]:
     with contextlib.ExitStack() as holds:
         with ctrl_c_deferred():
             for loader in loaders:
-                loader.hold(True)
-                holds.callback(loader.hold, False)
+                holds.callback(loader.hold())
         while any(each.is_in_user_code(time.perf_counter() - _QUIET_SECONDS) for each in loaders):
             time.sleep(0.001)
         # A fork's hooks would swallow Ctrl-C, and every loader would stay held if it struck after.

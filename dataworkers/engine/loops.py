@@ -8,7 +8,7 @@ from typing import Any
 
 from dataworkers.core.results import Batch
 from dataworkers.engine.consumer import Consumer
-from dataworkers.engine.records import EpochRun
+from dataworkers.engine.epochs import EpochRun
 from dataworkers.errors import EndOfData, FetchTimeout, Stopped
 
 Describe = Callable[[Batch], object]  # if given, each value comes in a pair with its result

@@ -8,9 +8,11 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import math
 import os
 import stat
 import sys
+import weakref
 import threading
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,7 +23,6 @@ from typing import Any
 from dataworkers.assembly import nest
 from dataworkers.core.functions import is_async
 from dataworkers.core.libraries import is_users_module
-from dataworkers.core.position import Position
 from dataworkers.core.results import Failure
 from dataworkers.core.unfit import (
     IN_CONTEXT,
@@ -31,12 +32,12 @@ from dataworkers.core.unfit import (
     WorkerChanged,
     WorkerUnfit,
 )
-from dataworkers.engine.records import EpochRun
+from dataworkers.engine.epochs import EpochRun
 from dataworkers.environment.seeding import Salts
 from dataworkers.hazards.changes import ChangeWatch
 from dataworkers.hazards.reach import Reach
 from dataworkers.options import Backend
-from dataworkers.sources.source import ReadBy, Source
+from dataworkers.sources.pipeline import Pipeline
 
 log = logging.getLogger("dataworkers")
 
@@ -50,44 +51,44 @@ _MOST_WARM_UPS = 3  # batches that the loop's thread makes, in case code only fi
 class Placement:
     """The controller's lock guards it."""
 
-    def __init__(self, source: Source) -> None:
-        self.doubts = Doubts(source.options.automatic)
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.doubts = Doubts(pipeline.options.automatic)
         self.advice = ""  # why the code runs in the loop's thread, and how to leave that
         self.trial: Failure | None = None  # a worker's, which the loop's thread is trying again
         self.has_moved = False  # to or from the loop's thread, so that its workers must go
         self.watch: ChangeWatch | None = None
-        self._source = source
-        self._on_workers = source.options
-        self._salts_due = source.options.follows_program
+        self._pipeline = pipeline
+        self._on_workers = pipeline.options
+        self._salts_due = pipeline.options.follows_program
         self._setbacks = self._looks = self._warm_ups = 0
-        self._tried_at: tuple[Position, int] | None = None
-        source.code.parts = source.parallel_code()
-        if source.options.automatic:
-            self._choose(source)
+        self._tried_at: tuple[weakref.ref[EpochRun], int] | None = None
+        pipeline.code.parts = pipeline.parallel_code()
+        if pipeline.options.automatic:
+            self._choose(pipeline)
 
     # At the start
 
-    def _choose(self, source: Source) -> None:
-        options, code = source.options, source.code
+    def _choose(self, pipeline: Pipeline) -> None:
+        options, code = pipeline.options, pipeline.code
         called = [
             part for name, part in code.parts.items() if name != "source" or not code.stateful
         ]
         ordinary = [part for part in called if _is_users(part) and not is_async(part)]
         has_work = bool(ordinary) or options.worker_context is not None
-        stream, may_take_back = source.stream, has_work and not (options.calls or source.refetches)
+        stream, may_take_back = pipeline.stream, has_work and not (options.calls or pipeline.refetches)
         # A worker's thread closes what it was reading when its work is dropped.
         is_read = stream is not None and (may_take_back or _is_users(stream.origin))
         if stream is not None and is_read:
             stream.draw_key = partial(code.seeding.key_of_pass, options.seed, options.world_size)
-            source.read_by = ReadBy.CONSUMER
+            pipeline.is_read_by_consumer = True
         if options.calls or code.stateful:
             code.lock = threading.RLock() if ordinary else None
             return
-        source.options = replace(options, backend=PROCESSES or "process" if has_work else "thread")
+        pipeline.options = replace(options, backend=PROCESSES or "process" if has_work else "thread")
         if has_work and options.workers > _MOST_PROCESSES:
             raise ValueError(f"workers are processes, so at most {_MOST_PROCESSES}; {ON_THREADS}")
-        is_plain_stream = source.takes_back and not source.refetches and options.batching is None
-        code.by_batch = (source.shares_steps or is_plain_stream) and not options.max_skips
+        is_plain_stream = not pipeline.refetches and options.batching is None and not options.expands
+        code.by_batch = (pipeline.shares_steps or is_plain_stream) and not options.max_skips
         if options.workers and has_work and PROCESSES is None:
             self.settle("this system has no worker processes", ON_THREADS, logging.INFO)
         elif options.workers and is_read and (cause := self._ties_stream_to_loop(has_work)):
@@ -96,43 +97,41 @@ class Placement:
 
     def _ties_stream_to_loop(self, has_work: bool) -> str | None:
         """Why the loop's thread, which reads a stream or sampler, should not read ahead."""
-        source, options = self._source, self._source.options
-        assert source.stream is not None
-        role = "stream" if source.stream.role == "source" else source.stream.role
-        if not source.refetches:
+        pipeline, options = self._pipeline, self._pipeline.options
+        assert pipeline.stream is not None
+        role = "stream" if pipeline.stream.role == "source" else pipeline.stream.role
+        if not pipeline.refetches:
             if not has_work and not any((options.map, options.collate, options.transform)):
                 return f"a {role} keeps its place in your own objects"
             if options.worker_context is not None:
                 return f"a {role} may need what worker_context gives"
-            if has_work and not source.takes_back:
-                return f"splits cannot take back what a {role} has given"
-        for part in Reach({role: source.stream.origin}).parts:
+        for part in Reach({role: pipeline.stream.origin}).parts:
             if part.is_users and type(part.value).__module__ in ("queue", "threading"):
                 return f"the {role} may wait for your loop, through {part.path}"
         return None
 
     def take_salts(self) -> None:
         """Once, as late as possible, so that the program has done its seeding."""
-        source, options = self._source, self._source.options
+        pipeline, options = self._pipeline, self._pipeline.options
         if self._salts_due:
-            is_read = source.stream is not None and source.stream.draw_key is not None
-            if is_read or (source.code.seeded and not options.on_threads):
-                source.code.survey()
-                source.code.seeding.follow_program(options.world_size > 1)
+            is_read = pipeline.stream is not None and pipeline.stream.draw_key is not None
+            if is_read or (pipeline.code.seeded and not options.on_threads):
+                pipeline.code.survey()
+                pipeline.code.seeding.follow_program(options.world_size > 1)
             self._salts_due = False
 
     def adopt_salts(self, salts: Salts | None) -> None:
-        self._source.code.seeding.salts, self._salts_due = salts, False
+        self._pipeline.code.seeding.salts, self._salts_due = salts, False
 
     def survey(self) -> str | None:
         """Look at the user's objects as work begins, and say what keeps them from a process."""
-        source, options = self._source, self._source.options
+        pipeline, options = self._pipeline, self._pipeline.options
         self._looks = 0 if options.workers else self._looks
-        reach = source.code.survey()
+        reach = pipeline.code.survey()
         for value in reach.values:
-            if hasattr(type(value), "__dataworkers_key__"):  # a cache checks its source
+            if hasattr(type(value), "__dataworkers_key__"):  # a cache checks its pipeline
                 value.__dataworkers_key__()
-        if not (options.automatic and options.workers and source.takes_back):
+        if not (options.automatic and options.workers and (pipeline.refetches or not options.on_threads)):
             return None
         if options.on_threads and self.watch is not None:
             return None  # threads have the objects themselves, and these are as they were
@@ -149,22 +148,22 @@ class Placement:
         return self.watch.change(thorough)
 
     @property
-    def is_due(self) -> bool:
-        """Whether to look for changes in the middle of a loop. Threads see those by themselves."""
+    def next_look(self) -> float:
+        """When to look for changes in the middle of a loop. Threads see those by themselves."""
         watch = self.watch
-        return watch is not None and not self._source.options.on_threads and watch.is_due
+        return math.inf if watch is None or self._pipeline.options.on_threads else watch.next_look
 
     def after_change(self, path: str) -> None:
-        if not self._source.options.on_threads and self._is_one_setback_too_many():
+        if not self._pipeline.options.on_threads and self._is_one_setback_too_many():
             remedy = f"change it less often, or {ON_COPIES}"
             self.settle(f"your loop keeps changing {path}", remedy)
 
-    def after_failure(self, failure: Failure, position: Position) -> None:
+    def after_failure(self, failure: Failure, run: EpochRun) -> None:
         self._warm_ups += type(failure.error) is WorkerChanged
         if type(failure.error) is WorkerUnfit or self._warm_ups > _MOST_WARM_UPS:
             self.settle(*failure.error.args)
         else:
-            self.trial, self._tried_at = failure, (position, position.step)
+            self.trial, self._tried_at = failure, (weakref.ref(run), run.position.step)
             self._go_inline()
 
     def confirm(self, failures: Iterable[Failure]) -> None:
@@ -176,7 +175,7 @@ class Placement:
         """Whether the workers go on, which they may once `run` has got any further."""
         failure = self.trial
         if failure is None or (
-            run.under_way and self._tried_at == (run.position, run.position.step)
+            run.under_way and self._tried_at == (weakref.ref(run), run.position.step)
         ):
             return False
         self.trial = self._tried_at = None
@@ -184,8 +183,8 @@ class Placement:
         if not is_explained and self._is_one_setback_too_many():
             self.settle(f"{failure.where} fails only in a process: {failure.summary}", IN_CONTEXT)
             return False
-        old, options = self._on_workers, self._source.options
-        self._source.options = replace(options, workers=old.workers, tuned=old.tuned)
+        old, options = self._on_workers, self._pipeline.options
+        self._pipeline.options = replace(options, workers=old.workers, tuned=old.tuned)
         self.has_moved = True
         return True
 
@@ -199,14 +198,14 @@ class Placement:
         self.advice = (
             f"Your code runs in the loop's thread, as {cause}. For parallel work, {remedy}."
         )
-        log.log(level, "%s: %s", self._source.options.name, self.advice)
+        log.log(level, "%s: %s", self._pipeline.options.name, self.advice)
 
     def _go_inline(self) -> None:
-        source = self._source
-        if source.options.workers:
-            self._on_workers = source.options
-        source.options = replace(source.options, workers=0, tuned=False)
-        source.code.settings = self.watch = None
+        pipeline = self._pipeline
+        if pipeline.options.workers:
+            self._on_workers = pipeline.options
+        pipeline.options = replace(pipeline.options, workers=0, tuned=False)
+        pipeline.code.settings = self.watch = None
         self.has_moved = True
 
 

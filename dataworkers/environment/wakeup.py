@@ -28,3 +28,11 @@ class Wakeup:
     def sleep(self, seconds: float | None) -> bool:
         """Whether it was woken."""
         return self._asleep.acquire(True, -1 if seconds is None else seconds)
+
+
+class Signal(set[Wakeup]):
+    """Wakes the threads that have added themselves. Each must then look once more before it sleeps."""
+
+    def wake(self) -> None:
+        for wakeup in tuple(self):
+            wakeup.wake()

@@ -12,7 +12,7 @@ import numpy as np
 import ray
 
 from dataworkers.assembly.memory import Recycler
-from dataworkers.core.protocols import Usage
+from dataworkers.stats import Usage
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.errors import WorkerError
 from dataworkers.executors import wire

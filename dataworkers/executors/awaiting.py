@@ -1,123 +1,210 @@
 """Runs the tasks of a loader that has async code.
 
-A task is ordinary code, and may wait for any call on its own thread. So that none has to, the calls
-that it lists are first made on the event loop, and it then finds their answers ready.
+A task hands the calls for its rows to one coroutine, which gathers their answers on the event loop.
+Meanwhile its thread is free, and afterwards any thread goes on with it.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
-import threading
+import inspect
+import time
 import traceback
-from collections.abc import Awaitable, Callable
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any, TypeVar
 
-from dataworkers.assembly.copies import snapshot
-from dataworkers.core.protocols import Task, Usage
-from dataworkers.core.results import Abandoned, Failure, Outcome
-from dataworkers.core.retries import LOOK_INTERVAL
-from dataworkers.core.scope import Awaiter, ForwardingScope, Scope, Stage, awaited_scope
+from dataworkers.assembly.copies import copy_for_map, snapshot
+from dataworkers.core.results import Abandoned, Failure
+from dataworkers.core.retries import LOOK_INTERVAL, pause_before_retry, retrying
+from dataworkers.core.scope import Answer, Awaiter, Scope, Stage, awaited_scope, current
 from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.environment.machine import HAS_GIL
-from dataworkers.environment.settings import Settings, set_variables
+from dataworkers.environment.settings import set_variables
 from dataworkers.errors import WorkerError
-from dataworkers.executors.call_group import CallGroup, is_pending, reportable, settled
-from dataworkers.executors.call_pool import CallPool
 from dataworkers.executors.event_loop import LoopReply, shared_loop
-from dataworkers.executors.local import LocalExecutor
+from dataworkers.executors.local import LocalExecutor, Step
+from dataworkers.executors.loop_context import LoopContext
+from dataworkers.stats import Usage
+from dataworkers.work.tasks import Task
 from dataworkers.work.user_code import UserCode
 
 T = TypeVar("T")
-
 _CANCEL_SECONDS = 1.0
-_thread = threading.local()
 
 
-class AwaitingScope(ForwardingScope):
-    """Cancels its calls when it is abandoned, and describes the oldest of them."""
-
-    group: CallGroup | None = None
-
-    def _forward(self, abandoned: bool) -> None:
-        if abandoned and (group := self.group) is not None:
-            group.abandon()
-
-    def describe(self) -> str:
-        oldest = None if (group := self.group) is None else group.oldest()
-        return super().describe() if oldest is None else oldest[0].describe()
+def is_pending(value: Any) -> bool:
+    return type(value) in (CoroutineType, AsyncGeneratorType) or inspect.isawaitable(value)
 
 
-class LoopAwaiter(Awaiter):
-    def __init__(self, pool: CallPool, repeatable: bool) -> None:
-        self.group: CallGroup | None = None  # of the task that is running
-        self._pool = pool
-        self._repeatable = repeatable
+async def settled(given: Any) -> Any:
+    """What it gives. The caller copies that before any other call can refill the same buffer."""
+    if isinstance(given, AsyncIterator):
+        return [snapshot(sample) async for sample in given]
+    return await given if is_pending(given) else given
 
-    def call(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
-        group, is_map = self.group, scope.stage is Stage.MAP
-        answers = {} if group is None else group.mapped if is_map else group.fetched
-        made = answers.pop(scope.row, None)  # once, so that a retry or a filler makes a new call
-        if made is None:
-            given = function(*arguments)
-            return self.wait_for(_copied(given, scope), scope) if is_pending(given) else given
-        scope.source, scope.first_index = made.scope.source, made.scope.first_index
-        if made.error is not None and (is_map or made.scope.stage is scope.stage):
-            raise made.error
-        return made.mapped if is_map else made.item
 
-    def wait_for(self, awaitable: Awaitable[T], scope: Scope | None) -> T:
-        loop, reply = self._pool.loop, LoopReply()
-        tasks: list[asyncio.Task[None]] = []
+def reportable(error: BaseException, scope: Scope) -> BaseException:
+    """In an async program, the consumer would take a `CancelledError` for its own."""
+    if not isinstance(error, asyncio.CancelledError):
+        return error
+    wrapped = WorkerError(f"{scope.describe()} was cancelled, but not by its loader")
+    wrapped.__cause__ = error
+    return wrapped
 
-        def start() -> None:
-            tasks.append(self._pool.start_task(self._answer(awaitable, scope, reply)))
+
+class LoopCalls(Awaiter):
+    """What the workers of one loader share: a limit on the calls in flight, and a resource."""
+
+    def __init__(self, most_calls: int, code: UserCode) -> None:
+        self.context = LoopContext()
+        self.running: dict[Scope, asyncio.Task[Any]] = {}  # in the order in which they began
+        self.is_stopping = False
+        self._code = weakref.proxy(code)
+        self._slots, self._turn = asyncio.Semaphore(most_calls), asyncio.Lock()
+
+    def gather(self, scope: Scope, fetch: Callable[[int], Any]) -> Awaitable[list[Answer]]:
+        """A source that is not async is called here, where it may block."""
+        answers: list[Answer] = []
+        try:
+            for scope.row in range(len(scope.indices) or 1):
+                if scope.abandoned and not self._code.stateful:
+                    raise Abandoned
+                answers.append(answer := Answer(scope.for_row(scope.row)))
+                current.scope = answer.scope
+                try:
+                    given = retrying(scope, self._code.retries, partial(_fetch, fetch, answer))
+                    answer.item = given if is_pending(given) else snapshot(given)
+                except Exception as error:
+                    answer.error = error
+        except BaseException:
+            _close(answers)
+            raise
+        finally:
+            current.scope = scope
+        return self._gather(answers, fetch)
+
+    async def _gather(self, answers: list[Answer], fetch: Callable[[int], Any]) -> list[Answer]:
+        calls: list[asyncio.Task[None]] = []
+        try:
+            async with self._turn:  # so that the earliest batch is the first to be ready
+                for answer in answers:
+                    await self._slots.acquire()
+                    calls.append(asyncio.create_task(self._call(answer, fetch)))
+                    calls[-1].add_done_callback(self._free_slot)
+            for call, answer in zip(calls, answers, strict=True):
+                if not call.done():
+                    await asyncio.wait([call])
+                if answer.error is not None and not self._code.max_skips:
+                    break  # The rest can make no batch, and one that is stuck would hide this error.
+            return answers
+        finally:
+            if unfinished := [call for call in calls if call.cancel()]:
+                await asyncio.wait(unfinished)
+            _close(answers)
+
+    def _free_slot(self, _: object) -> None:
+        self._slots.release()
+
+    async def _call(self, answer: Answer, fetch: Callable[[int], Any]) -> None:
+        scope, code = answer.scope, self._code
+        self.running[scope] = asyncio.current_task()  # type: ignore[assignment]
+        awaited_scope.set(scope)
+        try:
+            if answer.error is None and is_pending(answer.item):
+                answer.item = await self._awaited(scope, answer.item, partial(_fetch, fetch, answer))
+            if answer.error is None and code.awaits_map and not (code.stateful and answer.item is None):
+                scope.stage, again = Stage.MAP, partial(_map, code.map, answer)
+                answer.mapped = await self._awaited(scope, again(), again)
+        except BaseException as error:
+            answer.error = reportable(error, scope)
+        finally:
+            del self.running[scope]
+
+    async def _awaited(self, scope: Scope, given: Any, again: Callable[[], Any]) -> Any:
+        failures = 0
+        while True:
+            try:
+                given = again() if failures else given
+                return snapshot(await (given if type(given) is CoroutineType else settled(given)))
+            except Exception as error:
+                failures += 1
+                if (pause := pause_before_retry(error, failures, self._code.retries)) is None:
+                    raise
+            until = time.monotonic() + pause
+            while (left := until - time.monotonic()) > 0:
+                if self.is_stopping and scope.stage is Stage.FETCH:  # It has nothing to lose.
+                    raise Abandoned
+                await asyncio.sleep(min(left, LOOK_INTERVAL))
+
+    def start(
+        self, awaitable: Awaitable[Any], scope: Scope | None, variables: contextvars.Context | None, done: Callable[[Any, BaseException | None], None]
+    ) -> Callable[[], None]:
+        """`done` is given its result or its error, on the loop. The function returned cancels it."""
+        loop, tasks = self.context.loop, list[asyncio.Task[None]]()
+
+        async def answer() -> None:
+            set_variables(self.context.own_variables)
+            awaited_scope.set(scope)
+            try:
+                result = await awaitable
+            except BaseException as error:
+                done(None, error)
+            else:
+                done(result, None)
 
         def cancel() -> None:
-            if not tasks:
-                reply.set(None)
             for task in tasks:
                 loop.call_soon(task.cancel)  # after its first step, or it would run no clean-up
 
+        loop.call_soon_threadsafe(lambda: tasks.append(self.context.start_task(answer(), variables)))
+        return partial(loop.call_soon_threadsafe, cancel)  # type: ignore[return-value]
+
+    def wait_for(self, awaitable: Awaitable[T], scope: Scope | None) -> T:
+        reply, cancel = LoopReply(), None
         try:
-            loop.call_soon_threadsafe(start)
+            with ctrl_c_deferred():
+                cancel = self.start(awaitable, scope, None, reply.set)
             while not reply.wait(LOOK_INTERVAL):
-                is_unwanted = scope is not None and scope.abandoned and self._repeatable
-                if is_unwanted or (scope is not None and self._pool.lost_by is not None):
+                is_unwanted = scope is not None and scope.abandoned and not self._code.stateful
+                if is_unwanted or (scope is not None and self.context.lost_by is not None):
                     raise Abandoned
         except BaseException:
-            loop.call_soon_threadsafe(cancel)
-            reply.wait(_CANCEL_SECONDS)  # so that its clean-up comes before the next call
+            if cancel is not None:
+                cancel()
+                reply.wait(_CANCEL_SECONDS)  # so that its clean-up comes before the next call
             raise
-        return reply.result()  # type: ignore[no-any-return]
-
-    async def _answer(
-        self, awaitable: Awaitable[Any], scope: Scope | None, reply: LoopReply
-    ) -> None:
-        set_variables(self._pool.own_variables)
-        awaited_scope.set(scope)
         try:
-            reply.set(await awaitable)
-        except BaseException as error:
-            reply.set(None, error if scope is None else reportable(error, scope))
+            return reply.result()  # type: ignore[no-any-return]
+        except asyncio.CancelledError as error:
+            raise error if scope is None else reportable(error, scope) from error
 
     def close_with(self, awaitable: Awaitable[None]) -> None:
         if shared_loop.is_current:
-            self._pool.start_task(self._answer(awaitable, None, LoopReply()))
+            self.start(awaitable, None, None, LoopReply().set)
         else:
             self.wait_for(awaitable, None)
 
 
-def _copied(pending: Any, scope: Scope) -> Awaitable[Any]:
-    """The call has a scope of its own, as a thread that it started can outlive a Ctrl-C."""
-    own = scope.for_row(scope.row)
-    own.first_index = scope.first_index
+def _fetch(fetch: Callable[[int], Any], answer: Answer) -> Any:
+    answer.scope.restart_draws()
+    return fetch(answer.scope.row)
 
-    async def copy() -> Any:
-        awaited_scope.set(own)
-        return snapshot(await settled(pending))
 
-    return copy()
+def _map(function: Callable[[Any], Any], answer: Answer) -> Any:
+    """On a copy, as a call that is cancelled must leave its item as it was."""
+    answer.scope.restart_draws()
+    return function(copy_for_map(answer.item))
+
+
+def _close(answers: list[Answer]) -> None:
+    """Python warns of a coroutine that is dropped before it has begun."""
+    for answer in answers:
+        if type(answer.item) is CoroutineType:
+            answer.item.close()
 
 
 def _stack_of(task: asyncio.Task[Any]) -> str:
@@ -130,55 +217,29 @@ def _stack_of(task: asyncio.Task[Any]) -> str:
 
 
 class AwaitingExecutor(LocalExecutor):
-    scope: AwaitingScope
-
-    def __init__(self, scope: AwaitingScope, pool: CallPool, repeatable: bool) -> None:
-        """If a call is `repeatable`, it is cancelled once its result is not wanted."""
+    def __init__(self, scope: Scope, calls: LoopCalls) -> None:
         super().__init__(scope)
-        scope.awaiter = self._awaiter = LoopAwaiter(pool, repeatable)
-        self._pool = pool
+        scope.awaiter = self._calls = calls
         self._entered: LoopReply | None = None
 
     def enter(self, code: UserCode) -> Failure | None:
-        self.scope.stage = Stage.WORKER_CONTEXT
+        self.scope.stage, context = Stage.WORKER_CONTEXT, self._calls.context
         try:
             with ctrl_c_deferred():
                 if self._entered is None:  # or else Ctrl-C struck the wait for it
-                    self._entered = self._pool.join(code.worker_context, self._variables(code))
+                    self._entered = context.join(code.worker_context, self._variables(code))
             self.scope.resource = self._entered.result()
+            self._own_variables.run(set_variables, context.own_variables)
         except BaseException as error:
             return Failure.caught(reportable(error, self.scope), self.scope.describe())
         return None
 
-    def prepare(self, task: Task, code: UserCode, on_ready: Callable[[], None]) -> None:
-        scope = self.scope
-        self._follow(code.settings)
-        if (calls := task.calls(code, scope)) is None:
-            on_ready()
-            return
-        group = CallGroup(calls, code, self._pool, self._variables(code), on_ready)
-        group.begin(scope)
-        scope.group = group
-        if scope.abandoned:
-            group.abandon()
+    def run(self, task: Task, code: UserCode) -> Step:
+        return self._unless_lost(None) or self._unless_lost(super().run(task, code))
 
-    @property
-    def is_ready(self) -> bool:
-        return self.scope.group is None or self.scope.group.done
-
-    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
-        loop = self._pool.loop
-        loop.call_soon_threadsafe(loop.call_later, seconds, function)
-
-    def run(self, task: Task, code: UserCode) -> Outcome:
-        group, self.scope.group = self.scope.group, None
-        try:
-            self._awaiter.group = group
-            outcome = Abandoned() if group and group.cancelled else super().run(task, code)
-        finally:
-            self._awaiter.group = None
-        if (cause := self._pool.lost_by) is None:
-            return outcome
+    def _unless_lost(self, step: Any) -> Any:
+        if (cause := self._calls.context.lost_by) is None:
+            return step
         error = WorkerError(
             "the worker_context ended while calls were using its resource, as when a task of its "
             "TaskGroup fails or its timeout passes; handle that inside it"
@@ -186,37 +247,39 @@ class AwaitingExecutor(LocalExecutor):
         error.__cause__ = cause
         return Failure(error, None, "the worker_context")
 
+    def begin_awaiting(self, step: Awaitable[Task], code: UserCode, go_on: Callable[[Step], None]) -> Callable[[], None]:
+        where = self.scope.describe()
+
+        def done(task: Task, error: BaseException | None) -> None:
+            is_cancelled = isinstance(error, (asyncio.CancelledError, Abandoned))
+            go_on(self._unless_lost(Abandoned() if is_cancelled else Failure.caught(error, where) if error else task))
+
+        return self._calls.start(step, None, self._variables(code), done)
+
+    def dismiss(self) -> None:
+        super().dismiss()
+        self._calls.is_stopping = True
+
     def close(self) -> None:
         try:
             super().close()
         finally:
-            self.scope.group = self.scope.resource = None
+            self.scope.resource = None
             if self._entered is not None:
                 self._entered = None
-                self._pool.leave()
+                self._calls.context.leave()
 
-    def stack(self, thread_id: int) -> str:
-        oldest = None if (group := self.scope.group) is None else group.oldest()
-        if oldest is None:
-            return super().stack(thread_id)
-        if HAS_GIL:
-            return _stack_of(oldest[1])
-        # Without the GIL, looking into a coroutine while it runs may never return.
-        return (
-            shared_loop.ask(lambda: _stack_of(oldest[1])) or "  (a call is blocking the event loop)"
-        )
+    def awaited_call(self) -> tuple[str, Callable[[], str]] | None:
+        for scope, task in self._calls.running.copy().items():
+            if HAS_GIL:
+                return scope.describe(), partial(_stack_of, task)
+            # Without the GIL, looking into a coroutine while it runs may never return.
+            ask = partial(shared_loop.ask, partial(_stack_of, task))
+            return scope.describe(), lambda: ask() or "  (a call is blocking the event loop)"  # noqa: B023
+        return None
 
     def remote_usage(self) -> Usage:
-        return Usage(0.0 if self.scope.worker_id else self._pool.cpu_seconds)
+        return Usage(0.0 if self.scope.worker_id else self._calls.context.cpu_seconds)
 
     def _variables(self, code: UserCode) -> contextvars.Context:
-        given = code.settings
-        variables = contextvars.copy_context() if given is None else given.variables_for_thread()
-        variables.run(set_variables, self._pool.own_variables)
-        return variables
-
-    def _follow(self, given: Settings | None) -> None:
-        """Settings belong to a thread, and this worker has no thread of its own."""
-        if given is not None and given.values is not getattr(_thread, "adopted", None):
-            self._adopt(given)
-            _thread.adopted = given.values
+        return contextvars.copy_context() if code.settings is None else code.settings.variables_for_thread()

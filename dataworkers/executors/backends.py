@@ -8,72 +8,62 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from dataworkers.core.libraries import require
-from dataworkers.core.protocols import Executor, PreparingExecutor
 from dataworkers.core.scope import Scope
 from dataworkers.executors.local import CallerExecutor, LocalExecutor
 from dataworkers.options import Options
-from dataworkers.sources.source import Source
 from dataworkers.work.user_code import UserCode
 
 if TYPE_CHECKING:
-    from dataworkers.executors.call_pool import CallPool
     from dataworkers.executors.payload import PayloadStore
 
 
 class Executors:
     """What remote workers need is imported only once a loader has some."""
 
-    def __init__(self, source: Source, quiet: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self, options: Options, code: UserCode, quiet: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         """Within `quiet`, no worker thread of this process is in user code."""
-        self._source = source
-        self._quiet = quiet
+        self._code, self._quiet = code, quiet
         self._store: PayloadStore | None = None
-        self._calls: CallPool | None = None
-        options = source.options
         _check_available(options)
         if options.workers and not options.on_threads:
             from dataworkers.executors.payload import PayloadStore
 
             self._store = PayloadStore(options.name, shared=options.backend == "process")
 
-    @property
-    def are_forks(self) -> bool:
-        """Whether workers keep the objects and settings that they began with, but for a Fetcher."""
-        options = self._source.options
-        return options.backend == "fork" and options.workers > 0 and not self._source.code.stateful
-
-    @property
-    def _pickling_store(self) -> PayloadStore | None:
-        options = self._source.options
+    def _pickling_store(self, options: Options) -> PayloadStore | None:
         return self._store if options.workers and options.backend != "fork" else None
 
-    def check(self, code: UserCode) -> None:
+    def check(self, options: Options) -> None:
         """Refuse now what could not be sent later."""
-        if self._pickling_store is not None and not code.guarded:
+        if self._pickling_store(options) is not None and not self._code.guarded:
             from dataworkers.executors.payload import pack
 
-            pack(code)
+            pack(self._code)
 
-    def send_code(self, code: UserCode) -> None:
+    def send_code(self, options: Options) -> None:
         """Copy the user's objects. A Fetcher is copied once, as its copies keep its place."""
-        store = self._pickling_store
-        if store is not None and not (code.stateful and store.latest.pickled):
-            store.put(code)
+        store = self._pickling_store(options)
+        if store is not None and not (self._code.stateful and store.latest.pickled):
+            store.put(self._code)
 
-    def send_settings(self, code: UserCode) -> None:
-        """On the consumer's thread, whose settings `code` has just taken."""
-        if (store := self._pickling_store) is not None and code.settings is not None:
-            store.put_settings(code.settings, code.alerts)
+    def send_settings(self, options: Options) -> None:
+        """On the consumer's thread, whose settings the code has just taken."""
+        if (store := self._pickling_store(options)) and self._code.settings is not None:
+            store.put_settings(self._code.settings, self._code.alerts)
 
-    def make(self, worker_ids: range) -> list[Executor]:
+    def make(self, options: Options, worker_ids: range) -> list[LocalExecutor]:
         """Forks are made here, on the caller's thread, where the user's objects are at rest."""
-        source, options, store = self._source, self._source.options, self._store
-        if options.calls:
-            return list(map(self.make_awaiting, worker_ids))
+        code, store = self._code, self._store
         scopes = (Scope(worker_id, options.seed, options.rank) for worker_id in worker_ids)
+        if options.calls:
+            from dataworkers.executors.awaiting import AwaitingExecutor, LoopCalls
+
+            calls = LoopCalls(options.calls, code)
+            return [AwaitingExecutor(scope, calls) for scope in scopes]
         if not options.workers:
-            is_seeded = not options.on_threads and source.code.seeded
-            seeding = source.code.seeding if is_seeded else None
+            seeding = code.seeding if code.seeded and not options.on_threads else None
             return [CallerExecutor(scope, seeding) for scope in scopes]
         if store is None:
             return list(map(LocalExecutor, scopes))
@@ -84,7 +74,7 @@ class Executors:
             from dataworkers.executors.related import RelatedLauncher
 
             launcher = RelatedLauncher(options, store, self._quiet)
-            launcher.start(worker_ids, source.code)
+            launcher.start(worker_ids, code)
         elif options.backend == "ray":
             from dataworkers.executors.actor import ActorLink
 
@@ -93,17 +83,7 @@ class Executors:
             from dataworkers.executors.process import ProcessLink
 
             launcher = OnDemand(ProcessLink, store, replaceable=False)
-        return [RemoteExecutor(worker_id, source, store, launcher) for worker_id in worker_ids]
-
-    def make_awaiting(self, worker_id: int) -> PreparingExecutor:
-        from dataworkers.executors.awaiting import AwaitingExecutor, AwaitingScope
-        from dataworkers.executors.call_pool import CallPool
-
-        options = self._source.options
-        if self._calls is None or not worker_id:  # workers that are still leaving keep theirs
-            self._calls = CallPool(options.calls)
-        scope = AwaitingScope(worker_id, options.seed, options.rank)
-        return AwaitingExecutor(scope, self._calls, repeatable=not self._source.code.stateful)
+        return [RemoteExecutor(n, options, code, store, launcher) for n in worker_ids]
 
 
 def _check_available(options: Options) -> None:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import pickle
 import socket
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-# The shared numbers. They outlive a worker that is killed, and can be read while it is stuck.
-STAGE, INDEX, ABANDONED, CALLS = range(4)
-BOARD_BYTES = 32
-NO_STAGE, NO_INDEX = -100, -1
+_MOST_INDICES = 2**16
+NO_STAGE = -100
 
 _LENGTH = struct.Struct("<Q")
 _MOST_AT_ONCE = 2**30  # bytes, as macOS refuses a call with 2 GiB
@@ -30,8 +29,25 @@ class Ends(NamedTuple):
     arena: int
 
 
-def open_board(descriptor: int) -> memoryview:
-    return memoryview(mmap.mmap(descriptor, BOARD_BYTES)).cast("q")
+class Board(ctypes.Structure):
+    """Where a worker is. It outlives one that is killed, and can be read while one is stuck.
+
+    A worker's scope is its board, so the loop over items does nothing more to publish its row.
+    """
+
+    _fields_ = (
+        ("row", ctypes.c_int64),
+        ("abandoned", ctypes.c_bool),
+        ("is_fetching", ctypes.c_bool),
+        ("earlier_calls", ctypes.c_int64),
+        ("stage_value", ctypes.c_int64),
+        ("listed", ctypes.c_int64),  # how many of `listed_indices` hold, or -1 if a row is its index
+        ("listed_indices", ctypes.c_int64 * _MOST_INDICES),
+    )
+
+    @classmethod
+    def open(cls, descriptor: int) -> Self:
+        return cls.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(cls)))
 
 
 class Channel:

@@ -13,11 +13,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from dataworkers.core.scope import Scope, Stage
+import numpy as np
+
+from dataworkers.core.position import ENDLESS
+from dataworkers.core.scope import Indices, Scope, Stage
 from dataworkers.environment.descriptors import DeadEnd
-from dataworkers.executors import channel as board
 from dataworkers.executors.arena import Lender
-from dataworkers.executors.channel import Channel, Ends
+from dataworkers.executors.channel import Board, Channel, Ends
 from dataworkers.executors.host import Host
 from dataworkers.executors.payload import mapped
 from dataworkers.work.user_code import UserCode
@@ -25,41 +27,32 @@ from dataworkers.work.user_code import UserCode
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
-class PublicScope(Scope):
+class PublicScope(Board, Scope):
     """Keeps its stage and item where the loader can see them."""
 
-    __slots__ = ("_board", "_row", "_stage")
-
-    def __init__(self, numbers: memoryview, worker_id: int, seed: int, rank: int) -> None:
-        self._board = numbers
-        super().__init__(worker_id, seed, rank)
+    @classmethod
+    def on(cls, descriptor: int, worker_id: int, seed: int, rank: int) -> PublicScope:
+        scope = cls.open(descriptor)
+        scope.shared_indices = np.frombuffer(scope.listed_indices, np.int64)
+        Scope.__init__(scope, worker_id, seed, rank)
+        return scope
 
     @property
     def stage(self) -> Stage:
-        return self._stage
+        return self.own_stage  # type: ignore[no-any-return]
 
     @stage.setter
     def stage(self, stage: Stage) -> None:
-        self._stage = stage
-        self._board[board.STAGE] = stage._value_
+        self.own_stage, self.stage_value = stage, stage._value_
 
-    @property
-    def row(self) -> int:
-        return self._row
-
-    @row.setter
-    def row(self, row: int) -> None:
-        self._row, indices = row, self.indices
-        self._board[board.INDEX] = indices[row] if row < len(indices) else board.NO_INDEX
-        self._board[board.CALLS] = self.calls
-
-    @property
-    def abandoned(self) -> bool:
-        return bool(self._board[board.ABANDONED])
-
-    @abandoned.setter
-    def abandoned(self, value: bool) -> None:
-        """Only the loader decides."""
+    def begin(self, epoch: int, stage: Stage, places: Indices, indices: Indices, noun: str = "item", offset: int = 0) -> None:
+        Scope.begin(self, epoch, stage, places, indices, noun, offset)
+        if stage is not Stage.FETCH:
+            return
+        if (count := len(indices)) <= len(self.shared_indices):
+            self.shared_indices[:count], self.listed = indices, count
+        else:
+            self.listed = -1 if count == ENDLESS else 0
 
 
 def main(connection: int, stacks: int, numbers: int, arena: int, *setup: int) -> None:
@@ -81,7 +74,7 @@ def work(
                 os.set_inheritable(descriptor, False)
         faulthandler.register(signal.SIGUSR1, ends.stacks.fileno(), all_threads=False)
     lender = Lender(ends.arena if ends.arena >= 0 else None)
-    host = Host(PublicScope(board.open_board(ends.board), *setup), lender, code, dead_end)
+    host = Host(PublicScope.on(ends.board, *setup), lender, code, dead_end)
     channel = Channel(ends.connection, lambda: None)
     channel.socket.setblocking(True)
     with contextlib.suppress(ConnectionError):

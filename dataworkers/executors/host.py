@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataworkers.assembly.memory import Recycler
-from dataworkers.core.protocols import Task
-from dataworkers.core.results import Abandoned, Failure, Outcome
+from dataworkers.core.results import Abandoned, Failure
 from dataworkers.core.scope import Scope, current
 from dataworkers.core.unfit import ON_COPIES, ON_THREADS, WorkerChanged, WorkerUnfit, unfit
 from dataworkers.environment.descriptors import DeadEnd
@@ -20,9 +19,10 @@ from dataworkers.environment.seeding import WorkerSeeder
 from dataworkers.executors import wire
 from dataworkers.executors.guard import Guard
 from dataworkers.executors.imports import when_imported
-from dataworkers.executors.local import LocalExecutor
+from dataworkers.executors.local import LocalExecutor, Step
 from dataworkers.executors.surroundings import Adopter, Surroundings
-from dataworkers.work.user_code import FinishBatch, UserCode
+from dataworkers.work.tasks import Phase, Task
+from dataworkers.work.user_code import UserCode
 
 _LARGEST_HANDOVER = 2**26  # bytes; more would slow every stop
 _ABOUT_STATES = re.compile("state|rng", re.IGNORECASE)  # as in `getstate` and `fork_rng`
@@ -144,24 +144,26 @@ class Host:
                 unfit(cause, f"return arrays and plain values, or {ON_THREADS}", where)
             )
 
-    def _outcome_of(self, task: Task, pickled: bytes, buffers: Sequence[Any]) -> Outcome:
+    def _outcome_of(self, task: Task, pickled: bytes, buffers: Sequence[Any]) -> Step:
         executor, code, scope = self._executor, self._code, self._executor.scope
-        spare = list(map(bytearray, buffers)) if self._guard else []  # `map` may change its items
+        spare = list(map(bytearray, buffers)) if self._seeder else []  # `map` may change its items
+
+        def run_twin() -> Step:
+            return executor.run(wire.loads(pickled, spare, on_worker=True)[0], code)
 
         def run_again() -> bool:
-            twin = wire.loads(pickled, spare, on_worker=True)[0]
-            return type(executor.run(twin, code)) is not Abandoned
+            return type(run_twin()) is not Abandoned
 
         outcome = executor.run(task, code)
         if self._seeder is not None and self._seeder.must_repeat_task():
-            outcome = executor.run(task, code)
+            outcome = run_twin()
         guard, where = self._guard, scope.describe
         if self._dead_end is not None and self._dead_end.was_used:
             cause = "your code uses a connection that was opened before the workers were forked"
             self._unfit = unfit(cause, _OWN_CONNECTION, where())
         elif guard is not None and (path := guard.change()) is not None:
             # What a warm-up made beyond its batch would be made again, and change things twice.
-            kind = WorkerChanged if code.by_batch or type(task) is FinishBatch else WorkerUnfit
+            kind = WorkerChanged if code.by_batch or task.phase is Phase.ASSEMBLE else WorkerUnfit
             self._unfit = unfit(f"your code changes {path}", ON_COPIES, where(), kind)
         elif guard is not None and (path := guard.hidden_change(run_again)) is not None:
             self._unfit = unfit(f"your code changes {path}", ON_COPIES, where())

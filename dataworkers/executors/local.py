@@ -7,15 +7,31 @@ import gc
 import inspect
 import sys
 import traceback
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 
-from dataworkers.core.protocols import Task, Usage
-from dataworkers.core.results import Failure, Outcome
+from dataworkers.core.results import Ending, Failure, Notes
 from dataworkers.core.scope import Closable, Scope, Stage
+from dataworkers.device import Mover
 from dataworkers.environment import settings
 from dataworkers.environment.seeding import CallerSeeder, Seeding
-from dataworkers.work.tasks import attempt
-from dataworkers.work.user_code import FinishBatch, UserCode
+from dataworkers.stats import Usage
+from dataworkers.work.batches import Batches
+from dataworkers.work.tasks import Outcome, Task, attempt
+from dataworkers.work.user_code import UserCode
+
+Step = Outcome | Task | Awaitable[Task]  # what comes of running a task once
+
+
+def moved(step: Step, mover: Mover | None) -> Step:
+    """The same, with any batches on the loader's device."""
+    for number, batch in enumerate(step.made) if mover and type(step) is Batches else ():
+        try:
+            batch.value = mover.move(batch.value)  # type: ignore[union-attr]
+        except BaseException as error:
+            failure = Failure.caught(error, "moving a batch to its device")
+            return Batches(step.made[:number], ending=Ending(Notes(), failure))  # type: ignore[union-attr]
+    return step
 
 
 def _how_to_wrap(given: object) -> str:
@@ -27,6 +43,8 @@ def _how_to_wrap(given: object) -> str:
 
 
 class LocalExecutor:
+    """It keeps no user object, or an idle worker would keep that alive."""
+
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self._resources = ExitStack()
@@ -78,19 +96,26 @@ class LocalExecutor:
         if given is not None and given.values is not self._adopted:
             self._adopt(given)
 
-    def run(self, task: Task, code: UserCode) -> Outcome:
-        result = self._attempt(task, code)
-        if type(result) is FinishBatch:
-            return self.run(result, code)
-        return result if code.mover is None else code.moved(result)
+    def run(self, task: Task, code: UserCode) -> Step:
+        """It raises nothing that the task raises, but returns that as a `Failure`."""
+        step = self._attempt(task, code)
+        return step if code.mover is None else moved(step, code.mover)
 
-    def _attempt(self, task: Task, code: UserCode) -> Outcome | FinishBatch:
+    def _attempt(self, task: Task, code: UserCode) -> Step:
         self._follow(given := code.settings)
         if given is not None and (given.variables or self._own_variables):
             variables = given.variables_for_thread()
             variables.run(settings.set_variables, self._own_variables.items())
             return variables.run(attempt, task, code, self.scope)
         return attempt(task, code, self.scope)
+
+    def begin_awaiting(self, step: Awaitable[Task], code: UserCode, go_on: Callable[[Step], None]) -> Callable[[], None]:
+        """Have the event loop await it, and then call `go_on`. The function returned cancels it."""
+        raise NotImplementedError
+
+    def awaited_call(self) -> tuple[str, Callable[[], str]] | None:
+        """The async call that has been running for longest, and a function that gives its stack."""
+        return None
 
     def _open_shards(self) -> Closable | None:
         known = self.scope.open_shards
@@ -110,7 +135,16 @@ class LocalExecutor:
         else:
             self._own_variables.run(self._resources.close)
 
+    # Any thread may call the rest, and `dismiss`.
+
+    def abandon(self, abandoned: bool) -> None:
+        self.scope.abandoned = abandoned
+
+    def describe(self) -> str:
+        return self.scope.describe()
+
     def remote_usage(self) -> Usage:
+        """Of the processes or the event loop that work for it."""
         return Usage()
 
     def give_up_at(self, deadline: float) -> None:
@@ -136,7 +170,7 @@ class CallerExecutor(LocalExecutor):
         super().__init__(scope)
         scope.seeder = self._seeder = None if seeding is None else CallerSeeder(seeding)
 
-    def _attempt(self, task: Task, code: UserCode) -> Outcome | FinishBatch:
+    def _attempt(self, task: Task, code: UserCode) -> Step:
         try:
             return attempt(task, code, self.scope)
         finally:

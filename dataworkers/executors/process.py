@@ -7,6 +7,7 @@ not import the main script, so that needs no guard.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
@@ -19,13 +20,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from dataworkers.core.protocols import Usage
+from dataworkers.stats import Usage
 from dataworkers.core.scope import Stage
 from dataworkers.environment import memory_file, processes
-from dataworkers.executors import channel as board
 from dataworkers.executors import wire
 from dataworkers.executors.arena import Borrower
-from dataworkers.executors.channel import Channel, Ends
+from dataworkers.executors.channel import NO_STAGE, Board, Channel, Ends
 from dataworkers.executors.payload import Payload, PayloadStore
 from dataworkers.executors.remote import Deadlocked, Lost, Setup
 from dataworkers.executors.surroundings import environment
@@ -93,7 +93,7 @@ class ProcessLink:
             self._stacks = kept.enter_context(stacks)
             kept.enter_context(near).settimeout(0.5)
             numbers = passed.enter_context(_small_file())
-            self._board = board.open_board(numbers.fileno())
+            self._board = Board.open(numbers.fileno())
             near_ends.update((near, stacks))
             ends = Ends(
                 passed.enter_context(far),
@@ -164,7 +164,7 @@ class ProcessLink:
         return outcome
 
     def run(self, pickled: bytes, buffers: list[memoryview]) -> Any:
-        self._board[board.STAGE], self._in_a_task = board.NO_STAGE, True
+        self._board.stage_value, self._in_a_task = NO_STAGE, True
         self._deadlocks.clear()
         with self._talking() as channel:
             channel.send(("run", pickled, self._arena.released() if self._arena else []), buffers)
@@ -201,17 +201,20 @@ class ProcessLink:
         if self._in_a_task and sys.platform == "linux":
             with contextlib.suppress(OSError):  # the id that clock_getcpuclockid would give
                 seconds = time.clock_gettime(~self._process.pid << 3 | 2)
-        return Usage(seconds - self._cpu_of_loading, self._board[board.CALLS], (self._process.pid,))
+        board = self._board
+        calls = board.earlier_calls + (board.row + 1) * board.is_fetching
+        return Usage(seconds - self._cpu_of_loading, calls, (self._process.pid,))
 
     def abandon(self, abandoned: bool) -> None:
-        self._board[board.ABANDONED] = abandoned
+        self._board.abandoned = abandoned
 
     def progress(self) -> tuple[Stage, int | None] | None:
-        number, index = self._board[board.STAGE], self._board[board.INDEX]
-        if number == board.NO_STAGE:
+        board = self._board
+        number, row, listed = board.stage_value, board.row, board.listed
+        if number == NO_STAGE:
             return None
-        on_one_item = Stage(number) in (Stage.FETCH, Stage.MAP) and index != board.NO_INDEX
-        return Stage(number), index if on_one_item else None
+        index = board.listed_indices[row] if row < listed else row if listed < 0 else None
+        return Stage(number), index if Stage(number) in (Stage.FETCH, Stage.MAP) else None
 
     def stack(self) -> str:
         if not self._started:
@@ -250,5 +253,5 @@ def _small_file() -> Any:
         file = open(memory_file.create("dataworkers-board"), "r+b", 0)  # noqa: SIM115
     except OSError:
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-    file.write(bytes(board.BOARD_BYTES))
+    file.truncate(ctypes.sizeof(Board))
     return file

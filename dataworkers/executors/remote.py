@@ -7,18 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from dataworkers.core.protocols import Task, Usage
-from dataworkers.core.results import Abandoned, Failure, Outcome
-from dataworkers.core.scope import ForwardingScope, Stage
+from dataworkers.core.results import Abandoned, Failure
+from dataworkers.core.scope import Scope, Stage
 from dataworkers.core.unfit import IN_CONTEXT, ON_THREADS, unfit
 from dataworkers.environment.machine import usable_cores
 from dataworkers.errors import WorkerError
 from dataworkers.executors import host, wire
-from dataworkers.executors.local import LocalExecutor
+from dataworkers.executors.local import LocalExecutor, Step, moved
 from dataworkers.executors.payload import Payload, PayloadStore
 from dataworkers.executors.surroundings import Surroundings
 from dataworkers.options import Options
-from dataworkers.sources.source import Source
+from dataworkers.stats import Usage
+from dataworkers.work.tasks import Task
 from dataworkers.work.user_code import UserCode
 
 _GRACE = 5.0  # seconds for a worker of a dropped loader to finish, as for `stop()`
@@ -95,49 +95,23 @@ class OnDemand(Launcher):
         return self.kind(setup, self.store, overdue)
 
 
-class RelayScope(ForwardingScope):
-    """Passes `abandoned` on, and describes what the far end is doing."""
-
-    __slots__ = ("far_task", "link")
-
-    def __init__(self, worker_id: int, seed: int, rank: int) -> None:
-        self.link: Link | None = None
-        self.far_task: tuple[str, str] | None = None  # its noun, and its items in words
-        super().__init__(worker_id, seed, rank)
-
-    def _forward(self, abandoned: bool) -> None:
-        if (link := self.link) is not None:
-            link.abandon(abandoned)
-
-    def describe(self) -> str:
-        link, task = self.link, self.far_task
-        if link is None or task is None:
-            return super().describe()
-        stage, index = link.progress() or (None, None)
-        if stage is None:
-            return f"work on {task[1]}"
-        return f"{stage.label} of {task[1] if index is None else f'{task[0]} {index}'}"
-
-
 class RemoteExecutor(LocalExecutor):
-    scope: RelayScope
-
     def __init__(
-        self, worker_id: int, source: Source, store: PayloadStore, launcher: Launcher
+        self, worker_id: int, options: Options, code: UserCode, store: PayloadStore, launcher: Launcher
     ) -> None:
         if host.loading:
             raise RuntimeError(
                 "a worker imported a module that starts a loader's workers as it is imported; put "
                 'that code under `if __name__ == "__main__":`'
             )
-        options = source.options
-        super().__init__(RelayScope(worker_id, options.seed, options.rank))
+        super().__init__(Scope(worker_id, options.seed, options.rank))
+        self._link: Link | None = None
+        self._far_task: tuple[str, str] | None = None  # its noun, and its items in words
         self._setup = Setup.of(worker_id, options)
         self._store = store
         self._launcher = launcher
         self._max_skips = options.max_skips
-        self._refetches = source.refetches
-        self._keeps_a_place = source.code.stateful
+        self._keeps_a_place = code.stateful
         self._loaded: Payload | None = None
         self._sent: Surroundings | None = None
         self._deadline: float | None = None
@@ -147,16 +121,16 @@ class RemoteExecutor(LocalExecutor):
         outcome = self._call(None, code)
         return outcome if isinstance(outcome, Failure) else None
 
-    def run(self, task: Task, code: UserCode) -> Outcome:
+    def run(self, task: Task, code: UserCode) -> Step:
         if task.stays_local(code):
             return super().run(task, code)
         outcome = self._call(task, code, *task.describe())
         assert outcome is not None
-        return code.moved(outcome)
+        return moved(outcome, code.mover)
 
     def _call(
         self, task: Task | None, code: UserCode, noun: str = "", items: str = ""
-    ) -> Outcome | None:
+    ) -> Step | None:
         """The outcome of `task`, through as many far ends as it may use up."""
         scope = self.scope
         fatal: dict[int | None, str] = {}
@@ -170,15 +144,15 @@ class RemoteExecutor(LocalExecutor):
                 link, failure = self._ready_link(code)
                 if failure is not None or task is None:
                     return failure
-                scope.far_task = (noun, items)
-                outcome: Outcome = link.run(*request)
+                self._far_task = (noun, items)
+                outcome: Step = link.run(*request)
                 return outcome
             except Lost as lost:
-                progress = scope.link.progress() if scope.link and scope.far_task else None
-                between = not scope.far_task or (
+                progress = self._link.progress() if self._link and self._far_task else None
+                between = not self._far_task or (
                     progress is None and not self._launcher.replaceable
                 )
-                where = f"worker {scope.worker_id}" if between else scope.describe()
+                where = f"worker {scope.worker_id}" if between else self.describe()
                 when = "while it had no task" if between else f"in {where}"
                 message = f"worker {scope.worker_id} {lost} {when}"
                 self._drop_link()
@@ -188,12 +162,12 @@ class RemoteExecutor(LocalExecutor):
                 if type(lost) is Deadlocked:
                     return unfit(f"{where} {lost}", IN_CONTEXT, where)
                 if self._launcher.replaceable:
-                    if self._refetches and losses <= _REFETCHES:
+                    if not self._keeps_a_place and losses <= _REFETCHES:
                         continue
                     message += (
                         f", as were the {_REFETCHES} that were given it before"
-                        if self._refetches
-                        else "; only indexed sources and dw.Chunks can be fetched again"
+                        if not self._keeps_a_place
+                        else "; a Fetcher's calls cannot be made again"
                     )
                 elif self._max_skips and losses <= self._max_skips + 2:
                     # A new worker fails the item that killed this one, so that it is skipped. The
@@ -204,15 +178,15 @@ class RemoteExecutor(LocalExecutor):
                         continue
                 return Failure(WorkerError(message), None, where)
             except Exception as error:  # such as no process to be had, or a reply that won't load
-                return Failure.caught(error, scope.describe())._replace(in_process=True)
+                return Failure.caught(error, self.describe())._replace(in_process=True)
             finally:
-                scope.far_task = None
+                self._far_task = None
 
     def _ready_link(self, code: UserCode) -> tuple[Link, Failure | None]:
         scope, payload = self.scope, self._store.latest
-        link = scope.link
+        link = self._link
         if link is None:
-            link = scope.link = self._launcher.launch(self._setup, code, self._overdue)
+            link = self._link = self._launcher.launch(self._setup, code, self._overdue)
             link.abandon(scope.abandoned)
         if self._keeps_a_place:
             payload = self._loaded or self._store.payload_left_for(scope.worker_id)
@@ -230,14 +204,14 @@ class RemoteExecutor(LocalExecutor):
         return self._deadline is not None and time.monotonic() >= self._deadline
 
     def _drop_link(self) -> None:
-        link, self.scope.link, self._loaded = self.scope.link, None, None
+        link, self._link, self._loaded = self._link, None, None
         if link is not None:
             self._earlier = self._earlier.plus(link.usage)._replace(process_ids=())
             link.close()
 
     def close(self) -> None:
         self.scope.stage = Stage.WORKER_CONTEXT
-        link = self.scope.link
+        link = self._link
         try:
             if link is not None and self._keeps_a_place and self._loaded is not None:
                 left = link.run(*wire.dumps((host.ReturnObjects(), {})))
@@ -251,13 +225,27 @@ class RemoteExecutor(LocalExecutor):
         if failure is not None:
             raise failure.error
 
+    def abandon(self, abandoned: bool) -> None:
+        super().abandon(abandoned)
+        if (link := self._link) is not None:
+            link.abandon(abandoned)
+
+    def describe(self) -> str:
+        link, task = self._link, self._far_task
+        if link is None or task is None:
+            return super().describe()
+        stage, index = link.progress() or (None, None)
+        if stage is None:
+            return f"work on {task[1]}"
+        return f"{stage.label} of {task[1] if index is None else f'{task[0]} {index}'}"
+
     def remote_usage(self) -> Usage:
-        link = self.scope.link
+        link = self._link
         return self._earlier if link is None else self._earlier.plus(link.usage)
 
     def stack(self, thread_id: int) -> str:
-        scope, link = self.scope, self.scope.link
-        far = scope.far_task is not None or scope.stage is Stage.WORKER_CONTEXT
+        scope, link = self.scope, self._link
+        far = self._far_task is not None or scope.stage is Stage.WORKER_CONTEXT
         return link.stack() if link is not None and far else super().stack(thread_id)
 
     def dismiss(self) -> None:
@@ -265,7 +253,7 @@ class RemoteExecutor(LocalExecutor):
 
     def give_up_at(self, deadline: float) -> None:
         self._deadline = deadline
-        if self._overdue() and (link := self.scope.link) is not None:
+        if self._overdue() and (link := self._link) is not None:
             link.kill()
 
 

@@ -20,11 +20,13 @@ from dataworkers.assembly import nest
 from dataworkers.assembly.copies import is_known_by_identity
 from dataworkers.core.functions import CACHED_FUNCTION
 from dataworkers.core.libraries import is_kind_of
-from dataworkers.core.results import Batch, Coverage, Failure, Fetched, add_note
+from dataworkers.core.results import Batch, Failure, add_note
 from dataworkers.errors import WorkerError
 from dataworkers.executors import arrays, variables
 from dataworkers.executors.arrays import LARGE
-from dataworkers.work.samples import FetchBatch
+from dataworkers.executors.small_batches import reduce_batches
+from dataworkers.indexed.fetching import FetchBatches
+from dataworkers.work.batches import Batches
 
 # Classes of a script or notebook go to a worker by value. They come back by the number they had
 # here, as another copy would overwrite the methods of the original.
@@ -33,7 +35,7 @@ _received: dict[type, int] = {}
 _REBUILD_ARRAY = np.zeros(1).__reduce_ex__(5)[0]
 # For a small batch, asking how to pickle these would cost as much as pickling them.
 _IN_EVERY_MESSAGE = frozenset(
-    map(id, [FetchBatch, Fetched, Batch, Coverage, range, np.dtype, _REBUILD_ARRAY])
+    map(id, [FetchBatches, Batch, range, np.dtype, _REBUILD_ARRAY])
 )
 
 
@@ -63,6 +65,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise pickle.PicklingError(f"your code tells one {kind.__name__} from its copy")
         if isinstance(value, np.ndarray):
             return self._reduce_array(value)
+        if kind is Batches:
+            return reduce_batches(value)
         if kind is Failure:
             return _reduce_failure(value, type(self))
         if nest.is_tensor(value):

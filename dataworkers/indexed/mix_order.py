@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from dataworkers.core.permutation import Permutation, Use, make_key
 from dataworkers.core.position import ENDLESS
-from dataworkers.sources.orders import SeededOrder
-from dataworkers.splits.weights import Until
+from dataworkers.indexed.orders import SeededOrder
+from dataworkers.rows.weights import Until
 
 _BLOCK = 4096  # places that are put in order at a time. Saved states depend on it.
 

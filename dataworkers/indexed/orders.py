@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
-import zlib
-from array import array
-from collections.abc import Sized
-from typing import Any, Protocol
+from collections import deque
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dataworkers.core.permutation import Permutation, Use, make_key
-from dataworkers.core.position import Position
-from dataworkers.core.results import Digest
-from dataworkers.environment.settings import Isolation
-from dataworkers.errors import StateError, WorkerError
-from dataworkers.options import Options
-from dataworkers.sources.iteration import END, Iteration, Stream
+from dataworkers.core.limits import Limits
+from dataworkers.core.permutation import Permutation
+from dataworkers.core.position import Checksum
+from dataworkers.core.results import Abandoned, Broken, Failure
+from dataworkers.streams.log import StreamLog
+from dataworkers.work.tasks import READER, Future, Pool, ReadStream
 
-_BLOCK = 32768  # places shuffled or replayed at a time: enough to vectorise, and within the cache
+_BLOCK = 32768  # places that are shuffled at a time: enough to vectorise, and within the cache
 
 
 class Order(Protocol):
-    runs_user_code: bool
-
     def reach(self, stop: int) -> int:
         """`stop`, or the order's end if that comes first."""
+
+    @property
+    def known(self) -> int:
+        """The places that can be reached without a wait."""
 
     def take(self, start: int, stop: int) -> NDArray[np.int64]:
         """The indices at some places that `reach` has confirmed."""
@@ -35,23 +32,13 @@ class Order(Protocol):
     def first_indices(self) -> NDArray[np.int64]:
         """A few indices from the start of the order, to fill batches that have no real row."""
 
-    def digest(self, stop: int) -> Digest | None:
+    def digest(self, stop: int) -> Checksum | None:
         """A checksum of the order up to `stop`, if it might be different when made again."""
         return None
-
-    def resume(self, position: Position, needed_from: int) -> None:
-        """Go to `position`, and raise `StateError` if the order is not as it was there."""
-        return
-
-    def forget(self, before: int) -> None:
-        """Earlier places will not be asked for again."""
-        return
 
 
 class SeededOrder(Order):
     """`range(length)`, shuffled or not."""
-
-    runs_user_code = False
 
     def __init__(self, length: int, shuffle_key: int | None, head: int) -> None:
         self.length = length
@@ -62,6 +49,10 @@ class SeededOrder(Order):
 
     def reach(self, stop: int) -> int:
         return stop if stop < self.length else self.length
+
+    @property
+    def known(self) -> int:
+        return self.length
 
     def take(self, start: int, stop: int) -> NDArray[np.int64]:
         if self._permutation is None:
@@ -75,159 +66,47 @@ class SeededOrder(Order):
         return self.take(0, self.reach(self._head))
 
 
-def seeded_order(options: Options, position: Position, length: int, head: int = 0) -> SeededOrder:
-    key = make_key(Use.ORDER, options.seed, position.began) if options.shuffle else None
-    return SeededOrder(length, key, head)
-
-
 class SamplerOrder(Order):
-    """A sampler's indices, kept until they are delivered."""
+    """The indices of a sampler, or the lists of them that a `batching` gives, one at each place."""
 
-    runs_user_code = True
+    def __init__(self, log: StreamLog, pool: Pool, limits: Limits, width: int, head: int) -> None:
+        """A step has `width` places."""
+        self._log, self._pool, self._limits, self._width, self._head = log, pool, limits, width, head
+        self._reads: deque[Future] = deque()
+        self._asked = 0
 
-    def __init__(
-        self, stream: Stream, epoch: int, length: int, head: int, isolation: Isolation
-    ) -> None:
-        self._stream = stream
-        self._isolation = isolation
-        self._epoch = epoch
-        self._length = length
-        self._head_size = head
-        self._head: list[Any] = []
-        self._iteration: Iteration | None = None
-        self.stated_length: int | None = None  # when its own epoch was the sampler's
-        self._used = False
-        self._ended = False
-        self._error: BaseException | None = None  # held back until its place is asked for
-        self._items: list[Any] = []
-        self._base = 0  # the place of _items[0]
-        self._base_checksum = 0
-        self._latest_digest = (0, 0)
-
-    def _checked(self, value: Any) -> Any:
-        return checked_index(self._stream.role, self._length, value)
-
-    def _bytes(self, items: Any) -> bytes:
-        return np.array(items, "<i8").tobytes()
-
-    def _read_more(self, count: int) -> None:
-        if self._iteration is None:
-            self._iteration, self._used = self._stream.open(self._epoch, self._isolation)
-            if isinstance(self._stream.origin, Sized):
-                self.stated_length = len(self._stream.origin)
-        known = len(self._items)
-        self._items.extend(map(self._checked, itertools.islice(self._iteration.iterator, count)))
-        if self._iteration.check is not None:
-            for item in self._items[known:] + [END] * (len(self._items) < known + count):
-                self._iteration.note(item)
-
-    def _read(self, stop: int) -> int:
-        missing = stop - self._base - len(self._items)
-        if missing > 0 and not self._ended:
-            try:
-                self._isolation.run(self._read_more, missing)
-                if self._used and not self._base + len(self._items):
-                    raise self._stream.exhausted_error()
-            except KeyboardInterrupt:
-                self._error = WorkerError(
-                    f"Ctrl-C interrupted the {self._stream.role}, which cannot go on from there; "
-                    "call loader.load_state_dict(loader.state_dict()) to replay it"
-                )
-                raise
-            except BaseException as error:
-                self._error = error
-            finally:
-                self._ended = self._base + len(self._items) < stop
-            if not self._base:
-                self._head += self._items[len(self._head) : self._head_size]
-        return min(stop, self._base + len(self._items))
+    @property
+    def known(self) -> int:
+        return self._log.stop
 
     def reach(self, stop: int) -> int:
-        reached = self._read(stop)
-        if reached < stop and self._error is not None:
-            raise self._error
+        if (reached := self._read(stop)) < stop and self._log.failure is not None:
+            raise Broken(self._log.failure)
         return reached
 
-    def take(self, start: int, stop: int) -> NDArray[np.int64]:
-        return np.array(self._items[start - self._base : stop - self._base], np.int64)
-
-    def first_indices(self) -> NDArray[np.int64]:
-        self._read(self._head_size)
-        return np.array(self._head, np.int64)
-
-    def digest(self, stop: int) -> Digest:
-        start, checksum = self._latest_digest
-        if not self._base <= start <= stop:
-            start, checksum = self._base, self._base_checksum
-        items = self._items[start - self._base : stop - self._base]
-        self._latest_digest = (stop, zlib.crc32(self._bytes(items), checksum))
-        return self._latest_digest
-
-    def resume(self, position: Position, needed_from: int) -> None:
-        """Replay up to `position`, and check that the same indices come."""
-        if position.digest is None or position.digest[0] < self._base:
-            return  # nothing was delivered, or it was from this very recording
-        self._read(self._head_size)
-        # Skipped items count as done, and may lie beyond the last batch's digest.
-        delivered = min(needed_from, position.digest[0])
-        while self._base < delivered:
-            reached = self.reach(min(self._base + _BLOCK, delivered))
-            if reached == self._base:
-                break
-            self.forget(reached)
-        if self.digest(self.reach(position.digest[0])) != position.digest:
-            raise StateError(
-                f"the {self._stream.role} gave other indices than when the state was saved; make "
-                "its order depend only on the epoch that set_epoch gives it, or use shuffle=True"
-            )
-
-    def forget(self, before: int) -> None:
-        count = min(before - self._base, len(self._items))
-        if count > 0:
-            self._base_checksum = zlib.crc32(self._bytes(self._items[:count]), self._base_checksum)
-            del self._items[:count]
-            self._base += count
-
-
-class ListOrder(SamplerOrder):
-    """The lists of indices that an iterable `batching` gives, one at each place."""
-
-    def _checked(self, value: Any) -> Any:
-        try:
-            indices = np.array(array("q", iter(value)), np.int64)
-        except (TypeError, OverflowError):
-            raise TypeError(
-                f"the batching gave {value!r}, which is not a list of indices; pass single "
-                "indices as sampler="
-            ) from None
-        if not len(indices):
-            raise ValueError("the batching gave an empty list; leave empty batches out")
-        for index in indices[(indices < 0) | (indices >= self._length)]:
-            super()._checked(index)
-        return indices
-
-    def _bytes(self, items: Any) -> bytes:
-        return b"".join(np.append(indices, -1).astype("<i8").tobytes() for indices in items)
+    def _read(self, stop: int) -> int:
+        """A sampler may watch the training, so it is read only as far as there is room."""
+        log, limits = self._log, self._limits
+        each = self._width * limits.batches_in_task
+        furthest = stop + (limits.room * each - self._width if limits.workers else 0)
+        while not log.has_ended and (self._asked < stop or self._asked + each <= furthest):
+            self._asked = max(stop, min(self._asked + each, furthest))
+            self._reads.append(self._pool.submit(ReadStream(log, self._asked), READER))
+        while self._reads and (self._reads[0].outcome or (log.stop < stop and not log.has_ended)):
+            self._pool.wait(lambda: self._reads[0].outcome)
+            if isinstance(outcome := self._reads.popleft().outcome, Failure):
+                raise Broken(outcome)
+        if log.stop < stop and not log.has_ended:
+            raise Abandoned
+        return min(stop, log.stop)
 
     def take(self, start: int, stop: int) -> NDArray[np.int64]:
-        return np.concatenate(self._items[start - self._base : stop - self._base])
+        items = list(map(self._log.items.__getitem__, range(start, stop)))
+        is_of_lists = items and isinstance(items[0], np.ndarray)
+        return np.concatenate(items) if is_of_lists else np.array(items, np.int64)
 
     def first_indices(self) -> NDArray[np.int64]:
-        self._read(self._head_size)
-        return np.concatenate([np.zeros(0, np.int64), *self._head])[: self._head_size]
+        return self.take(0, self._read(self._head))[: self._head]
 
-
-def checked_index(role: str, length: int, value: Any) -> int:
-    """Return a sampler's `value` as an index of a source of this `length`, or raise."""
-    try:
-        index = operator.index(value)
-    except TypeError:
-        raise TypeError(
-            f"the {role} gave {value!r}, which is not an index; pass lists of indices as batching="
-        ) from None
-    if not 0 <= index < length:
-        raise IndexError(
-            f"the {role} gave index {index}, but the source has {length} items; "
-            f"give indices from 0 to {length - 1}"
-        )
-    return index
+    def digest(self, stop: int) -> Checksum:
+        return Checksum(stop, self._log.checksums[stop - 1])

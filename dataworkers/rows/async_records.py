@@ -45,9 +45,6 @@ class AsyncRecords(Iterator[Any]):
             raise StopIteration if ending.error is None else ending.error
         return self._ready.popleft()
 
-    def would_wait(self) -> bool:
-        return not self._ready
-
     def close(self) -> None:
         self._awaiter.close_with(self._stop_reading())
 

@@ -13,14 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly.chunk import Chunk, join_chunks
+from dataworkers.core.position import BEFORE, Key
 from dataworkers.core.results import Skip
 from dataworkers.core.scope import Scope, Stage
 
 Values = Any  # a list of samples, a `Chunk` or an Arrow table
 Numbers = Sequence[int] | NDArray[np.int64]
-Key = tuple[int, ...]  # A turn, a record and an output name a row within a round of a split.
-BEFORE = -(2**31)  # as an output, comes before all of its record
-FIRST_KEY: Key = (0, 0, BEFORE)
 _ROW_BITS = 32
 _serials = itertools.count()
 
@@ -61,6 +59,11 @@ class Provenance:
         turn, record, output = self.key(row)
         has_more = row + 1 < len(self.records) and self.records[row + 1] == record
         return (turn, record, output + 1) if has_more else (turn, record + 1, BEFORE)
+
+    def checksum(self, row: int) -> int | None:
+        """That of its record, unless it is a bad one, which has none."""
+        is_bad = self.outputs is not None and self.outputs[row] < 0
+        return None if self.checksums is None or is_bad else int(self.checksums[row])
 
     def rows_of(self, record: int) -> range:
         records: Any = self.records

@@ -15,14 +15,15 @@ from dataworkers.batching.pad import padded_width
 from dataworkers.rows.blocks import Block, Sample
 from dataworkers.rows.cutter import Cut, CutterTerms, JoinRows, Rows
 from dataworkers.rows.sequences import Held, SequenceCutter
+from dataworkers.rows.shuffle import plain_bytes
 from dataworkers.rows.turns import Turns
 from dataworkers.work.batches import MakeBatches
 
-_SIZED = 16  # samples, by whose bytes a pool is fitted to the buffer
-
 
 class BucketPool:
-    def __init__(self, pull: Callable[[], Sample | None], collator: BucketCollator) -> None:
+    def __init__(self, pull: Callable[[], Sample | None], collator: BucketCollator, room: float) -> None:
+        """It holds fewer samples than `pool` if they would fill `room` bytes, but a batch of them."""
+        self._room, self._tokens = room, 0
         self.samples: dict[int, Sample] = {}  # by age
         self._pull, self._collator = pull, collator
         self._ages = itertools.count()
@@ -33,6 +34,7 @@ class BucketPool:
         if self._collator.buckets.too_long == "cut":
             sample = sample._replace(stop=min(sample.stop, self._collator.limit))
         self.samples[age] = sample
+        self._room, self._tokens = self._room - plain_bytes(sample), self._tokens + sample.stop
         bisect.insort(self._by_size, (self._width(sample), -age))
 
     def _width(self, sample: Sample) -> int:
@@ -41,7 +43,10 @@ class BucketPool:
     def take_batch(self) -> tuple[list[Sample], int] | None:
         """The oldest sequence with those nearest to it in length, and their rows with filler."""
         buckets = self._collator.buckets
-        while len(self.samples) < (buckets.pool or 1) and (sample := self._pull()) is not None:
+        while len(self.samples) < (buckets.pool or 1):
+            is_full = self._room <= 0 and self._tokens >= 2 * buckets.max_tokens
+            if is_full or (sample := self._pull()) is None:
+                break
             self.add(sample)
         if not self.samples:
             return None
@@ -57,7 +62,10 @@ class BucketPool:
                 low, high = self._neighbours(low, width)
         ages = sorted(-age for _, age in sizes[low:high])
         del sizes[low:high]
-        return [self.samples.pop(age) for age in ages], slots or len(ages)
+        taken = [self.samples.pop(age) for age in ages]
+        self._room += sum(map(plain_bytes, taken))
+        self._tokens -= sum(sample.stop for sample in taken)
+        return taken, slots or len(ages)
 
     def _neighbours(self, at: int, width: int) -> tuple[int, int]:
         sizes, budget, limit = self._by_size, self._collator.buckets.max_tokens, self._collator.limit
@@ -75,10 +83,10 @@ class BucketPool:
 
 
 class BucketCutter(SequenceCutter):
-    def __init__(self, terms: CutterTerms, turns: Turns, collator: BucketCollator) -> None:
+    def __init__(self, terms: CutterTerms, turns: Turns, collator: BucketCollator, room: float) -> None:
         super().__init__(terms, turns)
         self._collator = collator
-        self._pools = {n: BucketPool(partial(self.pull, n), collator) for n in turns.queues}
+        self._pools = {n: BucketPool(partial(self.pull, n), collator, room) for n in turns.queues}
 
     def held(self, split: int) -> Callable[[], Held]:
         samples = list(self._pools[split].samples.values())
@@ -98,7 +106,7 @@ class BucketCutter(SequenceCutter):
         return self._pools[split].take_batch()
 
     def filler(self, step: int, model: Block) -> MakeBatches:
-        pool = BucketPool(lambda: None, self._collator)
+        pool = BucketPool(lambda: None, self._collator, 0)
         pool.add(model.values[0])
         task = self._task(step, *pool.take_batch() or ([], 1))
         task.is_borrowed = True

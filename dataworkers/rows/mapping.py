@@ -16,7 +16,7 @@ from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.sizes import size_of
 from dataworkers.batching import fields
 from dataworkers.core.results import Abandoned, Broken, Failure, Skip
-from dataworkers.core.scope import Scope, name_items
+from dataworkers.core.scope import Scope, Stage, name_items
 from dataworkers.errors import BatchError, EndOfData
 from dataworkers.rows.blocks import Notice, Numbers, Provenance, Values, Visit
 from dataworkers.work.tasks import Result, Task, awaited
@@ -140,6 +140,7 @@ class _Rows:
 
     def add_record(self, mapped: Mapped, key: Any, row: int) -> None:
         code, scope = self._code, mapped.scope
+        scope.stage = Stage.FETCH
         try:
             if code.map_yields:  # A generator may fail halfway, and is then tried again whole.
                 samples = code.retried(scope, _outputs, mapped, key)
@@ -179,7 +180,7 @@ class _Rows:
 
 def _outputs(mapped: Mapped, key: Any) -> list[Any]:
     samples = mapped[key]
-    mapped.scope.stage = mapped.scope.stage.MAP
+    mapped.scope.stage = Stage.MAP
     return list(map(snapshot, samples))
 
 

@@ -58,6 +58,7 @@ class Notices:
     def add_rest(self, notes: Notes) -> None:
         for notices in (*self.by_row.values(), *self._waiting.values()):
             _add(notes, notices)
+            notices.clear()
 
 
 def _add(notes: Notes, notices: Iterable[Notice]) -> None:

@@ -49,6 +49,7 @@ class Request(NamedTuple):
     partial: frozenset[int] = frozenset()  # records of which some rows were delivered
     reader: int = 0  # It is the same in all requests that one open iterator serves.
     closes: Sequence[int] = ()  # readers on the same worker that are no longer needed
+    generation: int = 0  # Readers of any other are no longer needed either.
     maps: bool = True  # whether the worker that reads them also maps them
 
 
@@ -56,6 +57,7 @@ class Deal(Protocol):
     """How one source's records are dealt to the splits in one epoch. It runs no user code."""
 
     access: Access
+    together: int = 0  # So many records go into one call of `__getitems__`, if it has that.
 
     def assign(self, split: int, round: int, turn: int) -> Assignment | None:
         """What that split reads in that turn, or None if its round has no more."""
@@ -66,6 +68,24 @@ class Deal(Protocol):
     def origin(self, provenance: Provenance, row: int) -> Origin: ...
 
 
+class WorkerShards:
+    """Which worker has which shards open, over all of a schedule's sources."""
+
+    def __init__(self, workers: int) -> None:
+        self.generation = next(_reader_numbers)
+        self.closes: dict[int, list[int]] = {}  # readers of whose end each worker is yet to learn
+        self._loads = np.zeros(max(workers, 1), np.int64)
+
+    def open(self) -> int:
+        """The worker for another shard."""
+        self._loads[worker := int(self._loads.argmin())] += 1
+        return worker
+
+    def close(self, worker: int, reader: int) -> None:
+        self._loads[worker] -= 1
+        self.closes.setdefault(worker, []).append(reader)
+
+
 @dataclass(eq=False)
 class ReadAhead:
     """What all the readers of one source on one rank share."""
@@ -73,15 +93,13 @@ class ReadAhead:
     deal: Deal
     pool: Pool
     limits: Limits
+    workers: WorkerShards
     form: Form
     readers: int  # about how many there are at once, over all sources
     batch_records: int  # about how many records make a batch
     reserve: int = 0  # rows that a split takes at once, to fill a window or a pool
-    together: int = 1  # Requests begin and end at multiples of so many of a split's records.
     is_exact: bool = False  # whether only what is needed now is asked for
     is_async: bool = False
-    loads: list[int] = field(default_factory=list)  # how many shards each worker has open
-    closes: dict[int, list[int]] = field(default_factory=dict)  # by worker
     open: dict[ShardReader, None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -162,10 +180,7 @@ class ShardReader:
         self._failure: Failure | None = None
         self._furthest = -1  # the last record that has given rows
         self._number = next(_reader_numbers)
-        self._worker: int | None = None
-        if ahead.deal.access is Access.IN_ORDER:
-            self._worker = ahead.loads.index(min(ahead.loads))
-            ahead.loads[self._worker] += 1
+        self._worker = ahead.workers.open() if ahead.deal.access is Access.IN_ORDER else None
         ahead.open[self] = None
 
     # Asking
@@ -213,7 +228,8 @@ class ShardReader:
             dict(self._checks),
             frozenset().union(*(member.partial for member in self._members.values())),
             self._number,
-            ahead.closes.pop(worker or 0, ()),
+            ahead.workers.closes.pop(worker or 0, ()),
+            ahead.workers.generation,
             len(ahead.open) >= ahead.limits.workers,  # If not, the others can help with `map`.
         )
         pending.future = ahead.pool.submit(ahead.deal.fetch(request), worker)
@@ -234,7 +250,7 @@ class ShardReader:
         if self._ahead.deal.access is not Access.BY_INDEX:
             # Nothing may be delivered before all that was read last time has been checked.
             stop = max(stop, max(self._checks, default=-1) + 1)
-        if (step := self._ahead.together * parts) > parts:
+        if (step := self._ahead.deal.together * parts) > parts:
             # `__getitems__` must be asked for the same items after a resume.
             first = max(start - start % step, self._next)
             spans = [range(first + (part - first) % parts, length, parts) for part in gaps]
@@ -337,8 +353,7 @@ class ShardReader:
     def _close(self) -> None:
         ahead = self._ahead
         if self in ahead.open and self._worker is not None:
-            ahead.loads[self._worker] -= 1
-            ahead.closes.setdefault(self._worker, []).append(self._number)
+            ahead.workers.close(self._worker, self._number)
         ahead.open.pop(self, None)
 
 

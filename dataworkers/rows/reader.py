@@ -14,15 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from dataworkers.assembly.chunk import Chunk, Layout, conform
-from dataworkers.core.position import ENDLESS, Ranges
+from dataworkers.assembly.chunk import Chunk, LayoutCheck
+from dataworkers.core.position import BEFORE, ENDLESS, FIRST_KEY, Key, Ranges
 from dataworkers.core.results import Broken
 from dataworkers.errors import StateError
 from dataworkers.rows.blocks import (
-    BEFORE,
-    FIRST_KEY,
     Block,
-    Key,
     Notice,
     Provenance,
     Sample,
@@ -75,8 +72,7 @@ class Remainder:
             if turn == provenance.visit.turn and (rows := provenance.rows_of(record)):
                 if count and count != len(rows):
                     raise changed(provenance, rows[0], f"had {count} rows, and has {len(rows)}")
-                sums = provenance.checksums
-                if crc is not None and sums is not None and crc != sums[rows[-1]]:
+                if None not in (crc, own := provenance.checksum(rows[-1])) and crc != own:
                     raise changed(provenance, rows[0], "is not as it was")
 
     def undelivered(self, block: Block, provenance: Provenance) -> Block:
@@ -105,8 +101,8 @@ class SourceReaders:
 
     def __init__(self, ahead: ReadAhead, remainders: Mapping[int, Remainder]) -> None:
         self.ahead = ahead
-        self.layout: tuple[Layout, int | str] | None = None  # of the first chunk, and its label
-        self._remainders = remainders  # by split, as the epoch was resumed
+        self.layouts = LayoutCheck()
+        self.remainders = remainders  # by split, as the epoch was resumed
         self._unopened = {split: own.round for split, own in remainders.items()}  # its next round
         self._promised: dict[tuple[int, int], tuple[ShardReader, Member]] = {}
 
@@ -123,7 +119,7 @@ class SourceReaders:
         for other, round in self._unopened.items() if is_shared else ():
             own = deal.assign(other, visit.round, 0) if round <= visit.round else None
             if own and own.visit.shard == visit.shard and (other, visit.round) not in self._promised:
-                left = self._remainders[other]
+                left = self.remainders[other]
                 left = left if left.round == visit.round else Remainder({}, {}, False)
                 members[own.part] = sharers[other] = left.member(0)
         kind = StreamReader if deal.access is Access.STREAM else ShardReader
@@ -194,7 +190,7 @@ class Reader:
         (provenance,) = block.provenances.values()
         self._left.verify(provenance)
         if type(block.values) is Chunk:
-            self._hold_to_first_layout(block.values)
+            self._source.layouts.apply(block.values)
         if self._is_measured:
             block = Block(self._samples_in(block, provenance), block.ids, block.provenances)
         block = self._left.undelivered(block, provenance)
@@ -204,12 +200,6 @@ class Reader:
             if not self._in_order:
                 after = mark(len(block))
                 self._done, self._checks = Ranges(after["done"]), after["checks"]
-
-    def _hold_to_first_layout(self, chunk: Chunk) -> None:
-        if (first := self._source.layout) is None:
-            self._source.layout = chunk.layout, chunk.label
-        elif chunk.layout is not first[0]:
-            conform(chunk, *first)
 
     def _samples_in(self, block: Block, provenance: Provenance) -> list[Any]:
         rows, held = row_numbers(block.ids).tolist(), self._left.held
@@ -239,7 +229,7 @@ def _mark(
 ) -> Mark:
     row = int(row_numbers(ids[count - 1]))
     (turn, record, _), after = provenance.key(row), provenance.key_after(row)
-    crc = None if provenance.checksums is None else int(provenance.checksums[row])
+    crc = provenance.checksum(row)
     rows = len(provenance.rows_of(record)) if after[1] == record else 0
     later = [check for check in checks if tuple(check[:2]) > (turn, record)]
     own = [[turn, record, crc, rows]] if rows or crc is not None else []

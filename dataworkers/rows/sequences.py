@@ -61,8 +61,7 @@ def _mark(marks: Mapping[int, LazyMark], waiting: Sequence[int], count: int) -> 
 def _with_held(mark: LazyMark, held: Callable[[], Held]) -> Mark:
     listed = []
     for (_, length, start, stop, provenance, row), lane in held():
-        visit, sums = provenance.visit, provenance.checksums
-        crc = None if sums is None else int(sums[row])
+        visit, crc = provenance.visit, provenance.checksum(row)
         listed.append([visit.source, visit.round, *provenance.key(row), crc, length, start, stop, lane])
     return {**mark(), "held": listed}
 

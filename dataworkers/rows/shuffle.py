@@ -21,7 +21,7 @@ from dataworkers.errors import StateError
 from dataworkers.rows.blocks import Block, Sample, join_blocks
 from dataworkers.rows.queue import LazyMark, Mark, RowQueue, Run
 from dataworkers.rows.reader import CHANGED
-from dataworkers.state.old_shuffles import rest_of_old_shuffle
+from dataworkers.state.migrations import rest_of_old_shuffle
 
 _FEWEST_SPLITS, _FLOOR = 8, 128
 # With shuffle=True, a rank holds rows of about so many bytes, and at most so many of them.
@@ -59,10 +59,14 @@ class Shuffle:
             if block is None or ("end" in saved and saved["end"] != _end_of(rows.mark())):
                 raise StateError(f"the rows that were being shuffled have changed. {CHANGED}")
             window = {**saved, "number": self._number, "size": size}
-            if self._cut_at:
+            if self._cut_at and "old" not in saved:
                 block = _in_pieces(block, self._cut_at)
             if "old" in saved:
-                order = rest_of_old_shuffle(saved["old"], block)
+                provenance, row = next(block.sources())
+                rest, starts = rest_of_old_shuffle(saved["old"], size, provenance.key(row))
+                order = np.array(rest, np.int64)
+                for row, start in starts.items():
+                    block.values[row] = block.values[row]._replace(start=start)
             else:
                 order = Permutation(len(block), self._key(self._number)).take(0, len(block))
             self._saved, self._number = {}, self._number + 1
@@ -75,14 +79,15 @@ class Shuffle:
             return 1
         values = join_blocks(self._rows.peek(min(self._rows.rows, _SIZED))).values
         if type(values) is Chunk:
-            nbytes = _plain_bytes(values.fields)
+            nbytes = plain_bytes(values.fields)
         else:
-            nbytes = sum(map(_plain_bytes, values if type(values) is list else values.to_pylist()))
+            nbytes = sum(map(plain_bytes, values if type(values) is list else values.to_pylist()))
         most = _MOST_SAMPLES if type(values) is list else _MOST_ROWS_OF_COLUMNS
         return max(min(_DEFAULT_BYTES * len(values) // (nbytes + 1), most), _SIZED)
 
 
-def _plain_bytes(value: Any) -> int:
+def plain_bytes(value: Any) -> int:
+    """About what it holds. Unlike `size_of`, this is the same in any process."""
     if type(value) is Sample:
         value = value.value
     if type(value) is Measured:
@@ -93,8 +98,10 @@ def _plain_bytes(value: Any) -> int:
         return len(value)
     if value is None or isinstance(value, nest.NUMBERS):
         return 8
+    if type(value) is list and value and isinstance(value[0], nest.NUMBERS):
+        return 8 * len(value)
     members = value if type(value) is list else (nest.members(value) or (None, None))[1]
-    return _BYTES_OF_AN_OBJECT if members is None else sum(map(_plain_bytes, members))
+    return _BYTES_OF_AN_OBJECT if members is None else sum(map(plain_bytes, members))
 
 
 def _in_pieces(block: Block, length: int) -> Block:

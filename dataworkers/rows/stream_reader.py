@@ -11,6 +11,7 @@ from dataworkers.rows.mapping import Fetched, Form, MapRecords, Piece, as_list
 from dataworkers.rows.read_ahead import (
     Access,
     Assignment,
+    Deal,
     Member,
     Pending,
     ReadAhead,
@@ -24,15 +25,14 @@ _PATIENCE = 0.02  # seconds after which a read may be blocked, so that its items
 _MOST_LAG, _MOST_LAG_BYTES = 2**20, 2**30
 
 
-class StreamDeal:
+class StreamDeal(Deal):
     """Each split has every `splits`-th item. A sampler's are looked up in the source."""
 
     access = Access.STREAM
 
     def __init__(self, log: StreamLog, epoch: int, splits: int, is_sampler: bool, maps: bool) -> None:
-        self.log, self.is_sampler, self.maps = log, is_sampler, maps
+        self.log, self.is_sampler, self.maps = log, is_sampler, maps or is_sampler
         self._visit, self._splits = Visit(epoch), splits
-        self.together = 0
 
     def assign(self, split: int, round: int, turn: int) -> Assignment | None:
         return None if turn else Assignment(self._visit, split, self._splits)
@@ -104,7 +104,7 @@ class StreamReader(ShardReader):
         if count:
             task = self._stream.fetch(Request(self._visit, records[:count], ahead.form, {}))
             task.read = fetched
-            if self._stream.maps or ahead.form not in (Form.RECORDS, Form.SAMPLES):
+            if ahead.form is not Form.RECORDS and (self._stream.maps or ahead.form is not Form.SAMPLES):
                 pending.future = ahead.pool.submit(task)
             else:
                 fetched.add(task.records)

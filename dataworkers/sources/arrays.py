@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dataworkers.assembly import nest, tables, traits
-from dataworkers.assembly.axes import Axes, axis_per_field, stacking_axis
+from dataworkers.assembly.axes import axis_per_field, stacking_axis
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.kinds import is_dense
 from dataworkers.assembly.memory import Recycler
-from dataworkers.assembly.sizes import size_of
 from dataworkers.core.libraries import is_kind_of
-from dataworkers.core.results import Batch, Fetched
+from dataworkers.core.results import Batch, Ending
 from dataworkers.core.scope import Indices, Scope, Stage
+from dataworkers.indexed.fetching import FetchBatches
 from dataworkers.options import Options
-from dataworkers.sources.indexed import IndexedSource
-from dataworkers.sources.source import Source
-from dataworkers.work.collators import Collator
-from dataworkers.work.samples import FetchBatch
-from dataworkers.work.tasks import TaskGroup, drain
+from dataworkers.rows.schedule import needs_splits
+from dataworkers.sources.indexed import indexed_pipeline
+from dataworkers.sources.pipeline import Pipeline
 from dataworkers.work.user_code import UserCode
 
 
@@ -64,49 +63,34 @@ class Arrays:
     def __getitem__(self, index: int) -> Any:
         return traits.build(self._structure, [field[index] for field in self._fields], self._traits)
 
-    def __dataworkers_source__(self, options: Options) -> Source:
+    def __dataworkers_source__(self, options: Options) -> Pipeline:
         user_code = (options.map, options.collate, options.buckets, options.sequences)
         dense = all(isinstance(field, np.ndarray) or is_dense(field) for field in self._fields)
-        if type(self) is Arrays and dense and all(code is None for code in user_code):
-            return ArraySource(options, self)
-        return IndexedSource(options, self)
+        is_plain = all(code is None for code in user_code) and not needs_splits(options)
+        if type(self) is Arrays and dense and is_plain:
+            return indexed_pipeline(options, self, task=GatherBatches)
+        return indexed_pipeline(options, self)
 
 
-class ArraySource(IndexedSource):
-    may_fail = False
-
-    def __init__(self, options: Options, arrays: Arrays) -> None:
-        super().__init__(options, arrays, GatheringCollator(arrays, options.batch_axes))
-        # Views of one tensor would share a version counter, which autograd checks.
-        plain = all(isinstance(f, np.ndarray) for f in arrays._fields) and not any(arrays._traits)
-        if plain and options.transform is None and options.batch_axes == 0:
-            self.make_group = GatherGroup
-
-
-class GatheringCollator(Collator):
+@dataclass
+class GatherBatches(FetchBatches):
     """Gives the batch that stacking the rows would, by one gather for each field."""
 
-    def __init__(self, arrays: Arrays, axes: Axes) -> None:
-        super().__init__(axes)
-        self._arrays = arrays
-
-    def fetch_and_join(self, code: UserCode, scope: Scope) -> tuple[Any, int]:
-        scope.stage = Stage.COLLATE
-        batch = self.join([], scope, code.memory, scope.indices)
-        return batch, size_of(batch)
-
-    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
-        arrays = self._arrays
-        batch = _gather(arrays, scope.indices, memory)
-        if self.axes != 0:
-            for number, axis in enumerate(axis_per_field(self.axes, arrays._structure)):
-                rows = batch[number]
-                axis = stacking_axis(axis, rows.ndim - 1, arrays._paths[number])
-                if isinstance(rows, np.ndarray):
-                    batch[number] = np.ascontiguousarray(np.moveaxis(rows, 0, axis))
-                else:
-                    batch[number] = rows.movedim(0, axis).contiguous()
-        return traits.build(arrays._structure, batch, arrays._traits)
+    def make(self, code: UserCode, scope: Scope, number: int) -> Batch | Ending:
+        arrays, axes, rows = code.source[0], code.collator.axes, len(self.indices) // self.count
+        if rows != self.slots:
+            return super().make(code, scope, number)
+        indices = self.indices[number * rows : (number + 1) * rows]
+        scope.begin(self.epoch, Stage.COLLATE, (self.places[number * rows],), indices)
+        batch = _gather(arrays, indices, code.memory)
+        for field, axis in enumerate(() if axes == 0 else axis_per_field(axes, arrays._structure)):
+            values = batch[field]
+            axis = stacking_axis(axis, values.ndim - 1, arrays._paths[field])
+            if isinstance(values, np.ndarray):
+                batch[field] = np.ascontiguousarray(np.moveaxis(values, 0, axis))
+            else:
+                batch[field] = values.movedim(0, axis).contiguous()
+        return Batch(traits.build(arrays._structure, batch, arrays._traits), rows, rows, indices)
 
 
 def _gather(arrays: Arrays, indices: Indices, memory: Recycler) -> list[Any]:
@@ -124,39 +108,6 @@ def _gather(arrays: Arrays, indices: Indices, memory: Recycler) -> list[Any]:
         else:  # take would first copy the whole field
             batch.append(np.ascontiguousarray(field[rows]))
     return batch
-
-
-class GatherGroup(TaskGroup):
-    """Several whole batches by one gather, as views of it that do not overlap."""
-
-    def run(self, code: UserCode, scope: Scope) -> Fetched:
-        whole: list[tuple[int, FetchBatch]] = []
-        for number, task in drain(self.waiting):
-            if type(task) is not FetchBatch or len(task.indices) != task.slots:
-                self.waiting.appendleft((number, task))
-                break
-            whole.append((number, task))
-        try:
-            if whole:
-                self._gather(code, scope, whole)
-        except Exception:  # each is then fetched by itself, which raises in its own turn
-            self.waiting.extendleft(reversed(whole))
-        return super().run(code, scope)
-
-    def _gather(self, code: UserCode, scope: Scope, tasks: list[tuple[int, FetchBatch]]) -> None:
-        indices = np.concatenate([task.indices for _, task in tasks])
-        scope.begin(tasks[0][1].epoch, Stage.COLLATE, tasks[0][1].places, indices)
-        fields = _gather(code.source, indices, code.memory)
-        row_bytes, start = size_of(fields) / len(indices), 0
-        results = []
-        for number, task in tasks:
-            rows = len(task.indices)
-            value = code.source._structure.build([field[start : start + rows] for field in fields])
-            batch = Batch(value, rows, rows, task.indices, task.coverage, int(rows * row_bytes))
-            results.append((number, Fetched([batch], 1, rows, int(rows * row_bytes))))
-            start += rows
-        for number, fetched in results:
-            self.add_result(code, number, fetched)
 
 
 def _as_rows(field: Any, path: tuple[Any, ...]) -> Any:

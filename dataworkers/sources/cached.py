@@ -36,9 +36,9 @@ from dataworkers.options import Options
 from dataworkers.sources.cache_file import CacheFile
 from dataworkers.sources.cache_key import Digests, changes_between, differ, digests_of, key_of
 from dataworkers.sources.chunks import Chunks
-from dataworkers.sources.indexed import IndexedSource
+from dataworkers.sources.indexed import indexed_pipeline
 from dataworkers.sources.recognise import indexed_form
-from dataworkers.sources.source import Source
+from dataworkers.sources.pipeline import Pipeline
 
 _CHECKS = 2  # of the first items that a process keeps, and of each other writer's
 _SECOND_FETCHES = 64  # that must agree before a source's draws count as harmless
@@ -110,9 +110,9 @@ class Cached:
     def __getitem__(self, index: int) -> Any:
         return self._items(operator.index(index))
 
-    def __dataworkers_source__(self, options: Options) -> Source:
+    def __dataworkers_source__(self, options: Options) -> Pipeline:
         if self._dataset is not None:
-            return IndexedSource(options, self)
+            return indexed_pipeline(options, self)
         chunks: Chunks = dataclasses.replace(self.source, fn=self._items)
         return chunks.__dataworkers_source__(options)
 

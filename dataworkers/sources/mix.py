@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
+from dataworkers.assembly.memory import Recycler
+from dataworkers.batching.collators import Collator, length_of
 from dataworkers.core.checks import check_choice
+from dataworkers.core.results import Notes, Origin
+from dataworkers.core.scope import Indices, Scope, scope_in_hand
+from dataworkers.indexed.schedule import IndexSchedule
 from dataworkers.options import Options
-from dataworkers.sources.index_deal import IndexDealer
-from dataworkers.sources.indexed_mix import IndexedMixSource
+from dataworkers.rows.deals import IndexedRows
+from dataworkers.rows.schedule import RowSchedule, RowSource, needs_splits
+from dataworkers.rows.weights import By, MixTerms, Shares, Until, Weights, checked_stages
+from dataworkers.sources.indexed import length_of_source
+from dataworkers.sources.pipeline import Pipeline, code_for, collator_for
 from dataworkers.sources.recognise import indexed_form
-from dataworkers.sources.shards import ShardDealer, Shards
-from dataworkers.sources.source import Dealer, Source
-from dataworkers.sources.split_source import SplitSource, needs_splits
-from dataworkers.splits.weights import By, MixTerms, Shares, Until, Weights, checked_stages
+from dataworkers.sources.shards import ADVICE, ShardRows, Shards
 
 
 class Mix:
@@ -57,20 +66,94 @@ class Mix:
         are_alike = len({isinstance(member, Shards) for member in members}) == 1
         return (Shares(0, tuple(float(size or 1) if are_alike else 1.0 for size in sizes)),)
 
-    def __dataworkers_source__(self, options: Options) -> Source:
+    def __dataworkers_source__(self, options: Options) -> Pipeline:
         terms, members = self._terms, self._members
-        has_shards = any(isinstance(member, Shards) for member in members)
-        # A stage must begin at a known place, so every step must take the same number of them.
-        closes_gaps = options.max_skips and not options.sharded
-        is_irregular = closes_gaps or not options.ordered or options.prefetch_next_epoch
-        is_indexed = terms.by == "rows" and not (len(terms.stages) > 1 and is_irregular)
-        if is_indexed and not (has_shards or options.sequences or needs_splits(options)):
-            return IndexedMixSource(options, members, terms)
-        dealers: list[Dealer] = [
-            ShardDealer(member) if isinstance(member, Shards) else IndexDealer(member)
-            for member in members
+        shards = [member for member in members if isinstance(member, Shards)]
+        if terms.by == "rows" and not (shards or options.sequences or needs_splits(options)):
+            pipeline = self._by_index(replace(options, shuffle_buffer=0))
+        else:
+            pipeline = self._by_rows(replace(options, tuned=options.tuned and not shards))
+        pipeline.names, pipeline.is_endless = terms.names, terms.until == "never"
+        pipeline.advice = ADVICE if shards else ""
+        return pipeline
+
+    def _by_index(self, options: Options) -> Pipeline:
+        items = EndToEnd(self._terms.names, self._members)
+        code, weak = code_for(options, [items], CountingCollator(collator_for(options), items))
+        schedule = IndexSchedule(weak, mix=self._terms, sizes=items.sizes)
+        pipeline = Pipeline(options, code, schedule, items.__len__, self._members, shares_steps=True)
+        pipeline.origin_of, pipeline.check_more = items.origin_of, _check_has_no_order
+        return pipeline
+
+    def _by_rows(self, options: Options) -> Pipeline:
+        code, weak = code_for(options, self._members)
+        lengths = {
+            number: partial(length_of_source, weak, number)
+            for number, member in enumerate(self._members)
+            if not isinstance(member, Shards)
+        }
+        sources: list[RowSource] = [
+            IndexedRows(lengths[number]) if number in lengths else ShardRows(member.files, member.described)
+            for number, member in enumerate(self._members)
         ]
-        return SplitSource(options, dealers, terms)
+        schedule = RowSchedule(weak, sources, self._terms, may_grow=True)
+        fetching = [member.read if isinstance(member, Shards) else member for member in self._members]
+
+        def length() -> int | None:
+            return sum(own() for own in lengths.values()) if lengths else None
+
+        return Pipeline(options, code, schedule, length, fetching)
+
+
+def _check_has_no_order(options: Options) -> None:
+    if options.sampler is not None or options.batching is not None:
+        raise ValueError(
+            "a Mix gives the order itself, so leave out sampler and lists of indices, and give "
+            "Buckets a function of the sample"
+        )
+
+
+class EndToEnd:
+    """Several datasets as one."""
+
+    def __init__(self, names: Sequence[str], datasets: Sequence[Any]) -> None:
+        self.names, self.datasets = names, datasets
+        self.sizes = list(map(len, datasets))
+        self._firsts = [0, *itertools.accumulate(self.sizes)]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def source_of(self, index: int) -> int:
+        return bisect.bisect_right(self._firsts, index) - 1
+
+    def origin_of(self, index: int) -> Origin:
+        source = self.source_of(index)
+        return Origin(self.names[source], None, index - self._firsts[source])
+
+    def __getitem__(self, index: int) -> Any:
+        source, scope = self.source_of(index), scope_in_hand()
+        assert scope is not None
+        scope.source, scope.first_index = self.names[source], self._firsts[source]
+        return self.datasets[source][index - scope.first_index]
+
+
+class CountingCollator(Collator):
+    def __init__(self, collator: Collator, items: EndToEnd) -> None:
+        super().__init__(collator.axes)
+        self._collator, self._items = collator, items
+
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
+        return self._collator.join(samples, scope, memory, indices)
+
+    def notes(self, samples: list[Any], indices: Indices) -> Notes:
+        counts = [[0, 0] for _ in self._items.names]
+        for sample, index in zip(samples, indices, strict=True):
+            if index >= 0:
+                own = counts[self._items.source_of(index)]
+                own[0] += 1
+                own[1] += length_of(sample) or 0
+        return Notes(sources=dict(zip(self._items.names, counts, strict=True)))
 
 
 def _member(name: str, source: Any) -> Any:

@@ -11,12 +11,10 @@ from dataworkers.assembly import nest, tables
 from dataworkers.core.checks import check_callable
 from dataworkers.core.functions import is_async
 from dataworkers.core.libraries import is_kind_of
-from dataworkers.options import Options
 from dataworkers.sources.arrays import Arrays
-from dataworkers.sources.indexed import IndexedSource
-from dataworkers.sources.source import MakeSource, Source
-from dataworkers.sources.split_source import SplitSource
-from dataworkers.sources.stream import StreamSource
+from dataworkers.sources.indexed import indexed_pipeline
+from dataworkers.sources.pipeline import MakePipeline
+from dataworkers.sources.stream import stream_pipeline
 
 
 class _SeriesByPosition:
@@ -30,18 +28,6 @@ class _SeriesByPosition:
 
     def __getitem__(self, index: int) -> Any:
         return self.series.iat[index]
-
-
-def recognise(given: Any) -> MakeSource:
-    return partial(_fitted_to_options, _maker_of(given))
-
-
-def _fitted_to_options(make: MakeSource, options: Options) -> Source:
-    source = make(options)
-    dealer = source.dealer()
-    source = source if dealer is None else SplitSource(options, [dealer])
-    source.fit_to_async_code()
-    return source
 
 
 def indexed_form(given: Any) -> Any:
@@ -66,16 +52,16 @@ def indexed_form(given: Any) -> Any:
     return given if has_items and not inspect.isclass(given) else None
 
 
-def _maker_of(given: Any) -> MakeSource:
+def recognise(given: Any) -> MakePipeline:
     """The library's own classes say what they are, by a method `__dataworkers_source__`."""
     dataset = given if hasattr(type(given), "__dataworkers_source__") else indexed_form(given)
     if hasattr(type(dataset), "__dataworkers_source__"):
-        make: MakeSource = dataset.__dataworkers_source__
+        make: MakePipeline = dataset.__dataworkers_source__
         return make
     if dataset is not None:
-        return partial(IndexedSource, dataset=dataset)
+        return partial(indexed_pipeline, dataset=dataset)
     if isinstance(given, Iterable):
-        return partial(StreamSource, origin=given)
+        return partial(stream_pipeline, origin=given)
     if isinstance(given, AsyncIterable) or (callable(given) and is_async(given)):
         raise TypeError(
             "an async stream is not a source; give an async generator function to "
@@ -88,7 +74,7 @@ def _maker_of(given: Any) -> MakeSource:
             raise TypeError(
                 f"{error}; wrap fn(worker_id, batch_size) in dw.Fetcher, or fn(index) in dw.Chunks"
             ) from None
-        return partial(StreamSource, origin=given)
+        return partial(stream_pipeline, origin=given)
     raise TypeError(
         f"{given!r} is not a source; pass dw.Arrays, dw.Shards, dw.Chunks, dw.Fetcher, an object "
         "with __len__ and __getitem__, an iterable or a generator function"

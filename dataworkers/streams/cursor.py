@@ -63,10 +63,6 @@ class Cursor:
             self._iteration.note(row)
         return row
 
-    def close(self) -> None:
-        if self._iteration is not None:
-            self._iteration.close()
-
     def take_opening_mark(self) -> list[Bookmark]:
         marks, self._opening_marks = self._opening_marks, []
         return marks

@@ -85,9 +85,6 @@ class StreamLog:
         while len(self.bookmarks) > 1 and self.bookmarks[1].place <= before:
             del self.bookmarks[0]
 
-    def close(self) -> None:
-        self._cursor.close()
-
     def read_on(self, scope: Scope, stop: int) -> None:
         """Read until there are `stop` items, or the stream has ended or failed."""
         with self._turn:

@@ -40,7 +40,7 @@ class Iteration:
 
     def close(self, even_if_shared: bool = False) -> None:
         """End a generator, unless the user holds it too and may go on with it."""
-        if inspect.isgenerator(self.iterator):
+        if inspect.isgenerator(self.iterator) and not self.iterator.gi_running:
             generator, unshared, self.iterator = self.iterator, object(), iter(())
             if even_if_shared or sys.getrefcount(generator) <= sys.getrefcount(unshared):
                 try:
@@ -84,8 +84,8 @@ class Stream:
     def close(self) -> None:
         """End an abandoned pass, whose clean-up may touch the object that is about to be reused."""
         latest = self._latest
-        if latest is not None and latest.iterator is not self.origin and not self.is_function:
-            latest.close(even_if_shared=True)
+        if latest is not None and latest.iterator is not self.origin:
+            latest.close(even_if_shared=not self.is_function)
 
     def open(self, epoch: int, isolation: Isolation, state: Any = None) -> tuple[Iteration, bool]:
         """A pass for `epoch`, moved to `state` if given, and whether its iterator is a used one."""

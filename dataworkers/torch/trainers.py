@@ -43,7 +43,7 @@ def _own_steps(loader: Loader) -> dict[str, Any]:
 
 def _equal_steps(loader: Loader, shard: Shard) -> dict[str, Any]:
     """No row is repeated or left out, unless the batch shows it or the user has asked for that."""
-    source = controller_of(loader).source
+    source = controller_of(loader).pipeline
     options, last = source.options, source.options.stated_last
     is_marked = isinstance(options.batching, (Buckets, Lanes, Pack))
     if source.is_endless or (source.shares_steps and options.last != "keep"):

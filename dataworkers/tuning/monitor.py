@@ -12,8 +12,7 @@ from dataworkers.core.budget import Budget
 from dataworkers.environment import processes
 from dataworkers.environment.machine import HAS_GIL, usable_cores
 from dataworkers.options import Options
-from dataworkers.sources.source import Source
-from dataworkers.stats import PATIENCE, Counters, Delivered, Skipped, Stats
+from dataworkers.stats import PATIENCE, Counters, Delivered, Stats
 from dataworkers.tuning.diagnosis import diagnose
 from dataworkers.tuning.span import Span
 from dataworkers.tuning.tuner import Tuner, most_processes, most_workers
@@ -67,7 +66,7 @@ class Monitor:
             totals = self._totals(counters)
             recent = totals.since(self._marks[1])
             if recent.share(recent.process_cpu) < 0.8 * self._cores:  # or no worker will be added
-                self._look_at_workers(counters.remote.process_ids)
+                self._look_at_workers(counters.usage.process_ids)
             if recent.seconds > _DIAGNOSIS_SECONDS:
                 self._marks = (self._marks[1], totals)
             if self._probing and now >= self._probe_at:
@@ -106,15 +105,15 @@ class Monitor:
         return Span(
             self.seconds,
             counters.wait_seconds,
-            counters.tasks,
-            counters.fetched_rows,
-            counters.task_seconds,
-            counters.task_seconds + counters.running_seconds,
-            counters.cpu_seconds,
-            time.process_time() - self._cpu_before + counters.remote.cpu_seconds,
+            counters.usage.tasks,
+            counters.usage.rows,
+            counters.usage.task_seconds,
+            counters.usage.task_seconds + counters.running_seconds,
+            counters.usage.cpu_seconds,
+            time.process_time() - self._cpu_before + counters.remote_cpu_seconds,
             self._probes,
             self._late_probes,
-            counters.calls,
+            counters.usage.calls,
             self._starved,
         )
 
@@ -135,23 +134,24 @@ class Monitor:
         )
 
     def stats(
-        self, source: Source, counters: Counters, skipped: tuple[Skipped, ...], why_inline: str
+        self, options: Options, counters: Counters, names: Sequence[str], own_advice: str, why_inline: str
     ) -> Stats:
-        options, recent = source.options, self._totals(counters).since(self._marks[0])
-        bottleneck, advice = diagnose(recent, options, self._cores, source.advice)
+        """`names` and `own_advice` are the source's."""
+        recent = self._totals(counters).since(self._marks[0])
+        bottleneck, advice = diagnose(recent, options, self._cores, own_advice)
         return Stats(
             name=self._name,
             workers=options.shown_workers,
             batches=counters.batches,
             rows=counters.rows,
-            fetched_rows=counters.fetched_rows,
+            fetched_rows=counters.usage.rows,
             dropped_rows=counters.dropped_rows,
-            skipped=skipped,
+            skipped=tuple(counters.skipped.copy()),
             seconds=self.seconds,
             wait_seconds=counters.wait_seconds,
             waits=counters.waits,
-            fetch_seconds=counters.task_seconds - counters.finish_seconds,
-            assembly_seconds=counters.finish_seconds,
+            fetch_seconds=counters.usage.task_seconds - counters.usage.assembly_seconds,
+            assembly_seconds=counters.usage.assembly_seconds,
             buffered_batches=counters.buffered_batches,
             buffer_batches=counters.buffer_batches,
             buffered_bytes=counters.buffered_bytes,
@@ -160,5 +160,5 @@ class Monitor:
             advice=why_inline or advice,
             backend=options.backend if options.workers else "inline",
             cut_tokens=counters.cut_tokens,
-            sources={name: counters.sources.get(name, Delivered(0, 0)) for name in source.names},
+            sources={name: counters.sources.get(name, Delivered(0, 0)) for name in names},
         )

@@ -33,6 +33,11 @@ class Result:
     __slots__ = ()
     rows: int  # that it has fetched
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether a `Fetcher` had nothing yet."""
+        return False
+
 
 class Task(abc.ABC):
     """Work for one worker. It may block, and finds the user's objects in `code`."""

@@ -49,7 +49,7 @@ class UserCode:
     """All the user's objects. Tasks and schedules hold none, and remote workers get a copy."""
 
     name: str
-    source: Any  # the dataset or function that tasks fetch from, or a list of those in a Mix
+    source: Sequence[Any]  # the datasets or functions that tasks fetch from: one, unless in a Mix
     collator: Collator
     map: Callable[[Any], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None

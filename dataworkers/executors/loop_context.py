@@ -1,4 +1,4 @@
-"""What the workers of one loader share on the event loop: a limit on calls, and a resource."""
+"""What the workers of one loader share on the event loop: their asyncio tasks, and a resource."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import contextlib
 import contextvars
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from dataworkers.environment.settings import changed_variables
 from dataworkers.executors.event_loop import LoopReply, shared_loop
@@ -23,26 +22,12 @@ _CLOSING_SECONDS = 1.0
 _holding: set[object] = set()
 
 
-class QueuedCalls(Protocol):
-    variables: contextvars.Context
-    settings: object  # those with the same have the same variables
-
-    @property
-    def waiting(self) -> int:
-        """How many of them have not begun."""
-
-    async def make_next(self) -> bool:
-        """False if the call has left something in the asyncio task that the next must not find."""
-
-
-class CallPool:
-    def __init__(self, most_calls: int) -> None:
+class LoopContext:
+    def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop  # from the first `join`
         self.cpu_seconds = 0.0  # of the loop's thread, since then
         self.own_variables: list[tuple[contextvars.ContextVar[Any], Any]] = []  # the context's
         self.lost_by: BaseException | None = None  # what ended the context while it was in use
-        self._free = most_calls
-        self._queued: deque[QueuedCalls] = deque()
         self._tasks: set[asyncio.Task[Any]] = set()  # which the loop holds only weakly
         self._cpu_before = 0.0
         self._lock = threading.RLock()  # guards what follows
@@ -79,6 +64,7 @@ class CallPool:
     def start_task(
         self, coroutine: Coroutine[Any, Any, T], variables: contextvars.Context | None = None
     ) -> asyncio.Task[T]:
+        self.cpu_seconds = time.thread_time() - self._cpu_before
         self._tasks.add(task := self.loop.create_task(coroutine, context=variables))
         task.add_done_callback(self._tasks.discard)
         return task
@@ -86,7 +72,7 @@ class CallPool:
     async def _hold(self, lifetime: _ContextLifetime) -> None:
         """One task both enters and leaves the `worker_context`, as anyio demands."""
         _holding.add(task := asyncio.current_task())
-        self._cpu_before = time.thread_time() - self.cpu_seconds
+        self._cpu_before, self.cpu_seconds = time.thread_time(), 0.0
         before, failure = contextvars.copy_context(), None
         try:
             async with lifetime.context() as resource:
@@ -97,6 +83,8 @@ class CallPool:
                 except asyncio.CancelledError as error:  # by its own timeout or group of tasks
                     self.lost_by = error
                     raise
+                if calls := self._tasks - {task}:  # They have been cancelled, and may clean up.
+                    await asyncio.wait(calls)
                 await _generators_closed()
         except BaseException as error:
             failure = error
@@ -114,31 +102,6 @@ class CallPool:
         _holding.discard(task)
         shared_loop.release()
         lifetime.left.set(None, failure)
-
-    def submit(self, calls: QueuedCalls) -> None:
-        self.cpu_seconds = time.thread_time() - self._cpu_before
-        self._queued.append(calls)
-        self._start_callers(calls, calls.waiting)
-
-    def _start_callers(self, calls: QueuedCalls, count: int) -> None:
-        for _ in range(min(count, self._free)):
-            self._free -= 1
-            self.start_task(self._call_in_turn(calls.settings), calls.variables.copy())
-
-    async def _call_in_turn(self, settings: object) -> None:
-        """One asyncio task makes many calls, as starting a task costs as much as a quick call."""
-        while (calls := self._earliest()) is not None and calls.settings is settings:
-            if not await calls.make_next():
-                break
-        self._free += 1
-        if (calls := self._earliest()) is not None:
-            self._start_callers(calls, 1)
-
-    def _earliest(self) -> QueuedCalls | None:
-        queued = self._queued
-        while queued and not queued[0].waiting:
-            queued.popleft()
-        return queued[0] if queued else None
 
 
 async def _generators_closed() -> None:

@@ -1,0 +1,364 @@
+"""The task that reads on in a shard, whose iterator stays open on its worker."""
+
+from __future__ import annotations
+
+import bisect
+import inspect
+import logging
+import os
+import sys
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dataworkers.assembly import tables
+from dataworkers.assembly.checksums import checksum
+from dataworkers.assembly.copies import snapshot
+from dataworkers.batching.pad import pads_by_itself
+from dataworkers.core.functions import is_async
+from dataworkers.core.position import ENDLESS
+from dataworkers.core.results import Abandoned, Failure, Skip, add_note
+from dataworkers.core.retries import retrying
+from dataworkers.core.scope import Reading, Scope
+from dataworkers.environment.settings import Isolation
+from dataworkers.errors import StateError
+from dataworkers.formats.problems import name_of
+from dataworkers.formats.records import RecordBlock, Records
+from dataworkers.rows.blocks import Notice, Provenance, Values, join_values, rows_of, slice_of
+from dataworkers.rows.mapping import Fetched, Form, MapRecords, Piece, as_list
+from dataworkers.rows.read_ahead import Request
+from dataworkers.rows.reader import CHANGED
+from dataworkers.work.tasks import Result, Task
+from dataworkers.work.user_code import UserCode
+
+log = logging.getLogger("dataworkers")
+_NUMBERS = range(ENDLESS)
+_MOST_SKIPPED_AT_ONCE = 256  # records of an async `read`, on the way to where a resume goes on
+
+
+class OpenShard:
+    """An open iterator, and how far it has been read."""
+
+    def __init__(self, read: Callable[[], Any], awaits: bool, scope: Scope) -> None:
+        self.record = 0  # the next one's number
+        self.bad: list[int] = []  # for each bad record so far, the number of the good one after it
+        self.checksum: int | None = None  # up to there
+        self.has_ended = False
+        self.failure: Failure | None = None
+        self.isolation = Isolation(own_variables=True)
+        self.iterator: Any = None
+        self._read = read
+        self._blocks: Iterator[RecordBlock] | None = None  # if it is one of our formats
+        self._block: RecordBlock | None = None
+        if awaits:
+            from dataworkers.rows.async_records import AsyncRecords
+
+            self.iterator = AsyncRecords(partial(_awaited_records, read), scope)
+
+    def read(self, scope: Scope, first: int, stop: int, wanted: Any, into: _Found) -> None:
+        """Read up to the record `stop`. `first` is the first that is wanted or checked."""
+        if self.iterator is None:
+            _seed(scope)
+            self.iterator = iter(_checked(self._read()))
+            self._blocks = self.iterator.blocks(first) if type(self.iterator) is Records else None
+        if self._blocks is None:
+            self._read_singly(scope, stop, wanted, into)
+        else:
+            self._read_blocks(self._blocks, scope, stop, wanted, into)
+
+    def _read_singly(self, scope: Scope, stop: int, wanted: Any, into: _Found) -> None:
+        is_wanted = (wanted if type(wanted) is range else set(wanted)).__contains__
+        checks, iterator, crc = into.checks, self.iterator, self.checksum or 0
+        values, records, checksums = into.singles()
+        while (record := self.record) < stop:
+            if scope.abandoned:
+                raise Abandoned
+            scope.row = record
+            if scope.seeder is not None:
+                scope.seeder.seed(scope, True)
+            if (value := next(iterator, self)) is self:
+                self.has_ended = True
+                return
+            self.checksum = crc = checksum(value, crc)
+            if record in checks:
+                into.check(record, crc)
+            if is_wanted(record):
+                values.append(snapshot(value))
+                records.append(record)
+                checksums.append(crc)
+            self.record = record + 1
+
+    def _read_blocks(self, blocks: Iterator[RecordBlock], scope: Scope, stop: int, wanted: Any, into: _Found) -> None:
+        while self.record < stop:
+            if scope.abandoned:
+                raise Abandoned
+            scope.row, block = self.record, self._block
+            if block is None or self.record >= block.first + len(block.records):
+                self._block = None
+                if (block := next(blocks, None)) is None:
+                    self.has_ended = True
+                    return
+            self._block, (first, values, checksums) = block, block
+            start, end = max(self.record, first), min(stop, first + len(values))
+            for record in into.checks:
+                if start <= record < end:
+                    into.check(record, int(checksums[record - first]))
+            own = wanted[bisect.bisect_left(wanted, start) : bisect.bisect_left(wanted, end)]
+            if len(own):
+                rows = _array(own) - first
+                is_whole = len(own) == len(values)
+                # A slice of a table would take all of it along to another process.
+                is_slice = len(own) == end - start and (is_whole or type(values) is list or into.is_local)
+                values = slice_of(values, start - first, end - first) if is_slice else rows_of(values, rows)
+                into.add(values, own, np.asarray(checksums)[rows])
+            self.record, self.checksum = end, int(checksums[end - first - 1]) if end > first else None
+
+    def close(self) -> None:
+        try:
+            self.isolation.run(getattr(self.iterator, "close", lambda: None))
+        except Exception:
+            log.exception("closing an unfinished shard failed")
+        self.iterator = self._blocks = self._block = None
+
+
+def _seed(scope: Scope) -> None:
+    if scope.seeder is not None:
+        scope.seeder.seed(scope, True)
+
+
+class OpenShards:
+    """One worker's, by the numbers of their readers."""
+
+    def __init__(self, code: UserCode) -> None:
+        self.shards: dict[int, OpenShard] = {}
+        self.generation = -1  # of the schedule that opened them
+        self._code = weakref.ref(code)
+        code.open_shards.add(self)
+
+    @classmethod
+    def of(cls, code: UserCode, scope: Scope) -> OpenShards:
+        known = scope.open_shards and scope.open_shards()
+        if not isinstance(known, OpenShards):
+            scope.open_shards = weakref.ref(known := cls(code))
+        return known
+
+    def discard(self, readers: Sequence[int]) -> None:
+        for reader in self.shards.keys() & set(readers) if readers else ():
+            self.shards.pop(reader).close()
+
+    def close(self) -> None:
+        self.discard(list(self.shards))
+        if (code := self._code()) is not None:
+            code.open_shards.discard(self)
+
+
+class _Found:
+    """What one task has read so far, over all its tries."""
+
+    def __init__(self, request: Request, code: UserCode, scope: Scope) -> None:
+        self.checks = dict(request.checks)
+        self.is_local = not code.memory.is_shared
+        self.reached = 0  # No earlier record is still wanted.
+        self.shard: OpenShard
+        self._wanted, self._scope, self._max_skips = request.records, scope, code.max_skips
+        self._values: list[Values] = []
+        self._records: list[Any] = []
+        self._checksums: list[Any] = []
+        self._skips: dict[int, tuple[int, Skip]] = {}  # by the index, with the record after it
+
+    def singles(self) -> tuple[list[Any], list[int], list[int]]:
+        """Lists of values, records and checksums to add to."""
+        self.add([], [], [])
+        return self._values[-1], self._records[-1], self._checksums[-1]
+
+    def add(self, values: Values, records: Any, checksums: Any) -> None:
+        self._values.append(values)
+        self._records.append(records)
+        self._checksums.append(checksums)
+
+    def check(self, record: int, crc: int) -> None:
+        if self.checks[record] != crc:
+            raise _changed(f"its first {record + 1} records have changed")
+
+    def skip(self, error: Exception) -> None:
+        """A format steps over a bad record, which counts with the split of the record after it."""
+        shard, scope = self.shard, self._scope
+        record, index = shard.record, shard.record + len(shard.bad)
+        if record >= self.reached and record in self._wanted:
+            if self._max_skips:
+                self._skips[index] = record, Skip(index, Failure.caught(error, scope.describe()))
+            if not self._max_skips or len(self._skips) > self._max_skips:
+                raise error
+        shard.bad.append(record)
+        scope.indices = range(len(shard.bad), ENDLESS)
+
+    def piece(self, request: Request, convert: Callable[[Any], list[Any]] | None) -> Piece | None:
+        """`convert` turns a table into rows, unless it may stay as it is."""
+        parts = [part for part in self._values if len(part)]
+        if not parts and not self._skips:
+            return None
+        parts = [own if type(own) is list else convert(own) if convert else _table(own) for own in parts]
+        records = np.concatenate([_array(own) for own in [[], *self._records]])
+        checksums = np.concatenate([_array(own) for own in [[], *self._checksums]])
+        bad = self.shard.bad
+        indices = records + np.searchsorted(bad, records, "right") if bad else records
+        if not self._skips:
+            return Piece(join_values(parts), Provenance(request.visit, records, indices, checksums))
+        values, notices = join_values([[], *parts]), self._skips.items()
+        at = np.searchsorted(records, [record for _, (record, _) in notices])
+        for row, (_, (_, skip)) in reversed(list(zip(at.tolist(), notices, strict=True))):
+            values.insert(row, Notice(skip))
+        provenance = Provenance(
+            request.visit,
+            np.insert(records, at, [record for _, (record, _) in notices]),
+            np.insert(indices, at, list(self._skips)),
+            np.insert(checksums, at, 0),
+            # They come before the record's own rows, in the order of their indices.
+            np.insert(0 * records, at, [index - record - 2**30 for index, (record, _) in notices]),
+        )
+        return Piece(values, provenance, True)
+
+
+def _table(batch: Any) -> Any:
+    return sys.modules["pyarrow"].Table.from_batches([batch])
+
+
+def _array(numbers: Any) -> Any:
+    if type(numbers) is range:
+        return np.arange(numbers.start, numbers.stop, numbers.step)
+    return np.asarray(numbers, np.int64)
+
+
+def _changed(how: str) -> StateError:
+    return StateError(f"the data is not as it was when it was read before: {how}. {CHANGED}")
+
+
+@dataclass(slots=True)
+class ReadShard(Task):
+    request: Request
+    has_awaited: bool = False
+
+    def describe(self) -> tuple[str, str]:
+        return self.request.visit.noun, f"{self.request.visit.noun}s"
+
+    def run(self, code: UserCode, scope: Scope) -> Result | Task | Awaitable[Task]:
+        request, shards = self.request, OpenShards.of(code, scope)
+        if shards.generation != request.generation:
+            shards.discard(list(shards.shards))
+        shards.generation = request.generation
+        shards.discard(request.closes)
+        request.visit.begin(scope, _NUMBERS, _NUMBERS)
+        first = int(request.records[0])
+        shard = self._shard(code, scope, shards, first)
+        if hasattr(shard.iterator, "read_on") and not self.has_awaited:
+            return self._awaited(shard, min(first - shard.record, _MOST_SKIPPED_AT_ONCE))
+        found = _Found(request, code, scope)
+        found.shard, scope.reading = shard, Reading(code.retries, found.skip)
+        try:
+            if not shard.has_ended and shard.failure is None:
+                retrying(scope, code.retries, partial(self._read, code, scope, shards, found), lambda: found.reached)
+        except Exception as error:
+            _explain(error, code.source[request.visit.source].files[request.visit.shard])
+            found.shard.failure = Failure.caught(error, scope.describe())
+            shards.shards[request.reader] = found.shard
+        finally:
+            scope.reading = None
+        return self._result(code, scope, found)
+
+    def _shard(self, code: UserCode, scope: Scope, shards: OpenShards, first: int) -> OpenShard:
+        """One that has not gone beyond the record `first`."""
+        request, shard = self.request, shards.shards.get(self.request.reader)
+        if shard is None or shard.record > first:
+            shards.discard([request.reader])
+            scope.row = 0
+            scope.restart_draws()
+            source = code.source[request.visit.source]
+            read = partial(source.read, source.files[request.visit.shard])
+            shard = shards.shards[request.reader] = OpenShard(read, is_async(source.read), scope)
+        scope.indices = range(len(shard.bad), ENDLESS)
+        return shard
+
+    async def _awaited(self, shard: OpenShard, skipped: int) -> Task:
+        await shard.iterator.read_on(skipped + int(self.request.records[-1] - self.request.records[0]) + 1)
+        self.has_awaited = True
+        return self
+
+    def _read(self, code: UserCode, scope: Scope, shards: OpenShards, found: _Found) -> None:
+        wanted: Any = as_list(self.request.records)
+        stop, wanted = wanted[-1] + 1, wanted[bisect.bisect_left(wanted, found.reached) :]
+        shard = found.shard = self._shard(code, scope, shards, wanted[0] if wanted else stop)
+        try:
+            shard.isolation.run(shard.read, scope, min([*wanted[:1], *found.checks, stop]), stop, wanted, found)
+        except BaseException:
+            if shard.record > found.reached and shard.checksum is not None:
+                found.reached, found.checks[shard.record - 1] = shard.record, shard.checksum
+            shards.discard([self.request.reader])
+            raise
+        if shard.has_ended:
+            shard.close()
+            if (known := max(found.checks, default=-1)) >= shard.record:
+                raise _changed(f"it ends after {shard.record} records, and had {known + 1} or more")
+
+    def _result(self, code: UserCode, scope: Scope, found: _Found) -> Result | Task | Awaitable[Task]:
+        request, shard, form = self.request, found.shard, self.request.form
+        is_users = code.map is not None or code.parts.get("batching") is not None
+        is_users |= code.collate is not None and not pads_by_itself(code.collate)
+        is_plain = form is Form.SAMPLES and code.collate is None and code.collator.axes == 0
+        convert = _python_rows if is_users else None if is_plain else tables.samples_of_table
+        result = Fetched([], shard.has_ended, shard.failure, None if shard.has_ended else shard.checksum)
+        if (piece := found.piece(request, convert)) is None:
+            return result
+        if form is Form.RECORDS or (form is Form.SAMPLES and code.map is None):
+            result.add(piece)
+            return result
+        task = MapRecords(piece, form, result)
+        return task.run(code, scope) if request.maps or code.map is None else task
+
+
+def _python_rows(table: Any) -> list[Any]:
+    return table.to_pylist()  # type: ignore[no-any-return]
+
+
+def _explain(error: Exception, file: Any) -> None:
+    file = plain_name(file)
+    shown = name_of(file) if isinstance(file, str) else file
+    add_note(error, f"while reading the shard {shown!r:.500}")
+    if isinstance(error, FileNotFoundError) and isinstance(shown, str) and "*" in shown:
+        add_note(error, "a glob in a list is not expanded; give it to Shards as a string")
+
+
+def plain_name(file: Any) -> Any:
+    """A path is the same file whether it is a `str` or a `Path`."""
+    return os.fspath(file) if isinstance(file, os.PathLike) else file
+
+
+async def _awaited_records(read: Callable[[], Any]) -> AsyncGenerator[Any, None]:
+    given = read()
+    records = await given if inspect.isawaitable(given) else given
+    if not isinstance(records, AsyncIterable):
+        for record in _checked(records):
+            yield record
+        return
+    try:
+        async for record in records:
+            yield record
+    finally:
+        if inspect.isasyncgen(records):
+            await records.aclose()
+
+
+def _checked(records: Any) -> Iterable[Any]:
+    if isinstance(records, (str, bytes, Mapping)):  # these would give letters or keys
+        raise TypeError(f"read must yield samples, not return {type(records).__name__}")
+    if isinstance(records, AsyncIterable) or inspect.isawaitable(records):
+        raise TypeError("read gave something async; write read itself with `async def`")
+    if tables.is_frame(records):  # these would give their columns
+        raise TypeError(
+            f"read must yield samples, not return {type(records).__name__}; return its rows, as by "
+            'to_dict("records") or to_pylist(), or give whole tables to dw.Chunks'
+        )
+    return records  # type: ignore[no-any-return]
