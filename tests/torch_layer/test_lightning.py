@@ -1,3 +1,5 @@
+"""Real jobs under Lightning. Importing it takes seconds, so each job makes many checks."""
+
 import json
 import subprocess
 import sys
@@ -6,51 +8,69 @@ from pathlib import Path
 import pytest
 from support import ENVIRONMENT, installed, loopback_only
 
-STEPS_DONE = {"step-6": 6, "step-8": 8}  # in the middle of an epoch, and on its last batch
+pytestmark = pytest.mark.timeout(240)
+
+MAIN_KINDS = [["check_kind", kind] for kind in ("indexed", "packed", "drop-in")]
+ONE_RANK = [
+    *(["check_kind", kind] for kind in ("stream", "skips", "drop-in workers", "subclass")),
+    *(["check_max_steps", kind] for kind in ("indexed", "packed", "drop-in")),
+    *(["check_failure", kind] for kind in ("indexed", "packed", "drop-in")),
+    *(["check_cut_validation", kind] for kind in ("indexed", "drop-in")),
+    *(["check_plain_states", kind] for kind in ("indexed", "drop-in")),
+    ["check_places", "drop-in stream", ["batch 0.0", "batch 1.3", "last 0", "epoch=1.ckpt"], {}],
+    ["check_places", "drop-in", ["start 0", "start 1", "validated 0.3"], {}],
+    ["check_places", "indexed", ["batch 1.1", "validated 1.4"], {"val_check_interval": 2}],
+    ["check_places", "pair", ["batch 1.1", "batch 1.2", "epoch=0.ckpt"], {}],
+    ["check_places", "indexed", ["last 0", "epoch=0.ckpt"], {"max_steps": 8}],
+    *(
+        ["check_places", kind, ["batch 1.1", "last 0", "epoch=0.ckpt"], limits]
+        for limits in [{"limit_train_batches": 3, "limit_val_batches": 1}]
+        for kind in ("indexed", "packed", "iterator", "drop-in workers")
+    ),
+    ["check_reloading", "packed", 1],
+    ["check_reloading", "drop-in", 1],
+    ["check_reloading", "drop-in", 2],
+    ["check_same_as_torch"],
+    ["check_user_sets_the_epoch"],
+    ["check_monitored_metric"],
+    *(["check_tuner", kind] for kind in ("indexed", "drop-in")),
+    ["check_changes_between_epochs"],
+    ["check_refusals"],
+    ["check_fabric"],
+]
+TWO_RANKS = [
+    *MAIN_KINDS,
+    ["check_kind", "drop-in workers"],
+    ["check_max_steps", "packed", 3],
+    ["check_failure_of_two_ranks"],
+    ["check_sigterm", "packed"],
+    ["check_own_division"],
+    ["check_prediction"],
+    *(["save_for_one_rank", kind] for kind in ("indexed", "packed")),
+]
 
 
-@pytest.mark.timeout(180)
-@pytest.mark.parametrize(
-    ("kind", "devices"),
-    [("drop-in", 1), ("drop-in", 2), ("generator", 1)],
-)
-def test_it_fits_validates_and_resumes_with_the_same_batches(tmp_path, devices, kind):
-    installed("lightning")
+def run_job(folder, ranks, package, checks):
+    installed(package.partition(".")[0])
     job = Path(__file__).with_name("lightning_job.py")
-    command = loopback_only(
-        [sys.executable, job, tmp_path, str(devices), *STEPS_DONE, "epoch-0", kind]
-    )
+    command = [sys.executable, job, folder, str(ranks), package, *map(json.dumps, checks)]
+    command = loopback_only(command) if ranks > 1 else command
     network = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-    done = subprocess.run(command, env=ENVIRONMENT | network, cwd=tmp_path, capture_output=True)
+    done = subprocess.run(command, env=ENVIRONMENT | network, cwd=folder, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    assert (b"Give the loader a generator" in done.stderr) == (kind == "drop-in")
-    has_other_orders = (kind, devices) == ("drop-in", 1)  # after a checkpoint on a last batch
-    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(devices)]
 
-    orders = [
-        [
-            row
-            for runs in ranks
-            for n, rows in runs["whole"]["trained"]
-            if n == epoch
-            for row in rows
-        ]
-        for epoch in range(3)
-    ]
-    assert all(sorted(order) == list(range(16)) for order in orders)
-    assert orders[0] != orders[1] != orders[2]
-    assert sorted(row for runs in ranks for row in runs["whole"]["validated"]) == list(range(10))
-    for runs in ranks:
-        for name, steps in STEPS_DONE.items():
-            resumed, whole = runs[name]["trained"], runs["whole"]["trained"][steps:]
-            if has_other_orders and name == "step-8":
-                assert sorted(row for _, rows in resumed for row in rows) == list(range(16))
-            else:
-                assert resumed == whole, name
-        # From the end of an epoch Lightning loads no loader's state, so only the steps must agree.
-        assert [epoch for epoch, _ in runs["epoch-0"]["trained"]] == [1] * 4 + [2] * 4
-    if devices == 1:
-        assert ranks[0]["fabric"] == [list(range(16)), 16]
-        assert ranks[0]["stream, resumed"]["trained"] == ranks[0]["stream"]["trained"][3:]
-    if devices == 1 and not has_other_orders:
-        assert ranks[0]["limited, resumed"]["trained"] == ranks[0]["limited"]["trained"][3:]
+
+def test_one_rank_resumes_in_mid_epoch_on_a_last_batch_and_at_an_end(tmp_path):
+    run_job(tmp_path, 1, "lightning.pytorch", [*MAIN_KINDS, ["check_changed_lightning"]])
+
+
+@pytest.mark.slow
+def test_other_loaders_save_points_and_options_are_exact_or_refused(tmp_path):
+    run_job(tmp_path, 1, "lightning.pytorch", ONE_RANK)
+
+
+@pytest.mark.slow
+def test_two_ranks_have_their_own_rows_and_resume_on_two_or_on_one(tmp_path):
+    run_job(tmp_path, 2, "lightning.pytorch", TWO_RANKS)
+    checks = [["check_from_two_ranks", kind] for kind in ("indexed", "packed")]
+    run_job(tmp_path, 1, "pytorch_lightning", [*checks, ["check_sigterm", "drop-in"]])
