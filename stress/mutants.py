@@ -357,7 +357,7 @@ MUTANTS = [
     Mutant(
         "accelerate-refetches-with-later-draws",
         "torch/data/huggingface/wrappers.py",
-        "            generators.write(generators.GLOBALS, self.loaded.standing.draws)\n",
+        "            generators.write(generators.GLOBALS, loaded.position.draws)\n",
         "",
         f"{HUGGING_FACE}[accelerate-1]",
     ),

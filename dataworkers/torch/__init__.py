@@ -5,5 +5,6 @@ from dataworkers.core.libraries import require
 require("torch", "torch", "dataworkers.torch")
 
 from dataworkers.torch.data import DataLoader  # noqa: E402
+from dataworkers.torch.packing import causal_lm  # noqa: E402
 
-__all__ = ["DataLoader"]
+__all__ = ["DataLoader", "causal_lm"]

@@ -163,10 +163,9 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         if (told := vars(self).get("_is_accelerate_prepared")) is not None:
             return bool(told)
         if sys._getframe(1).f_globals.get("__name__") == "accelerate.accelerator":
-            warnings.warn(
-                "accelerator.prepare replaces this loader with torch's own. To keep it, "
-                "call dataworkers.torch.data.integrate(accelerator) first",
-                stacklevel=2,
+            raise ValueError(
+                "accelerator.prepare would replace this loader with torch's own, whose place is "
+                "not saved; call dataworkers.torch.data.integrate(accelerator) first"
             )
         return False
 

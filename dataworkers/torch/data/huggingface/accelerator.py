@@ -1,7 +1,7 @@
-"""Has an Accelerator prepare our DataLoader, and save and load its state.
+"""Has an Accelerator prepare our loaders, and save and load their states.
 
-Accelerate shards a loader by building a stock one within a wrapper of its own. We let it, and then
-put ours in that place.
+Accelerate shards a DataLoader by building a stock one within a wrapper of its own. We let it, and
+then put ours in that place. No other module of this folder uses Accelerate's private names.
 """
 
 from __future__ import annotations
@@ -10,15 +10,20 @@ import functools
 import inspect
 import types
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from dataworkers.errors import StateError
 from dataworkers.loader import Loader
+from dataworkers.torch.data.huggingface.fitted import FittedLoader, gather_uneven
 from dataworkers.torch.data.huggingface.methods import require_methods, wrap_method
+from dataworkers.torch.data.huggingface.prepared import PreparedLoader, is_in_pass
 from dataworkers.torch.data.huggingface.state_files import load_state, read_state, state_file
 from dataworkers.torch.data.huggingface.wrappers import Dispatched, Sharded
 from dataworkers.torch.data.loader import DataLoader, converted
+from dataworkers.torch.packing import check_documents_stay_apart, is_packed
 
 
 def integrate_accelerator(accelerator: Any) -> None:
@@ -26,32 +31,68 @@ def integrate_accelerator(accelerator: Any) -> None:
         return
     from accelerate.data_loader import DataLoaderDispatcher
 
-    require_methods(
-        DataLoaderDispatcher, ("_update_state_dict", "_fetch_batches"), "Accelerate 1.x"
-    )
+    needed = "Accelerate 1.x"
+    require_methods(DataLoaderDispatcher, ("_update_state_dict", "_fetch_batches"), needed)
+    require_methods(accelerator, ("_dataloaders", "_models"), needed)
     if accelerator._dataloaders:
         raise ValueError("a loader has been prepared already; call integrate before that")
-    wrap_method(accelerator, "prepare_data_loader", functools.partial(_prepare, accelerator))
-    wrap_method(accelerator, "prepare", _prepare_all)
+    if getattr(getattr(accelerator, "parallelism_config", None), "sp_size", 1) > 1:
+        raise ValueError(
+            "DeepSpeed's Ulysses makes several steps of each batch, so a resume would lose some; "
+            "use cp_size in place of sp_size, or leave out integrate and use torch's DataLoader"
+        )
+    wrappers: dict[str, Callable[..., Any]] = {
+        "prepare": _prepare_all,
+        "prepare_data_loader": _prepare,
+        "backward": _backward,
+        "gather": _gather,
+        "gather_for_metrics": _gather_for_metrics,
+    }
+    for name, wrapper in wrappers.items():
+        wrap_method(accelerator, name, functools.partial(wrapper, accelerator))
     accelerator.register_save_state_pre_hook(functools.partial(_save_all, accelerator))
     accelerator.register_load_state_pre_hook(functools.partial(_load_all, accelerator))
+    _replace_skip_first_batches()
 
 
-def _prepare_all(prepare: Any, *objects: Any, **named: Any) -> Any:
-    if any(isinstance(each, Loader) for each in objects):
-        warnings.warn(
-            "prepare does nothing to a dw.Loader, so save_state will not save its place. Leave it "
-            "out of prepare, and save each process's loader.state_dict() with the checkpoint",
-            stacklevel=2,
-        )
-    return prepare(*objects, **named)
+def _prepare_all(
+    accelerator: Any, prepare: Any, *objects: Any, device_placement: Any = None
+) -> Any:
+    """Accelerate passes over what is no DataLoader."""
+    placements = dict(enumerate(device_placement or ()))
+    fitted = [
+        _fit(accelerator, each, placements.get(number)) if isinstance(each, Loader) else each
+        for number, each in enumerate(objects)
+    ]
+    return prepare(*fitted, device_placement=device_placement)
+
+
+def _fit(accelerator: Any, loader: Loader, device_placement: bool | None = None) -> Any:
+    from accelerate.data_loader import DataLoaderStateMixin
+
+    for known in accelerator._dataloaders:
+        if isinstance(known, FittedLoader) and known.loader is loader:
+            return known
+    moves = accelerator.device_placement if device_placement is None else device_placement
+    device, check = accelerator.device if moves else None, functools.partial(_check, accelerator)
+    fitted = _subclass(FittedLoader, DataLoaderStateMixin)(loader, accelerator, device, check)
+    accelerator._dataloaders.append(fitted)
+    return fitted
+
+
+def _check(accelerator: Any, batch: Any) -> None:
+    for model in accelerator._models if is_packed(batch) else ():
+        check_documents_stay_apart(model, accelerator.unwrap_model(model), accelerator.device)
 
 
 def _prepare(accelerator: Any, prepare: Any, data_loader: Any, *more: Any, **named: Any) -> Any:
     from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
+    if isinstance(data_loader, (Loader, FittedLoader)):
+        loader = data_loader if isinstance(data_loader, Loader) else data_loader.loader
+        return _fit(accelerator, loader, more[0] if more else named.get("device_placement"))
     if isinstance(data_loader, DataLoader):
-        data_loader.__dict__.setdefault("_is_accelerate_prepared", False)  # or it would warn
+        data_loader.__dict__.setdefault("_is_accelerate_prepared", False)  # Or it would refuse.
     config = accelerator.dataloader_config
     # With it, all processes would write their states to one file.
     stateful, config.use_stateful_dataloader = config.use_stateful_dataloader, False
@@ -64,9 +105,10 @@ def _prepare(accelerator: Any, prepare: Any, data_loader: Any, *more: Any, **nam
     kind: Any = type(wrapper)
     mixin = {DataLoaderShard: Sharded, DataLoaderDispatcher: Dispatched}.get(kind)
     if mixin is None:
-        warnings.warn(f"Accelerate made a {kind.__name__}, which is left as it is", stacklevel=2)
-        return wrapper
-    _replace_skip_first_batches()
+        raise TypeError(
+            f"Accelerate made a {kind.__name__}, whose place cannot be saved; leave out integrate, "
+            "and use torch's DataLoader"
+        )
     wrapper.base_dataloader = converted(wrapper.base_dataloader, data_loader)
     wrapper.has_data_seed = getattr(config, "data_seed", None) is not None
     # Its own `__class__` is a property, which gives that of the loader within.
@@ -75,8 +117,17 @@ def _prepare(accelerator: Any, prepare: Any, data_loader: Any, *more: Any, **nam
 
 
 @functools.cache
-def _subclass(mixin: type, wrapper: type) -> type:
-    return type(wrapper.__name__, (mixin, wrapper), {})
+def _subclass(mixin: Any, base: Any) -> type:
+    class Prepared(mixin, base):  # type: ignore[misc]
+        def _update_state_dict(self) -> None:
+            self.note_place()
+
+        def _fetch_batches(self, iterator: Any) -> Any:
+            self.before_dispatch(iterator)
+            return super()._fetch_batches(iterator)
+
+    Prepared.__name__ = Prepared.__qualname__ = mixin.__name__
+    return Prepared
 
 
 @functools.cache
@@ -91,7 +142,7 @@ def _replace_skip_first_batches() -> None:
     original = types.FunctionType(function.__code__, function.__globals__)
 
     def skip(dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, Sharded):
+        if not isinstance(dataloader, PreparedLoader):
             return original(dataloader, num_batches)
         dataloader.skip_to(num_batches)
         return dataloader
@@ -104,47 +155,83 @@ def _skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
     return globals()["_dataworkers_skip"](dataloader, num_batches)  # those of Accelerate's module
 
 
+def _ours(accelerator: Any) -> dict[int, PreparedLoader]:
+    loaders = enumerate(accelerator._dataloaders)
+    return {number: loader for number, loader in loaders if isinstance(loader, PreparedLoader)}
+
+
+def _backward(accelerator: Any, backward: Any, *arguments: Any, **named: Any) -> Any:
+    for loader in _ours(accelerator).values():
+        loader.note_backward()
+    return backward(*arguments, **named)
+
+
+def _gather(accelerator: Any, gather: Any, tensor: Any) -> Any:
+    """The ranks' batches from a `dw.Loader` may differ in size, which would hang a collective."""
+    from accelerate.utils import recursively_apply
+
+    def joined(own: Any) -> Any:
+        return torch.cat(gather_uneven(own)) if own.ndim else gather(own)
+
+    running = accelerator.gradient_state.active_dataloader
+    if accelerator.num_processes == 1 or not isinstance(running, FittedLoader):
+        return gather(tensor)
+    return recursively_apply(joined, tensor, error_on_other_type=True)
+
+
+def _gather_for_metrics(
+    accelerator: Any, gather: Any, input_data: Any, use_gather_object: bool = False
+) -> Any:
+    running = accelerator.gradient_state.active_dataloader
+    gather = running.gather_for_metrics if isinstance(running, FittedLoader) else gather
+    return gather(input_data, use_gather_object)
+
+
 def _save_all(accelerator: Any, models: object, weights: object, folder: str) -> None:
-    for number, loader in enumerate(accelerator._dataloaders):
-        if isinstance(loader, Sharded):
-            torch.save(loader.state_dict(), state_file(folder, number, accelerator.process_index))
+    for number, loader in _ours(accelerator).items():
+        torch.save(loader.state_dict(), state_file(folder, number, accelerator.process_index))
 
 
 def _load_all(accelerator: Any, models: object, folder: str) -> None:
-    loaders, rank = list(accelerator._dataloaders), accelerator.process_index
-    for number, loader in enumerate(loaders):
-        if not load_state(loader, folder, number, rank):
+    loaders, rank = _ours(accelerator), accelerator.process_index
+    for number, loader in loaders.items():
+        if (state := load_state(loader, folder, number, rank)) is None:
             continue
-        if loader.was_left:
-            others = [each for each in loaders if isinstance(each, Sharded) and each is not loader]
-            loader.before_resuming = functools.partial(_warn_if_left, loader, number, others)
-        elif rank and not loader.loaded.standing.in_pass:
+        if rank and not is_in_pass(state):
             # With even_batches=False, the first process may have a batch left where this has none.
             first = read_state(folder, number, 0)
-            loader.rest_is_empty = first is not None and first["iteration"] < loader.iteration
-    number = len(loaders)
+            loader.rest_is_empty = first is not None and first["iteration"] < state["iteration"]
+    for number, loader in loaders.items():
+        if loader.was_left and loader.trained is None:
+            _settle_break(loader, number, [each for each in loaders.values() if each is not loader])
+    number = count = len(accelerator._dataloaders)
     while (state := read_state(folder, number, rank)) is not None:
-        if state["loader"]["in_pass"]:
+        if is_in_pass(state):
             warnings.warn(
-                f"{folder} holds a place within an epoch of loader {number}, but only "
-                f"{len(loaders)} are prepared, so it is not used; prepare each loader once, in the "
-                "same order, before load_state",
+                f"{folder} holds a place within an epoch of loader {number}, but only {count} are "
+                "prepared, so it is not used; prepare each loader once, in the same order, before "
+                "load_state",
                 stacklevel=3,
             )
         number += 1
 
 
-def _warn_if_left(loader: Sharded, number: int, others: list[Sharded]) -> None:
-    """A `break` may have ended the run, or only an evaluation.
+def _settle_break(loader: PreparedLoader, number: int, others: list[PreparedLoader]) -> None:
+    """Decide whether a `break` ended the run or an evaluation, when no `backward` has told.
 
     It is taken to have ended the run only for the first loader, if no other loop comes before.
     """
-    is_in_doubt = number > 0 or any(other.has_run or other.resumes_a_loop for other in others)
-    if is_in_doubt and not loader.was_told_to_skip:
-        steps = loader.place().steps
-        warnings.warn(
-            f"the loop over loader {number} had been left after {steps} batches when the state was "
-            "saved, and now goes on from there. After load_state, call skip_first_batches(loader, "
-            f"0) to have it begin anew, as an evaluation should, or with {steps} to confirm this",
-            stacklevel=3,
-        )
+
+    def refuse_if_in_doubt() -> None:
+        if not loader.was_told_to_skip and (number or any(other.has_run for other in others)):
+            steps = loader.place().steps
+            raise StateError(
+                f"the loop over loader {number} had been left after {steps} batches when the state "
+                "was saved. After load_state, call skip_first_batches(loader, 0) to have it begin "
+                f"anew, as an evaluation should, or with {steps} to have it go on"
+            )
+
+    if any(other.resumes_a_loop for other in others):
+        loader.skip_to(0)
+    else:
+        loader.before_resuming = refuse_if_in_doubt

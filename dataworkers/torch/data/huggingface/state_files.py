@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dataworkers.torch.data.huggingface.wrappers import Sharded
+from dataworkers.torch.data.huggingface.prepared import PreparedLoader
 
 
 def state_file(folder: str, number: int, rank: int) -> Path:
@@ -23,13 +23,14 @@ def read_state(folder: str, number: int, rank: int) -> Any:
     return None
 
 
-def load_state(loader: Any, folder: str, number: int, rank: int) -> bool:
-    if not isinstance(loader, Sharded) or (state := read_state(folder, number, rank)) is None:
+def load_state(loader: PreparedLoader, folder: str, number: int, rank: int) -> Any:
+    """Returns the state, or None if the checkpoint has none."""
+    if (state := read_state(folder, number, rank)) is None:
         warnings.warn(
             f"{folder} holds no state of loader {number}, so it resumes only by skipping batches, "
             "as the Trainer does and skip_first_batches can",
             stacklevel=2,
         )
-        return False
-    loader.load_state_dict(state)
-    return True
+    else:
+        loader.load_state_dict(state)
+    return state

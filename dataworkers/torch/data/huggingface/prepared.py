@@ -1,0 +1,217 @@
+"""What `prepare` returns for either kind of loader: it knows where the loop over it stands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dataworkers.core import state_format
+from dataworkers.errors import StateError
+from dataworkers.hazards.peeks import PeekCheck
+
+
+class LoopPlace(NamedTuple):
+    position: Any  # in the loader's own terms
+    in_pass: bool
+    iteration: int  # the epoch's number
+    steps: int  # that the loop has had in this epoch, or between two epochs in the former
+
+
+@dataclass
+class SkipCheck:
+    """Refuses a resumed loop that passes over as many batches as the loader has left out."""
+
+    loaded: LoopPlace
+    stride: int  # the most batches that the saved run took for one `backward`
+    unused: int = 0
+
+    def at_backward(self) -> None:
+        if self.unused > max(self.loaded.steps, self.stride):
+            raise self._refusal()
+
+    def at_end_of_loop(self) -> None:
+        if self.loaded.in_pass and self.unused >= self.stride:
+            raise self._refusal()
+
+    def _refusal(self) -> StateError:
+        steps = self.loaded.steps
+        return StateError(
+            f"load_state has left out the {steps} batches that were trained on, but the loop took "
+            f"{self.unused} more before any backward, so it seems to skip them again. Replace its "
+            f"own skipping with skip_first_batches(loader, {steps}), which also ends this check"
+        )
+
+
+class PreparedLoader:
+    """It reads a batch ahead of the loop, to know the last, so a state is from before that read."""
+
+    before_resuming: Callable[[], None] | None = None
+    fixed_epoch: int | None = None  # It holds in place of the number that `set_epoch` is given.
+    most_steps: int | None = None  # in an epoch, even if a stream has more batches
+    loaded: LoopPlace | None = None  # until a loop takes it up
+    trained: bool | None = None  # whether its latest loop saw a `backward`; None before the first
+    was_left = False  # whether the loop of its place has been closed, as by a `break`
+    ignores_skips = False  # as its caller's count of steps is wrong
+    was_told_to_skip = False  # since the latest load
+    has_run = False  # since the latest load
+    rest_is_empty = False  # of the caller's epoch, so that the loaded place is the next loop's
+    end_of_dataloader: bool
+    end: Callable[[], None]  # Accelerate's, which takes it off the list of running loops
+    _loop: object | None = None  # the one under way
+    _steps = 0  # that the loop has had in this epoch
+    _first_step = 0  # of the next loop
+    _unused = 0  # the batches of this loop since its latest `backward`
+    _stride = 0  # the most that those have been at a `backward`
+    _peek_check: PeekCheck | None = None
+    _skip_check: SkipCheck | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if (before := self.before_resuming) is not None:
+            self.before_resuming = None
+            before()
+        if self.rest_is_empty:
+            self.rest_is_empty = False
+            self._run_empty_loop()
+            return
+        if self._peek_check is not None:
+            self._peek_check.begin_loop(self._steps if self.was_left else None)
+        loaded, self.loaded = self.loaded, None
+        if self.trained and not (loaded and loaded.in_pass):
+            self.trained = False
+        self._steps, self._first_step, self._unused = self._first_step, 0, 0
+        self.was_left, self.has_run = False, True
+        loop, has_ended = object(), False
+        self._loop = loop
+        try:
+            for batch in self._batches(loaded):
+                self._steps += 1
+                self._unused += 1
+                if self._skip_check is not None:
+                    self._skip_check.unused += 1
+                yield batch
+                if self._steps == self.most_steps and not self.end_of_dataloader:
+                    break
+            has_ended = True
+            if self._skip_check is not None:
+                self._skip_check.at_end_of_loop()
+        finally:
+            if self._loop is loop:  # Otherwise a later loop or load has the place.
+                self._loop, self.was_left = None, not has_ended
+                self.end()
+
+    def note_backward(self) -> None:
+        self.trained = self.trained or self._loop is not None
+        if self._loop is not None:
+            check, self._skip_check, self._peek_check = self._skip_check, None, None
+            if check is not None:
+                check.at_backward()
+            self._stride, self._unused = max(self._stride, self._unused), 0
+
+    @property
+    def resumes_a_loop(self) -> bool:
+        """Whether its loaded state was saved from within a loop over it."""
+        return self.loaded is not None and self.loaded.in_pass and not self.was_left
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state_at(self.place())
+
+    def state_at(self, place: LoopPlace) -> dict[str, Any]:
+        return {
+            **self._identity(),
+            "in_pass": place.in_pass,
+            "iteration": place.iteration,
+            "steps": place.steps,
+            "was_left": self.was_left and place.in_pass,
+            "trained": self.trained,
+            "stride": self._stride if self.trained and self._loop is not None else 0,
+            **self._save(place),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with state_format.refusing_damage():
+            place = LoopPlace(
+                state["loader"], is_in_pass(state), state["iteration"], state["steps"]
+            )
+        if place.in_pass:
+            identity = self._identity()
+            state_format.check_identity(identity | state, identity)  # Older ones have fewer keys.
+        self._go_to(self._load(place, state))
+        self.was_left, self.trained = state.get("was_left", False), state.get("trained")
+        self.was_told_to_skip = self.has_run = False
+        self.before_resuming, self._stride = None, state.get("stride", 0)
+        self._skip_check = SkipCheck(place, self._stride) if self._stride else None
+        if self.was_left and self.trained is False:  # An evaluation begins anew after a `break`.
+            self.skip_to(0)
+        elif place.in_pass or self.trained:
+            self._peek_check = PeekCheck(self._first_step)
+
+    def _go_to(self, place: LoopPlace) -> None:
+        self.loaded, self.rest_is_empty, self._loop, self._peek_check = place, False, None, None
+        self._steps, self._first_step = place.steps, place.steps if place.in_pass else 0
+        self.end()
+
+    def skip_to(self, steps: int) -> None:
+        """Have the next loop begin after this many steps."""
+        loaded, self.was_told_to_skip, self._skip_check = self.loaded, True, None
+        if self.ignores_skips:
+            return
+        if loaded is None:
+            self._first_step, self.rest_is_empty = steps, False
+            self._skip(steps)
+        elif steps == loaded.steps or not (steps or loaded.in_pass):
+            self.rest_is_empty |= steps > 0 and not loaded.in_pass
+        elif self.was_left and not steps:
+            self._go_to(self._begin_anew(loaded))
+        else:
+            raise StateError(
+                f"{steps} batches are to be skipped, but the checkpoint was saved after "
+                f"{loaded.steps}. Leave out skip_first_batches, as the loader has its place. Under "
+                "the Trainer, keep gradient_accumulation_steps, or pass ignore_data_skip=True"
+            )
+
+    def _identity(self) -> dict[str, Any]:
+        """What must be the same for an epoch to go on."""
+        return {"processes": process_count()}
+
+    def _run_empty_loop(self) -> None:
+        """Do what the start of a loop does, besides reading."""
+
+    def _batches(self, loaded: LoopPlace | None) -> Iterator[Any]:
+        """One loop's batches. It notes the place before each read ahead."""
+        raise NotImplementedError
+
+    def place(self) -> LoopPlace:
+        """Where the loop stands. This is cheap enough to ask at every step."""
+        raise NotImplementedError
+
+    def at_next_epoch(self, place: LoopPlace) -> LoopPlace:
+        """Where the next loop begins, if this one is left at `place`."""
+        raise NotImplementedError
+
+    def _save(self, place: LoopPlace) -> dict[str, Any]:
+        """The state's "loader", and any other entries of this kind of loader."""
+        raise NotImplementedError
+
+    def _load(self, stored: LoopPlace, state: dict[str, Any]) -> LoopPlace:
+        """Move the loader to `stored`, whose position is the state's "loader"."""
+        raise NotImplementedError
+
+    def _begin_anew(self, loaded: LoopPlace) -> LoopPlace:
+        """Give up the rest of the loaded epoch, as a `break` does."""
+        raise NotImplementedError
+
+    def _skip(self, steps: int) -> None:
+        """Leave out the first batches of the next loop, when no state says where they end."""
+        raise NotImplementedError
+
+
+def is_in_pass(state: dict[str, Any]) -> bool:
+    """States of release 579bb06 say this only in the loader's own part."""
+    return bool(state["in_pass"] if "in_pass" in state else state["loader"]["in_pass"])
+
+
+def process_count() -> int:
+    from accelerate import PartialState
+
+    return int(PartialState().num_processes)
