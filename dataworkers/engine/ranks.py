@@ -86,9 +86,12 @@ class RankConsumer(Consumer):
             "splits": options.splits or 0,
             "batch_size": options.batch_size if source.shares_steps else None,
             "epoch": position.epoch if is_shuffled and not self._may_be_apart else None,
-            "step": position.step if in_step else None,
+            "step": self._steps_given(position) if in_step else None,
         }
         self._agreement.begin(point, values, source.dataset_check.now())
+
+    def _steps_given(self, position: Position) -> int:
+        return position.step
 
 
 class EvenConsumer(RankConsumer):
@@ -109,6 +112,11 @@ class EvenConsumer(RankConsumer):
             )
         self._undecided: tuple[EpochRun, Batch | None, Vote] | None = None
 
+    def _steps_given(self, position: Position) -> int:
+        """A batch whose vote has timed out is taken, but not yet given."""
+        run, batch, _ = self._undecided or (None, None, None)
+        return position.step - (run is not None and run.position is position and batch is not None)
+
     def read(self, loop: EpochRun | None, timeout: float | None = None) -> Batch | None:
         controller, options = self.controller, self.controller.options
         run = loop or controller.epochs.current
@@ -119,6 +127,8 @@ class EvenConsumer(RankConsumer):
                 return batch
             has_rows = batch is not None and batch.rows > 0
             self._undecided = run, batch, Vote(has_rows, options.shard.members)
+        else:
+            self._check(run.position, loop is not None)
         _, batch, vote = self._undecided
         try:
             share = vote.share(timeout)

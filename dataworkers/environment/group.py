@@ -99,8 +99,18 @@ class Vote:
 def _cpu_group(members: Sequence[int], patience: timedelta) -> Any:
     distributed = sys.modules["torch.distributed"]
     key = distributed.group.WORLD, members
-    if key not in _cpu_groups:
-        name = f"dataworkers/votes/{zlib.crc32(repr(members).encode())}"
-        store, rank = distributed.PrefixStore(name, _store()), members.index(distributed.get_rank())
-        _cpu_groups[key] = distributed.ProcessGroupGloo(store, rank, len(members), patience)
-    return _cpu_groups[key]
+    if key in _cpu_groups:
+        return _cpu_groups[key]
+    name, rank = f"dataworkers/votes/{zlib.crc32(repr(members).encode())}", distributed.get_rank()
+    # gloo would connect to the addresses that an earlier attempt has left in the store. So each
+    # restart has its own keys, and the wait that may time out comes before gloo's.
+    store = distributed.PrefixStore(f"{name}/{_store().add(name, 0)}", _store())
+    store.set(f"rank {rank}", "is here")
+    try:
+        store.wait([f"rank {member}" for member in members], patience)
+    except RuntimeError:
+        store.delete_key(f"rank {rank}")
+        raise
+    group = distributed.ProcessGroupGloo(store, members.index(rank), len(members), _LONGEST_WAIT)
+    _store().add(name, int(rank == members[0]))
+    return _cpu_groups.setdefault(key, group)

@@ -22,9 +22,10 @@ class PeekCheck:
         """`left_at` is that count now, if the latest loop is unfinished."""
         if self._is_over:
             return
+        site = call_site()
         if self._first_site is None:
-            self._first_site = call_site()
-        elif left_at == self._delivered + 1 and call_site() != self._first_site:
+            self._first_site = site
+        elif left_at == self._delivered + 1 and site != self._first_site:
             raise StateError(
                 "a look at one batch took up the loaded state, so this loop would give up the rest "
                 "of the saved epoch; load the state after that look, just before the loop"

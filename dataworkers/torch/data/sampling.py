@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import zlib
 from array import array
@@ -13,6 +14,7 @@ from torch.utils.data import BatchSampler
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.kinds import is_dense
+from dataworkers.sources.iteration import has_state
 from dataworkers.torch.data import generators
 from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END, Passes, Snapshotter
@@ -50,12 +52,19 @@ class Sampling(Passes):
         is_stock = type(sampler) is BatchSampler
         self._full_size = sampler.batch_size if is_stock else 0
         stateful = sampler.sampler if is_stock else sampler
-        super().__init__(
-            sampler, Snapshotter({"sampler": sampler}, [stateful], generators.GLOBALS), 1
-        )
+        # torch's BatchSampler calls `iter` for each batch, which may reset such a sampler.
+        self._batches_itself = is_stock and isinstance(stateful, Iterator) and has_state(stateful)
+        self._least_size = self._full_size if is_stock and sampler.drop_last else 1
+        snapshotter = Snapshotter({"sampler": sampler}, [stateful], generators.GLOBALS)
+        super().__init__(stateful if self._batches_itself else sampler, snapshotter, 1)
 
     def take(self, iterator: Iterator[Any]) -> tuple[Any, bool]:
-        given: Any = next(iterator, END)
+        given: Any
+        if self._batches_itself:
+            given = list(map(next, itertools.repeat(iterator, self._full_size)))
+            given = given if len(given) >= self._least_size else END
+        else:
+            given = next(iterator, END)
         if given is END:
             return END, True
         is_short = bool(self._full_size) and len(given) < self._full_size

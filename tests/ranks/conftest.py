@@ -1,0 +1,1 @@
+from ranks.launch import job_server as job_server
