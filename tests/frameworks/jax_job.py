@@ -44,5 +44,5 @@ with pytest.raises(ValueError, match=r"6 rows in all.*among 4 devices"):
 with pytest.raises(dw.BatchError, match="does not split"):
     make(device=copied).get()
 batches = list(make())
-assert list(map(own_rows, make(8, shard=None))) == list(map(own_rows, batches))
+assert list(map(own_rows, make(8, shard=(0, 1)))) == list(map(own_rows, batches))
 sys.stdout.write(f"rank {jax.process_index()}: {batches[0].shape} {list(map(own_rows, batches))}\n")

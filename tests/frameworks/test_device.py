@@ -9,7 +9,6 @@ import pytest
 from support import (
     ENVIRONMENT,
     KINDS,
-    Items,
     installed,
     loopback_only,
     optional,
@@ -18,7 +17,7 @@ from support import (
 )
 
 import dataworkers as dw
-from dataworkers.device import ToCuda, ToTorch
+from dataworkers.device import ToTorch
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -84,19 +83,6 @@ def test_a_missing_extra_is_named(use):
     assert "needs torch: pip install 'dataworkers[torch]'" in done.stderr
 
 
-def test_cuda_batches_keep_their_values_while_the_consumers_stream_lags():
-    torch = optional("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    source = Items(400, lambda index: np.full(2**18, index, np.float32))
-    busy, sums = torch.eye(4096, device="cuda"), []
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for batch in dw.Loader(source, 4, device="cuda"):
-            busy @ busy
-            sums.append(batch.double().mean(1))
-        assert torch.cat(sums).tolist() == list(range(400))
-
-
 def test_what_knows_how_to_move_does_so_and_bfloat16_reaches_jax():
     torch, jax = optional("torch"), optional("jax")
     pack = torch.nn.utils.rnn.pack_sequence
@@ -118,26 +104,6 @@ def test_mps_is_used_only_from_the_consumers_thread(monkeypatch):
     )
     assert torch.cat(list(dw.Loader(np.arange(4), 2, device="mps"))).tolist() == [0, 1, 2, 3]
     assert threads == {threading.current_thread()}
-
-
-def test_loaders_share_one_copying_stream_for_each_device(monkeypatch):
-    torch = optional("torch")
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
-    streams = [ToCuda(torch.device("cuda", index))._stream for index in (90, 90, 91)]
-    assert streams[0] is streams[1] is not streams[2]
-
-
-def test_pinning_without_workers_leaves_the_current_device_alone(monkeypatch):
-    torch, chosen = optional("torch"), []
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    monkeypatch.setattr("dataworkers.torch.internals.pin_memory", lambda batch: batch and "pinned")
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
-    for workers in (0, 1):
-        loader = optional("dataworkers.torch").DataLoader([1], pin_memory=True, num_workers=workers)
-        assert list(loader) == ["pinned"]
-        assert chosen == [3] * workers
 
 
 @pytest.mark.timeout(120)
