@@ -9,7 +9,6 @@ from dataworkers.coordination.coordinator import Coordinator, global_coordinator
 from dataworkers.coordination.data_input import init_data_input_workers
 from dataworkers.core.public import claim_public_names
 from dataworkers.core.scope import Context, context, rng
-from dataworkers.state.merge import merge_states
 from dataworkers.errors import (
     BatchError,
     EndOfData,
@@ -28,6 +27,7 @@ from dataworkers.sources.chunks import Chunks
 from dataworkers.sources.fetcher import Fetcher
 from dataworkers.sources.mix import Mix
 from dataworkers.sources.shards import Shards
+from dataworkers.state.merge import merge_states
 from dataworkers.stats import Skipped, Stats
 
 __version__ = "0.1.0"

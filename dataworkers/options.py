@@ -96,7 +96,9 @@ class Options:
     collates: bool = field(default=False, init=False)  # whether `collate` is the user's own code
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "collates", not (self.collate is None or pads_by_itself(self.collate)))
+        object.__setattr__(
+            self, "collates", not (self.collate is None or pads_by_itself(self.collate))
+        )
         check_flag("ordered", self.ordered)
         check_flag("prefetch_next_epoch", self.prefetch_next_epoch)
         for name, function, parameter in (

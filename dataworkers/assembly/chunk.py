@@ -100,7 +100,9 @@ class Chunk:
         for number, kind in enumerate(() if plain else types):
             if type(fields[number]) is list and kind.dtype == "numbers":
                 fields[number] = numbers_to_array(fields[number], structure.paths()[number])
-        return traits.build(structure, fields, self.traits) if self.traits else structure.build(fields)
+        return (
+            traits.build(structure, fields, self.traits) if self.traits else structure.build(fields)
+        )
 
 
 def read_chunk(value: Any, axes: Axes, copy: bool, likely: Layout | None) -> Chunk | None:

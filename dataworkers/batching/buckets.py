@@ -17,13 +17,13 @@ from dataworkers.assembly.axes import Axes
 from dataworkers.assembly.column import is_empty_list
 from dataworkers.assembly.memory import Recycler
 from dataworkers.batching import fields
+from dataworkers.batching.collators import Collator, Sized
 from dataworkers.batching.pad import Pad, pad_samples, padded_width, pads_by_itself
 from dataworkers.core.checks import check_callable, check_choice, whole_number
 from dataworkers.core.permutation import random_words
 from dataworkers.core.results import Notes
 from dataworkers.core.scope import Indices, Scope
 from dataworkers.errors import BatchError
-from dataworkers.batching.collators import Collator, Sized
 
 # Each epoch sorts by length times a random factor of 1 to 1 + _JITTER. More jitter mixes batch
 # mates more, and pads more. Saved states depend on it.

@@ -38,5 +38,3 @@ class Lanes:
         object.__setattr__(self, "fields", checked_fields(self.fields))
         for name in ("rows", "steps"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
-
-

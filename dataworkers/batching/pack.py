@@ -45,5 +45,3 @@ class Pack:
         check_choice("too_long", self.too_long, *get_args(TooLong))
         object.__setattr__(self, "value", fields.checked_value(self.value, "Pack"))
         object.__setattr__(self, "fields", fields.checked_fields(self.fields))
-
-

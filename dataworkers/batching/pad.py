@@ -13,6 +13,7 @@ from dataworkers.assembly.axes import Axes, axis_per_field
 from dataworkers.assembly.column import stack
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import columns_of
+from dataworkers.batching.collators import Collator
 from dataworkers.batching.fields import (
     NOT_A_SEQUENCE,
     TimeAxisCheck,
@@ -29,7 +30,6 @@ from dataworkers.batching.fields import (
 from dataworkers.core.checks import check_choice, whole_number
 from dataworkers.core.scope import Indices, Scope
 from dataworkers.errors import BatchError
-from dataworkers.batching.collators import Collator
 
 
 class Padded(NamedTuple):

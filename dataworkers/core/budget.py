@@ -11,14 +11,14 @@ class Budget:
     """Times the block that it is entered for, and says when that may run again."""
 
     def __init__(self) -> None:
-        self._due = self._began = 0.0
+        self.due = self._began = 0.0
 
     @property
     def is_due(self) -> bool:
-        return time.perf_counter() >= self._due
+        return time.perf_counter() >= self.due
 
     def __enter__(self) -> None:
         self._began = time.perf_counter()
 
     def __exit__(self, *exc_info: object) -> None:
-        self._due = self._began + (time.perf_counter() - self._began) / _SHARE_OF_TIME
+        self.due = self._began + (time.perf_counter() - self._began) / _SHARE_OF_TIME

@@ -44,7 +44,9 @@ def retrying(
         try:
             return call()
         except Exception as error:
-            failures, reached = (1, now) if (now := progress()) > reached else (failures + 1, reached)
+            failures, reached = (
+                (1, now) if (now := progress()) > reached else (failures + 1, reached)
+            )
             if (pause := pause_before_retry(error, failures, retries)) is None:
                 raise
         until = time.monotonic() + pause

@@ -41,13 +41,23 @@ class Consumer:
                 controller.follow_changes()
             if now >= runner.monitor.due:
                 controller.tune(now, 0.0)
-            prefetcher, pool, outcome = (loop or controller.epochs.current).prefetcher, runner.pool, None
+            prefetcher, pool, outcome = (
+                (loop or controller.epochs.current).prefetcher,
+                runner.pool,
+                None,
+            )
             if prefetcher is not None and pool is not None and pool.failure is None:
-                for _ in range(len(pool.reader.jobs) if pool.reader and prefetcher.has_batch else 0):
-                    self._read_for_workers(pool)  # They must have enough to do while the loop is away.
+                for _ in range(
+                    len(pool.reader.jobs) if pool.reader and prefetcher.has_batch else 0
+                ):
+                    self._read_for_workers(
+                        pool
+                    )  # They must have enough to do while the loop is away.
                 outcome = prefetcher.take()
             if type(outcome) is not Batch:
-                outcome = self._wait(loop, stops, timeout, outcome if type(outcome) is list else None)
+                outcome = self._wait(
+                    loop, stops, timeout, outcome if type(outcome) is list else None
+                )
             if type(outcome) is Batch:
                 if (mover := controller.pipeline.code.mover) is not None:
                     outcome.value = mover.hand_over(outcome.value)
@@ -116,7 +126,9 @@ class Consumer:
         pool = controller.runner.pool
         return controller.failure_of_workers() if pool is None or pool.failure else None
 
-    def _work(self, prefetcher: Prefetcher, pool: WorkerPool, patience: Patience, until: float = 0.0) -> bool:
+    def _work(
+        self, prefetcher: Prefetcher, pool: WorkerPool, patience: Patience, until: float = 0.0
+    ) -> bool:
         """Do what is left to consumers: all the work, or the reading of a stream."""
         if pool.inline is None:
             worked = self._read_for_workers(pool)

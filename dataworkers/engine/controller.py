@@ -64,7 +64,9 @@ class Controller:
         self.pipeline = pipeline = self.make_pipeline(given)
         self.placement = Placement(pipeline)
         options = pipeline.options
-        self.limits = Limits(options.workers, options.buffer_batches, options.buffer_bytes, options.on_threads)
+        self.limits = Limits(
+            options.workers, options.buffer_batches, options.buffer_bytes, options.on_threads
+        )
         self.running = False
         self._worker_failure: Failure | None = None
         self._lock = threading.RLock()
@@ -192,18 +194,26 @@ class Controller:
         if stream is not None and options.workers:
             # On threads, a stream may rely on what a worker's `worker_context` gives it.
             needs_context = options.worker_context is not None and options.on_threads
-            self.limits.first_worker_reads = needs_context and stream.role == "source" and not options.calls
+            self.limits.first_worker_reads = (
+                needs_context and stream.role == "source" and not options.calls
+            )
             # An abandoned epoch's read may block for good, which must not hold up the next epoch.
             is_stuck = is_new and stream.is_function and pool.reader and pool.reader.job
             if self.pipeline.is_read_by_consumer and pool.reader is None:
                 pool.add_reader(CallerExecutor(pool.new_scope()), has_thread=False)
-            elif not self.pipeline.is_read_by_consumer and not self.limits.first_worker_reads and (pool.reader is None or is_stuck):
+            elif (
+                not self.pipeline.is_read_by_consumer
+                and not self.limits.first_worker_reads
+                and (pool.reader is None or is_stuck)
+            ):
                 pool.add_reader(LocalExecutor(pool.new_scope()), has_thread=True)
         return None
 
     def _prefetch(self, run: EpochRun, pool: WorkerPool) -> None:
         pipeline, options, start = self.pipeline, self.options.without_code(), run.rest
-        begin = partial(_batches, pipeline.schedule, weakref.proxy(pipeline), options, start, self.limits)
+        begin = partial(
+            _batches, pipeline.schedule, weakref.proxy(pipeline), options, start, self.limits
+        )
         terms = Terms(options.max_skips, self.placement.doubts, self.runner.counters)
         prefetcher = Prefetcher(begin, start, pool, self.limits, pipeline.code, terms)
         with ctrl_c_deferred():
@@ -284,8 +294,14 @@ class Controller:
                     self.runner.dismiss()
             else:
                 run.rest, run.ended = prefetcher.position, True
-                self.runner.counters.dropped_rows += run.rest.dropped_rows + ending.notes.dropped_rows
-                if self.options.prefetch_next_epoch and self.options.workers and not self.options.even:
+                self.runner.counters.dropped_rows += (
+                    run.rest.dropped_rows + ending.notes.dropped_rows
+                )
+                if (
+                    self.options.prefetch_next_epoch
+                    and self.options.workers
+                    and not self.options.even
+                ):
                     self.epochs.early, run.prefetcher = prefetcher, None
                 else:
                     self._free(run)
@@ -346,7 +362,7 @@ class Controller:
         return self.runner.hold()
 
     def is_in_user_code(self, since: float) -> bool:
-        return self.runner.is_in_user_code(since, self.options.on_threads or not self.options.workers)
+        return self.runner.is_in_user_code(since)
 
     # Changing
 
@@ -449,7 +465,9 @@ class Controller:
 
     def stats(self) -> Stats:
         pipeline, why_inline = self.pipeline, self.placement.advice
-        return self.runner.monitor.stats(self.options, self._totals(), pipeline.names, pipeline.advice, why_inline)
+        return self.runner.monitor.stats(
+            self.options, self._totals(), pipeline.names, pipeline.advice, why_inline
+        )
 
     # For a `Consumer`
 
@@ -488,7 +506,9 @@ class Controller:
                     self.set_workers(count)
             finally:
                 self._lock.release()
-        if (options.workers or self.placement.advice) and (warning := monitor.wait_warning(counters)):
+        if (options.workers or self.placement.advice) and (
+            warning := monitor.wait_warning(counters)
+        ):
             log.warning("%s %s", warning, self.stats().advice)
 
     def explain(self, failure: Failure, run: EpochRun) -> None:
@@ -509,7 +529,12 @@ _SETTINGS_CHANGED = (
 
 
 def _batches(
-    schedule: Schedule, pipeline: Pipeline, options: Options, start: Position, limits: Limits, pool: Pool
+    schedule: Schedule,
+    pipeline: Pipeline,
+    options: Options,
+    start: Position,
+    limits: Limits,
+    pool: Pool,
 ) -> Iterator[Work | Ending | NextEpoch]:
     """The rest of an epoch, and with `prefetch_next_epoch` those after it."""
     while True:

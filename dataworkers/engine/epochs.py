@@ -86,7 +86,9 @@ class Epochs:
             current.rest = position._replace(epoch=epoch)
         else:
             start = position.start_of(epoch, Edge())
-            self.current = EpochRun(start._replace(closing=position.closing, progress=position.progress), opened=True)
+            self.current = EpochRun(
+                start._replace(closing=position.closing, progress=position.progress), opened=True
+            )
 
     def start(self) -> Position:
         """Where the current epoch began."""
@@ -96,7 +98,9 @@ class Epochs:
                 "a one-shot iterator cannot; pass a generator function or dw.Chunks"
             )
         position = self.current.position
-        return position.start_of(position.epoch, position.opening)._replace(earlier_steps=position.earlier_steps)
+        return position.start_of(position.epoch, position.opening)._replace(
+            earlier_steps=position.earlier_steps
+        )
 
     def steps(self) -> int:
         """The batches of the epoch under way, or else of the next."""
@@ -106,7 +110,9 @@ class Epochs:
         if not self.over or (looping and current.under_way):
             return steps(pipeline.options, position)
         try:
-            return steps(pipeline.options, (self.early and self.early.next_epoch) or position.following())
+            return steps(
+                pipeline.options, (self.early and self.early.next_epoch) or position.following()
+            )
         finally:
             stream = pipeline.stream
             if not current.ended and stream is not None and stream.role != "source":

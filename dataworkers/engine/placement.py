@@ -12,8 +12,8 @@ import math
 import os
 import stat
 import sys
-import weakref
 import threading
+import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -75,7 +75,10 @@ class Placement:
         ]
         ordinary = [part for part in called if _is_users(part) and not is_async(part)]
         has_work = bool(ordinary) or options.worker_context is not None
-        stream, may_take_back = pipeline.stream, has_work and not (options.calls or pipeline.refetches)
+        stream, may_take_back = (
+            pipeline.stream,
+            has_work and not (options.calls or pipeline.refetches),
+        )
         # A worker's thread closes what it was reading when its work is dropped.
         is_read = stream is not None and (may_take_back or _is_users(stream.origin))
         if stream is not None and is_read:
@@ -84,10 +87,14 @@ class Placement:
         if options.calls or code.stateful:
             code.lock = threading.RLock() if ordinary else None
             return
-        pipeline.options = replace(options, backend=PROCESSES or "process" if has_work else "thread")
+        pipeline.options = replace(
+            options, backend=PROCESSES or "process" if has_work else "thread"
+        )
         if has_work and options.workers > _MOST_PROCESSES:
             raise ValueError(f"workers are processes, so at most {_MOST_PROCESSES}; {ON_THREADS}")
-        is_plain_stream = not pipeline.refetches and options.batching is None and not options.expands
+        is_plain_stream = (
+            not pipeline.refetches and options.batching is None and not options.expands
+        )
         code.by_batch = (pipeline.shares_steps or is_plain_stream) and not options.max_skips
         if options.workers and has_work and PROCESSES is None:
             self.settle("this system has no worker processes", ON_THREADS, logging.INFO)
@@ -131,7 +138,9 @@ class Placement:
         for value in reach.values:
             if hasattr(type(value), "__dataworkers_key__"):  # a cache checks its pipeline
                 value.__dataworkers_key__()
-        if not (options.automatic and options.workers and (pipeline.refetches or not options.on_threads)):
+        if not (
+            options.automatic and options.workers and (pipeline.refetches or not options.on_threads)
+        ):
             return None
         if options.on_threads and self.watch is not None:
             return None  # threads have the objects themselves, and these are as they were

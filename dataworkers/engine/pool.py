@@ -106,7 +106,9 @@ class Worker:
 class WorkerPool:
     """An idle worker holds no user object, so a loader can be collected if its functions refer to it."""
 
-    def __init__(self, name: str, code: UserCode, consumers: Signal, new_scope: Callable[[], Scope]) -> None:
+    def __init__(
+        self, name: str, code: UserCode, consumers: Signal, new_scope: Callable[[], Scope]
+    ) -> None:
         self.name, self.consumers, self.new_scope = f"dataworkers-{name}", consumers, new_scope
         self.workers: list[Worker] = []  # by id
         self.reader: Worker | None = None  # of the user's stream or sampler
@@ -184,12 +186,18 @@ class WorkerPool:
 
     def put(self, job: Job, first: bool = False) -> None:
         if job.worker is None:
-            queue = self._urgent if job.task.phase is Phase.ASSEMBLE or job.must_finish else self._shared
+            queue = (
+                self._urgent
+                if job.task.phase is Phase.ASSEMBLE or job.must_finish
+                else self._shared
+            )
             queue.appendleft(job) if first else queue.append(job)
             self._wake_one()
         else:
             is_read = job.worker == READER and self.reader is not None
-            worker = self.reader if is_read else self.workers[max(job.worker, 0) % len(self.workers)]
+            worker = (
+                self.reader if is_read else self.workers[max(job.worker, 0) % len(self.workers)]
+            )
             assert worker is not None
             queue = worker.jobs
             queue.appendleft(job) if first else queue.append(job)
@@ -239,7 +247,9 @@ class WorkerPool:
                         self._wake_one()
                     self.run(worker, job)
                     del job
-                elif self.is_dismissed and not any(job.must_finish and job.cancel_await for job in self.running.copy()):
+                elif self.is_dismissed and not any(
+                    job.must_finish and job.cancel_await for job in self.running.copy()
+                ):
                     break
                 else:
                     self._rest(worker)
@@ -264,7 +274,11 @@ class WorkerPool:
     def _enter(self, worker: Worker) -> bool:
         code = self._code()
         failure = worker.executor.enter(code) if worker.must_enter and code is not None else None
-        if failure is not None and isinstance(failure.error, KeyboardInterrupt) and worker.thread is None:
+        if (
+            failure is not None
+            and isinstance(failure.error, KeyboardInterrupt)
+            and worker.thread is None
+        ):
             raise failure.error
         worker.must_enter = failure is not None
         if failure is not None:
@@ -291,7 +305,11 @@ class WorkerPool:
                 job.must_finish |= not task.is_repeatable
                 step = executor.run(task, code)
                 while worker is self.inline and not isinstance(step, Outcome):
-                    step = executor.run(step, code) if isinstance(step, Task) else _awaited(executor, step)
+                    step = (
+                        executor.run(step, code)
+                        if isinstance(step, Task)
+                        else _awaited(executor, step)
+                    )
         finally:
             worker.job, job.cancel_await = None, None
             ended = time.perf_counter()
@@ -303,7 +321,11 @@ class WorkerPool:
                     job.cancel_await()
             else:
                 self._go_on(job, step)
-        if worker.thread is None and type(step) is Failure and isinstance(step.error, KeyboardInterrupt):
+        if (
+            worker.thread is None
+            and type(step) is Failure
+            and isinstance(step.error, KeyboardInterrupt)
+        ):
             raise step.error
 
     def _go_on(self, job: Job, step: Step) -> None:
@@ -312,7 +334,9 @@ class WorkerPool:
             self.put(job, first=True)
         else:
             is_interrupt = type(step) is Failure and isinstance(step.error, KeyboardInterrupt)
-            self._finish(job, Abandoned() if is_interrupt and self.running[job].thread is None else step)  # type: ignore[arg-type]
+            self._finish(
+                job, Abandoned() if is_interrupt and self.running[job].thread is None else step
+            )  # type: ignore[arg-type]
 
     def _finish(self, job: Job, outcome: Outcome) -> None:
         self.running.pop(job, None)
@@ -323,7 +347,11 @@ class WorkerPool:
     def _count(self, worker: Worker, job: Job, step: Step, began: float, ended: float) -> None:
         phase = job.task.phase
         if job.future.seconds:  # Its time on the event loop counts, but not that in a queue.
-            began = began if job.task.phase is Phase.ASSEMBLE or not worker.executor.scope.awaiter else job.began + job.future.seconds
+            began = (
+                began
+                if job.task.phase is Phase.ASSEMBLE or not worker.executor.scope.awaiter
+                else job.began + job.future.seconds
+            )
         job.future.seconds += ended - began
         worker.task_seconds += ended - began
         if phase is Phase.ASSEMBLE:
@@ -364,7 +392,10 @@ class WorkerPool:
         reader = self.reader
         if reader is None or reader.thread is not None or not reader.jobs:
             return False
-        return self.as_worker(reader, lambda: [self.run(reader, job) for job in [next(_drain(reader.jobs), None)] if job])
+        return self.as_worker(
+            reader,
+            lambda: [self.run(reader, job) for job in [next(_drain(reader.jobs), None)] if job],
+        )
 
     # Stopping
 
@@ -418,8 +449,15 @@ class WorkerPool:
     def usage(self) -> tuple[Usage, Usage]:
         """Of the workers' threads, and of what works for them elsewhere."""
         workers = self.everyone
-        local = Usage(*(sum(column[1:], column[0]) for column in zip(self.earlier, *(worker.usage for worker in workers), strict=True)))
-        return local, reduce(Usage.plus, filter(any, (worker.executor.remote_usage() for worker in workers)), Usage())
+        local = Usage(
+            *(
+                sum(column[1:], column[0])
+                for column in zip(self.earlier, *(worker.usage for worker in workers), strict=True)
+            )
+        )
+        return local, reduce(
+            Usage.plus, filter(any, (worker.executor.remote_usage() for worker in workers)), Usage()
+        )
 
     def awaited(self) -> str:
         """What the next batch is waiting for, in words."""
@@ -428,16 +466,26 @@ class WorkerPool:
         if self.workers and (call := self.workers[0].executor.awaited_call()):
             return call[0]
         busy = [worker for job, worker in self.running.copy().items() if worker.job is job]
-        return busy[0].executor.describe() if busy else "a worker to start" if self.starting else "rows"
+        return (
+            busy[0].executor.describe()
+            if busy
+            else "a worker to start"
+            if self.starting
+            else "rows"
+        )
 
     def report(self) -> list[str]:
         """Those that have been busy for longest come first."""
-        workers = [w for w in self.everyone if w.is_alive or not (self.is_dismissed or w in self.others)]
+        workers = [
+            w for w in self.everyone if w.is_alive or not (self.is_dismissed or w in self.others)
+        ]
         workers.sort(key=lambda worker: worker.busy_since or math.inf)
         reports = [worker.report() for worker in workers[:_MOST_REPORTS]]
         if self.workers and (call := self.workers[0].executor.awaited_call()):
             reports.insert(0, f"{self.name} is in {call[0]}:\n{call[1]()}")
-        return reports + [f"and {len(workers) - _MOST_REPORTS} more"] * (len(workers) > _MOST_REPORTS)
+        return reports + [f"and {len(workers) - _MOST_REPORTS} more"] * (
+            len(workers) > _MOST_REPORTS
+        )
 
 
 def _nothing() -> None:
@@ -480,7 +528,9 @@ class Session(Pool):
         self.here: Worker | None = None  # the schedule's thread
         self._pool, pool.session = pool, self
 
-    def submit(self, task: Task, worker: int | None = None, then: Callable[[Future], None] | None = None) -> Future:
+    def submit(
+        self, task: Task, worker: int | None = None, then: Callable[[Future], None] | None = None
+    ) -> Future:
         job, pool = Job(task, self, worker, then), self._pool
         if (caller := pool.inline or (self.here if worker == HERE else None)) is not None:
             pool.run(caller, job)

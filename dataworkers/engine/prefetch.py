@@ -112,7 +112,9 @@ class Prefetcher:
         pool = self._pool
         if pool.inline is None:
             here = Worker(f"{pool.name}-schedule", LocalExecutor(pool.new_scope()), enters=False)
-            here.thread = worker_thread(here.name, partial(_feed, weakref.ref(self), self.session, here))
+            here.thread = worker_thread(
+                here.name, partial(_feed, weakref.ref(self), self.session, here)
+            )
             self.session.here = here
             pool.add_other(here)
             start_thread(here.thread)
@@ -136,7 +138,11 @@ class Prefetcher:
             return False
         # One more task than workers spares each a wait for this thread.
         cost = limits.batch_cost
-        has_spare = cost.units and entries < limits.tasks and self.nbytes + unfinished * cost.bytes_of_each < limits.nbytes / 2
+        has_spare = (
+            cost.units
+            and entries < limits.tasks
+            and self.nbytes + unfinished * cost.bytes_of_each < limits.nbytes / 2
+        )
         return unfinished < limits.workers * (1 + bool(has_spare))
 
     @property
@@ -191,7 +197,12 @@ class Prefetcher:
         if self.session.is_cancelled or (isinstance(made, Abandoned) and self._pool.inline):
             return
         if not isinstance(made, Batches):
-            made = Batches([], ending=Ending(Notes(), made if isinstance(made, Failure) else Failure.caught(made, "a task")))  # type: ignore[arg-type]
+            made = Batches(
+                [],
+                ending=Ending(
+                    Notes(), made if isinstance(made, Failure) else Failure.caught(made, "a task")
+                ),
+            )  # type: ignore[arg-type]
         if made.made is not entry.batches:
             for number, batch in enumerate(made.made, len(entry.batches)) if entry.annotate else ():
                 entry.annotate(batch, number)  # type: ignore[misc]
@@ -222,7 +233,9 @@ class Prefetcher:
     def has_batch(self) -> bool:
         """It is only a hint."""
         entry = self._head.entry
-        return entry.taken < len(entry.batches) or any(own.batches for own in islice(self._entries.copy(), 1))
+        return entry.taken < len(entry.batches) or any(
+            own.batches for own in islice(self._entries.copy(), 1)
+        )
 
     def position_after_failed_batch(self) -> Position:
         position, entry, _ = self._head
@@ -325,7 +338,9 @@ class Prefetcher:
             if isinstance(skip.failure.error, StateError) or doubts.of_skip(skip.failure):
                 return skip.failure
             if number >= left:
-                earlier = [own.failure for own in [*self._skips, *skips[:number]][-_MOST_LISTED_SKIPS:]]
+                earlier = [
+                    own.failure for own in [*self._skips, *skips[:number]][-_MOST_LISTED_SKIPS:]
+                ]
                 lines = [f"{failure.where}: {failure.summary}" for failure in earlier]
                 if unlisted := most - len(lines):
                     lines.insert(0, f"{unlisted} earlier in the epoch")
@@ -336,7 +351,10 @@ class Prefetcher:
     def _conclude(self, entry: Entry) -> Ending | list[Skip] | None:
         ending = entry.ending
         assert ending is not None
-        if (failure := self._excess([] if ending.notes.is_counted else ending.notes.skips) or ending.failure) is not None:
+        if (
+            failure := self._excess([] if ending.notes.is_counted else ending.notes.skips)
+            or ending.failure
+        ) is not None:
             return Ending(Notes(), failure)
         if self._pool.starting:  # so that a failure in a worker_context is never missed
             return None
@@ -349,7 +367,9 @@ class Prefetcher:
 
     def enter_next_epoch(self) -> None:
         with self._lock:
-            self._head = Head(self._epoch_starts.popleft(), Entry(is_released=True), self._head.freed)
+            self._head = Head(
+                self._epoch_starts.popleft(), Entry(is_released=True), self._head.freed
+            )
             self._skips = []
         self.session.wake()
 

@@ -9,7 +9,7 @@ from dataworkers.core.position import Position
 from dataworkers.core.results import Batch
 from dataworkers.engine.consumer import Consumer
 from dataworkers.engine.controller import Controller
-from dataworkers.engine.records import EpochRun
+from dataworkers.engine.epochs import EpochRun
 from dataworkers.environment.group import Vote
 from dataworkers.environment.launcher import group_shard
 from dataworkers.errors import FetchTimeout
@@ -22,7 +22,7 @@ def consumer_for(controller: Controller, key: str) -> Consumer:
     options = controller.options
     if options.world_size == 1:
         return Consumer(controller)
-    must_vote = options.ends_together or (options.even and controller.source.is_elastic)
+    must_vote = options.ends_together or (options.even and not controller.pipeline.shares_steps)
     return (EvenConsumer if must_vote else RankConsumer)(controller, key)
 
 
@@ -33,42 +33,42 @@ class RankConsumer(Consumer):
         super().__init__(controller)
         self._agreement = Agreement(controller.name, key, controller.options.shard)
         self._lock = threading.RLock()  # Of several threads that read, only one compares.
-        self._checked: tuple[Position, bool] | None = None  # with whether that was in a `for` loop
+        self._checked: tuple[EpochRun, bool] | None = None  # with whether that was in a `for` loop
         self._looped_epoch: int | None = None  # of the latest such loop
         self._refusal: ValueError | None = None  # It holds for the rest of that epoch.
         self._has_stepped = self._was_loaded = self._may_be_apart = False
 
     def read(self, loop: EpochRun | None, timeout: float | None = None) -> Batch | None:
-        position = (loop or self.controller.epochs.current).position
-        self._check(position, loop is not None)
+        run = loop or self.controller.epochs.current
+        self._check(run, loop is not None)
         batch = super().read(loop, timeout)
         if batch is None:  # Only now may a stream's length be known.
-            self._check(position, loop is not None)
+            self._check(run, loop is not None)
         return batch
 
-    def _check(self, position: Position, in_loop: bool) -> None:
-        stream = self.controller.source.stream
-        check = stream and stream.checks.get(position.began)
-        if self._checked != (position, in_loop) or (check and check.taken):
+    def _check(self, run: EpochRun, in_loop: bool) -> None:
+        stream, began = self.controller.pipeline.stream, run.rest.began
+        check = stream and stream.checks.get(began)
+        if self._checked != (run, in_loop) or (check and check.taken):
             with self._lock:
                 try:
-                    if self._checked != (position, in_loop):
-                        self._begin(position, in_loop)
+                    if self._checked != (run, in_loop):
+                        self._begin(run.position, in_loop)
                     while check and check.taken:
                         count, fingerprint = check.taken.popleft()
-                        stage = f"{self._may_be_apart and position.began}.{count}"
+                        stage = f"{self._may_be_apart and began}.{count}"
                         self._agreement.go_on(stage, fingerprint)
                 except ValueError as error:
                     self._refusal = error
-                self._checked = position, in_loop
+                self._checked = run, in_loop
         if self._refusal is not None:
             raise self._refusal.with_traceback(None)
 
     def _begin(self, position: Position, in_loop: bool) -> None:
-        source, options = self.controller.source, self.controller.options
+        source, options = self.controller.pipeline, self.controller.options
         self._refusal = None
         check_not_divided_again(options.name)
-        self._was_loaded |= position.loaded
+        self._was_loaded |= position.is_loaded
         if in_loop and self._looped_epoch == position.epoch and position.step:
             return  # One rank may go on after a timeout while the others are in their first loop.
         self._looped_epoch = position.epoch if in_loop else self._looped_epoch
@@ -115,7 +115,7 @@ class EvenConsumer(RankConsumer):
     def _steps_given(self, position: Position) -> int:
         """A batch whose vote has timed out is taken, but not yet given."""
         run, batch, _ = self._undecided or (None, None, None)
-        return position.step - (run is not None and run.position is position and batch is not None)
+        return position.step - (run is not None and run.rest.closing is position.closing and batch is not None)
 
     def read(self, loop: EpochRun | None, timeout: float | None = None) -> Batch | None:
         controller, options = self.controller, self.controller.options
@@ -128,7 +128,7 @@ class EvenConsumer(RankConsumer):
             has_rows = batch is not None and batch.rows > 0
             self._undecided = run, batch, Vote(has_rows, options.shard.members)
         else:
-            self._check(run.position, loop is not None)
+            self._check(run, loop is not None)
         _, batch, vote = self._undecided
         try:
             share = vote.share(timeout)
@@ -140,6 +140,5 @@ class EvenConsumer(RankConsumer):
         self._undecided = None
         if batch is None or (share == 1 if options.ends_together else share > 0):
             return batch
-        controller.scheduler.end_instead(run)
-        controller.free_finished_epoch()
+        controller.end_instead(run)
         return None

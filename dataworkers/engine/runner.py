@@ -37,7 +37,7 @@ class Runner:
         self.executors = Executors(options, code, lifetime.quiet)
         # A stop must not wait while another thread starts thousands of workers.
         self.waiting_stops: set[object] = set()
-        self._code = code
+        self._code, self._on_threads = code, True
         self._timeline: Timeline | None = None
         self._leaving: list[WorkerPool] = []  # dismissed, and perhaps not yet ended
         self._earlier, self._earlier_remote = Usage(), Usage()
@@ -48,7 +48,7 @@ class Runner:
             new_scope = partial(Scope, 0, options.seed, options.rank)
             pool = self.pool = WorkerPool(self.name, self._code, self.consumers, new_scope)
             pool.timeline = self._timeline
-        count = max(options.workers, 1)
+        count, self._on_threads = max(options.workers, 1), options.on_threads or not options.workers
         if options.calls:  # A Fetcher's function is meant for several threads.
             is_serial = self._code.lock is not None and not self._code.stateful
             count = min(count, 1 if is_serial else threads_beside_event_loop())
@@ -92,10 +92,13 @@ class Runner:
         pool.hold(True)
         return partial(pool.hold, False)
 
-    def is_in_user_code(self, since: float, on_threads: bool) -> bool:
+    def is_in_user_code(self, since: float) -> bool:
         """Whether another thread of this process is in a task that it began after `since`."""
+        on_threads = self._on_threads
         pools = [*self._leaving, *filter(None, [self.pool])]
-        workers = [w for pool in pools for w in (pool.everyone if on_threads else [pool.reader]) if w]
+        workers = [
+            w for pool in pools for w in (pool.everyone if on_threads else [pool.reader]) if w
+        ]
         return any(
             (worker.busy_since or since) > since and worker.is_alive
             for worker in workers
@@ -110,9 +113,14 @@ class Runner:
 
     def totals(self) -> Counters:
         """A copy of the counters, with those that the workers keep."""
-        counters, (local, remote), now = copy.copy(self.counters), self._usage(), time.perf_counter()
+        counters, (local, remote), now = (
+            copy.copy(self.counters),
+            self._usage(),
+            time.perf_counter(),
+        )
         counters.usage, counters.remote_cpu_seconds = local.plus(remote), remote.cpu_seconds
-        running = [now - job.began for job in (pool.running.copy() if (pool := self.pool) else ())]
+        pool = self.pool
+        running = [now - job.began for job in (pool.running.copy() if pool else ())]
         counters.running_tasks, counters.running_seconds = len(running), sum(running)
         return counters
 

@@ -56,7 +56,9 @@ def load(pipeline: Pipeline, stored: object) -> Position:
         state = migrated(given)
         check_identity(state, identity)
         step, opening = state["step"], Edge(decode(state["opening"]))
-        position = Position(state["epoch"], state["began"], opening, Edge(), step, state["total_step"] - step)
+        position = Position(
+            state["epoch"], state["began"], opening, Edge(), step, state["total_step"] - step
+        )
         position = position._replace(length=length, bookmarks=_bookmarks_in(state), is_loaded=True)
         position = pipeline.schedule.load(pipeline.options, state, position)
         whose, *fingerprints = state.get("fingerprints", [None])

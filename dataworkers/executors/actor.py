@@ -12,7 +12,6 @@ import numpy as np
 import ray
 
 from dataworkers.assembly.memory import Recycler
-from dataworkers.stats import Usage
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.errors import WorkerError
 from dataworkers.executors import wire
@@ -20,6 +19,7 @@ from dataworkers.executors.host import Host
 from dataworkers.executors.payload import Payload, PayloadStore
 from dataworkers.executors.remote import Lost, Setup
 from dataworkers.executors.surroundings import environment
+from dataworkers.stats import Usage
 
 # Enough to keep off nodes that offer no CPU, such as a trainer's, and so little that a
 # replacement never has to wait for room.

@@ -70,7 +70,8 @@ class LoopCalls(Awaiter):
         """A source that is not async is called here, where it may block."""
         answers: list[Answer] = []
         try:
-            for scope.row in range(len(scope.indices) or 1):
+            for row in range(len(scope.indices) or self._code.stateful):
+                scope.row = row
                 if scope.abandoned and not self._code.stateful:
                     raise Abandoned
                 answers.append(answer := Answer(scope.for_row(scope.row)))
@@ -115,8 +116,14 @@ class LoopCalls(Awaiter):
         awaited_scope.set(scope)
         try:
             if answer.error is None and is_pending(answer.item):
-                answer.item = await self._awaited(scope, answer.item, partial(_fetch, fetch, answer))
-            if answer.error is None and code.awaits_map and not (code.stateful and answer.item is None):
+                answer.item = await self._awaited(
+                    scope, answer.item, partial(_fetch, fetch, answer)
+                )
+            if (
+                answer.error is None
+                and code.awaits_map
+                and not (code.stateful and answer.item is None)
+            ):
                 scope.stage, again = Stage.MAP, partial(_map, code.map, answer)
                 answer.mapped = await self._awaited(scope, again(), again)
         except BaseException as error:
@@ -141,7 +148,11 @@ class LoopCalls(Awaiter):
                 await asyncio.sleep(min(left, LOOK_INTERVAL))
 
     def start(
-        self, awaitable: Awaitable[Any], scope: Scope | None, variables: contextvars.Context | None, done: Callable[[Any, BaseException | None], None]
+        self,
+        awaitable: Awaitable[Any],
+        scope: Scope | None,
+        variables: contextvars.Context | None,
+        done: Callable[[Any, BaseException | None], None],
     ) -> Callable[[], None]:
         """`done` is given its result or its error, on the loop. The function returned cancels it."""
         loop, tasks = self.context.loop, list[asyncio.Task[None]]()
@@ -160,7 +171,9 @@ class LoopCalls(Awaiter):
             for task in tasks:
                 loop.call_soon(task.cancel)  # after its first step, or it would run no clean-up
 
-        loop.call_soon_threadsafe(lambda: tasks.append(self.context.start_task(answer(), variables)))
+        loop.call_soon_threadsafe(
+            lambda: tasks.append(self.context.start_task(answer(), variables))
+        )
         return partial(loop.call_soon_threadsafe, cancel)  # type: ignore[return-value]
 
     def wait_for(self, awaitable: Awaitable[T], scope: Scope | None) -> T:
@@ -247,12 +260,18 @@ class AwaitingExecutor(LocalExecutor):
         error.__cause__ = cause
         return Failure(error, None, "the worker_context")
 
-    def begin_awaiting(self, step: Awaitable[Task], code: UserCode, go_on: Callable[[Step], None]) -> Callable[[], None]:
+    def begin_awaiting(
+        self, step: Awaitable[Task], code: UserCode, go_on: Callable[[Step], None]
+    ) -> Callable[[], None]:
         where = self.scope.describe()
 
         def done(task: Task, error: BaseException | None) -> None:
             is_cancelled = isinstance(error, (asyncio.CancelledError, Abandoned))
-            go_on(self._unless_lost(Abandoned() if is_cancelled else Failure.caught(error, where) if error else task))
+            go_on(
+                self._unless_lost(
+                    Abandoned() if is_cancelled else Failure.caught(error, where) if error else task
+                )
+            )
 
         return self._calls.start(step, None, self._variables(code), done)
 
@@ -282,4 +301,8 @@ class AwaitingExecutor(LocalExecutor):
         return Usage(0.0 if self.scope.worker_id else self._calls.context.cpu_seconds)
 
     def _variables(self, code: UserCode) -> contextvars.Context:
-        return contextvars.copy_context() if code.settings is None else code.settings.variables_for_thread()
+        return (
+            contextvars.copy_context()
+            if code.settings is None
+            else code.settings.variables_for_thread()
+        )

@@ -45,7 +45,15 @@ class PublicScope(Board, Scope):
     def stage(self, stage: Stage) -> None:
         self.own_stage, self.stage_value = stage, stage._value_
 
-    def begin(self, epoch: int, stage: Stage, places: Indices, indices: Indices, noun: str = "item", offset: int = 0) -> None:
+    def begin(
+        self,
+        epoch: int,
+        stage: Stage,
+        places: Indices,
+        indices: Indices,
+        noun: str = "item",
+        offset: int = 0,
+    ) -> None:
         Scope.begin(self, epoch, stage, places, indices, noun, offset)
         if stage is not Stage.FETCH:
             return

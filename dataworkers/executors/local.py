@@ -109,7 +109,9 @@ class LocalExecutor:
             return variables.run(attempt, task, code, self.scope)
         return attempt(task, code, self.scope)
 
-    def begin_awaiting(self, step: Awaitable[Task], code: UserCode, go_on: Callable[[Step], None]) -> Callable[[], None]:
+    def begin_awaiting(
+        self, step: Awaitable[Task], code: UserCode, go_on: Callable[[Step], None]
+    ) -> Callable[[], None]:
         """Have the event loop await it, and then call `go_on`. The function returned cancels it."""
         raise NotImplementedError
 

@@ -20,7 +20,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from dataworkers.stats import Usage
 from dataworkers.core.scope import Stage
 from dataworkers.environment import memory_file, processes
 from dataworkers.executors import wire
@@ -29,6 +28,7 @@ from dataworkers.executors.channel import NO_STAGE, Board, Channel, Ends
 from dataworkers.executors.payload import Payload, PayloadStore
 from dataworkers.executors.remote import Deadlocked, Lost, Setup
 from dataworkers.executors.surroundings import environment
+from dataworkers.stats import Usage
 
 _LOOKS_AT_DEADLOCK = 4  # half a second apart
 _PROGRAM = """\

@@ -97,7 +97,12 @@ class OnDemand(Launcher):
 
 class RemoteExecutor(LocalExecutor):
     def __init__(
-        self, worker_id: int, options: Options, code: UserCode, store: PayloadStore, launcher: Launcher
+        self,
+        worker_id: int,
+        options: Options,
+        code: UserCode,
+        store: PayloadStore,
+        launcher: Launcher,
     ) -> None:
         if host.loading:
             raise RuntimeError(

@@ -28,7 +28,11 @@ def reduce_batches(batches: Batches) -> Any:
         return NotImplemented
     values = [batch.value for batch in made]
     try:
-        fields = [values] if kind is np.ndarray else list(zip(*map(dict.values, values) if keys else values, strict=True))
+        fields = (
+            [values]
+            if kind is np.ndarray
+            else list(zip(*map(dict.values, values) if keys else values, strict=True))
+        )
     except ValueError:
         return NotImplemented
     if not fields or not all(map(_are_alike, fields)) or first.indices is None:
@@ -56,4 +60,6 @@ def _rebuild(kind: Any, keys: Any, stacked: Any, indices: Any, rows: int, rest: 
     elif kind is list:
         values = map(list, values)
     slots = indices.shape[1]
-    return Batches([Batch(v, rows, slots, own) for v, own in zip(values, indices, strict=True)], *rest)
+    return Batches(
+        [Batch(v, rows, slots, own) for v, own in zip(values, indices, strict=True)], *rest
+    )

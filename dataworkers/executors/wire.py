@@ -34,9 +34,7 @@ _sent: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _received: dict[type, int] = {}
 _REBUILD_ARRAY = np.zeros(1).__reduce_ex__(5)[0]
 # For a small batch, asking how to pickle these would cost as much as pickling them.
-_IN_EVERY_MESSAGE = frozenset(
-    map(id, [FetchBatches, Batch, range, np.dtype, _REBUILD_ARRAY])
-)
+_IN_EVERY_MESSAGE = frozenset(map(id, [FetchBatches, Batch, range, np.dtype, _REBUILD_ARRAY]))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -68,9 +68,9 @@ class ChangeWatch:
         cells.append(_Cell(part, read, _read_at_rest(read)))
 
     @property
-    def is_due(self) -> bool:
-        """Whether another look would keep within its share of the time."""
-        return self._quick_budget.is_due
+    def next_look(self) -> float:
+        """From when another look would keep within its share of the time."""
+        return self._quick_budget.due
 
     def change(self, thorough: bool = False) -> str | None:
         """The path to something that has changed. Large values are compared whole now and then."""

@@ -51,12 +51,18 @@ class FetchBatches(MakeBatches):
             return Batch(value, rows, rows, indices, nbytes)
         return self._skip_and_fill(code, scope, *lookup)
 
-    def _skip_and_fill(self, code: UserCode, scope: Scope, source: Any, keys: Any) -> Batch | Ending:
+    def _skip_and_fill(
+        self, code: UserCode, scope: Scope, source: Any, keys: Any
+    ) -> Batch | Ending:
         indices, key, slots = list(scope.indices), scope.places[0], self.slots
         skips: list[Skip] = []
         if code.max_skips:
-            samples = [_attempt(code, scope, source, own, skips) for scope.row, own in enumerate(keys)]
-            indices = [-1 if type(own) is Skip else n for n, own in zip(indices, samples, strict=True)]
+            samples = [
+                _attempt(code, scope, source, own, skips) for scope.row, own in enumerate(keys)
+            ]
+            indices = [
+                -1 if type(own) is Skip else n for n, own in zip(indices, samples, strict=True)
+            ]
         else:
             samples = list(map(snapshot, code.items(scope, source, keys)))
         if len(skips) > code.max_skips:

@@ -71,7 +71,13 @@ class SamplerOrder(Order):
 
     def __init__(self, log: StreamLog, pool: Pool, limits: Limits, width: int, head: int) -> None:
         """A step has `width` places."""
-        self._log, self._pool, self._limits, self._width, self._head = log, pool, limits, width, head
+        self._log, self._pool, self._limits, self._width, self._head = (
+            log,
+            pool,
+            limits,
+            width,
+            head,
+        )
         self._reads: deque[Future] = deque()
         self._asked = 0
 

@@ -112,7 +112,11 @@ class IndexSchedule:
     def identity(self, options: Options) -> dict[str, Json]:
         if self.mix is None:
             return {"source": "indexed"}
-        mix: Json = {"names": list(self.mix.names), "sizes": list(self.sizes), "until": self.mix.until}
+        mix: Json = {
+            "names": list(self.mix.names),
+            "sizes": list(self.sizes),
+            "until": self.mix.until,
+        }
         return {"source": "mix", "mix": mix}
 
     def save(self, options: Options, position: Position) -> dict[str, Json]:
@@ -163,7 +167,9 @@ class IndexSchedule:
             if step > position.earlier_steps
         }
 
-    def _mix_order(self, options: Options, position: Position, stages: Mapping[int, int]) -> MixOrder:
+    def _mix_order(
+        self, options: Options, position: Position, stages: Mapping[int, int]
+    ) -> MixOrder:
         assert self.mix is not None
         starts = {position.earlier_steps: 0, **stages}
         weights = [(place, self.mix.at(step).weights) for step, place in starts.items()]
@@ -183,7 +189,12 @@ class IndexSchedule:
         if order is None:
             checks = [progress.digest] * start.is_checked if progress.digest else []
             head = _filler_indices(options)
-            log = log_of(self.code, start, Wanted(progress.first_needed, checks=checks, head=head), options.workers > 0)
+            log = log_of(
+                self.code,
+                start,
+                Wanted(progress.first_needed, checks=checks, head=head),
+                options.workers > 0,
+            )
             order = SamplerOrder(log, pool, limits, options.block_size * options.world_size, head)
         # A slow item must hold nothing back if the order is free, and async calls overlap anyway.
         is_single = options.calls or (not options.ordered and self.task is FetchBatches)
@@ -191,7 +202,9 @@ class IndexSchedule:
         plan = steps.Plan(options, order, start.began, progress.done, self.task, most)
         if (bucketing := self._bucketing) is not None:
             return _work_of(steps.bucketed(plan, bucketing), plan, progress)
-        return _work_of((steps.sliced if options.batching is None else steps.listed)(plan), plan, progress)
+        return _work_of(
+            (steps.sliced if options.batching is None else steps.listed)(plan), plan, progress
+        )
 
     def _order(self, options: Options, start: Position, progress: IndexProgress) -> Order | None:
         """None if a sampler gives it."""
@@ -215,8 +228,13 @@ class IndexSchedule:
         """Later rows take the place of skipped ones, so the schedule by rows cuts the batches."""
         has_it = getattr(self.code.source[0], "__getitems__", None) is not None
         together = has_it and options.batch_size is not None and not options.calls
-        source: RowSource = StreamRows(lambda: 0, together) if order is None else _OrderRows(order, together)
-        mark: dict[str, Any] = {"epoch": start.began, "done": [(0, edge, BEFORE) for edge in progress.done.edges]}
+        source: RowSource = (
+            StreamRows(lambda: 0, together) if order is None else _OrderRows(order, together)
+        )
+        mark: dict[str, Any] = {
+            "epoch": start.began,
+            "done": [(0, edge, BEFORE) for edge in progress.done.edges],
+        }
         if progress.digest is not None:
             mark["checks"] = [[0, progress.digest.items - 1, progress.digest.value, 0]]
         start = start._replace(progress=SplitProgress(1, 1, range(1), start.began, {0: mark}))
@@ -229,7 +247,9 @@ class IndexSchedule:
             yield work
 
 
-def _by_place(after: Any, stages: Mapping[int, int], lead: int, before: object, count: int) -> IndexProgress:
+def _by_place(
+    after: Any, stages: Mapping[int, int], lead: int, before: object, count: int
+) -> IndexProgress:
     mark = after(before, count).settled().mark_of(0)
     checks = [Checksum(record + 1, crc) for _, record, crc, _ in mark["checks"]]
     done = Ranges[int]().plus((low[1], high[1]) for low, high in Ranges(mark["done"]).spans())
@@ -261,7 +281,9 @@ class _OrderRows:
         return deal
 
 
-def _work_of(planned: Iterator[steps.Step | int], plan: steps.Plan, start: IndexProgress) -> Iterator[Work | Ending]:
+def _work_of(
+    planned: Iterator[steps.Step | int], plan: steps.Plan, start: IndexProgress
+) -> Iterator[Work | Ending]:
     notes, failure = Notes(), None
     try:
         for step in planned:
@@ -270,8 +292,12 @@ def _work_of(planned: Iterator[steps.Step | int], plan: steps.Plan, start: Index
                 continue
             (task, spans), (first, last) = step, step.spans[-1]
             stops = range(last, first, -((last - first) // task.count))[::-1]
-            digests = list(map(plan.order.digest, stops)) if isinstance(plan.order, SamplerOrder) else ()
-            yield Work(task, partial(_after, start, spans, stops, digests), None, plan.options.ordered)
+            digests = (
+                list(map(plan.order.digest, stops)) if isinstance(plan.order, SamplerOrder) else ()
+            )
+            yield Work(
+                task, partial(_after, start, spans, stops, digests), None, plan.options.ordered
+            )
     except Broken as broken:
         failure = broken.failure
     yield Ending(notes, failure)

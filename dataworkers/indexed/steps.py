@@ -34,7 +34,9 @@ class Plan(NamedTuple):
     most_steps: Callable[[], int]  # in the next task
 
 
-def _runs(plan: Plan, width: int, most: Callable[[], int] = lambda: 1) -> Iterator[tuple[list[Span], int]]:
+def _runs(
+    plan: Plan, width: int, most: Callable[[], int] = lambda: 1
+) -> Iterator[tuple[list[Span], int]]:
     """The undelivered places with their number: a multiple of `width`, but fewer at the end."""
     run: list[Span] = []
     count = 0
@@ -91,10 +93,19 @@ def _needs_filler(options: Options) -> bool:
 def sliced(plan: Plan) -> Iterator[Step | int]:
     """At each step, the ranks take consecutive slices of the order. A number is of dropped rows."""
     options, order, epoch = plan[:3]
-    last, size, rank, world = options.last, options.batch_size or 1, options.rank, options.world_size
+    last, size, rank, world = (
+        options.last,
+        options.batch_size or 1,
+        options.rank,
+        options.world_size,
+    )
     width, low = size * world, size * rank
     filler = order.first_indices() if _needs_filler(options) else None
-    runs = _with_a_row_each(_runs(plan, width), world) if options.spreads else _runs(plan, width, plan.most_steps)
+    runs = (
+        _with_a_row_each(_runs(plan, width), world)
+        if options.spreads
+        else _runs(plan, width, plan.most_steps)
+    )
     for run, count in runs:
         if options.spreads:
             low = count * rank // world

@@ -21,7 +21,9 @@ from dataworkers.work.batches import MakeBatches
 
 
 class BucketPool:
-    def __init__(self, pull: Callable[[], Sample | None], collator: BucketCollator, room: float) -> None:
+    def __init__(
+        self, pull: Callable[[], Sample | None], collator: BucketCollator, room: float
+    ) -> None:
         """It holds fewer samples than `pool` if they would fill `room` bytes, but a batch of them."""
         self._room, self._tokens = room, 0
         self.samples: dict[int, Sample] = {}  # by age
@@ -68,7 +70,11 @@ class BucketPool:
         return taken, slots or len(ages)
 
     def _neighbours(self, at: int, width: int) -> tuple[int, int]:
-        sizes, budget, limit = self._by_size, self._collator.buckets.max_tokens, self._collator.limit
+        sizes, budget, limit = (
+            self._by_size,
+            self._collator.buckets.max_tokens,
+            self._collator.limit,
+        )
         low, high = at, at + 1
         while True:
             rows = high - low + 1
@@ -83,7 +89,9 @@ class BucketPool:
 
 
 class BucketCutter(SequenceCutter):
-    def __init__(self, terms: CutterTerms, turns: Turns, collator: BucketCollator, room: float) -> None:
+    def __init__(
+        self, terms: CutterTerms, turns: Turns, collator: BucketCollator, room: float
+    ) -> None:
         super().__init__(terms, turns)
         self._collator = collator
         self._pools = {n: BucketPool(partial(self.pull, n), collator, room) for n in turns.queues}

@@ -86,7 +86,13 @@ class Cutter(abc.ABC):
 
 class RowCutter(Cutter):
     def __init__(
-        self, terms: CutterTerms, rows: RowQueue, size: int | None, *, maps: bool, chunks: ChunkTerms | None
+        self,
+        terms: CutterTerms,
+        rows: RowQueue,
+        size: int | None,
+        *,
+        maps: bool,
+        chunks: ChunkTerms | None,
     ) -> None:
         """If it `maps`, its rows are still records."""
         super().__init__(terms)
@@ -111,7 +117,8 @@ class RowCutter(Cutter):
         """Rows of one chunk stay together, though its split takes turns with others."""
         if self._chunks is None or not self._chunks.are_interleaved or self._size is None:
             return blocks
-        keys = [provenance.key(row) for provenance, row in (block := join_blocks(blocks)).sources()]
+        block = join_blocks(blocks)
+        keys = [provenance.key(row) for provenance, row in block.sources()]
         return [block.take(np.array(sorted(range(len(keys)), key=keys.__getitem__)))]
 
     def _notes_of(self, blocks: list[Block]) -> Notes | None:
@@ -243,7 +250,9 @@ class JoinRows(MakeBatches):
             values = [values[row % rows] for row in range(slots)]
             if any(type(value) is not TableRow for value in values):
                 samples = [_as_sample(value) for value in values]
-                return Batch(stack_samples(samples, range(slots), code.collator.axes), rows, slots, None)
+                return Batch(
+                    stack_samples(samples, range(slots), code.collator.axes), rows, slots, None
+                )
             own = [table.slice(row, 1) for table, row in values]
             values = sys.modules["pyarrow"].concat_tables(own, promote_options="permissive")
         elif slots > rows:

@@ -60,7 +60,9 @@ class IndexDeal(Deal):
         key = 0 if is_first else make_key(Use.SOURCE, self._visit.source, round, 0, 0)
         # With too few items for all splits, those that have none take their turns in later rounds.
         part = (split + round) % self._splits if self._length < self._splits else split
-        return Assignment(self._visit._replace(round=round, key=key), part, self._splits, self._length)
+        return Assignment(
+            self._visit._replace(round=round, key=key), part, self._splits, self._length
+        )
 
     def fetch(self, request: Request) -> Task:
         provenance = Provenance(request.visit, request.records, self.indices_of(request))
@@ -105,6 +107,8 @@ class StreamRows:
         first -= first % (together * progress.splits or 1)
         wanted = Wanted(first, progress.splits, progress.own, known * start.is_checked)
         log = log_of(code, start, wanted, options.workers > 0)
-        deal = StreamDeal(log, start.began, progress.splits, bool(self.length), code.map is not None)
+        deal = StreamDeal(
+            log, start.began, progress.splits, bool(self.length), code.map is not None
+        )
         deal.together = together
         return deal

@@ -84,7 +84,9 @@ class LaneCutter(SequenceCutter):
         return sample and Lane(split, sample)
 
     def filler(self, step: int, model: Block) -> MakeBatches:
-        lanes: list[Stretch | None] = [Stretch(model.values[0].value.emptied(), 0, 0)] * len(self._lanes)
+        lanes: list[Stretch | None] = [Stretch(model.values[0].value.emptied(), 0, 0)] * len(
+            self._lanes
+        )
         return JoinWindow(self.terms.epoch, step, lanes, self._steps, calls_users=False)
 
 

@@ -108,7 +108,11 @@ class Mixer:
                 continue
             if until == "never":
                 self._warn_of_empty(source)
-            self._run_out, self._phases[source], empty_rounds = (*self._run_out, source), math.inf, 0
+            self._run_out, self._phases[source], empty_rounds = (
+                (*self._run_out, source),
+                math.inf,
+                0,
+            )
 
     def _look_for_the_end(self, taken_next: int) -> None:
         """It ends where a source's share does. To go on until that is due would favour the rest."""

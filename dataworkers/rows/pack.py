@@ -65,7 +65,10 @@ class PackPool:
             while self._steps < enough and (sample := self._pull()) is not None:
                 self.add(sample)
             row, gap = self._best_row() if self.samples else ([], 0)
-            if gap <= self._length * _SMALL_GAP or not enough <= self._steps < _POOL_ROWS * self._length:
+            if (
+                gap <= self._length * _SMALL_GAP
+                or not enough <= self._steps < _POOL_ROWS * self._length
+            ):
                 return row
             enough = self._steps + self._length
 

@@ -106,14 +106,21 @@ def loaded(stored: Mapping[str, Any], position: Position, rank: int, world: int)
         step, total_step = 0, position.total_step
     if not step:
         # A loop over the rest of the others' epoch must not give this rank's next one.
-        epoch -= epoch > min(mark["epoch"] for mark in marks.values()) and not _is_renumbered(position)
+        epoch -= epoch > min(mark["epoch"] for mark in marks.values()) and not _is_renumbered(
+            position
+        )
         step = max((row[1] for row in ranks.values() if row[0] == epoch), default=0)
     began = position.began if _is_renumbered(position) else epoch
     waiting = [n for n in stored["waiting"] if n in own and own[n]["epoch"] == began]
     progress = replace(fresh, epoch=began, saved=own, waiting=waiting, moved=moved)
     progress = replace(progress, steady_rounds=stored["steady_rounds"])
     return position._replace(
-        epoch=epoch, began=began, step=step, earlier_steps=total_step - step, skips=skips, progress=progress
+        epoch=epoch,
+        began=began,
+        step=step,
+        earlier_steps=total_step - step,
+        skips=skips,
+        progress=progress,
     )
 
 

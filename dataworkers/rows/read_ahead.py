@@ -122,7 +122,9 @@ class ReadAhead:
     def note(self, records: int, seconds: float, fetched: Fetched) -> None:
         """Learn what records cost. All readers ask for more once that allows far larger tasks."""
         limits, before = self.limits, self.count
-        self.cost.note(min(records, fetched.rows) if fetched.has_ended else records, seconds, fetched.nbytes)
+        self.cost.note(
+            min(records, fetched.rows) if fetched.has_ended else records, seconds, fetched.nbytes
+        )
         self.has_columns |= any(hasattr(piece.values, "schema") for piece in fetched.pieces)
         most = max(self.batch_records * limits.demand, self.reserve)
         if not limits.stated_batches and self.deal.access is Access.IN_ORDER:
@@ -167,7 +169,9 @@ class Member:
 class ShardReader:
     """One reading of one shard, for all the splits of this rank that have a part of it."""
 
-    def __init__(self, ahead: ReadAhead, assignment: Assignment, members: dict[int, Member]) -> None:
+    def __init__(
+        self, ahead: ReadAhead, assignment: Assignment, members: dict[int, Member]
+    ) -> None:
         """`members` are by their parts."""
         self._ahead, self._members = ahead, members
         self._visit, _, self._parts, self._length = assignment
@@ -318,7 +322,9 @@ class ShardReader:
         for piece in fetched.pieces:
             self._hand_out(piece, pending.since, until)
         if not fetched.pieces and len(self._members) == 1:
-            next(iter(self._members.values())).backlog.append(Dealt(None, False, pending.since, until))
+            next(iter(self._members.values())).backlog.append(
+                Dealt(None, False, pending.since, until)
+            )
         if fetched.has_ended and self._furthest >= until:
             self._failure = Failure.caught(ValueError(_ROWS_AFTER_THE_END), "joining rows")
         self._furthest = max(self._furthest, until - 1 if fetched.pieces else -1)

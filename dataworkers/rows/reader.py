@@ -84,7 +84,8 @@ class Remainder:
         outputs = 0 if provenance.outputs is None else np.asarray(provenance.outputs)[rows]
         keys = ((np.asarray(provenance.records)[rows] - first) << 32) + outputs
         limits = [
-            (min(max(record - first if at == turn else (at - turn) * last, -1), last) << 32) + output
+            (min(max(record - first if at == turn else (at - turn) * last, -1), last) << 32)
+            + output
             for at, record, output in edges
         ]
         is_done = np.searchsorted(np.maximum.accumulate(limits), keys, "right") % 2
@@ -106,7 +107,9 @@ class SourceReaders:
         self._unopened = {split: own.round for split, own in remainders.items()}  # its next round
         self._promised: dict[tuple[int, int], tuple[ShardReader, Member]] = {}
 
-    def open(self, split: int, assignment: Assignment, member: Member) -> tuple[ShardReader, Member]:
+    def open(
+        self, split: int, assignment: Assignment, member: Member
+    ) -> tuple[ShardReader, Member]:
         deal, (visit, part, parts, _) = self.ahead.deal, assignment
         members = {part: member}
         is_shared = parts > 1 and deal.access is not Access.BY_INDEX
@@ -118,7 +121,11 @@ class SourceReaders:
         sharers = {}
         for other, round in self._unopened.items() if is_shared else ():
             own = deal.assign(other, visit.round, 0) if round <= visit.round else None
-            if own and own.visit.shard == visit.shard and (other, visit.round) not in self._promised:
+            if (
+                own
+                and own.visit.shard == visit.shard
+                and (other, visit.round) not in self._promised
+            ):
                 left = self.remainders[other]
                 left = left if left.round == visit.round else Remainder({}, {}, False)
                 members[own.part] = sharers[other] = left.member(0)
@@ -158,7 +165,9 @@ class Reader:
         while len(self._restored) < len(held):
             lacking = min(held.keys() - self._restored.keys())
             if self._assignment is None or self._has_passed(lacking):
-                raise StateError(f"record {lacking[1]}, which had not been delivered, is gone. {CHANGED}")
+                raise StateError(
+                    f"record {lacking[1]}, which had not been delivered, is gone. {CHANGED}"
+                )
             self._read_on(len(held) - len(self._restored))
         restored, self._restored, self._left.held = self._restored, {}, {}
         return restored
@@ -195,7 +204,9 @@ class Reader:
             block = Block(self._samples_in(block, provenance), block.ids, block.provenances)
         block = self._left.undelivered(block, provenance)
         if len(block):
-            mark = partial(_mark, self._left.round, self._done, self._checks, since, provenance, block.ids)
+            mark = partial(
+                _mark, self._left.round, self._done, self._checks, since, provenance, block.ids
+            )
             self._runs.append(Run(block, mark))
             if not self._in_order:
                 after = mark(len(block))

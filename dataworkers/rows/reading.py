@@ -8,7 +8,16 @@ import logging
 import os
 import sys
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -92,7 +101,9 @@ class OpenShard:
                 checksums.append(crc)
             self.record = record + 1
 
-    def _read_blocks(self, blocks: Iterator[RecordBlock], scope: Scope, stop: int, wanted: Any, into: _Found) -> None:
+    def _read_blocks(
+        self, blocks: Iterator[RecordBlock], scope: Scope, stop: int, wanted: Any, into: _Found
+    ) -> None:
         while self.record < stop:
             if scope.abandoned:
                 raise Abandoned
@@ -112,10 +123,19 @@ class OpenShard:
                 rows = _array(own) - first
                 is_whole = len(own) == len(values)
                 # A slice of a table would take all of it along to another process.
-                is_slice = len(own) == end - start and (is_whole or type(values) is list or into.is_local)
-                values = slice_of(values, start - first, end - first) if is_slice else rows_of(values, rows)
+                is_slice = len(own) == end - start and (
+                    is_whole or type(values) is list or into.is_local
+                )
+                values = (
+                    slice_of(values, start - first, end - first)
+                    if is_slice
+                    else rows_of(values, rows)
+                )
                 into.add(values, own, np.asarray(checksums)[rows])
-            self.record, self.checksum = end, int(checksums[end - first - 1]) if end > first else None
+            self.record, self.checksum = (
+                end,
+                int(checksums[end - first - 1]) if end > first else None,
+            )
 
     def close(self) -> None:
         try:
@@ -201,7 +221,9 @@ class _Found:
         parts = [part for part in self._values if len(part)]
         if not parts and not self._skips:
             return None
-        parts = [own if type(own) is list else convert(own) if convert else _table(own) for own in parts]
+        parts = [
+            own if type(own) is list else convert(own) if convert else _table(own) for own in parts
+        ]
         records = np.concatenate([_array(own) for own in [[], *self._records]])
         checksums = np.concatenate([_array(own) for own in [[], *self._checksums]])
         bad = self.shard.bad
@@ -260,7 +282,12 @@ class ReadShard(Task):
         found.shard, scope.reading = shard, Reading(code.retries, found.skip)
         try:
             if not shard.has_ended and shard.failure is None:
-                retrying(scope, code.retries, partial(self._read, code, scope, shards, found), lambda: found.reached)
+                retrying(
+                    scope,
+                    code.retries,
+                    partial(self._read, code, scope, shards, found),
+                    lambda: found.reached,
+                )
         except Exception as error:
             _explain(error, code.source[request.visit.source].files[request.visit.shard])
             found.shard.failure = Failure.caught(error, scope.describe())
@@ -283,7 +310,9 @@ class ReadShard(Task):
         return shard
 
     async def _awaited(self, shard: OpenShard, skipped: int) -> Task:
-        await shard.iterator.read_on(skipped + int(self.request.records[-1] - self.request.records[0]) + 1)
+        await shard.iterator.read_on(
+            skipped + int(self.request.records[-1] - self.request.records[0]) + 1
+        )
         self.has_awaited = True
         return self
 
@@ -292,7 +321,9 @@ class ReadShard(Task):
         stop, wanted = wanted[-1] + 1, wanted[bisect.bisect_left(wanted, found.reached) :]
         shard = found.shard = self._shard(code, scope, shards, wanted[0] if wanted else stop)
         try:
-            shard.isolation.run(shard.read, scope, min([*wanted[:1], *found.checks, stop]), stop, wanted, found)
+            shard.isolation.run(
+                shard.read, scope, min([*wanted[:1], *found.checks, stop]), stop, wanted, found
+            )
         except BaseException:
             if shard.record > found.reached and shard.checksum is not None:
                 found.reached, found.checks[shard.record - 1] = shard.record, shard.checksum
@@ -303,13 +334,17 @@ class ReadShard(Task):
             if (known := max(found.checks, default=-1)) >= shard.record:
                 raise _changed(f"it ends after {shard.record} records, and had {known + 1} or more")
 
-    def _result(self, code: UserCode, scope: Scope, found: _Found) -> Result | Task | Awaitable[Task]:
+    def _result(
+        self, code: UserCode, scope: Scope, found: _Found
+    ) -> Result | Task | Awaitable[Task]:
         request, shard, form = self.request, found.shard, self.request.form
         is_users = code.map is not None or code.parts.get("batching") is not None
         is_users |= code.collate is not None and not pads_by_itself(code.collate)
         is_plain = form is Form.SAMPLES and code.collate is None and code.collator.axes == 0
         convert = _python_rows if is_users else None if is_plain else tables.samples_of_table
-        result = Fetched([], shard.has_ended, shard.failure, None if shard.has_ended else shard.checksum)
+        result = Fetched(
+            [], shard.has_ended, shard.failure, None if shard.has_ended else shard.checksum
+        )
         if (piece := found.piece(request, convert)) is None:
             return result
         if form is Form.RECORDS or (form is Form.SAMPLES and code.map is None):

@@ -208,7 +208,15 @@ class _Epoch:
         )
         count, window = len(self._schedule.sources), self._window
         batch_records = 1 if self._schedule.chunks else options.block_size
-        ahead = ReadAhead(deal, self._pool, limits, self._workers, self._form, max(len(self._marks), 1) * count, batch_records)
+        ahead = ReadAhead(
+            deal,
+            self._pool,
+            limits,
+            self._workers,
+            self._form,
+            max(len(self._marks), 1) * count,
+            batch_records,
+        )
         ahead.is_async = bool(options.calls)
         if not self._schedule.chunks:
             pool = options.pooled_buckets.pool if options.pooled_buckets else 0
@@ -229,7 +237,9 @@ class _Epoch:
         if round is not None:
             mark = {"round": round, "done": [FIRST_KEY, (2**30, 0, 0)]}
         own = [source, mark.get("round", 0)]
-        held = {tuple(h[2:5]): h[5] for h in self._marks[split].get("held", ()) if list(h[:2]) == own}
+        held = {
+            tuple(h[2:5]): h[5] for h in self._marks[split].get("held", ()) if list(h[:2]) == own
+        }
         return Remainder(mark, held, self._start.is_checked)
 
     def _rows_of(self, split: int, source: int, round: int | None) -> RowQueue:
@@ -237,14 +247,18 @@ class _Epoch:
         if round is None and (split, source) in self._queues:
             return self._queues[split, source]
         options, readers, chunks = self._options, self._sources[source], self._schedule.chunks
-        left = readers.remainders[split] if round is None else Remainder({"round": round}, {}, False)
+        left = (
+            readers.remainders[split] if round is None else Remainder({"round": round}, {}, False)
+        )
         in_order = options.ordered or not self._schedule.is_plain or self._window is not None
         reader = Reader(readers, split, left, in_order)
         stage, without = reader.read, partial(self._notices.without, owner=(split, source))
         if self._window is not None:
             # A failed sample keeps its place, so that a window is the same wherever `map` runs.
             rows = RowQueue(without(stage) if chunks else stage, left.mark)
-            key = partial(make_key, Use.WINDOW, options.seed, self._known.epoch, split, source, left.round)
+            key = partial(
+                make_key, Use.WINDOW, options.seed, self._known.epoch, split, source, left.round
+            )
             pack = options.batching
             cut_at = pack.length if isinstance(pack, Pack) and pack.too_long == "split" else 0
             stage = Shuffle(rows, self._window, key, left.mark, cut_at).read
@@ -260,21 +274,29 @@ class _Epoch:
             self._rows_of(split, source, None)
             reader = self._readers[split, source]
             if round != self._sources[source].remainders[split].round:
-                reader = Reader(self._sources[source], split, self._remainder(split, source, round), True)
+                reader = Reader(
+                    self._sources[source], split, self._remainder(split, source, round), True
+                )
             found |= {(source, round, *key): sample for key, sample in reader.restore().items()}
         held = []
         for *key, _, length, start, stop, lane in listed:
             sample = found[tuple(key)]
             if sample.length != length if length is not None else sample.length <= start:
-                raise changed(sample.provenance, sample.row, f"had length {length}, and has {sample.length}")
-            held.append((sample._replace(start=start, stop=sample.length if stop is None else stop), lane))
+                raise changed(
+                    sample.provenance, sample.row, f"had length {length}, and has {sample.length}"
+                )
+            held.append(
+                (sample._replace(start=start, stop=sample.length if stop is None else stop), lane)
+            )
         cutter.restore(split, held, self._known.moved)
 
     def batches(self) -> Iterator[Work | Ending]:
         mix, known, mixers = self._mix, self._known, {}
         for split, mark in self._marks.items() if mix.names else ():
             opener = partial(self._rows_of, split)
-            mixers[split] = Mixer(split, known.splits, mix, opener, mark, self._most_tokens(), self._warn)
+            mixers[split] = Mixer(
+                split, known.splits, mix, opener, mark, self._most_tokens(), self._warn
+            )
         queues = {
             split: RowQueue(mixers[split].read, mark) if mixers else self._rows_of(split, 0, None)
             for split, mark in self._marks.items()
@@ -311,7 +333,12 @@ class _Epoch:
         return math.inf
 
     def _cutter(self, turns: Turns) -> tuple[Cutter, Callable[[LazyMark], Progress]]:
-        options, schedule, known, batching = self._options, self._schedule, self._known, self._options.batching
+        options, schedule, known, batching = (
+            self._options,
+            self._schedule,
+            self._known,
+            self._options.batching,
+        )
         in_order = any(source.access is Access.IN_ORDER for source in schedule.sources)
         terms = CutterTerms(
             known.epoch,
@@ -328,15 +355,25 @@ class _Epoch:
         if isinstance(batching, Lanes):
             return LaneCutter(terms, turns, batching), known.after
         if isinstance(collator := self._code.collator, BucketCollator):
-            return BucketCutter(terms, turns, collator, options.buffer_bytes / 2 / known.sharers), known.after
+            return BucketCutter(
+                terms, turns, collator, options.buffer_bytes / 2 / known.sharers
+            ), known.after
         chunks = schedule.chunks and schedule.chunks._replace(
             are_interleaved=known.splits > options.world_size and self._window is None
         )
-        cutter = partial(RowCutter, terms, size=options.batch_size, maps=self._form is Form.RECORDS, chunks=chunks)
+        cutter = partial(
+            RowCutter,
+            terms,
+            size=options.batch_size,
+            maps=self._form is Form.RECORDS,
+            chunks=chunks,
+        )
         if len(turns.queues) != 1:
             return cutter(RowQueue(partial(turns.interleave, self._grain), {})), known.after
         ((split, queue),) = turns.queues.items()
-        return cutter(queue), lambda mark: known.after(lambda: {"splits": {split: mark()}, "waiting": []})
+        return cutter(queue), lambda mark: known.after(
+            lambda: {"splits": {split: mark()}, "waiting": []}
+        )
 
     def _grain(self) -> int:
         """How many rows each split can be asked for beyond the next batch at no real delay."""

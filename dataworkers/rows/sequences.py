@@ -62,7 +62,9 @@ def _with_held(mark: LazyMark, held: Callable[[], Held]) -> Mark:
     listed = []
     for (_, length, start, stop, provenance, row), lane in held():
         visit, crc = provenance.visit, provenance.checksum(row)
-        listed.append([visit.source, visit.round, *provenance.key(row), crc, length, start, stop, lane])
+        listed.append(
+            [visit.source, visit.round, *provenance.key(row), crc, length, start, stop, lane]
+        )
     return {**mark(), "held": listed}
 
 

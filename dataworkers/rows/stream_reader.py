@@ -21,7 +21,9 @@ from dataworkers.rows.read_ahead import (
 from dataworkers.streams.log import StreamLog
 from dataworkers.work.tasks import READER, Future, ReadStream
 
-_PATIENCE = 0.02  # seconds after which a read may be blocked, so that its items are taken without it
+_PATIENCE = (
+    0.02  # seconds after which a read may be blocked, so that its items are taken without it
+)
 _MOST_LAG, _MOST_LAG_BYTES = 2**20, 2**30
 
 
@@ -30,7 +32,9 @@ class StreamDeal(Deal):
 
     access = Access.STREAM
 
-    def __init__(self, log: StreamLog, epoch: int, splits: int, is_sampler: bool, maps: bool) -> None:
+    def __init__(
+        self, log: StreamLog, epoch: int, splits: int, is_sampler: bool, maps: bool
+    ) -> None:
         self.log, self.is_sampler, self.maps = log, is_sampler, maps or is_sampler
         self._visit, self._splits = Visit(epoch), splits
 
@@ -53,7 +57,9 @@ class StreamDeal(Deal):
 class StreamReader(ShardReader):
     """A request first waits for the log, with no future, and is then given to a worker."""
 
-    def __init__(self, ahead: ReadAhead, assignment: Assignment, members: dict[int, Member]) -> None:
+    def __init__(
+        self, ahead: ReadAhead, assignment: Assignment, members: dict[int, Member]
+    ) -> None:
         super().__init__(ahead, assignment, members)
         assert isinstance(ahead.deal, StreamDeal)
         self._stream, self._log = ahead.deal, ahead.deal.log
@@ -104,7 +110,9 @@ class StreamReader(ShardReader):
         if count:
             task = self._stream.fetch(Request(self._visit, records[:count], ahead.form, {}))
             task.read = fetched
-            if ahead.form is not Form.RECORDS and (self._stream.maps or ahead.form is not Form.SAMPLES):
+            if ahead.form is not Form.RECORDS and (
+                self._stream.maps or ahead.form is not Form.SAMPLES
+            ):
                 pending.future = ahead.pool.submit(task)
             else:
                 fetched.add(task.records)

@@ -37,8 +37,8 @@ from dataworkers.sources.cache_file import CacheFile
 from dataworkers.sources.cache_key import Digests, changes_between, differ, digests_of, key_of
 from dataworkers.sources.chunks import Chunks
 from dataworkers.sources.indexed import indexed_pipeline
-from dataworkers.sources.recognise import indexed_form
 from dataworkers.sources.pipeline import Pipeline
+from dataworkers.sources.recognise import indexed_form
 
 _CHECKS = 2  # of the first items that a process keeps, and of each other writer's
 _SECOND_FETCHES = 64  # that must agree before a source's draws count as harmless

@@ -73,8 +73,14 @@ def check_chunk_options(options: Options, can_be_dealt: bool) -> None:
 def _check(count: int | None, options: Options) -> None:
     check_chunk_options(options, count is not None)
     if options.shuffle and count is None:
-        raise ValueError("shuffle needs to know how many chunks there are: use dw.Chunks(fn, count)")
-    if options.shuffle_buffer and options.batch_size is None and not (options.splits or options.even):
+        raise ValueError(
+            "shuffle needs to know how many chunks there are: use dw.Chunks(fn, count)"
+        )
+    if (
+        options.shuffle_buffer
+        and options.batch_size is None
+        and not (options.splits or options.even)
+    ):
         raise ValueError("shuffle=N mixes the rows of chunks, so it needs a batch_size")
 
 

@@ -107,7 +107,9 @@ class FetcherSchedule:
     identity = save = load = _refuse_state
 
     def drop_failure(self, failure: Failure) -> bool:
-        return any(log.drop(failure) for log in self.code.logs.values() if isinstance(log, _CallLog))
+        return any(
+            log.drop(failure) for log in self.code.logs.values() if isinstance(log, _CallLog)
+        )
 
     def batches(
         self, options: Options, start: Position, pool: Pool, limits: Limits
@@ -119,7 +121,9 @@ class FetcherSchedule:
         notices = Notices(options.max_skips)
         rows = RowQueue(notices.without(reader.read, None), {})
         terms = CutterTerms(start.began, options.last, notices, None)
-        cutter = RowCutter(terms, rows, options.batch_size, maps=False, chunks=ChunkTerms(self.copy))
+        cutter = RowCutter(
+            terms, rows, options.batch_size, maps=False, chunks=ChunkTerms(self.copy)
+        )
         return cut_epoch(cutter, start, lambda _: limits.batches_in_task, _progress_of)
 
 
@@ -170,7 +174,9 @@ class _CallLog:
                 self.chunks[self.count] = chunk = getattr(outcome, "values", outcome)
                 self.count, self.empty_chunks = self.count + 1, 0
                 rows = len(chunk) if type(chunk) is Chunk else 2**30
-            elif not isinstance(outcome, _Answer):  # It was never made, so this worker makes it later.
+            elif not isinstance(
+                outcome, _Answer
+            ):  # It was never made, so this worker makes it later.
                 self.calls[worker] -= 1
             elif outcome.has_ended:
                 self.retired.add(worker)
@@ -188,13 +194,21 @@ class _ChunkReader:
     """The stage that gives the log's chunks, and keeps the workers calling while it needs more."""
 
     def __init__(
-        self, log: _CallLog, call: _CallFetcher, pool: Pool, limits: Limits, code: UserCode, start: Progress | None
+        self,
+        log: _CallLog,
+        call: _CallFetcher,
+        pool: Pool,
+        limits: Limits,
+        code: UserCode,
+        start: Progress | None,
     ) -> None:
         self._log, self._call, self._pool, self._limits = log, call, pool, limits
         self._code, self._has_news = code, False
         # A worker that is blocked in a call cannot finish a batch of the rows before.
         self._keeps_calling = code.transform is None and code.mover is None
-        self._chunk, self._row = dataclasses.astuple(start if isinstance(start, _Delivered) else _Delivered())
+        self._chunk, self._row = dataclasses.astuple(
+            start if isinstance(start, _Delivered) else _Delivered()
+        )
         self._lacking = 0  # rows, while it waits
         self._spare = 0  # how many more calls may follow on others, to save waking this thread
         log.on_arrival = self._arrived
@@ -224,9 +238,16 @@ class _ChunkReader:
         if isinstance(values, Failure):
             raise Broken(values)
         self._chunk, self._row = number + 1, 0
-        if type(values) is list and values and self._call.batch_size and type(values[0]) is not Notice:
+        if (
+            type(values) is list
+            and values
+            and self._call.batch_size
+            and type(values[0]) is not Notice
+        ):
             # It came before there was a batch size.
-            values = self._log.chunks[number] = chunk_rows(self._code, values[0], True, False, "a worker")
+            values = self._log.chunks[number] = chunk_rows(
+                self._code, values[0], True, False, "a worker"
+            )
         if row >= len(values):
             return None
         if type(values) is Chunk:
@@ -243,7 +264,9 @@ class _ChunkReader:
                 return
             log.calling.add(worker)
             log.calls[worker] = number = log.calls.get(worker, 0) + 1
-        call = _CallFetcher(self._call.epoch, self._call.batch_size, self._call.copy, worker, number - 1)
+        call = _CallFetcher(
+            self._call.epoch, self._call.batch_size, self._call.copy, worker, number - 1
+        )
         self._pool.submit(call, worker, partial(log.accept, worker))
 
     def _arrived(self, worker: int, rows: int) -> None:
@@ -307,4 +330,6 @@ class _CallFetcher(Task):
             scope.has_only_copy = False
         in_rows = self.batch_size is not None
         values = chunk_rows(code, value, in_rows, self.copy, f"worker {self.worker_id}")
-        return _Answer(values, rows=len(values) if in_rows else count_rows(value, code.collator.axes))
+        return _Answer(
+            values, rows=len(values) if in_rows else count_rows(value, code.collator.axes)
+        )

@@ -81,7 +81,9 @@ class Mix:
         items = EndToEnd(self._terms.names, self._members)
         code, weak = code_for(options, [items], CountingCollator(collator_for(options), items))
         schedule = IndexSchedule(weak, mix=self._terms, sizes=items.sizes)
-        pipeline = Pipeline(options, code, schedule, items.__len__, self._members, shares_steps=True)
+        pipeline = Pipeline(
+            options, code, schedule, items.__len__, self._members, shares_steps=True
+        )
         pipeline.origin_of, pipeline.check_more = items.origin_of, _check_has_no_order
         return pipeline
 
@@ -93,11 +95,15 @@ class Mix:
             if not isinstance(member, Shards)
         }
         sources: list[RowSource] = [
-            IndexedRows(lengths[number]) if number in lengths else ShardRows(member.files, member.described)
+            IndexedRows(lengths[number])
+            if number in lengths
+            else ShardRows(member.files, member.described)
             for number, member in enumerate(self._members)
         ]
         schedule = RowSchedule(weak, sources, self._terms, may_grow=True)
-        fetching = [member.read if isinstance(member, Shards) else member for member in self._members]
+        fetching = [
+            member.read if isinstance(member, Shards) else member for member in self._members
+        ]
 
         def length() -> int | None:
             return sum(own() for own in lengths.values()) if lengths else None

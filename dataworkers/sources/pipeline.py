@@ -130,7 +130,9 @@ class Pipeline:
 
     def take_first_fingerprint(self) -> None:
         """A stream's samples are checked as they are read, and it may reorder what it holds."""
-        self.dataset_check = DatasetCheck(self.options.dataset if self.refetches else None, self.length())
+        self.dataset_check = DatasetCheck(
+            self.options.dataset if self.refetches else None, self.length()
+        )
         if self.stream is not None:
             self.stream.is_compared = self.options.world_size > 1
 
@@ -162,7 +164,9 @@ class Pipeline:
 MakePipeline = Callable[[Options], Pipeline]
 
 
-def code_for(options: Options, sources: Sequence[Any], collator: Collator | None = None) -> tuple[UserCode, UserCode]:
+def code_for(
+    options: Options, sources: Sequence[Any], collator: Collator | None = None
+) -> tuple[UserCode, UserCode]:
     """The user's objects, and a weak proxy of that for a schedule. Tasks get `sources`."""
     code = UserCode(
         name=options.name,

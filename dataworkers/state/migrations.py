@@ -62,16 +62,29 @@ def _as_splits(state: Stored, total_step: int) -> dict[str, Any]:
     elif lanes:
         busy = {row: lane for row, lane in lanes.items() if lane}
         done = done.plus((place, place + 1) for place, _ in busy.values())
-        mark["held"] = [[0, 0, 0, place * world + rank, 0, None, None, step, None, row] for row, (place, step) in busy.items()]
+        mark["held"] = [
+            [0, 0, 0, place * world + rank, 0, None, None, step, None, row]
+            for row, (place, step) in busy.items()
+        ]
     elif state["carry"]:
-        old = {"key": [state["seed"], state["began"], rank], "world": world, "taken": state["carry"]}
+        old = {
+            "key": [state["seed"], state["began"], rank],
+            "world": world,
+            "taken": state["carry"],
+        }
         mark["window"] = {"size": state["shuffle_buffer"], "old": old}
     keys = Ranges[Key]().plus((edge(start), edge(stop)) for start, stop in done.spans())
     checks = {place: [0, place * world + rank, crc, 0] for place, crc in state.get("chunks", ())}
     for place, rows, spans in state["parts"]:
         record = place * world + rank
         checks.setdefault(place, [0, record, None, 0])[3] = rows
-        keys = keys.plus(((0, record, start) if start else edge(place), (0, record, stop) if stop < rows else edge(place + 1)) for start, stop in spans)
+        keys = keys.plus(
+            (
+                (0, record, start) if start else edge(place),
+                (0, record, stop) if stop < rows else edge(place + 1),
+            )
+            for start, stop in spans
+        )
     mark["checks"] = sorted(checks.values())
     if (digest := _digest_of(state)) is not None:
         mark["checks"].append([0, digest[0] - 1, digest[1], 0])
@@ -87,7 +100,9 @@ def _as_splits(state: Stored, total_step: int) -> dict[str, Any]:
         "marks": [[rank, {**mark, "epoch": state["began"]}]],
     }
     # A stream's own state is trusted only if a resume can test it.
-    bookmark = state["stream"] if state["stream"] and len(state["stream"]) > 2 and world == 1 else None
+    bookmark = (
+        state["stream"] if state["stream"] and len(state["stream"]) > 2 and world == 1 else None
+    )
     return {
         "source": "splits",
         "mix": None,
@@ -108,7 +123,9 @@ def _of_splits(state: Stored) -> dict[str, Any]:
             mark |= {"sources": sources} if state["mix"] else sources[0]
             if state["mix"] and old["mixer"][1]:
                 mark["mixer"] = old["mixer"][:4]
-            mark["held"] = [[*key, None, length, start, None, lane] for *key, length, start, lane in old["held"]]
+            mark["held"] = [
+                [*key, None, length, start, None, lane] for *key, length, start, lane in old["held"]
+            ]
         marks.append([split, mark])
     return {**progress, "marks": marks, "sharers": progress["splits"], "steady_rounds": max(rounds)}
 
@@ -121,7 +138,10 @@ def _of_source(old: Stored, data: Stored) -> dict[str, Any]:
         end = (turn, record, output + 1) if output + 1 < outputs else (turn, record + 1, BEFORE)
         partial[turn, record] = outputs if output + 1 < outputs else 0
     flat = old["buffer"]
-    buffered = Ranges[Key]().plus(((t, r, o), (t, r, o + 1)) for t, r, o in sorted(zip(flat[::3], flat[1::3], flat[2::3], strict=True)))
+    buffered = Ranges[Key]().plus(
+        ((t, r, o), (t, r, o + 1))
+        for t, r, o in sorted(zip(flat[::3], flat[1::3], flat[2::3], strict=True))
+    )
     # Only streams and chunks had the checksums that they have now.
     is_same = "chunks" in data or data == {"length": None}
     checks = [
@@ -143,7 +163,10 @@ def _window_of_buffer(
 
     Which came out last depends on whether the stream had ended, which only reading it can tell.
     """
-    capacity, stop = state["shuffle_buffer"], max([0, *done.edges, *(place + 1 for place, _ in lanes)])
+    capacity, stop = (
+        state["shuffle_buffer"],
+        max([0, *done.edges, *(place + 1 for place, _ in lanes)]),
+    )
     sure = max(min(done.first_gap(0), stop - capacity), 0)
     key = [state["seed"], state["began"], rank]
     old = {"key": key, "capacity": capacity, "sure": sure, "done": done.edges, "lanes": lanes}
@@ -181,4 +204,6 @@ def rest_of_old_shuffle(old: Stored, rows: int, first: Key) -> tuple[list[int], 
     row_of, steps = {item: row for row, item in enumerate(items)}, dict(old["lanes"])
     gaps = Ranges[int](old["done"]).gaps(sure, sure + len(given))
     rest = {place: row_of[given[place - sure]] for gap in gaps for place in range(*gap)}
-    return list(rest.values()), {rest[place]: step for place, step in steps.items() if place in rest}
+    return list(rest.values()), {
+        rest[place]: step for place, step in steps.items() if place in rest
+    }

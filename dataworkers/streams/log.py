@@ -90,7 +90,9 @@ class StreamLog:
         with self._turn:
             has_moved, self._reader = self._reader not in (None, scope), scope
             is_source = self._stream.role == "source"
-            scope.begin(self._epoch, Stage.FETCH if is_source else Stage.SAMPLER, _NUMBERS, _NUMBERS)
+            scope.begin(
+                self._epoch, Stage.FETCH if is_source else Stage.SAMPLER, _NUMBERS, _NUMBERS
+            )
             try:
                 if self._is_interrupted:
                     self._begin_again(is_source and not self._stream.one_shot)

@@ -20,10 +20,10 @@ from typing import Any, TypedDict
 import torch
 
 from dataworkers.core.callers import callers
-from dataworkers.engine.merge import merge_states
 from dataworkers.environment.mesh import Shard
 from dataworkers.errors import StateError
 from dataworkers.loader import Loader, state_later, stated_shard
+from dataworkers.state.merge import merge_states
 from dataworkers.torch.data import generators
 from dataworkers.torch.data import loader as drop_in
 from dataworkers.torch.data.loader import DataLoader

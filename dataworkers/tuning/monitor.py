@@ -134,7 +134,12 @@ class Monitor:
         )
 
     def stats(
-        self, options: Options, counters: Counters, names: Sequence[str], own_advice: str, why_inline: str
+        self,
+        options: Options,
+        counters: Counters,
+        names: Sequence[str],
+        own_advice: str,
+        why_inline: str,
     ) -> Stats:
         """`names` and `own_advice` are the source's."""
         recent = self._totals(counters).since(self._marks[0])

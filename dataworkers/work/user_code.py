@@ -208,7 +208,9 @@ class UserCode:
             if scope.seeder is not None:
                 scope.seeder.seed(scope, False)
             is_free = self.lock is None
-            batch.value = transform(batch.value) if is_free else self._in_turn(transform, batch.value)
+            batch.value = (
+                transform(batch.value) if is_free else self._in_turn(transform, batch.value)
+            )
             batch.nbytes = None
 
 

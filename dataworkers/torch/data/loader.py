@@ -26,7 +26,7 @@ from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END
 from dataworkers.torch.data.position import Standing, keeps_workers
 from dataworkers.torch.data.sampling import own_generators
-from dataworkers.torch.data.team import TeamStats, WorkerTeam
+from dataworkers.torch.data.team import TeamRunner, WorkerTeam
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -128,7 +128,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
 
     def stats(self) -> Stats:
         """The figures of the latest epoch, or with `persistent_workers` of all epochs."""
-        return (self._passes.team_stats or WorkerTeam(self, 0, 0, {}).team_stats).stats()
+        return (self._passes.team_stats or WorkerTeam(self, 0, 0, {}).runner).stats()
 
     def state_dict(self) -> dict[str, Any]:
         """What has been delivered. It is plain JSON, if the dataset's and sampler's own are."""
@@ -275,12 +275,12 @@ class PassLog:
     skip: int = 0  # the batches that the next pass leaves out
     drew_from: set[str] = field(default_factory=set)
     generators: Generators | None = None  # the loader's and its sampler's own
-    team_stats: TeamStats | None = None
+    team_stats: TeamRunner | None = None
     iterators: weakref.WeakSet[BatchIterator] = field(default_factory=weakref.WeakSet)
     warned: dict[str, object] = field(default_factory=dict)
 
     def begin(self, begun: Pass) -> None:
-        self.loaded, self.team_stats, self.generators = False, begun.team.team_stats, None
+        self.loaded, self.team_stats, self.generators = False, begun.team.runner, None
         self.note(begun)
 
     def note(self, advanced: Pass) -> None:

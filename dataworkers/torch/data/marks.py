@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dataworkers.errors import StateError
-from dataworkers.sources.iteration import has_state
+from dataworkers.streams.stream import has_state
 from dataworkers.torch.data import generators, streams
 from dataworkers.torch.data.generators import Draws, Generators
 

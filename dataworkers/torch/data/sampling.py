@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.kinds import is_dense
-from dataworkers.sources.iteration import has_state
+from dataworkers.streams.stream import has_state
 from dataworkers.torch.data import generators
 from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END, Passes, Snapshotter

@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import os
 import pickle
+import time
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch.multiprocessing
 from torch.overrides import TorchFunctionMode
 
+from dataworkers.batching.collators import Collator
 from dataworkers.core.checks import seconds
 from dataworkers.core.permutation import Use, make_key
-from dataworkers.core.protocols import FETCH, Assignment
+from dataworkers.core.results import Failure, add_note
 from dataworkers.device import Mover, is_plain, pinned_copy
-from dataworkers.engine.consumer import Consumer
-from dataworkers.engine.controller import Controller
-from dataworkers.engine.lifetime import stop_all
-from dataworkers.errors import FetchTimeout
+from dataworkers.engine import lifetime
+from dataworkers.engine.pool import Session
+from dataworkers.engine.runner import Patience, Runner
+from dataworkers.environment.settings import Settings
+from dataworkers.environment.wakeup import Wakeup
+from dataworkers.errors import FetchTimeout, Stopped
 from dataworkers.options import Options, new_name, parse_workers
 from dataworkers.stats import Stats
 from dataworkers.torch import internals
 from dataworkers.torch.data.ranks import data_rank
-from dataworkers.torch.data.source import RequestSource
 from dataworkers.torch.data.worker import Handover, Reply, Request, WorkerSetup
+from dataworkers.work.batches import Batches
+from dataworkers.work.tasks import Future
+from dataworkers.work.user_code import UserCode
 
 if TYPE_CHECKING:
     from dataworkers.torch.data.loader import DataLoader
@@ -39,16 +46,35 @@ class DataLoaderTimeout(FetchTimeout, RuntimeError):
     """Code that was written for torch catches the latter."""
 
 
-@dataclass
-class TeamStats:
-    """The stats of some workers, which it does not keep alive."""
+class TeamRunner(Runner):
+    """The workers of a team. Their stats outlast it, and do not keep them alive."""
 
-    controller: Controller
-    empty_replies: int = 0
+    def __init__(self, options: Options, code: UserCode) -> None:
+        super().__init__(options, code)
+        self.options, self.running = options, False
+        self.replies: deque[Future] = deque()  # in the order of their requests
+        lifetime.register(self)
+
+    def halt(self) -> None:
+        self.running = False
+        self.dismiss()
+        self.monitor.stop_clock()
+
+    def after_fork(self) -> object:
+        inherited, self.pool, self.running = self.pool, None, False
+        return inherited
 
     def stats(self) -> Stats:
-        stats = self.controller.stats()
-        return replace(stats, batches=stats.batches - self.empty_replies)
+        counters = self.totals()
+        ready = [
+            made for future in self.replies.copy() if isinstance(made := future.outcome, Batches)
+        ]
+        counters.buffered_batches, counters.buffered_bytes = (
+            len(ready),
+            sum(own.nbytes for own in ready),
+        )
+        counters.buffer_batches = self.options.buffer_batches or 1
+        return self.monitor.stats(self.options, counters, (), "", "")
 
 
 class WorkerTeam:
@@ -74,18 +100,21 @@ class WorkerTeam:
         )
         self.handovers: dict[int, Handover] = {}  # each goes with its worker's first request
         self._has_failed, self._process_id = False, os.getpid()
-        self._inboxes: list[deque[Assignment]] = [deque() for _ in range(max(count, 1))]
-        self._sent = 0
-        make_source = functools.partial(RequestSource, setup=setup, inboxes=self._inboxes)
-        self._controller = controller = Controller(make_source, options)
-        self._consumer, self._run = Consumer(controller), controller.epochs.current
-        self.team_stats = TeamStats(controller)
-        controller.source.code.alerts.given = warned
-        controller.dismiss_with(self)
-
-    @property
-    def name(self) -> str:
-        return self._controller.name
+        self._code = UserCode(
+            name=options.name,
+            source=[setup],
+            collator=Collator(0),
+            worker_context=setup.enter,
+            seeded=False,  # Each worker seeds itself once, as torch's do.
+            mover=options.mover,
+        )
+        self._code.alerts.given = warned
+        self.name, self.replies_taken = options.name, 0
+        self.runner = TeamRunner(options, self._code)
+        self._unsent: deque[Request] = deque()  # With no workers, each is run when it is awaited.
+        # A finaliser is a root, and a stored error's traceback leads from the runner back to here.
+        dismiss = weakref.WeakMethod(self.runner.dismiss)
+        weakref.finalize(self, lambda: (method := dismiss()) and method()).atexit = False
 
     @property
     def is_usable(self) -> bool:
@@ -95,15 +124,16 @@ class WorkerTeam:
     def is_inherited(self) -> bool:
         return self._process_id != os.getpid()
 
-    @property
-    def replies_taken(self) -> int:
-        return self._run.position.step
-
     def start(self) -> None:
+        runner, options = self.runner, self.runner.options
+        self._code.settings = Settings() if options.workers else None
+        runner.running = True
+        runner.monitor.start_clock()
         try:
-            self._run = self._controller.begin_loop(self)
+            self._pool = runner.grow(options)
+            self._session = Session(self._pool)
         except (TypeError, AttributeError, pickle.PicklingError):
-            context = self._controller.options.process_context
+            context = options.process_context
             if context is not None and (method := context.get_start_method()) != "fork":
                 warnings.warn(
                     f"Got pickle error when starting a worker by {method!r}, which pickles the "
@@ -115,29 +145,64 @@ class WorkerTeam:
 
     def send(self, request: Request) -> None:
         request.handover = self.handovers.pop(request.worker_id, None)
-        assignment, inbox = Assignment(FETCH, request, self._sent), self._inboxes[request.worker_id]
-        self._sent += 1
-        inbox.append(assignment)
-        if self._controller.options.workers:
-            self._controller.scheduler.wake()
+        if self.runner.options.workers:
+            self._submit(request)
+        else:
+            self._unsent.append(request)
+
+    def _submit(self, request: Request) -> None:
+        wake = self.runner.consumers.wake
+        self.runner.replies.append(
+            self._session.submit(request, request.worker_id, lambda _: wake())
+        )
 
     def receive(self) -> Reply:
+        runner, future = self.runner, self._ready() or self._wait()
+        outcome = self._pool.failure or future.outcome
+        if isinstance(outcome, Batches) and outcome.ending is not None:
+            outcome = outcome.ending.failure
+        if not isinstance(outcome, Batches):
+            self._has_failed = True
+            runner.halt()
+            if not isinstance(outcome, Failure):
+                raise Stopped(f"the workers of {self.name} were stopped")
+            add_note(outcome.error, f"dataworkers: raised in {outcome.where}, loader {self.name!r}")
+            raise outcome.error.with_traceback(outcome.traceback)
+        batch = outcome.made[0]
+        runner.counters.batches += batch.rows > 0
+        runner.counters.rows += batch.rows
+        self.replies_taken += 1
+        runner.replies.remove(future)
+        return batch.value  # type: ignore[no-any-return]
+
+    def _ready(self) -> Future | None:
+        runner, now = self.runner, time.perf_counter()
+        if now >= runner.monitor.due:
+            runner.monitor.check(now, 0.0, runner.totals(), runner.options)
+        if self._pool.failure is not None or self._pool.is_dismissed:
+            return Future()
+        awaited = itertools.islice(runner.replies, 1) if runner.options.ordered else runner.replies
+        return next((future for future in awaited if future.outcome is not None), None)
+
+    def _wait(self) -> Future:
+        runner, pool, wakeup = self.runner, self._pool, Wakeup()
+        patience = Patience(runner, runner.options.timeout)
         try:
-            batch = self._consumer.read(self._run)
+            runner.consumers.add(wakeup)
+            while (future := self._ready()) is None:
+                if pool.inline is not None:
+                    pool.as_worker(pool.inline, lambda: self._submit(self._unsent.popleft()))
+                else:
+                    wakeup.sleep(max(patience.check() - time.perf_counter(), 1e-6))
+                patience.count()
+            return future
         except FetchTimeout as error:
             raise DataLoaderTimeout(f"DataLoader timed out. {error}") from None
-        except Exception:
-            self._has_failed = True
-            if self._run.failure is not None:  # after any other, the workers have ended already
-                self._controller.halt()
-            raise
-        assert batch is not None
-        self.team_stats.empty_replies += not batch.rows
-        reply: Reply = batch.value
-        return reply
+        finally:
+            runner.consumers.discard(wakeup)
 
     def stop(self) -> None:
-        stop_all([self._controller], _STOP_SECONDS)
+        lifetime.stop_all([self.runner], _STOP_SECONDS)
 
 
 def _context_of(loader: DataLoader[Any]) -> Any:

@@ -15,12 +15,13 @@ from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.sizes import size_of
 from dataworkers.core.items import Items
-from dataworkers.core.protocols import Task
-from dataworkers.core.results import Abandoned, Batch, Failure, Fetched
+from dataworkers.core.results import Abandoned, Batch, Failure
 from dataworkers.core.scope import Scope, Stage, name_items
 from dataworkers.torch import collate, internals, threads
 from dataworkers.torch.data import generators, streams
 from dataworkers.torch.data.marks import END, Mark, Passes, Snapshotter
+from dataworkers.work.batches import Batches
+from dataworkers.work.tasks import Task
 from dataworkers.work.user_code import UserCode
 
 if TYPE_CHECKING:
@@ -69,9 +70,9 @@ class Request(Task):
         else:
             scope.begin(self.epoch, Stage.FETCH, places, self.indices)
 
-    def run(self, code: UserCode, scope: Scope) -> Fetched:
+    def run(self, code: UserCode, scope: Scope) -> Batches:
         reply, rows = scope.resource.answer(self, scope, code.memory)
-        return Fetched.of_batch(Batch(reply, rows, rows, None, None, size_of(reply.batch)))
+        return Batches([Batch(reply, rows, rows, None)], rows, size_of(reply.batch))
 
 
 class WorkerSetup:
