@@ -380,7 +380,7 @@ MUTANTS = [
         "tar-joins-samples-across-folders",
         "formats/tar_samples.py",
         'key != sample["__key__"]:',
-        '(key and stem) != sample["__key__"].rpartition("/")[2]:',
+        'key.rpartition("/")[2] != sample["__key__"].rpartition("/")[2]:',
         "formats/test_tar_samples.py",
     ),
     Mutant(

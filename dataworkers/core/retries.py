@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import datetime
+import email.utils
 import errno
 import gzip
+import re
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,6 +18,7 @@ from dataworkers.core.scope import Scope
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 10.0
+_LONGEST_ASKED_PAUSE = 300.0  # A wrong header must not stop training for hours.
 LOOK_INTERVAL = 0.02  # for a stop, during a wait
 _LASTING = (
     FileNotFoundError,
@@ -23,12 +27,14 @@ _LASTING = (
     PermissionError,
     gzip.BadGzipFile,
 )
+_OF_HTTPX = ("NetworkError", "TimeoutException", "RemoteProtocolError", "HTTPStatusError")
 # The network errors that are not OSErrors, by module.
 _OF_CLIENTS = {
     "http.client": ("IncompleteRead",),
     "asyncio": ("IncompleteReadError",),
     "aiohttp": ("ClientConnectionError", "ClientPayloadError", "ClientResponseError"),
-    "httpx": ("NetworkError", "TimeoutException", "RemoteProtocolError", "HTTPStatusError"),
+    "httpx": _OF_HTTPX,
+    "httpx2": _OF_HTTPX,
     "urllib3.exceptions": ("ProtocolError", "TimeoutError", "MaxRetryError"),
     "botocore.exceptions": ("ConnectionError", "HTTPClientError", "IncompleteReadError"),
 }
@@ -65,7 +71,22 @@ def pause_before_retry(error: BaseException, failures: int, retries: int) -> flo
     if failures > retries:
         add_note(error, _GAVE_UP)  # so that an outer call does not begin all over again
         return None
-    return min(_FIRST_PAUSE * 2.0 ** min(failures - 1, 32), _LONGEST_PAUSE)
+    pause = min(_FIRST_PAUSE * 2.0 ** min(failures - 1, 32), _LONGEST_PAUSE)
+    return max(pause, min(_asked_pause(error), _LONGEST_ASKED_PAUSE))
+
+
+def _asked_pause(error: BaseException) -> float:
+    """Return the seconds for which a server's `Retry-After` asks, or 0 if there is no valid one."""
+    response = getattr(error, "response", None)
+    headers = getattr(error, "headers", None) or getattr(response, "headers", None)
+    asked = str(headers.get("Retry-After")) if headers and hasattr(headers, "get") else ""
+    if re.fullmatch(r"\d+(\.\d*)?", asked):
+        return float(asked)
+    try:
+        date = email.utils.parsedate_to_datetime(asked)
+    except (ValueError, OverflowError):
+        return 0.0
+    return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp() - time.time()
 
 
 def _may_pass(error: BaseException) -> bool:

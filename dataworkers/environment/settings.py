@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import decimal
 import operator
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -66,6 +67,22 @@ def _functions(module: str, getter: str, setter: str) -> Setting:
     return Setting(module, operator.methodcaller(getter), lambda m, v: getattr(m, setter)(v))
 
 
+def _get_fsspec(config: Any) -> dict[str, bytes | None]:
+    """Return fsspec's options for each protocol, pickled, or None for those that cannot be."""
+    pickled: dict[str, bytes | None] = dict.fromkeys(config.conf)
+    for protocol in pickled:
+        with contextlib.suppress(Exception):
+            pickled[protocol] = pickle.dumps(config.conf[protocol])
+    return pickled
+
+
+def _set_fsspec(config: Any, pickled: dict[str, bytes | None]) -> None:
+    """Set fsspec's options. A fork keeps its own copy of those that could not be pickled."""
+    for protocol in config.conf.keys() - pickled.keys():
+        del config.conf[protocol]
+    config.conf.update({protocol: pickle.loads(data) for protocol, data in pickled.items() if data})
+
+
 # Inference mode comes first, as it also changes the others.
 _AUTOGRAD = {
     "inference mode": _by_context_manager(
@@ -108,6 +125,7 @@ FOR_PROCESSES = {
     ),
     "truncated images": _attribute("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
     "largest image": _attribute("PIL.Image", "MAX_IMAGE_PIXELS"),
+    "fsspec's configuration": Setting("fsspec.config", _get_fsspec, _set_fsspec),
     "decimal context": _functions("decimal", "getcontext", "setcontext"),
     "recursion limit": _functions("sys", "getrecursionlimit", "setrecursionlimit"),
 }

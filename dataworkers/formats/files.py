@@ -13,7 +13,7 @@ from dataworkers.formats.compression import COMPRESSED_START, COMPRESSION_OF_SUF
 from dataworkers.formats.problems import File, name_of
 from dataworkers.formats.remote import RemoteFile
 
-_READ_BYTES = 2**18
+_READ_BYTES = 2**19
 
 
 class Content(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,14 @@ from dataworkers.formats.problems import File
 from dataworkers.formats.records import BlockBuilder, Blocks, Records
 
 MAX_LINE_BYTES = 256 * 2**20
-_PIECE_BYTES = 2**19
+_PIECE_BYTES = 2**18
+_PARSED_BYTES = 2**16  # The copies of so much text stay in the processor's cache.
+
+# Lines are joined by a number that no file holds. If all of these come out at the top level, with
+# one value between each two, then no value spanned two lines and no line held two values.
+_MARK = int.from_bytes(os.urandom(7))
+_SEPARATOR = b",%d," % _MARK
+_parse = json.JSONDecoder().raw_decode
 
 _BLANK = " \t\r\n\ufeff"  # a byte-order mark can begin any of several files that were joined
 _BLANK_RUN = re.compile(f"[{_BLANK}]*")
@@ -34,73 +42,87 @@ def jsonl(file: File, compression: str | None = None) -> Records:
 
 
 def _read(file: File, compression: str | None) -> Blocks:
-    # One parse of many lines is slower, as a single wide character widens all of their text.
-    parse = json.JSONDecoder().raw_decode
-    block, checksum, blank_lines = BlockBuilder(), 0, 0
+    block, checksum, number, blank_lines = BlockBuilder(), 0, 0, 0
     with open_content(file, compression) as content:
-        for numbered_lines in _lines_as_they_arrive(content):
-            for number, line in numbered_lines:
-                checksum = crc32(line, checksum)
-                try:
-                    text = line.decode()
-                    value, end = parse(text)
-                    if text[end:] in ("\n", "\r\n"):
-                        block.records.append(value)
-                        block.checksums.append(checksum)
-                        continue
-                except (ValueError, RecursionError):
-                    pass
-                if not line.endswith(b"\n"):  # Appending to a file must not change its checksums.
-                    checksum = crc32(b"\n", checksum)
-                try:
-                    values = _parse_with_care(line)
-                except (ValueError, RecursionError) as error:
-                    cause = _describe(error)
-                else:
-                    blank_lines += not values
+        for piece in _whole_lines(content):
+            if piece is None:
+                raise ValueError(
+                    f"{content.name}, line {number + 1}, is longer than the limit of "
+                    f"{MAX_LINE_BYTES:,} bytes; the file may be one JSON array. {_CONVERT}"
+                )
+            while lines := piece.readlines(_PARSED_BYTES):
+                if values := _parse_plain(lines):
+                    number += len(lines)
                     block.records += values
-                    block.checksums += [checksum] * len(values)
+                    block.checksums += [checksum := crc32(line, checksum) for line in lines]
                     continue
-                yield from block.flush()
-                _report(content, line, number, cause, is_first=number == blank_lines + 1)
-            # On a single line, a whole array of records would pass for one record.
-            if block.first or not _is_one_array(block.records):
-                yield from block.flush()
+                for line in lines:
+                    number += 1
+                    # A last line keeps its checksum when more is appended to the file.
+                    checksum = crc32(line.removesuffix(b"\n") + b"\n", checksum)
+                    try:
+                        values = _parse_with_care(line)
+                    except (ValueError, RecursionError) as error:
+                        cause = _describe(error)
+                    else:
+                        blank_lines += not values
+                        block.records += values
+                        block.checksums += [checksum] * len(values)
+                        continue
+                    yield from block.flush()
+                    _report(content, line, number, cause, is_first=number == blank_lines + 1)
+            match block.first, block.records:
+                case 0, [[dict(), *_]]:
+                    pass  # If nothing follows, this is a whole array of records, and not one.
+                case _:
+                    yield from block.flush()
         if block.records:
             raise ValueError(f"{content.name} is one JSON array, not JSON Lines. {_CONVERT}")
 
 
-def _is_one_array(values: list[Any]) -> bool:
-    match values:
-        case [[dict(), *_]]:
-            return True
-    return False
-
-
-def _lines_as_they_arrive(content: Content) -> Iterator[enumerate[bytes]]:
-    """Yield the numbered lines that each read completes, or raise at one that is over the limit."""
-    number, unfinished = 1, bytearray()
+def _whole_lines(content: Content) -> Iterator[io.BytesIO | None]:
+    """Yield the lines that each read completes, or None in place of one that is over the limit."""
+    unfinished = bytearray()
     while piece := content.file.read1(_PIECE_BYTES):
-        lines = io.BytesIO(piece).readlines()
-        unfinished += lines[0]
-        if len(unfinished) - unfinished.endswith(b"\n") > MAX_LINE_BYTES:
+        whole = piece.rfind(b"\n") + 1
+        if len(unfinished) + (piece.find(b"\n") if whole else len(piece)) > MAX_LINE_BYTES:
             unfinished.clear()  # The error's traceback would keep it all.
-            raise ValueError(
-                f"{content.name}, line {number}, is longer than the limit of {MAX_LINE_BYTES:,} "
-                f"bytes; the file may be one JSON array. {_CONVERT}"
+            yield None
+        if whole:
+            lines = io.BytesIO(b"".join([unfinished, memoryview(piece)[:whole]]))
+            # Memory that is freed before the parse is used again, which saves page faults.
+            unfinished, piece = bytearray(piece[whole:]), b""
+            yield lines
+        unfinished += piece
+    yield io.BytesIO(unfinished)
+
+
+def _parse_plain(lines: list[bytes]) -> list[Any] | None:
+    """Return the value of each line quickly, or None if any of them needs care."""
+    if not lines[-1].endswith(b"\n"):
+        return None
+    try:
+        # One parse is the fastest, unless a wide character would widen the text of all lines.
+        if all(map(bytes.isascii, lines)):
+            items: list[Any] = json.loads((b"[%b]" % _SEPARATOR.join(lines)).decode())
+            is_plain = (
+                len(items) == 2 * len(lines) - 1 and items[1::2].count(_MARK) == len(lines) - 1
             )
-        if unfinished.endswith(b"\n"):
-            lines[0] = bytes(unfinished)
-            unfinished = bytearray(b"" if piece.endswith(b"\n") else lines.pop())
-            yield enumerate(lines, number)
-            number += len(lines)
-    if unfinished:
-        yield enumerate([bytes(unfinished)], number)
+            return items[::2] if is_plain else None
+        values = []
+        for text in map(bytes.decode, lines):
+            value, end = _parse(text)
+            if text[end:] not in ("\n", "\r\n"):
+                return None
+            values.append(value)
+    except (ValueError, RecursionError):
+        return None
+    return values
 
 
 def _parse_with_care(line: bytes) -> list[Any]:
     """The values of a line that is blank, padded, or the seam of two files that were joined."""
-    text, parse = line.decode().rstrip(_BLANK), json.JSONDecoder().raw_decode
+    text = line.decode().rstrip(_BLANK)
     values: list[Any] = []
     end = 0
     while end < len(text):
@@ -109,7 +131,7 @@ def _parse_with_care(line: bytes) -> list[Any]:
         # A file with no last newline runs into the next one. Only objects show that beyond doubt.
         if values and text[end - 1] + text[start] != "}{":
             raise json.JSONDecodeError("Extra data", text, start)
-        value, end = parse(text, start)
+        value, end = _parse(text, start)
         values.append(value)
     return values
 

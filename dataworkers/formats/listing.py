@@ -1,25 +1,29 @@
-"""Finds the files that a URL means, by the rules of Python's `glob`.
+"""Finds the files that a path or a URL means, by the rules of Python's `glob`.
 
-fsspec's own search would lose shards silently. It treats a folder that fails to be listed as empty,
-and misses a web page's links if they have an apostrophe or no quotes.
+fsspec lists each folder of a store, but its own search would lose shards silently. It treats a
+folder that fails to be listed as empty, and it misses a web page's links if they begin with "http",
+have an apostrophe or have no quotes.
 """
 
 from __future__ import annotations
 
+import glob
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import cache, partial
-from glob import has_magic
 from html.parser import HTMLParser
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import unquote, urljoin, urlsplit
 
 from dataworkers.core.retries import retrying
 from dataworkers.core.scope import Scope
-from dataworkers.formats.remote import filesystem_of, request
+from dataworkers.formats.problems import File, name_of
+from dataworkers.formats.remote import filesystem_of, is_one_of, request
 from dataworkers.formats.web import is_web, plain_errors
 
 if TYPE_CHECKING:
@@ -30,18 +34,42 @@ T = TypeVar("T")
 log = logging.getLogger("dataworkers")
 
 _RETRIES = 6  # files are listed before there is a loader whose `retries` could apply
-# These list a whole tree by one series of requests, which is far faster and fails as a whole.
-_OBJECT_STORES = {"s3", "gs", "abfs"}
 # The brackets of an IPv6 host are no wildcard.
 _GLOB = re.compile(r"(?P<folder>(\w+://[^/]*/)?+([^*?\[/]*/)*)(?P<rest>.*[*?\[].*)")
 
 
-def expand(url: str) -> list[str]:
-    """Return the sorted URLs of the files that `url` means, be it one file, a folder or a glob.
+def list_files(given: File) -> list[str] | list[Path]:
+    """Return the sorted files that a path or a URL means, be it one file, a folder or a glob.
 
-    A folder means the files directly in it, apart from hidden ones. A listing that fails
-    is an error, and never a shorter list.
+    A folder means what is directly in it, apart from hidden names. A listing that fails is an
+    error, and never a shorter list; so is one that finds nothing. A `Path` gives `Path`s.
     """
+    pattern = os.fspath(given)
+    names = _list_url(pattern) if "://" in pattern else _list_local(os.path.expanduser(pattern))
+    if not names:
+        hint = "; braces are not expanded, so use * or a list" if "{" in pattern else ""
+        raise FileNotFoundError(f"Shards found no files at {name_of(given)!r}{hint}")
+    return names if isinstance(given, str) else [Path(name) for name in names]
+
+
+def _list_local(pattern: str) -> list[str]:
+    if os.path.isdir(pattern):
+        pattern = os.path.join(glob.escape(pattern), "*")
+    elif os.path.exists(pattern):  # Its name may have brackets.
+        return [pattern]
+    # `glob` takes a folder that it cannot read for an empty one.
+    deepest = Path(pattern, "*") if pattern.endswith("**") else Path(pattern)
+    for path in (deepest, *deepest.parents):
+        is_searched = glob.has_magic(str(path))
+        for folder in glob.glob(f"{path.parent}{os.sep}", recursive=True) if is_searched else ():
+            if not os.access(folder, os.R_OK | os.X_OK):
+                raise PermissionError(
+                    f"Shards cannot read {folder}; allow that, or narrow the glob to leave it out"
+                )
+    return sorted(set(glob.glob(pattern, recursive=True)))  # `**` can find a file twice.
+
+
+def _list_url(url: str) -> list[str]:
     filesystem, path = _ask(url, lambda: filesystem_of(url))
     filesystem.invalidate_cache()  # an earlier listing may lack files that were written since
     if is_web(url):
@@ -51,11 +79,12 @@ def expand(url: str) -> list[str]:
             return [url]
         folder, segments = path and path.rstrip("/") + "/", ["*"]
     except FileNotFoundError:
-        if not (glob := _GLOB.fullmatch(path)):
+        if not (parts := _GLOB.fullmatch(path)):
             return []
-        folder, segments = glob["folder"], glob["rest"].split("/")
+        folder, segments = parts["folder"], parts["rest"].split("/")
     names_in: Callable[[str], set[str]] = cache(partial(_names_in, filesystem))
-    if "**" in segments and _OBJECT_STORES & {filesystem.protocol, *filesystem.protocol}:
+    # Such a store lists a whole tree by one series of requests, which is faster and fails whole.
+    if "**" in segments and is_one_of(filesystem, "s3", "gs", "abfs"):
         names_in = _tree_of(_ask(url, lambda: filesystem.find(folder.rstrip("/")))).__getitem__
     paths = set(_search(names_in, folder, segments, is_listed=False))
     # The readers would each drop this listing, and fsspec's cache is not safe for threads.
@@ -91,7 +120,7 @@ def _search(
 ) -> Iterator[str]:
     """Yield the paths below `folder` that match `segments`, a pattern that is split at each "/"."""
     segment, rest = segments[0], segments[1:]
-    if rest and not has_magic(segment):
+    if rest and not glob.has_magic(segment):
         yield from _search(names_in, f"{folder}{segment}/", rest, is_listed=False)
         return
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
+from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -72,15 +73,16 @@ def _blocks(name: str, reader: ParquetFile, columns: list[str] | None, start: in
     groups = [reader.metadata.row_group(index) for index in range(reader.num_row_groups)]
     footer = [(group.num_rows, group.total_byte_size) for group in groups]
     checksum = np.uint32(zlib.crc32(repr(footer).encode()))
-    ends = accumulate(group.num_rows for group in groups)
-    rows = _FIRST_ROWS
-    for index, (group, end) in enumerate(zip(groups, ends, strict=True)):
-        if end <= start:
-            continue
-        first = end - group.num_rows
-        stated_bytes = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
-        most = _fitting(group.num_rows, stated_bytes)
-        for batch in reader.iter_batches(min(rows, most), [index], columns, use_threads=False):
+    starts = list(accumulate((group.num_rows for group in groups), initial=0))
+    stop, rows = bisect_right(starts, start) - 1, _FIRST_ROWS
+    while (index := stop) < len(groups):
+        # Small row groups are read together, as each call has a cost and ends a block.
+        stop = max(index + 1, bisect_right(starts, starts[index] + rows) - 1)
+        first, end = starts[index], starts[stop]
+        chunks = (group.column(leaf) for group in groups[index:stop] for leaf in leaves)
+        most = _fitting(end - first, sum(chunk.total_uncompressed_size for chunk in chunks))
+        span = list(range(index, stop))
+        for batch in reader.iter_batches(min(rows, most), span, columns, use_threads=False):
             _check_text(batch)
             rows = _fitting(len(batch), batch.get_total_buffer_size())
             reader.reader.set_batch_size(min(rows, most))
@@ -88,7 +90,9 @@ def _blocks(name: str, reader: ParquetFile, columns: list[str] | None, start: in
             yield RecordBlock(first, batch, checksums)
             first += len(batch)
         if first != end:
-            raise damaged(name, f"row group {index} lacks {end - first} of its rows")
+            raise damaged(
+                name, f"it lacks {end - first} rows of the row groups {index} to {stop - 1}"
+            )
 
 
 def _fitting(rows: int, size: int) -> int:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import os
 import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dataworkers.core.reading import with_retries
@@ -15,24 +18,46 @@ from dataworkers.formats.web import is_web, plain_errors, web_options
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
-_VERSION_KEYS = ("ETag", "etag", "generation", "mtime")  # each store has its own
+# Each store has its own name for the version of a file.
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "modificationTime")
 
 # A forked child must never finalise these. It would wait for an event loop that has no thread
 # there, and take the parent's sockets out of the selector that both share.
 _kept_for_forks: dict[int, object] = {}
 
 
-def filesystem_of(url: str) -> tuple[AbstractFileSystem, str]:
+def filesystem_of(url: str, **http_options: object) -> tuple[AbstractFileSystem, str]:
     """Return this process's file system for `url`, and the path in it. No pattern is expanded."""
     import fsspec
 
     if is_web(url):  # `url_to_fs` would split it at any "::" in its query
-        filesystem, path = fsspec.filesystem(url.partition(":")[0], **web_options(url)), url
+        options = web_options(url) | http_options
+        filesystem, path = fsspec.filesystem(url.partition(":")[0], **options), url
     else:
         filesystem, path = fsspec.url_to_fs(url)
     if filesystem.async_impl and filesystem.cachable:
         _kept_for_forks[id(filesystem)] = filesystem
     return filesystem, path
+
+
+def is_one_of(filesystem: AbstractFileSystem, *protocols: str) -> bool:
+    return not {filesystem.protocol, *filesystem.protocol}.isdisjoint(protocols)
+
+
+def _download_of(url: str) -> tuple[AbstractFileSystem, str]:
+    """As `filesystem_of`, but a file in a repository of the Hugging Face Hub is taken over HTTP.
+
+    The Hub's own files would list their folder for each shard, and they show no version.
+    """
+    filesystem, path = filesystem_of(url)
+    if not (url.startswith("hf://") and hasattr(file := filesystem.resolve_path(path), "repo_id")):
+        return filesystem, path
+    hub = importlib.import_module("huggingface_hub")
+    place = {"repo_type": file.repo_type, "revision": file.revision}
+    address = hub.hf_hub_url(file.repo_id, file.path_in_repo, endpoint=filesystem.endpoint, **place)
+    headers = hub.utils.build_hf_headers(token=filesystem.token)
+    # The Hub's client takes its proxy from the environment.
+    return filesystem_of(address, headers=headers, client_kwargs={"trust_env": True})
 
 
 def request(filesystem: AbstractFileSystem, url: str, headers: dict[str, str]) -> Any:
@@ -44,6 +69,10 @@ def request(filesystem: AbstractFileSystem, url: str, headers: dict[str, str]) -
     )
 
 
+def _version_in(details: Mapping[str, object]) -> object:
+    return next(filter(None, map(details.get, _VERSION_KEYS)), None)
+
+
 class RemoteFile(io.RawIOBase):
     """A file at a URL. After a failure it is opened again at the same byte, if it is unchanged.
 
@@ -51,15 +80,17 @@ class RemoteFile(io.RawIOBase):
     """
 
     def __init__(self, url: str, streaming: bool) -> None:
-        self._url, self._name, self._streaming = url, name_of(url), streaming
+        self._name, self._streaming = name_of(url), streaming
         self._pid = os.getpid()
         self._file: Any = None
         self._position = 0
         self._size: int | None = None
         self._version: object = None
         self.failure: BaseException | None = None  # kept, as pyarrow may change its type
-        with plain_errors(url):  # a chain such as "zip://a::https://host/all.zip" is opened now
-            self._filesystem, self._path = filesystem_of(url)
+        # This may ask the store, as for a chain such as "zip://a::https://host/all.zip".
+        self._filesystem, self._path = with_retries(plain_errors(url)(lambda: _download_of(url)))
+        self._is_web = is_one_of(self._filesystem, "http", "https")
+        self._url = self._path if self._is_web else url
 
     def readable(self) -> bool:
         return True
@@ -70,7 +101,7 @@ class RemoteFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         """Move to another byte. The end of the file is known only after the first read."""
         position = offset + (0, self._position, self._size or 0)[whence]
-        if position != self._position and is_web(self._url):
+        if position != self._position and self._is_web:
             self._hang_up()
         elif position != self._position and self._file is not None:
             self._file.seek(position)
@@ -104,7 +135,7 @@ class RemoteFile(io.RawIOBase):
     def _read_once(self, count: int) -> bytes:
         try:
             with plain_errors(self._url):
-                if self._file is None and is_web(self._url):
+                if self._file is None and self._is_web:
                     self._open_on_web(count)
                 elif self._file is None:
                     self._open_in_store()
@@ -143,7 +174,7 @@ class RemoteFile(io.RawIOBase):
         # A file is read only up to the size that a cached listing gives, which may be out of date.
         filesystem.invalidate_cache(path)
         self._file = filesystem.open(path, **({} if self._streaming else {"cache_type": "none"}))
-        details = getattr(self._file, "details", {})
+        version = _version_in(getattr(self._file, "details", {}))
         size = getattr(self._file, "size", None)
         # "simplecache::" takes a broken or unfinished download for the whole file.
         if isinstance(filesystem, WholeFileCacheFileSystem) and not filesystem.compression:
@@ -155,9 +186,20 @@ class RemoteFile(io.RawIOBase):
                 )
         if not isinstance(size, int):
             size = None if self._streaming else filesystem.size(path)
-        self._check_unchanged(size, [details.get(key) for key in _VERSION_KEYS])
+        self._check_unchanged(size, version)
+        # The files of S3 and Google's store ask for their own version with each range.
+        cache = getattr(self._file, "cache", None)
+        if cache is not None and not is_one_of(filesystem, "s3", "gs") and version is not None:
+            cache.fetcher = partial(self._fetch_unchanged, cache.fetcher)
         if self._position:
             self._file.seek(self._position)
+
+    def _fetch_unchanged(self, fetch: Callable[[int, int], bytes], start: int, end: int) -> bytes:
+        """Fetch a range, and refuse it unless the store still has the version that was opened."""
+        data = fetch(start, end)
+        self._filesystem.invalidate_cache(self._path)
+        self._check_unchanged(None, _version_in(self._filesystem.info(self._path)))
+        return data
 
     def _check_unchanged(self, size: int | None, version: object) -> None:
         for old, new in ((self._size, size), (self._version, version)):

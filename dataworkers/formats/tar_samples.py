@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import re
+import tarfile
 from collections.abc import Iterator
 from typing import Any
 from zlib import crc32
 
 from dataworkers.core.reading import skip_or_raise
 from dataworkers.formats.files import open_content
-from dataworkers.formats.problems import File
+from dataworkers.formats.problems import File, damaged
 from dataworkers.formats.records import BlockBuilder, Blocks, Records
-from dataworkers.formats.tar_members import TarMember, tar_members
 
 _log = logging.getLogger("dataworkers")
 
+MAX_MEMBER_BYTES = 2**30
+
 _METADATA = re.compile(r"__[^/]*__($|/)|__MACOSX/")  # WebDataset's own names, and a Mac's
-_KEYS_WATCHED = 1000  # the first of an archive are enough to show that it is not sorted
+_BLOCK = tarfile.BLOCKSIZE
+_ZeroHeaderError = tarfile.EOFHeaderError  # type: ignore[attr-defined]
+_HEADER_BYTES = 4 * _BLOCK  # enough for padding, and a header with its pax preface
+_MOST_NUMBERED = 32  # files in a sample, such as the views "a.0.jpg" and "a.1.jpg" of one object
+# The first keys and a few of the rest show that an archive is not sorted, and take little memory.
+_KEYS_WATCHED, _WATCH_EVERY = 1000, 64
 
 
 def tar(file: File, compression: str | None = None) -> Records:
@@ -32,78 +40,170 @@ def tar(file: File, compression: str | None = None) -> Records:
 
 
 def _read(file: File, compression: str | None) -> Blocks:
-    block, checksum, size = BlockBuilder(), 0, 0
+    block = BlockBuilder()
     with open_content(file, compression) as (name, content, _):
-        for sample in _warn_if_scattered(name, _samples(name, tar_members(name, content))):
-            if isinstance(sample, ValueError):
-                yield from block.flush()
-                skip_or_raise(sample)
-                continue
-            for extension, data in sample.items():
-                data = ascii(data).encode() if extension == "__key__" else data
-                checksum = crc32(data, crc32(ascii((extension, len(data))).encode(), checksum))
-                size += 512 + len(data)
-            block.records.append(sample)
-            block.checksums.append(checksum)
-            if size >= 2**18:
-                size = 0
-                yield from block.flush()
-        yield from block.flush()
+        try:
+            yield from _blocks(_TarStream(name, content), block)
+        except Exception:
+            yield from block.flush()  # The samples before the damage are sound.
+            raise
 
 
-def _samples(name: str, members: Iterator[TarMember | None]) -> Iterator[Any]:
+def _blocks(stream: _TarStream, block: BlockBuilder) -> Blocks:
+    name, checksum, problem = stream.name, 0, None
     sample: dict[str, Any] = {}
-    problem: str | None = None
-    has_warned = False
-    for member in members:
-        key = extension = None
-        if member is not None:
-            folder, slash, base = member.path.rpartition("/")
-            if base.startswith(("._", ".DS_Store")) or _METADATA.match(member.path):
-                continue
-            stem, dot, extension = base.partition(".")
-            if not stem or not dot:
-                if not has_warned:
-                    _log.warning(
-                        "%s in %s is left out, as is any other file there whose name is not of "
-                        "the form key.extension", member.path, name,
-                    )  # fmt: skip
-                has_warned = True
-                continue
-            key, extension = folder + slash + stem, extension.lower()
+    watched: dict[str, set[str]] = {}
+    for member, key, extension in _named(name, stream.members()):
         if sample and key != sample["__key__"]:
             if problem is None:
-                yield sample
+                _check_grouping(name, sample, watched, block.first + len(block.records))
+                block.records.append(sample)
+                block.checksums.append(checksum)
             else:
-                yield ValueError(f"{problem}, or let the loader skip it with max_skips")
+                yield from block.flush()
+                skip_or_raise(ValueError(f"{problem}, or let the loader skip it with max_skips"))
             sample, problem = {}, None
-        if member is None or extension is None:
+        if member is None or not stream.has_arrived(member.size + _HEADER_BYTES):
+            yield from block.flush()
+        if member is None:
             continue
         sample = sample or {"__key__": key}
-        if member.problem:
-            problem = f"{member.path} in {name} {member.problem}"
-        elif extension in sample:
-            problem = f"{member.path} in {name} repeats an extension of its sample. Rename it"
-        sample[extension] = member.data
-
-
-def _warn_if_scattered(name: str, samples: Iterator[Any]) -> Iterator[Any]:
-    """Plain `tar` stores a folder in no order, which breaks each sample into several."""
-    seen: dict[str, set[str]] = {}
-    for sample in samples:
-        if isinstance(sample, ValueError):
-            yield sample
+        if fault := _fault_of(member):
+            problem = f"{member.name} in {name} {fault}"
             continue
-        key, extensions = sample["__key__"], sample.keys() - {"__key__"}
-        is_scattered = key in seen and seen[key].isdisjoint(extensions)
-        if is_scattered:
+        if extension in sample:
+            problem = f"{member.name} in {name} repeats an extension of its sample. Rename it"
+        sample[extension] = stream.read(member.size)
+        checksum = crc32(sample[extension], crc32(b"%a%d" % (member.name, member.size), checksum))
+
+
+def _fault_of(member: tarfile.TarInfo) -> str | None:
+    """Return why the data of a member cannot be had, if it cannot."""
+    if member.issparse():
+        return "is a sparse file. Write the archive without --sparse"
+    if member.issym() or member.islnk():
+        fix = "Write the archive with `tar --dereference --hard-dereference`"
+        return f"is a link, which a stream cannot follow. {fix}"
+    return None if member.isreg() else f"has the unknown type {member.type!r}. Store it as a file"
+
+
+def _named(
+    name: str, members: Iterator[tarfile.TarInfo | None]
+) -> Iterator[tuple[tarfile.TarInfo | None, str, str]]:
+    """Give each member that belongs to a sample its key and extension. An end has neither."""
+    has_warned = False
+    for member in members:
+        if member is None:
+            yield None, "", ""
+            continue
+        folder, slash, base = member.name.rpartition("/")
+        is_file = member.isreg() or member.issym() or member.islnk() or member.size
+        is_metadata = base.startswith(("._", ".DS_Store")) or _METADATA.match(member.name)
+        # The type "D" is GNU's listing of a folder.
+        if not is_file or is_metadata or member.isdir() or member.type == b"D":
+            continue
+        stem, dot, extension = base.partition(".")
+        if stem and dot:
+            yield member, folder + slash + stem, extension.lower()
+        elif not has_warned:
+            has_warned = True
             _log.warning(
-                "the files of %s are not next to each other in %s, so they come as separate "
-                "samples. Write the archive with `tar --sort=name`", key, name,
+                "%s in %s is left out, as is any other file there whose name is not of the form "
+                "key.extension", member.name, name,
             )  # fmt: skip
-        seen[key] = extensions
-        yield sample
-        if is_scattered or len(seen) == _KEYS_WATCHED:
-            break
-    seen.clear()
-    yield from samples
+
+
+def _check_grouping(
+    name: str, sample: dict[str, Any], watched: dict[str, set[str]], number: int
+) -> None:
+    """Refuse an archive whose names join many samples into one, or break one into several."""
+    key, extensions = sample["__key__"], sample.keys() - {"__key__"}
+    if len(extensions) > _MOST_NUMBERED and all(re.search(r"\d.*\.", end) for end in extensions):
+        raise ValueError(
+            f"{len(extensions)} numbered files in {name}, such as {key}.{min(extensions)}, would "
+            "make one sample, as a key ends at the first dot. Put _ in place of that dot, or, if "
+            f"they are one sample, add a file with no number, such as {key}.json"
+        )
+    if key in watched and watched[key].isdisjoint(extensions):
+        raise ValueError(
+            f"the files of {key} are not next to each other in {name}, so each would be a part of "
+            "a sample. Write the archive with `tar --sort=name`"
+        )
+    if number < _KEYS_WATCHED or number % _WATCH_EVERY == 0:
+        watched[key] = extensions
+
+
+class _TarStream:
+    """Feeds `tarfile` from a file that cannot seek, and refuses one that is cut or damaged.
+
+    `TarFile`'s own loop takes a cut or a damaged header for the end, stops at the first of several
+    joined archives, and keeps every header. So this asks it for one header at a time.
+    """
+
+    def __init__(self, name: str, file: io.BufferedReader) -> None:
+        self.name, self._file = name, file
+        self._position = self._arrived = 0
+
+    def members(self) -> Iterator[tarfile.TarInfo | None]:
+        """Yield each header, whose data can then be read, and None at the end of each archive."""
+        # It has to be opened on an empty archive, or it would read the first header by itself.
+        archive = tarfile.TarFile(fileobj=io.BytesIO(bytes(_BLOCK)), encoding="utf-8")
+        archive.fileobj = self  # type: ignore[assignment]
+        while True:
+            start = self._position
+            if start >= self._arrived:
+                self._arrived = start + len(self._file.peek())
+            try:
+                member = tarfile.TarInfo.fromtarfile(archive)
+            except (tarfile.TarError, RecursionError) as error:
+                # An archive with no members may have a global pax header before its end.
+                causes = (error, error.__context__ if archive.pax_headers else None)
+                is_zeros = any(isinstance(cause, _ZeroHeaderError) for cause in causes)
+                # The end is two blocks of zeros, whereas one alone is a header that was wiped.
+                if not is_zeros or any(self.read(_BLOCK)):
+                    raise self._no_header(start) from None
+                archive.pax_headers = {}
+                yield None
+                if not self._skip_padding():
+                    return
+            else:
+                self._check_size(member.name, archive.offset - self._position)
+                yield member
+                self.read(archive.offset - self._position)
+
+    def has_arrived(self, count: int) -> bool:
+        """Whether so many more bytes can be read without waiting for the store."""
+        return self._position + count <= self._arrived
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, count: int) -> bytes:
+        self._check_size("a member", count)
+        data = self._file.read(count)
+        self._position += len(data)
+        if len(data) < count:
+            raise damaged(self.name, f"it ends at byte {self._position} with no tar end marker")
+        return data
+
+    def _skip_padding(self) -> bool:
+        """Read the zeros after an archive, and return whether another archive follows them."""
+        while ahead := self._file.peek():
+            zeros = len(ahead) - len(ahead.lstrip(b"\0"))
+            self.read(zeros)
+            if zeros < len(ahead):
+                return True
+        return False
+
+    def _check_size(self, what: str, size: int) -> None:
+        if size < 0:
+            raise self._no_header(self._position - _BLOCK)
+        if size > MAX_MEMBER_BYTES:
+            raise ValueError(
+                f"{what} in {self.name} has {size:,} bytes, which is over the limit of "
+                f"{MAX_MEMBER_BYTES:,}. Split it, or store its path in its place"
+            )
+
+    def _no_header(self, position: int) -> ValueError:
+        doubt = "" if position else ", so it may not be a tar file"
+        return damaged(self.name, f"there is no valid tar header at byte {position}{doubt}")

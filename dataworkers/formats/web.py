@@ -60,7 +60,10 @@ def plain_errors(url: str) -> Iterator[None]:
     except aiohttp.ClientError as error:
         # aiohttp gives the status 400, and a cause, to an answer that is not HTTP.
         if isinstance(error, aiohttp.ClientResponseError) and error.__cause__ is None:
-            raise _error_for_status(name, error.status, error.message) from None
+            plain = _error_for_status(name, error.status, error.message)
+            # `retries` waits for as long as this header asks.
+            vars(plain)["headers"] = {"Retry-After": (error.headers or {}).get("Retry-After")}
+            raise plain from None
         detail = re.sub(r"https?://\S+", lambda found: name_of(found[0]), str(error))
         raise ConnectionError(f"reading {name} failed: {detail}") from None
 

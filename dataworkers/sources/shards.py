@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import inspect
 import os
 from collections.abc import (
@@ -28,7 +27,7 @@ from dataworkers.core.results import Origin, add_note
 from dataworkers.core.scope import Scope
 from dataworkers.core.state_format import Json
 from dataworkers.environment.settings import Isolation
-from dataworkers.formats.listing import expand
+from dataworkers.formats.listing import list_files
 from dataworkers.formats.problems import name_of
 from dataworkers.options import Options
 from dataworkers.sources.source import Dealer, DealTerms, Source
@@ -53,7 +52,7 @@ class Shards:
     ) -> None:
         check_callable("Shards' read", read, "file")
         if isinstance(files, (str, os.PathLike)):
-            files = _matches(files)
+            files = list_files(files)
         elif not isinstance(files, Sequence) or isinstance(files, bytes):
             # A set or `Path.glob` may have another order on each rank, which would lose samples.
             raise TypeError(
@@ -227,35 +226,6 @@ def _checked(records: Any) -> Iterable[Any]:
             'to_dict("records") or to_pylist(), or give whole tables to dw.Chunks'
         )
     return records  # type: ignore[no-any-return]
-
-
-def _matches(given: str | os.PathLike[str]) -> list[str] | list[Path]:
-    pattern = os.fspath(given)
-    if "://" in pattern:
-        names = expand(pattern)
-    else:
-        pattern = os.path.expanduser(pattern)
-        if os.path.isdir(pattern):
-            pattern = os.path.join(glob.escape(pattern), "*")
-        elif os.path.exists(pattern):  # its name may have brackets
-            pattern = glob.escape(pattern)
-        names = sorted(set(glob.glob(pattern, recursive=True)))  # `**` can find a file twice
-        _refuse_unreadable_folders(pattern)
-    if not names:
-        hint = "; braces are not expanded, so use * or a list" if "{" in pattern else ""
-        raise FileNotFoundError(f"Shards found no files at {name_of(given)!r}{hint}")
-    return names if isinstance(given, str) else [Path(name) for name in names]
-
-
-def _refuse_unreadable_folders(pattern: str) -> None:
-    """Raise if the pattern searches a folder that cannot be read, which `glob` takes for empty."""
-    for parent in filter(glob.has_magic, map(str, Path(pattern, "*").parents)):
-        is_searched = parent != str(Path(pattern)) or parent.endswith("**")
-        for folder in glob.glob(parent + os.sep, recursive=True) if is_searched else ():
-            if not os.access(folder, os.R_OK | os.X_OK):
-                raise PermissionError(
-                    f"Shards cannot read {folder}; allow that, or narrow the glob to leave it out"
-                )
 
 
 def _plain(file: Any) -> Any:

@@ -17,8 +17,29 @@ def short_pauses(monkeypatch):
     monkeypatch.setattr(retries, "_FIRST_PAUSE", 1e-5)
 
 
-def test_errors_of_httpx():
-    httpx = optional("httpx")
+@pytest.mark.parametrize(
+    ("asked", "pause"),
+    [
+        ("7", 7),
+        ("1.5", 1.5),
+        ("86400", 300),
+        ("Fri, 31 Dec 2999 23:59:59 GMT", 300),
+        *((asked, 1e-5) for asked in ("0", "-1", "nan", "soon", "Sun Nov  6 08:49:37 1994")),
+    ],
+)
+@pytest.mark.parametrize("place", ["error", "response"])
+def test_the_pause_is_what_the_server_asks_for(asked, pause, place):
+    error = urllib.error.HTTPError("file", 429, "", {"Retry-After": asked}, None)
+    if place == "response":
+        httpx = optional("httpx2")
+        response = httpx.Response(429, headers={"retry-after": asked})
+        error = httpx.HTTPStatusError("", request=None, response=response)
+    assert retries.pause_before_retry(error, 1, 1) == pause
+
+
+@pytest.mark.parametrize("library", ["httpx", "httpx2"])
+def test_errors_of_httpx(library):
+    httpx = optional(library)
 
     def answer(status):
         return httpx.HTTPStatusError("", request=None, response=httpx.Response(status))

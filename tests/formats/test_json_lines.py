@@ -113,3 +113,18 @@ def test_a_huge_line_is_refused_without_being_loaded(save, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 2**23
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("first", [b"0", '"\u00e9"'.encode()])
+@pytest.mark.parametrize(
+    "lines", [b"[1\n2]\n", b"1,2,3\n[4\n5]\n", b'"a\nb"\n', b"1,2\n", b"1]\n[2\n", b"1 2\n"]
+)
+def test_bad_lines_are_not_mended_by_their_neighbours(first, lines, save, as_loader):
+    skipped = as_loader()
+    assert list(formats.jsonl(save("a", first + b"\n" + lines))) == [json.loads(first)]
+    assert len(skipped) == lines.count(b"\n")
+
+
+def test_a_late_bad_line_has_its_own_number(save):
+    with pytest.raises(ValueError, match="line 100001, is not valid"):
+        list(formats.jsonl(save("a", b"12345\n" * 100_000 + b"?\n")))

@@ -66,7 +66,7 @@ def test_a_page_that_pyarrow_steps_over_loses_no_rows_unnoticed(path):
     data = bytearray(path.read_bytes())
     data[5] = 2  # the first page's type, which now says that it holds an index
     path.write_bytes(data)
-    with pytest.raises(ValueError, match="row group 0 lacks 5 of its rows"):
+    with pytest.raises(ValueError, match="lacks 5 rows of the row groups 0 to 0"):
         list(formats.parquet(path))
 
 

@@ -84,3 +84,17 @@ def test_blocks_of_parquet_are_sized_by_what_they_decode_to(value, rows, tmp_pat
     optional("pyarrow.parquet").write_table(table, tmp_path / "a")
     sizes = [block.records.nbytes for block in formats.parquet(tmp_path / "a").blocks(0)]
     assert 2**20 < min(sizes[1:-1]) <= max(sizes) < 1.1 * 2**21
+
+
+@pytest.mark.parametrize("start", [0, 499, 500, 9999, 10_000])
+def test_small_and_empty_row_groups_share_blocks(start, tmp_path):
+    table = optional("pyarrow").table({"n": range(10_000)})
+    with optional("pyarrow.parquet").ParquetWriter(tmp_path / "a", table.schema) as writer:
+        for first in range(0, 10_000, 100):
+            writer.write_table(table.slice(first, 100))
+            writer.write_table(table.slice(0, 0))
+    blocks = list(formats.parquet(tmp_path / "a").blocks(start))
+    found = [row["n"] for block in blocks for row in values_of(block)]
+    assert found == list(range(start // 100 * 100, 10_000))
+    assert [block.first for block in blocks] == [values_of(block)[0]["n"] for block in blocks]
+    assert len(blocks) <= 2

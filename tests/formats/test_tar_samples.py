@@ -73,10 +73,33 @@ def test_files_with_no_extension_are_left_out_with_one_warning(save, caplog):
     assert [text.split(" is left out")[0] for text in caplog.messages] == [f"v1.2/README in {path}"]
 
 
-def test_an_unsorted_archive_is_warned_of(save, caplog):
-    samples = list(formats.tar(save("a.tar", archive("a.x", "b.y", "a.y", "b.x"))))
-    assert samples == [sample("a", "x"), sample("b", "y"), sample("a", "y"), sample("b", "x")]
-    assert ["--sort=name" in text for text in caplog.messages] == [True]
+@pytest.mark.parametrize(("sound", "scattered"), [(0, 2), (0, 1500), (1500, 100)])
+def test_an_unsorted_archive_is_refused(sound, scattered, save, as_loader):
+    members = [f"sound{n}.jpg" for n in range(sound)]
+    members += [f"{n}.{end}" for end in ("jpg", "cls") for n in range(scattered)]
+    skipped = as_loader()
+    with pytest.raises(ValueError, match=r"not next to each other in .*a\.tar.*--sort=name"):
+        list(formats.tar(save("a.tar", archive(*members))))
+    assert skipped == []
+
+
+def test_numbered_files_are_not_taken_for_one_sample(save):
+    cats = [f"cat.{n}.jpg" for n in range(100)]
+    with pytest.raises(ValueError, match=r"100 numbered files in .*a\.tar, such as cat\.0\.jpg"):
+        next(formats.tar(save("a.tar", archive(*cats))))
+    for members in (cats[:32], [*cats, "cat.json"]):
+        (one,) = formats.tar(save("a.tar", archive(*members)))
+        assert len(one) == len(members) + 1
+
+
+def test_the_samples_before_a_bad_one_or_a_cut_come_first(save, as_loader):
+    data = archive("a.x", "b.x", "b.X", "c.x", "d.x", "e.x", format=tarfile.GNU_FORMAT)
+    skipped = as_loader()
+    blocks = formats.tar(save("a.tar", data[:5120] + b"?" * 9000)).blocks(0)
+    assert (next(blocks)[:2], len(skipped)) == ((0, [sample("a", "x")]), 0)
+    assert (next(blocks)[:2], len(skipped)) == ((1, [sample("c", "x")]), 1)
+    with pytest.raises(ValueError, match="no valid tar header at byte 5120"):
+        next(blocks)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 import gzip
 import os
+import pickle
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import fsspec
 import pytest
@@ -10,8 +12,9 @@ from support import optional, run_script, until
 
 import dataworkers as dw
 from dataworkers import formats
+from dataworkers.core.retries import pause_before_retry
 from dataworkers.formats import web
-from dataworkers.formats.listing import expand
+from dataworkers.formats.listing import list_files
 
 aiohttp = optional("aiohttp")
 
@@ -85,6 +88,42 @@ def test_which_failures_are_tried_again(kind, fault, expected, requests, server,
         list(kind[0](server.url("a.jsonl?key=secret")))
     assert (type(caught.value), len(server.requests)) == (expected, requests)
     assert "secret" not in str(caught.value)
+
+
+def test_a_retry_waits_for_as_long_as_the_server_asks(server):
+    server.faults = in_turn(Fault(status=429, headers=(("retry-after", "7"),)))
+    with pytest.raises(OSError, match="429") as caught:
+        next(formats.jsonl(server.url("a.jsonl")))
+    assert pause_before_retry(pickle.loads(pickle.dumps(caught.value)), 1, 1) == 7
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "tar"], indirect=True)
+def test_records_that_have_arrived_are_not_held_back(kind, server, save):
+    read, make = kind
+    data, records = make(300)
+    save("b", data)
+    server.faults = in_turn(Fault(cut_after=len(data) // 10, stall=True))
+    assert list(islice(read(server.url("b")), 20)) == records[:20]
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("where", ["process", "fork"])
+def test_the_settings_of_fsspec_reach_worker_processes(where, server, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"Authorization": "Bearer x"}})
+    monkeypatch.setitem(fsspec.config.conf, "other", {"not to be pickled": lambda: None})
+    shards = dw.Shards([server.url("a.jsonl")], formats.jsonl)
+    with dw.Loader(shards, 1000, workers=1, backend=where) as loader:
+        assert loader.get().tolist() == NUMBERS
+    assert {request.headers.get("Authorization") for request in server.requests} == {"Bearer x"}
+
+
+def test_the_log_shows_no_key_of_a_cached_url(server, save, caplog):
+    save("b", b"1\n?\n")
+    shards = dw.Shards(["simplecache::" + server.url("b?token=secret")], formats.jsonl)
+    loader = dw.Loader(shards, 1, workers=0, max_skips=1)
+    assert len(list(loader)) == 1
+    assert "line 2" in caplog.text
+    assert "secret" not in caplog.text
 
 
 def test_a_failure_inside_a_decoder_keeps_its_type(kind, server, save, as_loader):
@@ -227,13 +266,13 @@ def test_a_fork_reads_on_its_own_and_leaves_the_parent_alone(server, save):
 
 
 @pytest.mark.parametrize("faults", [in_turn(), flaky])
-def test_expand(faults, server, save):
+def test_listing(faults, server, save):
     for name in ("d/b.jsonl", "d/a 1.jsonl", "d/c[1].txt", "d/.hidden", "d/sub/e.jsonl"):
         save(name, b"1\n")
     server.faults = faults
 
     def found(pattern):
-        return [url.removeprefix(server.url()) for url in expand(server.url(pattern))]
+        return [url.removeprefix(server.url()) for url in list_files(server.url(pattern))]
 
     assert found("d") == found("d/") == found("d/*")
     assert found("d") == ["d/a%201.jsonl", "d/b.jsonl", "d/c%5B1%5D.txt"]
@@ -241,18 +280,20 @@ def test_expand(faults, server, save):
     assert found("**/[be].jsonl") == ["d/b.jsonl", "d/sub/e.jsonl"]
     assert found("d/c[1].txt") == ["d/c[1].txt"]
     assert found("a.jsonl?key=*") == ["a.jsonl?key=*"]
-    assert found("d/*.tar") == found("absent") == found("absent/*") == []
+    for pattern in ("d/*.tar", "absent", "absent/*"):
+        with pytest.raises(FileNotFoundError, match="found no files"):
+            found(pattern)
 
 
 def test_the_links_of_an_index_page(server):
     page = b"""
         <a href=a>a</a> <A data-href="no" HREF='b&amp;c'>b</A> <!-- <a href="gone"> -->
         <a href="/k%3d1/d#top">d</a> <a href="?sort=name"></a> <a href="/k=2/e"></a> <a name="f">
-        <a href="it's"></a>
+        <a href="it's"></a> <a href="http_logs"></a>
     """
     server.faults = lambda *_: Fault(200, headers=(("Content-Type", "text/html"),), body=page)
-    assert expand(server.url("k=1/")) == [
-        server.url(f"k=1/{name}") for name in ("a", "b&c", "d", "it's")
+    assert list_files(server.url("k=1/")) == [
+        server.url(f"k=1/{name}") for name in ("a", "b&c", "d", "http_logs", "it's")
     ]
 
 
@@ -261,4 +302,4 @@ def test_a_listing_that_fails_is_not_taken_for_an_empty_one(status, server, save
     save("d/b.jsonl", b"1\n")
     server.faults = lambda path, number: Fault(status) if path == "d/" else None
     with pytest.raises(OSError, match="d/ was not found" if status == 404 else "503"):
-        expand(server.url("**/*.jsonl"))
+        list_files(server.url("**/*.jsonl"))
