@@ -89,7 +89,8 @@ class RemoteFile(io.RawIOBase):
         self.failure: BaseException | None = None  # kept, as pyarrow may change its type
         # This may ask the store, as for a chain such as "zip://a::https://host/all.zip".
         self._filesystem, self._path = with_retries(plain_errors(url)(lambda: _download_of(url)))
-        self._is_web = is_one_of(self._filesystem, "http", "https")
+        is_cached = "::" in url.partition("://")[0]
+        self._is_web = is_web(self._path) and not is_cached
         self._url = self._path if self._is_web else url
 
     def readable(self) -> bool:

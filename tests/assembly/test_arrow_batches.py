@@ -83,7 +83,7 @@ def row_of(column, row):
 @pytest.mark.parametrize("case", CASES)
 def test_columns_and_their_rows(case, layout):
     values, kind, expected = CASES[case]
-    table = pa.record_batch({"a": pa.array([None, values[1], *values, None], kind)}).slice(2, 2)
+    table = pa.record_batch([pa.array([None, values[1], *values, None], kind)], ["a"]).slice(2, 2)
     if layout == "chunks":
         table = pa.table({"a": pa.chunked_array([pa.array([value], kind) for value in values])})
     assert_equal(batch_of_table(table), {"a": expected}, is_fresh=True)
