@@ -108,7 +108,7 @@ def _converted(column: Array | ChunkedArray, path: Path, copy: bool) -> Any:
         return column.to_numpy(zero_copy_only=False)  # Unpacking the bits makes a copy.
     if isinstance(column, arrow.DictionaryArray):
         return _converted(column.dictionary_decode(), path, copy)
-    if isinstance(column, arrow.ExtensionArray) and arrow.types.is_nested(column.storage.type):
+    if isinstance(column, arrow.ExtensionArray) and column.storage.type.num_fields:
         return _converted(column.storage, path, copy)
     if isinstance(column, arrow.StructArray):
         fields = zip(column.type, column.flatten(), strict=True)
