@@ -30,8 +30,7 @@ class Phase(enum.Enum):
 class Result:
     """What a task gives, unless it fails."""
 
-    __slots__ = ()
-    rows: int  # that it has fetched
+    rows: int = 0  # that it has fetched
 
     @property
     def is_idle(self) -> bool:
@@ -129,12 +128,11 @@ def log_of(code: UserCode, start: Position, wanted: Wanted, on_workers: bool) ->
 
 
 @dataclass(slots=True)
-class ReadStream(Task, Result):
+class ReadStream(Task):
     """Fills the log of a stream or sampler up to `stop`."""
 
     log: StreamLog
     stop: int
-    rows: int = 0
     phase = Phase.READ
 
     def stays_local(self, code: UserCode) -> bool:
@@ -142,4 +140,4 @@ class ReadStream(Task, Result):
 
     def run(self, code: UserCode, scope: Scope) -> Result:
         self.log.read_on(scope, self.stop)
-        return self
+        return Result()
