@@ -5,14 +5,12 @@ Saved states hold these, so any change here needs a new state format.
 
 from __future__ import annotations
 
-import enum
 import io
 import itertools
 import os
 import re
 import sys
 from array import array
-from collections import deque
 from collections.abc import Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -21,15 +19,9 @@ from zlib import crc32
 import numpy as np
 
 from dataworkers.assembly import nest
+from dataworkers.assembly.contents import SEQUENCES, form_of, own_members
 from dataworkers.assembly.images import file_of_image
-from dataworkers.assembly.kinds import (
-    IMMUTABLE,
-    attributes,
-    is_arrow,
-    is_cached_property,
-    is_dense,
-    is_unread_image,
-)
+from dataworkers.assembly.kinds import attributes, is_cached_property, is_dense, is_unread_image
 from dataworkers.core.libraries import is_kind_of
 
 # A CRC of more bytes than this would cost many times as much as the sample's copy.
@@ -43,7 +35,7 @@ _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
 def checksum(value: Any, crc: int = 0, within: int = 0) -> int:
-    """`crc`, continued over `value`. `within` counts the levels since the first opaque object."""
+    """Continue `crc` over `value`. `within` counts the levels since the first opaque object."""
     kind = type(value)
     if kind is np.ndarray:
         return _of_array(value, crc, within)
@@ -67,6 +59,19 @@ def checksum(value: Any, crc: int = 0, within: int = 0) -> int:
         total = sum([checksum(member, checksum(key, 0, deeper), deeper) for key, member in items])
         return crc32(b"%x," % total, crc)
     return _of_other(value, crc, within)
+
+
+def are_alike(one: Any, other: Any) -> bool:
+    """Whether two fetches of an item gave the same."""
+    return _outline(one) == _outline(other) and checksum(one) == checksum(other)
+
+
+def _outline(value: Any, depth: int = 0) -> object:
+    """What a checksum leaves out: the nests, and each array's shape and dtype."""
+    if nest.is_array(value) or isinstance(value, np.generic):
+        return np.isscalar(value), tuple(value.shape), str(value.dtype)
+    nest.check_depth(depth)
+    return [_outline(member, depth + 1) for member in own_members(value) or ()]
 
 
 def _of_members(values: Sequence[Any], crc: int, within: int) -> int:
@@ -107,37 +112,35 @@ def _of_array(value: Any, crc: int, within: int) -> int:
 
 
 def _of_other(value: Any, crc: int, within: int) -> int:
-    kind: Any = type(value)
     if isinstance(value, (np.ndarray, np.generic, memoryview, array)):
         return _of_array(np.asarray(value), crc, within)
-    if nest.is_tensor(value):
-        return checksum(_contents_of_tensor(value), crc, within)
-    if isinstance(value, enum.Enum):
-        return checksum(value.name, crc)
-    if not within and (inside := nest.members(value)) is not None:
-        return _of_members(nest.own_members(value, inside[1]), crc, within)
+    match form_of(type(value)):
+        case "tensor":
+            return checksum(_contents_of_tensor(value), crc, within)
+        case "constant":
+            return checksum(value.name, crc)  # of an Enum's member
+        case "image":
+            return checksum((value.size, value.tell(), _contents_of_image(value)), crc, 1)
+        case "frame":
+            return _of_array((value.iloc[:_SPREAD] if within else value).to_numpy(), crc, within)
+        case "jax" | "arrow":
+            return checksum(_contents_of_foreign_array(value, within), crc, within)
+    if not within and (members := own_members(value)) is not None:
+        return _of_members(list(members), crc, within)
     if isinstance(value, (set, frozenset)):
         few = not within or len(value) <= _OBJECT_MEMBERS
-        return checksum(
-            sum(checksum(m, 0, within) for m in list(value)) if few else len(value), crc
-        )
-    if isinstance(value, (list, tuple, deque)) or is_kind_of(kind, "sqlite3", "Row"):
+        total = sum(checksum(member, 0, within) for member in list(value)) if few else len(value)
+        return checksum(total, crc)
+    if isinstance(value, SEQUENCES) or is_kind_of(type(value), "sqlite3", "Row"):
         return _of_members(list(value), crc, within)
-    if is_kind_of(kind, "PIL.Image", "Image"):
-        return checksum((value.size, value.tell(), _contents_of_image(value)), crc, 1)
-    if is_kind_of(kind, "pandas", "DataFrame", "Series"):
-        return _of_array((value.iloc[:_SPREAD] if within else value).to_numpy(), crc, within)
-    if is_kind_of(kind, "jax", "Array") or is_arrow(kind):
-        return checksum(_contents_of_foreign_array(value, within), crc, within)
     if isinstance(value, io.IOBase):
         return checksum(_contents_of_file(value), crc, within)
-    if isinstance(value, (type, ModuleType, FunctionType)):
-        return crc
-    return _of_object(value, crc, within)
+    is_code = isinstance(value, (type, ModuleType, FunctionType))
+    return crc if is_code else _of_object(value, crc, within)
 
 
 def _of_object(value: Any, crc: int, within: int) -> int:
-    """Leaves out the objects that it refers to, as one may be a reader that all samples share."""
+    """Cover an object's own data. Another object in it may be a reader that all samples share."""
     kind: Any = type(value)
     if _is_described_by_repr(value):
         try:
@@ -167,22 +170,16 @@ def _is_described_by_repr(value: Any) -> bool:
 
 
 def _is_reference(value: Any) -> bool:
-    kind = type(value)
-    if kind in IMMUTABLE or isinstance(value, (list, tuple, dict, enum.Enum, io.IOBase)):
+    is_data = form_of(type(value)) in ("constant", "array", "tensor", "image", "frame", "jax")
+    if is_data or isinstance(value, (list, tuple, dict, io.IOBase)):
         return False
-    is_data = (
-        nest.is_array(value)
-        or is_kind_of(kind, "PIL.Image", "Image")
-        or is_kind_of(kind, "pandas", "DataFrame", "Series")
-        or is_kind_of(kind, "jax", "Array")
-    )
-    return not is_data and bool(attributes(value)) and not _is_described_by_repr(value)
+    return bool(attributes(value)) and not _is_described_by_repr(value)
 
 
 def _contents_of_foreign_array(value: Any, within: int) -> Any:
     """The values of a JAX or Arrow array. Its `repr` will not do, as that omits the middle."""
     try:
-        if not is_arrow(type(value)):
+        if form_of(type(value)) == "jax":
             return np.asarray(value)
         value = value.slice(0, _SPREAD) if within else value
         return list(map(np.asarray, getattr(value, "columns", [value])))
@@ -191,7 +188,7 @@ def _contents_of_foreign_array(value: Any, within: int) -> Any:
 
 
 def _contents_of_file(file: Any) -> Any:
-    """Read without moving its position."""
+    """What tells a file from others, read without moving its position."""
     try:
         if isinstance(file, (io.BytesIO, io.StringIO)):
             return file.getvalue()

@@ -17,9 +17,11 @@ _LARGE_IMAGE_FILE = 2**27
 
 
 def copy_image(image: Any) -> Any:
-    """An image that has yet to be decoded, or has more frames, gets its own copy of its file.
+    """Copy an image with its class, tags and frames.
 
-    So the decoding is left to whoever uses the copy, and the source may seek or close its own.
+    One that may still read from its file gets its own copy of that, so the decoding is left to
+    whoever uses the copy, and the source may seek or close its own. Opening the file again would
+    not do: seeking each frame of an animation from its start takes quadratic time.
     """
     if "_decoder" in vars(image) and image.tell():
         image.load()  # or each copy of an animation's frame would decode all those before it
@@ -28,7 +30,7 @@ def copy_image(image: Any) -> Any:
         return image  # its file was closed too early, as Pillow will say
     if file is None:
         # Pillow's own copy is always of the base class, without the format, file name or tags.
-        pixels = vars(image.copy())
+        pixels = vars(image.copy())  # first, as it may decode the image
         state = vars(image) | pixels
         if "_decoder" in state:
             state["_decoder"] = _NoDecoder()
@@ -61,7 +63,7 @@ def file_of_image(image: Any) -> Any:
 
 
 def cannot_share_frames(image: Any) -> bool:
-    """An animated WebP or AVIF drops its file once a frame is decoded."""
+    """Whether it is an animated WebP or AVIF that has decoded a frame, and so dropped its file."""
     return "_decoder" in vars(image) and image.is_animated and file_of_image(image) is None
 
 

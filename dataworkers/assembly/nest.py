@@ -6,18 +6,21 @@ import contextlib
 import dataclasses
 import sys
 from collections import OrderedDict, UserDict
-from collections.abc import Iterator, Mapping, Sequence
-from types import MemberDescriptorType, SimpleNamespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataworkers.assembly.kinds import IMMUTABLE, attributes
+from dataworkers.assembly.kinds import IMMUTABLE
 from dataworkers.errors import BatchError
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 PLAIN_NUMBERS = frozenset({bool, int, float})
-_MAX_DEPTH = 64
+MAX_DEPTH = 64
+
+Path = tuple[Any, ...]  # the keys that lead to a field or an inner nest
+Finish = Callable[[Any, Path], Any]
 
 
 class StandIn:
@@ -49,11 +52,9 @@ def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     kind = type(value)
     if kind is np.ndarray or kind in IMMUTABLE:
         return None
-    if kind is tuple:
-        return range(len(value)), value
-    if kind is list:
-        if holds_numbers(value) or all(map(_is_opaque, value)):
-            return None
+    if kind is list and (holds_numbers(value) or all(map(_is_opaque, value))):
+        return None
+    if kind is tuple or kind is list:
         return range(len(value)), value
     if isinstance(value, Mapping):
         return tuple(value), tuple(value.values())
@@ -65,42 +66,6 @@ def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     return None
 
 
-def is_nest_class(kind: type) -> bool:
-    return issubclass(kind, (Mapping, tuple, list)) or dataclasses.is_dataclass(kind)
-
-
-def is_record_class(kind: type) -> bool:
-    """Whether it keeps its members as attributes."""
-    is_record = dataclasses.is_dataclass(kind) or issubclass(kind, SimpleNamespace)
-    return is_record and not issubclass(kind, (Mapping, tuple, list))
-
-
-def is_cyclic(value: Any, above: tuple[int, ...] = ()) -> bool:
-    """Whether a value leads back to itself, as a record's parent does, or is nested very deep."""
-    kind = type(value)
-    if kind is np.ndarray or kind in IMMUTABLE:
-        return False
-    if isinstance(value, (list, tuple)):
-        held: Any = value
-    elif isinstance(value, dict):
-        held = list(dict.values(value))
-    elif is_record_class(kind):
-        held = attributes(value).values()
-    else:
-        return False
-    if IMMUTABLE.issuperset(map(type, held)):
-        return False
-    if id(value) in above or len(above) >= _MAX_DEPTH // 2:
-        return True
-    above = (*above, id(value))
-    return any(is_cyclic(member, above) for member in held)
-
-
-def own_members(value: Any, found: Sequence[Any]) -> Sequence[Any]:
-    """Those of a nest's members that are its own: a record only refers to its parent."""
-    return [m for m in found if not is_cyclic(m)] if is_record_class(type(value)) else found
-
-
 def _is_opaque(value: Any) -> bool:
     if isinstance(value, (list, StandIn, *NUMBERS)) or is_array(value):
         return False
@@ -108,18 +73,17 @@ def _is_opaque(value: Any) -> bool:
 
 
 def rebuild(kind: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
-    """The inverse of `members`."""
+    """Make a nest of a class from its keys and values. It is the inverse of `members`."""
     if kind is tuple or kind is list:
         return kind(values)
-    if kind is dict:
-        return dict(zip(keys, values, strict=True))
-    if issubclass(kind, Mapping):
-        return _rebuild_mapping(kind, dict(zip(keys, values, strict=True)))
     if issubclass(kind, tuple):
         return tuple.__new__(kind, values)
+    plain = dict(zip(keys, values, strict=True))
+    if kind is dict or issubclass(kind, Mapping):
+        return plain if kind is dict else _rebuild_mapping(kind, plain)
     # `__init__` is not called, as its checks and conversions were written for one row.
     instance = object.__new__(kind)
-    for name, value in zip(keys, values, strict=True):
+    for name, value in plain.items():
         object.__setattr__(instance, name, value)
     return instance
 
@@ -147,7 +111,7 @@ def _rebuild_mapping(kind: Any, plain: dict[Any, Any]) -> Any:
 
 
 def _stands_for(built: Any, given: Any) -> bool:
-    """Some mappings, such as those with attribute access, wrap the nests that they are given."""
+    """Whether `built` is `given`, or wraps it as a mapping with attribute access may."""
     if built is given:
         return True
     inside, wanted = members(built), members(given)
@@ -168,10 +132,10 @@ def set_attributes(instance: Any, values: Mapping[str, Any]) -> None:
 class Mismatch(Exception):
     """A value does not have the structure expected: what was found, and where."""
 
-    def __init__(self, expected: Structure, found: Any) -> None:
+    def __init__(self, expected: Structure, found: Any, path: Path) -> None:
         self.expected = expected.outline()
         self.found = structure_of(found).outline()
-        self.path: list[Any] = []
+        self.path = path
 
 
 class Structure(NamedTuple):
@@ -182,7 +146,7 @@ class Structure(NamedTuple):
     children: tuple[Structure, ...]
     flat: bool  # every child is a field
 
-    def fields(self, value: Any) -> Sequence[Any]:
+    def fields(self, value: Any, path: Path = ()) -> Sequence[Any]:
         """The fields of `value`, in this structure's order. Raises `Mismatch`.
 
         Where a field should stand, anything is taken: the caller checks fields.
@@ -190,19 +154,15 @@ class Structure(NamedTuple):
         kind, keys, children, flat = self
         if kind is None:
             return (value,)
-        values = self._values(value)
+        values = self._values(value, path)
         if flat:
             return values
         found: list[Any] = []
         for key, child, member in zip(keys, children, values, strict=True):
-            try:
-                found += child.fields(member)
-            except Mismatch as mismatch:
-                mismatch.path.insert(0, key)
-                raise
+            found += (member,) if child is _FIELD else child.fields(member, (*path, key))
         return found
 
-    def _values(self, value: Any) -> Sequence[Any]:
+    def _values(self, value: Any, path: Path) -> Sequence[Any]:
         kind, keys, _, _ = self
         if kind is tuple or kind is list:
             if type(value) in (tuple, list) and len(value) == len(keys):
@@ -217,20 +177,24 @@ class Structure(NamedTuple):
             by_key = dict(zip(*members(value) or ((), ()), strict=True))
             if by_key.keys() == set(keys):
                 return [by_key[key] for key in keys]
-        raise Mismatch(self, value)
+        raise Mismatch(self, value, path)
 
-    def build(self, fields: Sequence[Any]) -> Any:
-        """A nest of this structure around `fields`."""
-        if self.flat:
+    def build(self, fields: Sequence[Any], finish: Finish | None = None) -> Any:
+        """A nest of this structure around `fields`. `finish` may replace each field and nest."""
+        if self.flat and finish is None:
             return tuple(fields) if self.kind is tuple else rebuild(self.kind, self.keys, fields)
-        return self._build(iter(fields))
+        return self._build(iter(fields), finish, ())
 
-    def _build(self, fields: Iterator[Any]) -> Any:
+    def _build(self, fields: Iterator[Any], finish: Finish | None, path: Path) -> Any:
         if self.kind is None:
-            return next(fields)
-        return rebuild(self.kind, self.keys, [child._build(fields) for child in self.children])
+            built = next(fields)
+        else:
+            pairs = zip(self.keys, self.children, strict=True)
+            inside = [child._build(fields, finish, (*path, key)) for key, child in pairs]
+            built = rebuild(self.kind, self.keys, inside)
+        return built if finish is None else finish(built, path)
 
-    def paths(self) -> list[tuple[Any, ...]]:
+    def paths(self) -> list[Path]:
         """The keys that lead to each field."""
         if self.kind is None:
             return [()]
@@ -240,7 +204,7 @@ class Structure(NamedTuple):
             for path in child.paths()
         ]
 
-    def difference(self, other: Structure) -> tuple[tuple[Any, ...], Structure, Structure] | None:
+    def difference(self, other: Structure) -> tuple[Path, Structure, Structure] | None:
         """The path at which the two stop having the same fields, and what each has there."""
         if _family(self.kind) is not _family(other.kind) or set(self.keys) != set(other.keys):
             return (), self, other
@@ -259,7 +223,7 @@ class Structure(NamedTuple):
 
 
 def _family(kind: Any) -> Any:
-    """Nests of one family join: any mapping with any other, and a list with a tuple."""
+    """What nests must share to join. Any mapping joins any other, and a list joins a tuple."""
     if kind is not None and issubclass(kind, Mapping):
         return Mapping
     return tuple if kind is list else kind
@@ -279,9 +243,9 @@ def structure_of(value: Any, depth: int = 0) -> Structure:
 
 
 def check_depth(depth: int) -> None:
-    if depth >= _MAX_DEPTH:
+    if depth >= MAX_DEPTH:
         raise BatchError(
-            f"a value is nested more than {_MAX_DEPTH} deep, or contains itself; "
+            f"a value is nested more than {MAX_DEPTH} deep, or contains itself; "
             "flatten it, or wrap it in an object of your own"
         )
 

@@ -25,7 +25,7 @@ def columns_of(samples: Sequence[Any], indices: Indices) -> tuple[nest.Structure
 def _of_flat_dicts(
     structure: nest.Structure, samples: Sequence[Any]
 ) -> Iterable[Sequence[Any]] | None:
-    """The commonest records, taken apart with no Python call for each. None for any others."""
+    """The fields of flat dicts, taken with no Python call for each row, or None for other rows."""
     if not (structure.flat and set(map(type, samples)) == {dict}):
         return None
     if set(map(len, samples)) != {len(structure.keys)}:

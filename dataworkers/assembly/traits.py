@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +17,8 @@ import numpy as np
 from dataworkers.assembly import nest
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.kinds import attributes, is_cached_property, is_dense, warn_once
+from dataworkers.assembly.nest import Path
 from dataworkers.errors import BatchError
-
-Path = tuple[Any, ...]
 
 
 class Trait(NamedTuple):
@@ -31,12 +30,11 @@ Traits = dict[Path, Trait]  # of the fields and nests that have any
 
 
 def traits_of(value: Any, path: Path = ()) -> Traits:
+    """The classes and attributes in a row that joining would lose."""
     if type(value) is np.ndarray:
         return {}
-    inside = nest.members(value)
-    if inside is None:
-        trait = _trait_of_array(value) if nest.is_array(value) else None
-        return {} if trait is None else {path: trait}
+    if (inside := nest.members(value)) is None:
+        return _traits_of_array(value, path) if nest.is_array(value) else {}
     nest.check_depth(len(path))
     found: Traits = {}
     if type(value) not in (tuple, list, dict) and (extra := _extra_attributes(value, inside[0])):
@@ -50,30 +48,28 @@ def traits_of_rows(samples: Sequence[Any]) -> list[Traits]:
     return list(map(traits_of, samples)) if traits_of(samples[0]) else []
 
 
-def _trait_of_array(value: Any) -> Trait | None:
+def _traits_of_array(value: Any, path: Path) -> Traits:
     if isinstance(value, np.ndarray):
-        state = {} if isinstance(value, (np.memmap, np.matrix)) else _given_attributes(value)
-        return Trait(type(value), snapshot(state)) if state else None
-    torch = sys.modules["torch"]
-    if type(value) in (torch.Tensor, torch.nn.Parameter) or not is_dense(value):
-        return None
-    return Trait(type(value), snapshot(_given_attributes(value)))
+        is_plain = isinstance(value, (np.memmap, np.matrix)) or not _given_attributes(value)
+    else:
+        torch = sys.modules["torch"]
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) or not is_dense(value)
+    return {} if is_plain else {path: Trait(type(value), snapshot(_given_attributes(value)))}
 
 
 def _given_attributes(value: Any) -> dict[str, Any]:
-    """What a row has computed and cached is true of that row, and not of a batch."""
+    """Its attributes without cached properties, which are true of a row and not of a batch."""
     kind = type(value)
     return {n: held for n, held in attributes(value).items() if not is_cached_property(kind, n)}
 
 
 def _extra_attributes(value: Any, keys: Sequence[Any]) -> dict[str, Any]:
-    def holds_members(held: Any) -> bool:
-        return isinstance(held, dict) and held.keys() == set(keys)
-
+    """The public attributes of a nest that are neither its members nor their store."""
     extra = {
         name: held
         for name, held in _given_attributes(value).items()
-        if not (name.startswith("_") or name in keys or holds_members(held))
+        if not name.startswith("_") and name not in keys
+        if not (isinstance(held, dict) and held.keys() == set(keys))
     }
     if isinstance(value, defaultdict):
         extra["default_factory"] = value.default_factory
@@ -84,29 +80,20 @@ def build(structure: nest.Structure, fields: Sequence[Any], rows: Sequence[Trait
     """A nest around `fields`, with the traits that all of `rows` share."""
     if not rows or not rows[0]:
         return structure.build(fields)
-    return _build(structure, iter(fields), rows, ())
-
-
-def _build(
-    structure: nest.Structure, fields: Iterator[Any], rows: Sequence[Traits], path: Path
-) -> Any:
-    if structure.kind is None:
-        return as_rows_were(next(fields), rows, path)
-    pairs = zip(structure.keys, structure.children, strict=True)
-    members = [_build(child, fields, rows, (*path, key)) for key, child in pairs]
-    built = nest.rebuild(structure.kind, structure.keys, members)
-    if type(built) is structure.kind and path in rows[0]:
-        nest.set_attributes(built, _shared_attributes(rows, path))
-    return built
+    return structure.build(fields, lambda joined, path: as_rows_were(joined, rows, path))
 
 
 def as_rows_were(joined: Any, rows: Sequence[Traits], path: Path) -> Any:
-    """A plain array or tensor with the class of its rows, if they agree in all their attributes.
+    """Give a nest or a field of a batch the traits that its rows share.
 
-    Raises `BatchError` if the values of two rows are to be read in different ways.
+    An array gets its rows' class only if they agree in all their attributes. Raises `BatchError`
+    if the values of two rows are to be read in different ways.
     """
-    trait = rows[0].get(path) if rows else None
-    if trait is None or not nest.is_array(joined):
+    if not rows or (trait := rows[0].get(path)) is None:
+        return joined
+    if not nest.is_array(joined):
+        if type(joined) is trait.kind:
+            nest.set_attributes(joined, _shared_attributes(rows, path))
         return joined
     is_numpy = isinstance(joined, np.ndarray)
     if not is_numpy and type(joined) is not sys.modules["torch"].Tensor:
@@ -123,9 +110,9 @@ def as_rows_were(joined: Any, rows: Sequence[Traits], path: Path) -> Any:
 
 
 def _check_same_meaning(one: Trait, other: Trait, path: Path) -> None:
-    """A class or a single value, such as a format or a unit, says how an array is to be read.
+    """Refuse rows that differ in their class, or in a single value such as a format or a unit.
 
-    A collection, such as a size or a file's metadata, only describes its own row.
+    Those say how an array is to be read. A collection, such as a size, only describes its own row.
     """
     theirs = {"class": other.kind, **other.attributes}
     for name, held in {"class": one.kind, **one.attributes}.items():

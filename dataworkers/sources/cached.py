@@ -21,9 +21,8 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, NoReturn
 
-from dataworkers.assembly.checksums import checksum
+from dataworkers.assembly.checksums import are_alike, checksum
 from dataworkers.assembly.copies import snapshot
-from dataworkers.assembly.likeness import are_alike
 from dataworkers.core.checks import whole_number
 from dataworkers.core.functions import is_async
 from dataworkers.core.libraries import is_kind_of
@@ -97,7 +96,7 @@ class Cached:
         return self._items
 
     def __deepcopy__(self, memo: dict[int, object]) -> Cached:
-        """The copy's source may then be changed, so it does not take this one's items on trust."""
+        """Make a new cache of a copy of the source, since that copy may then be changed."""
         return Cached(copy.deepcopy(self.source, memo), *self._terms)
 
     def __len__(self) -> int:
@@ -147,7 +146,7 @@ class _KeyedCache:
         return {"source": self._source}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves out what moves in each epoch, or worker processes would be sent a new copy."""
+        """Leave out what moves in each epoch, or worker processes would be sent a new copy."""
         return vars(self) | {"_fetches": 0, "_size": 0, "_affordable_from": 0, "_generators": None}
 
     # The key
@@ -300,7 +299,7 @@ class _KeyedCache:
         return await self._fetch(index) if self._is_async else self._fetch(index)
 
     def _refuse(self, message: str) -> NoReturn:
-        """Every later item fails too, so that `max_skips` cannot hide it."""
+        """Raise `StateError` for this item and all later ones, so that no skip can hide it."""
         self._refusal = message
         raise StateError(message)
 
@@ -349,7 +348,7 @@ def _unpickled(parts: Sequence[bytes | memoryview]) -> Any:
 
 
 def _pickled(item: Any) -> list[bytes | memoryview]:
-    """The pickle, and then its large buffers."""
+    """Pickle an item into parts: the pickle itself, and then its large buffers."""
     buffers: list[bytes | memoryview] = []
 
     def is_small(buffer: pickle.PickleBuffer) -> bool:

@@ -1,6 +1,10 @@
 """A checksum follows a sample's own data, and nothing else."""
 
+import collections
+import dataclasses
+import enum
 import io
+import types
 
 import numpy as np
 import pytest
@@ -59,6 +63,41 @@ def test_a_resume_notices_other_samples(kind):
     other.load_state_dict(saved.state_dict())
     with pytest.raises(dw.StateError):
         other.get()
+
+
+@dataclasses.dataclass
+class Node:
+    value: object
+    other: object = None
+
+
+def child(holder):
+    """A record whose parent holds it in a container of this class."""
+    node = Node(1)
+    node.other = Node(holder([node]))
+    return node
+
+
+SAVED = {
+    "nests": (lambda: {"a": (1, 2.5, None), "b": ["x", b"y"], "c": [1] * 9}, 0x7F8C38A6),
+    "array": (lambda: np.arange(9000, dtype="<i4"), 0xAAEC3475),
+    "enum": (lambda: enum.IntEnum("Colour", "RED").RED, 0x90DCB1FC),
+    "deque and set": (lambda: collections.deque([{1, 2}, frozenset("ab")]), 0xB9DFCF6E),
+    "namespace": (lambda: types.SimpleNamespace(a=1, b=[2]), 0xC5B98237),
+    "object": (lambda: Holder(n=1, x=np.ones(2), reader=Holder(n=2)), 0xFE05DD9F),
+    "parent": (lambda: child(list), 0xB55C79AE),
+    "parent in an object": (lambda: child(lambda nodes: Holder(nodes=nodes)), 0x5FBA8031),
+    "tensor": (lambda: optional("torch").ones(3), 0xDC7C4E94),
+    "frame": (lambda: optional("pandas").DataFrame({"a": [1.0, 2.0]}), 0x7BA3895F),
+    "Arrow": (lambda: optional("pyarrow").table({"a": [1, 2]}), 0x00F6DDB9),
+    "image": (lambda: optional("PIL.Image").new("L", (4, 4), 7), 0xD249F1CB),
+}
+
+
+@pytest.mark.parametrize("kind", SAVED)
+def test_the_checksums_that_states_hold_stay_the_same(kind):
+    make, saved = SAVED[kind]
+    assert checksum(make()) == saved
 
 
 def test_an_open_file_is_told_by_its_contents_and_is_not_moved(tmp_path):

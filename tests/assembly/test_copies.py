@@ -12,6 +12,7 @@ import pytest
 from support import Items, optional, rows
 
 import dataworkers as dw
+from dataworkers.assembly.sizes import size_of
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -201,6 +202,21 @@ def test_a_dict_for_map_may_refer_to_its_parent():
     parent["children"] += [{"n": n, "parent": parent} for n in range(2)]
     assert rows(dw.Loader(parent["children"], 2, map=lambda child: child.pop("n"))) == [0, 1]
     assert parent["children"][1]["n"] == 1
+
+
+@pytest.mark.parametrize("kind", [collections.OrderedDict, collections.namedtuple("Row", "x")])
+def test_a_container_of_any_class_counts_inside_an_object(kind):
+    assert size_of(Plain(kind(x=np.zeros(2**20, np.uint8)))) >= 2**20
+
+
+def test_a_record_that_derives_from_a_built_in_class_is_copied():
+    @dataclasses.dataclass
+    class Report(Exception):
+        x: np.ndarray
+
+    report = Report(np.zeros(1))
+    assert rows(dw.Loader([report], 1, map=lambda r: np.add(r.x, 1, out=r.x)[0], workers=0)) == [1]
+    assert report.x == 0
 
 
 def test_a_size_that_raises_is_estimated():
