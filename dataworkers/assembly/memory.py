@@ -42,7 +42,7 @@ class Recycler:
     smallest, is_shared = LARGE, False
 
     def __init__(self, exact: bool = False) -> None:
-        """Unless it is `exact`, it rounds sizes up, so that nearly equal ones share blocks."""
+        """Begin with no blocks. Unless `exact`, sizes are rounded up so that they share blocks."""
         self._exact = exact
         self._spare: deque[memoryview] = deque()
         self._leases: dict[int, weakref.ref[Any]] = {}

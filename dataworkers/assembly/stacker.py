@@ -7,10 +7,10 @@ for. So a source may refill its buffer, and a large sample is still in the cache
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,11 +30,18 @@ from dataworkers.core.scope import Stage
 _SMALL_ARRAY = 1024  # Up to this many bytes, joining bytes is faster than assigning rows.
 _NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
 
-# How a field is collected.
+# How a field is collected, and the code that does it after the name of the field's sink.
 _BYTES, _ROWS, _NUMBER, _OTHER = range(4)
-# One of those four ways, and then the field's type, shape, dtype and batch axis.
-_Field = tuple[int, type, tuple[int, ...], Any, int]
+_STORES = (".append({}.tobytes())", "[row] = {}", ".append({})", ".append(snapshot({}))")
 _NO_BYTES, _COLLATE = bytearray(), Stage.COLLATE
+
+
+class _Field(NamedTuple):
+    how: int
+    kind: type
+    shape: tuple[int, ...]
+    dtype: Any
+    axis: int
 
 
 class Stacker:
@@ -44,13 +51,9 @@ class Stacker:
         self._axes = axes
         self._structure = structure = nest.structure_of(model)
         self._paths = structure.paths()
-        self._fields = [
-            _describe(value, axis, path)
-            for value, axis, path in zip(
-                structure.fields(model), axis_per_field(axes, structure), self._paths, strict=True
-            )
-        ]
-        self.exact = all(field[0] != _OTHER for field in self._fields)
+        field_axes = axis_per_field(axes, structure)
+        self._fields = list(map(_describe, structure.fields(model), field_axes, self._paths))
+        self.exact = all(field.how != _OTHER for field in self._fields)
         self._has_traits = bool(traits_of(model))
         self._loop = _write_loop(structure, self._fields)
 
@@ -64,9 +67,8 @@ class Stacker:
         count = len(scope.indices)
         sinks: list[Any] = []
         for field in self._fields:
-            sinks.append(_new_rows(field, count, memory) if field[0] == _ROWS else [])
-        odd = self._loop(first, scope, rest.source, rest.keys, sinks)
-        if odd is not None:
+            sinks.append(_new_rows(field, count, memory) if field.how == _ROWS else [])
+        if (odd := self._loop(first, scope, rest.source, rest.keys, sinks)) is not None:
             row, sample = odd
             return self._stack_generally(self._rows_in(sinks, row), sample, rest) if row else None
         scope.stage = _COLLATE
@@ -101,7 +103,7 @@ class Stacker:
         ]
 
     def _stack_generally(self, earlier: list[Any], odd: Any, rest: Items) -> tuple[Any, int]:
-        """The general path decides whether the odd sample can join, and words the error."""
+        """Finish by `stack_samples`, which joins the odd sample or words the error."""
         samples = [*earlier, snapshot(odd), *map(snapshot, rest)]
         batch = stack_samples(samples, rest.scope.indices, self._axes)
         return batch, size_of(batch)
@@ -115,18 +117,18 @@ def _new_rows(field: _Field, count: int, memory: Recycler) -> Any:
     return out if not axis else _moved(out, axis, 0)
 
 
-def _describe(value: Any, axis: int, path: tuple[Any, ...]) -> _Field:
+def _describe(value: Any, axis: int, path: nest.Path) -> _Field:
     kind = type(value)
     if kind is np.ndarray and value.dtype.kind in "biufc":
         axis = stacking_axis(axis, value.ndim, path)
         small = not axis and 0 < value.nbytes <= _SMALL_ARRAY
-        return _BYTES if small else _ROWS, kind, value.shape, value.dtype, axis
+        return _Field(_BYTES if small else _ROWS, kind, value.shape, value.dtype, axis)
     if nest.is_tensor(value) and _is_plain(value):
-        return _ROWS, kind, value.shape, value.dtype, stacking_axis(axis, value.ndim, path)
+        return _Field(_ROWS, kind, value.shape, value.dtype, stacking_axis(axis, value.ndim, path))
     if kind in _NUMBER_DTYPES or (isinstance(value, np.number) and value.dtype.kind in "iuf"):
         stacking_axis(axis, 0, path)
-        return _NUMBER, kind, (), _NUMBER_DTYPES.get(kind) or value.dtype, axis
-    return _OTHER, kind, (), None, axis
+        return _Field(_NUMBER, kind, (), _NUMBER_DTYPES.get(kind) or value.dtype, axis)
+    return _Field(_OTHER, kind, (), None, axis)
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -135,7 +137,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _tensor(shape: tuple[int, ...], dtype: Any, memory: Recycler) -> Any:
-    """Only shared memory is worth having a tensor that cannot be resized, as it saves a copy."""
+    """An empty tensor. One in shared memory cannot be resized, but saves a copy."""
     import torch
 
     if memory.is_shared and (nbytes := math.prod(shape) * dtype.itemsize):
@@ -156,79 +158,58 @@ def _write_loop(structure: nest.Structure, fields: list[_Field]) -> Callable[...
     """
     constants: list[Any] = []
     checks: list[str] = []
-    nests, numbers = itertools.count(), itertools.count()
+    stores: list[str] = []
 
     def constant(value: Any) -> str:
         constants.append(value)
         return f"c{len(constants) - 1}"
 
-    def name_for(part: nest.Structure) -> str:
-        return f"v{next(numbers)}" if part.kind is None else f"n{next(nests)}"
+    def collect(name: str) -> None:
+        how, kind, shape, dtype, _ = fields[len(stores)]
+        odd = f"type({name}) is not {constant(kind)}"
+        if how in (_BYTES, _ROWS):
+            own = constant(dtype)
+            odd += "" if kind is np.ndarray else f" or not _is_plain({name})"
+            odd += f" or {name}.shape != {constant(shape)}"
+            odd += f" or ({name}.dtype is not {own} and {name}.dtype != {own})"
+        if how != _OTHER:
+            checks.append(f"if {odd}: return row, sample")
+        stores.append(f"s{len(stores)}{_STORES[how].format(name)}")
 
     def take_apart(part: nest.Structure, name: str) -> None:
         if part.kind is None:
+            collect(name)
             return
-        odd = f"type({name}) is not {constant(part.kind)}"
+        odd, members = f"type({name}) is not {constant(part.kind)}", f"nest.members({name})[1]"
         if issubclass(part.kind, (tuple, list)):
             odd, members = f"{odd} or len({name}) != {len(part.keys)}", name
         elif issubclass(part.kind, Mapping):
             odd, members = f"{odd} or tuple({name}) != {constant(part.keys)}", f"{name}.values()"
-        else:
-            members = f"members({name})[1]"
-        checks.extend([f"if {odd}: return row, sample", ""])
-        line, inner = len(checks) - 1, []
-        for child in part.children:  # depth first, which is the order of the fields
-            inner.append(name_for(child))
-            take_apart(child, inner[-1])
-        checks[line] = f"[{', '.join(inner)}] = {members}"
+        names = [f"{name}_{number}" for number in range(len(part.keys))]
+        checks.extend([f"if {odd}: return row, sample", f"[{', '.join(names)}] = {members}"])
+        for child, inner in zip(part.children, names, strict=True):
+            take_apart(child, inner)
 
-    root = name_for(structure)
-    take_apart(structure, root)
-    stores = []
-    for number, (how, kind, shape, dtype, _) in enumerate(fields):
-        value, sink = f"v{number}", f"s{number}"
-        if how != _OTHER:
-            odd = f"type({value}) is not {constant(kind)}"
-            if how != _NUMBER:
-                own = constant(dtype)
-                odd += "" if kind is np.ndarray else f" or not is_plain({value})"
-                odd += f" or {value}.shape != {constant(shape)}"
-                odd += f" or ({value}.dtype is not {own} and {value}.dtype != {own})"
-            checks.append(f"if {odd}: return row, sample")
-        stores.append(
-            {
-                _BYTES: f"{sink}.append({value}.tobytes())",
-                _ROWS: f"{sink}[row] = {value}",
-                _NUMBER: f"{sink}.append({value})",
-                _OTHER: f"{sink}.append(snapshot({value}))",
-            }[how]
-        )
-    lines = (f"{root} = sample", *checks, *stores)
+    take_apart(structure, "sample")
+    body = "\n".join(checks + stores)
     text = f"""
 def make({", ".join(f"c{n}" for n in range(len(constants)))}):
     def loop(sample, scope, source, keys, sinks):
         [{", ".join(f"s{n}" for n in range(len(fields)))}] = sinks
-        row = 0{_indented(lines, 2)}
+        row = 0
+{textwrap.indent(body, " " * 8)}
         for row, key in keys:
             scope.row = row
             if scope.abandoned: raise Abandoned
-            sample = source[key]{_indented(lines, 3)}
+            sample = source[key]
+{textwrap.indent(body, " " * 12)}
     return loop
 """
     return _compiled(text)(*constants)
 
 
-def _indented(lines: Sequence[str], levels: int) -> str:
-    return "".join("\n" + "    " * levels + line for line in lines)
-
-
 @functools.lru_cache(maxsize=64)
 def _compiled(text: str) -> Callable[..., Callable[..., Any]]:
-    names: dict[str, Any] = {
-        "Abandoned": Abandoned,
-        "members": nest.members,
-        "snapshot": snapshot,
-        "is_plain": _is_plain,
-    }
+    names: dict[str, Any] = dict(globals(), Abandoned=Abandoned)  # what the loop may use
     exec(compile(text, "<dataworkers stacker>", "exec"), names)
     return names["make"]  # type: ignore[no-any-return]
