@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import functools
 import io
+import operator
 import os
 import sys
 from types import SimpleNamespace
@@ -23,7 +24,7 @@ _SMALL_IMAGE_FILE = 2**20  # bytes, up to which the file travels with each of it
 
 
 def reduce_array(array: Any) -> Any:
-    """NumPy's own pickle may change the byte order, and drops a subclass's attributes."""
+    """Pickle an array with its byte order and a subclass's attributes, which NumPy may lose."""
     kind = type(array)
     if kind not in (np.ndarray, np.memmap):
         pickles_itself = any(
@@ -89,7 +90,7 @@ def _tensor(array: Any, axes: list[int] | None = None) -> Any:
 
 
 def reduce_image(image: Any) -> Any:
-    """Pillow's own pickle holds only the present frame, so an image with more takes its file."""
+    """Pickle an image of several frames with its file, as Pillow would keep only one frame."""
     if not hasattr(type(image), "is_animated") and not vars(image).get("is_animated"):
         return NotImplemented
     twin = copy_image(image)
@@ -109,17 +110,12 @@ def reduce_image(image: Any) -> Any:
 
 
 def reduce_pixels(core: Any) -> Any:
-    """For the decoded pixels within the state of a Pillow image."""
-    return _pixels_of, (sys.modules["PIL.Image"].Image()._new(core),)
-
-
-def _pixels_of(image: Any) -> Any:
-    image.load()
-    return image.im
+    """Pickle the decoded pixels within the state of a Pillow image."""
+    return operator.attrgetter("im"), (sys.modules["PIL.Image"].Image()._new(core),)
 
 
 class SourceArrays:
-    """For the arrays among the user's objects: files stay files, and views keep their strides.
+    """Pickles the arrays among the user's objects. Files stay files, and views keep their strides.
 
     NumPy adds up an array in the order of its strides, so another layout would give other sums.
     """
@@ -196,7 +192,7 @@ def bytes_at(address: int, size: int, owner: object, writeable: bool = True) -> 
 
 @functools.cache
 def _mapping(path: str, writeable: bool, version: object) -> Any:
-    """If it is `writeable`, `map` gets copies of its rows. Nothing is ever written to the file."""
+    """Map a file, which is never written. If it is `writeable`, `map` gets copies of its rows."""
     if writeable:
         with contextlib.suppress(OSError):  # the system may refuse a private map beyond its memory
             return np.memmap(path, np.uint8, "c")

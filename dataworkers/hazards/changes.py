@@ -13,7 +13,6 @@ import os
 import sys
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -35,37 +34,43 @@ _SAMPLE = 64  # members or elements of a large value, which every look compares
 Contents = dict[Any, Any]
 
 
-@dataclass(slots=True)
-class _Cell:
-    part: Part
-    read: Callable[[], Contents]
-    before: Contents
+class _Watched:
+    """A way to read the contents of an object, and what they last were."""
+
+    def __init__(self, part: Part, read: Callable[[], Contents]) -> None:
+        self.part, self._read = part, read
+        self.before = self.read()
+
+    def read(self) -> Contents:
+        try:
+            return self._read()
+        except RuntimeError:  # another thread is changing it, so this differs from any other result
+            return {None: object()}
 
 
 class ChangeWatch:
     """The contents of some objects when it was made."""
 
     def __init__(self, reach: Reach, in_worker: bool) -> None:
-        """In a worker, a library's bookkeeping and a handle that is opened are no change."""
+        """Read the objects. In a worker, libraries' bookkeeping and new handles are no change."""
         self.found_handle = False
         self._in_worker = in_worker
-        self._quick: list[_Cell] = []
-        self._large: list[_Cell] = []
+        self._quick: list[_Watched] = []
+        self._large: list[_Watched] = []
         self._quick_budget, self._large_budget = Budget(), Budget()
         room = _MOST_LARGE
         for part in reach.parts:
             value, size = part.value, _size_of(part.value)
             if size is not None and (part.is_users or not in_worker or nest.is_array(value)):
                 read = _of_array if nest.is_array(value) else _of_container
-                self._add(self._quick, part, partial(read, value, size <= _SMALL))
+                self._quick.append(_Watched(part, partial(read, value, size <= _SMALL)))
                 if _SMALL < size <= room:
                     room -= size
-                    self._add(self._large, part, partial(read, value, True))
+                    self._large.append(_Watched(part, partial(read, value, True)))
             if type(value) not in CONTAINERS and (not in_worker or reach.may_count(part)):
-                self._add(self._quick, part, partial(_of_attributes, reach, part, in_worker, {}))
-
-    def _add(self, cells: list[_Cell], part: Part, read: Callable[[], Contents]) -> None:
-        cells.append(_Cell(part, read, _read_at_rest(read)))
+                self._quick.append(
+                    _Watched(part, partial(_of_attributes, reach, part, in_worker, {}))
+                )
 
     @property
     def is_due(self) -> bool:
@@ -81,17 +86,17 @@ class ChangeWatch:
                 return self._first_change(self._large)
         return found
 
-    def _first_change(self, cells: list[_Cell]) -> str | None:
-        for cell in cells:
-            before, now = cell.before, _read_at_rest(cell.read)
+    def _first_change(self, watched: list[_Watched]) -> str | None:
+        for each in watched:
+            before, now = each.before, each.read()
             if all(map(operator.is_, now.values(), before.values())) and list(now) == list(before):
                 continue
             for key in _differences(before, now):
                 if not self._is_bookkeeping(before.get(key), now.get(key)):
-                    is_attribute = type(key) is str and key in attributes_of(cell.part.value)
-                    return cell.part.path + (step_to(key) if is_attribute else "")
+                    is_attribute = type(key) is str and key in attributes_of(each.part.value)
+                    return each.part.path + (step_to(key) if is_attribute else "")
                 self.found_handle = True
-            cell.before = now
+            each.before = now
         return None
 
     def _is_bookkeeping(self, old: Any, new: Any) -> bool:
@@ -100,13 +105,6 @@ class ChangeWatch:
         if type(new) is int and new == os.getpid():  # beside a handle, to reopen it in a fork
             return True
         return _is_handle(new) and (old is None or _is_handle(old))
-
-
-def _read_at_rest(read: Callable[[], Contents]) -> Contents:
-    try:
-        return read()
-    except RuntimeError:  # another thread is changing it, and this differs from any other result
-        return {None: object()}
 
 
 def _differences(before: Contents, now: Contents) -> Iterator[Any]:
@@ -135,7 +133,7 @@ def _is_handle(value: Any) -> bool:
 
 
 def _size_of(value: Any) -> int | None:
-    """None unless it has members or elements that a fork could change for itself alone."""
+    """The bytes to compare, or None if it holds nothing that a fork could change for itself."""
     if isinstance(value, (tuple, frozenset, np.memmap)):
         return None
     if isinstance(value, (*CONTAINERS, bytearray)):
@@ -176,7 +174,7 @@ def _of_array(value: Any, whole: bool) -> Contents:
 
 
 def _elements_of(tensor: Any) -> Any:
-    """A change through `.data` leaves a tensor's version as it is, so its bytes are compared.
+    """A view of a tensor's bytes, since a change through `.data` leaves its version as it is.
 
     `Tensor.numpy` would not do, as it fixes the size of the tensor's storage for good.
     """
@@ -197,7 +195,7 @@ def files_in(reach: Reach) -> dict[str, Any]:
 
 
 def position_in(file: Any) -> object:
-    """It is equal to no other if the file is being read by lines, which hides it."""
+    """A file's position. If reading by lines hides it, the result is equal to no other."""
     try:
         return None if file.closed or not file.seekable() else file.tell()
     except (OSError, ValueError):

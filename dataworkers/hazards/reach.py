@@ -76,7 +76,7 @@ class Reach:
         # Users install their own packages too, so the public attributes of these count as theirs.
         self._packages = {_package_of(root) for root in roots.values()}
         self._packages -= {"dataworkers", *sys.stdlib_module_names}
-        self._pending = deque(self._part(path, value, True) for path, value in roots.items())
+        self._pending = deque(_part(path, value, True) for path, value in roots.items())
         self._unnamed: dict[str, list[Part]] = {}
         found: dict[int, Part] = {}
         while self._pending and len(found) < _MOST_PARTS:
@@ -92,28 +92,22 @@ class Reach:
     def values(self) -> list[Any]:
         return [part.value for part in self.parts]
 
-    def _part(self, path: str, value: Any, is_users: bool, is_member: bool = False) -> Part:
-        """A container's member may be a sample, of which the loop can use any attribute."""
-        kind: type = type(value)
-        is_whole = kind is not ModuleType and (is_member or not _is_all_users(kind))
-        return Part(path, value, is_users, is_whole)
-
     def _enter(self, part: Part) -> None:
         value, kind = part.value, type(part.value)
         if _is_users_function(value):
-            self._add_names(_names_in(value.__code__).all)
+            self._add_names(_names_in(value.__code__))
         if issubclass(kind, CONTAINERS):
             members = _some_members(value, part.quota)
             quota = max(part.quota // max(len(members), 1), _SAMPLED_MEMBERS)
             self._pending += [
-                self._part(part.path + step, member, part.is_users, True)._replace(quota=quota)
+                _part(part.path + step, member, part.is_users, True)._replace(quota=quota)
                 for step, member in members
                 if type(member) not in IMMUTABLE
             ]
         for name, held in attributes_of(value).items():
             if type(held) not in IMMUTABLE:
                 step = step_to(name, held if issubclass(kind, type) else None)
-                inner = self._part(part.path + step, held, self.may_count(part, name))
+                inner = _part(part.path + step, held, self.may_count(part, name))
                 if self.follows(part, name, held):
                     self._pending.append(inner._replace(is_users=self.counts(part, name)))
                 else:
@@ -122,8 +116,8 @@ class Reach:
             if is_users_module(base.__module__):
                 self._pending.append(Part(part.path, base, True, not _is_all_users(base)))
 
-    def _add_names(self, names: frozenset[str]) -> None:
-        self.names |= names
+    def _add_names(self, names: tuple[str, ...]) -> None:
+        self.names.update(names)
         self._every_attribute |= not _DYNAMIC_NAMES.isdisjoint(names)
         for name in list(self._unnamed):
             if name in names or (self._every_attribute and not name.startswith("__")):
@@ -157,6 +151,13 @@ class Reach:
             return True
         is_public = not name.startswith("_") and _package_of(value) in self._packages
         return part.is_users and (is_public or _only_holds(kind))
+
+
+def _part(path: str, value: Any, is_users: bool, is_member: bool = False) -> Part:
+    """Describe an object. A container's member may be a sample, so all its attributes count."""
+    kind: type = type(value)
+    is_whole = kind is not ModuleType and (is_member or not _is_all_users(kind))
+    return Part(path, value, is_users, is_whole)
 
 
 def attributes_of(value: Any) -> Mapping[str, Any]:
@@ -230,14 +231,14 @@ def _is_code(part: Part) -> bool:
 
 
 def step_to(name: str, class_member: Any = None) -> str:
-    """Saved states of the drop-in name generators by these paths, so they must never change."""
+    """What an attribute adds to a path. Saved states hold such paths, so it must never change."""
     if name in ("__self__", "__func__") or type(class_member) is FunctionType:
         return ""
     return name if name.startswith("'") else f".{name}"
 
 
 def _some_members(container: Any, quota: int) -> list[tuple[str, Any]]:
-    """All of them if they are few, or are datasets or transforms, and otherwise a sample."""
+    """The members to follow: all if they are few, datasets or transforms, and else a sample."""
     base: Any = next(base for base in CONTAINERS if isinstance(container, base))
     size = base.__len__(container)
     values = dict.values(container) if base is dict else base.__iter__(container)
@@ -271,7 +272,7 @@ def _variables_of(function: FunctionType) -> dict[str, Any]:
     found["'s defaults"] = function.__defaults__
     found["'s keyword defaults"] = function.__kwdefaults__
     if is_users_module(variables.get("__name__")):
-        used = [name for name in _names_in(code).globals if name in variables]
+        used = [name for name in _names_in(code, "_GLOBAL") if name in variables]
     else:
         used = [name for name in code.co_names if is_generator(variables.get(name))]
     return found | {f"'s global {name}": variables[name] for name in used}
@@ -311,9 +312,8 @@ def _narrowed(owner: Any, function: Any, variable: str) -> dict[str, Any] | None
 @functools.lru_cache(maxsize=4096)
 def _taken_from(code: CodeType, variable: str) -> tuple[str, ...] | None:
     """The attributes of a variable that code uses, or None if it also passes the variable on."""
-    steps = [step for each in _with_inner_code(code) for step in dis.get_instructions(each)]
     found = []
-    for step, after in itertools.pairwise(steps):
+    for step, after in itertools.pairwise(_steps_of(code)):
         loaded = step.argval if type(step.argval) is tuple else (step.argval,)
         if ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and variable in loaded:
             if after.opname not in _ATTRIBUTE_STEPS or variable in loaded[:-1]:
@@ -322,22 +322,16 @@ def _taken_from(code: CodeType, variable: str) -> tuple[str, ...] | None:
     return None if "super" in code.co_names else tuple(dict.fromkeys(found))
 
 
-class _Names(NamedTuple):
-    all: frozenset[str]
-    globals: tuple[str, ...]
+@functools.lru_cache(maxsize=8192)
+def _names_in(code: CodeType, ending: str = "") -> tuple[str, ...]:
+    """The attributes and globals that code names, by instructions whose names have this ending."""
+    steps = [step for step in _steps_of(code) if step.opcode in dis.hasname]
+    return tuple(dict.fromkeys(step.argval for step in steps if step.opname.endswith(ending)))
 
 
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> _Names:
-    codes = list(_with_inner_code(code))
-    steps = [step for each in codes for step in dis.get_instructions(each)]
-    used = [step.argval for step in steps if step.opname.endswith("_GLOBAL")]
-    names = frozenset(name for each in codes for name in each.co_names)
-    return _Names(names, tuple(dict.fromkeys(used)))
-
-
-def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
+def _steps_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """The instructions of a function, and then those of the functions inside it."""
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if type(constant) is CodeType:
-            yield from _with_inner_code(constant)
+            yield from _steps_of(constant)

@@ -37,7 +37,7 @@ class Stored(NamedTuple):
 
 class CacheFile:
     def __init__(self, path: Path | None, max_bytes: int) -> None:
-        """With no `path` it is in memory."""
+        """Open or create the file at `path`, or a file in memory if that is None."""
         self._max_bytes, self._is_lasting = max_bytes, path is not None
         self._writer = secrets.randbits(64)
         self._path = "" if path is None else str(path.absolute())
@@ -145,7 +145,7 @@ class CacheFile:
         return end
 
     def add(self, item: int, parts: Sequence[bytes | memoryview]) -> bool:
-        """False if it does not fit."""
+        """Append an item unless it is there already. Return False if it does not fit."""
         contents = _joined(parts)
         crc = crc32(contents) if self._is_lasting else 0
         fields = _HEADER.pack(item, len(contents), self._writer, crc, 0)[:-4]
@@ -164,7 +164,7 @@ class CacheFile:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[BinaryIO]:
-        """A lock belongs to an open file, which threads and forks share, so it is opened anew."""
+        """Open the file anew and lock it, as threads and forks would share an open file's lock."""
         import fcntl
 
         is_in_memory = self._path.startswith("/proc/")

@@ -114,7 +114,7 @@ def _data_in(value: Any) -> bytes | None:
 
 
 def _bytes_of(array: Any) -> bytes:
-    """Labels and indices are taken as they are, bulk data as sums, and a large map as its file."""
+    """What stands for an array: all its bytes, sums if it is bulk data, or a large map's file."""
     if (
         array.nbytes <= (_LARGE_ARRAY if array.ndim == 1 else _SMALL_ARRAY)
         and not array.dtype.names
