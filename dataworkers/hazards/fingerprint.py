@@ -90,7 +90,7 @@ class StreamCheck:
     def __init__(self, role: str) -> None:
         self.taken: deque[tuple[int, Fingerprint]] = deque()  # each with the items read by then
         self._role = role
-        self._rows: list[dict[str, _Cell]] = []
+        self._rows: list[dict[str, _CellDigest]] = []
         self._count, self._stride, self._stop = 0, 1, 2 * _PLACES
 
     def add(self, item: Any) -> None:
@@ -115,7 +115,7 @@ class StreamCheck:
         self.taken.append((self._count, columns))
 
 
-class _Cell(NamedTuple):
+class _CellDigest(NamedTuple):
     checksum: int
     number: int | None  # if it is a whole one
     is_name: bool  # whether it is that, or text
@@ -176,7 +176,7 @@ def _row(sequence: Any, place: int) -> Any:
     return getattr(sequence, "iloc", sequence)[place]
 
 
-def _cells_of(row: Any, path: str) -> dict[str, _Cell]:
+def _cells_of(row: Any, path: str) -> dict[str, _CellDigest]:
     """Its first fields, by their paths."""
     fields = [(path, row)]
     for _ in range(2):
@@ -192,21 +192,21 @@ def _members(path: str, value: Any) -> list[tuple[str, Any]]:
     return [(f"{path}[{key!r}]", member) for key, member in zip(*inside, strict=True)]
 
 
-def _cell_of(value: Any) -> _Cell:
+def _cell_of(value: Any) -> _CellDigest:
     if (nest.is_array(value) or isinstance(value, np.generic)) and not value.ndim:
         value = value.item()
     if isinstance(value, (str, os.PathLike)):  # A file is the same in any folder, however signed.
         value = str(value).partition("?")[0].rpartition("/")[2] if "/" in str(value) else str(value)
     number = value if type(value) is int else None
-    return _Cell(checksum(value, within=1), number, type(value) in (int, str, bytes))
+    return _CellDigest(checksum(value, within=1), number, type(value) in (int, str, bytes))
 
 
-def _varying(rows: Sequence[Mapping[str, _Cell]]) -> dict[str, list[_Cell]]:
+def _varying(rows: Sequence[Mapping[str, _CellDigest]]) -> dict[str, list[_CellDigest]]:
     """The cells of each field that all rows have, unless they are all alike."""
     shared = [path for path in (rows[0] if rows else ()) if all(path in row for row in rows)]
     fields = {path: [row[path] for row in rows] for path in shared}
     return {path: cells for path, cells in fields.items() if len(set(cells)) > 1}
 
 
-def _checksum_of(cells: Sequence[_Cell]) -> int:
+def _checksum_of(cells: Sequence[_CellDigest]) -> int:
     return checksum([cell.checksum for cell in cells])
