@@ -34,7 +34,7 @@ class Executors:
         if options.workers and not options.on_threads:
             from dataworkers.executors.payload import PayloadStore
 
-            self._store = PayloadStore(options.name, shared=options.backend == "process")
+            self._store = PayloadStore(source.code.alerts, shared=options.backend == "process")
 
     @property
     def are_forks(self) -> bool:

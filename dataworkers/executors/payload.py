@@ -120,9 +120,9 @@ def mapped(descriptor: int, sizes: list[int]) -> list[memoryview]:
 class PayloadStore:
     """What the workers of one loader share. It holds no user object."""
 
-    def __init__(self, name: str, shared: bool) -> None:
+    def __init__(self, alerts: Alerts, shared: bool) -> None:
         self.lock = threading.Lock()
-        self._alerts = Alerts(name)
+        self._alerts = alerts
         self._shared = shared
         self.latest = Payload(b"", [], False)  # it stays empty if workers start with their code
         self.surroundings = Surroundings({}, {}, [])

@@ -116,7 +116,9 @@ class SamplerOrder(Order):
             if isinstance(self._stream.origin, Sized):
                 self.stated_length = len(self._stream.origin)
         known = len(self._items)
-        self._items.extend(map(self._checked, itertools.islice(self._iteration.iterator, count)))
+        # `islice` would call `iter` again, which resets some samplers.
+        items = map(next, itertools.repeat(self._iteration.iterator, count))
+        self._items.extend(map(self._checked, items))
         if self._iteration.check is not None:
             for item in self._items[known:] + [END] * (len(self._items) < known + count):
                 self._iteration.note(item)

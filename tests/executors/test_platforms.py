@@ -55,3 +55,13 @@ def test_floats_that_numpy_lacks_travel_outside_the_pickle(name):
     assert [len(buffer) for buffer in buffers] == [tensor.nbytes]
     copy = pickle.loads(pickled, buffers=buffers)
     assert copy.dtype == tensor.dtype and torch.equal(copy.float(), tensor.float())
+
+
+def test_the_drop_in_warns_once_of_a_system_with_no_memfd(monkeypatch, caplog):
+    def refuse(label):
+        raise OSError("this system has no memfd_create")
+
+    monkeypatch.setattr("dataworkers.environment.memory_file.create", refuse)
+    loader = optional("dataworkers.torch").DataLoader(range(4), 4, num_workers=1)
+    assert [batch.tolist() for _ in range(3) for batch in loader] == [[0, 1, 2, 3]] * 3
+    assert caplog.text.count("go through pipes") == 1

@@ -145,6 +145,13 @@ def test_a_sampler_that_is_its_own_iterator_gives_the_rest(batch_size, options, 
         assert rows(itertools.islice(resumed, 9)) == list(range(start, stop))
 
 
+def test_a_loader_reads_such_a_sampler_without_resetting_it():
+    saved, resumed = (dw.Loader(range(20), 4, sampler=OwnIterator(), workers=0) for _ in "ab")
+    resumed.load_state_dict(state_after(saved, 3))
+    for start in (12, 0):
+        assert rows(itertools.islice(resumed, 9)) == list(range(start, 20))
+
+
 @pytest.mark.parametrize("batch_size", [None, 2])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("items", [4, 12])
