@@ -30,7 +30,7 @@ class Executors:
         if options.workers and not options.on_threads:
             from dataworkers.executors.payload import PayloadStore
 
-            self._store = PayloadStore(options.name, shared=options.backend == "process")
+            self._store = PayloadStore(code.alerts, shared=options.backend == "process")
 
     def _pickling_store(self, options: Options) -> PayloadStore | None:
         return self._store if options.workers and options.backend != "fork" else None
