@@ -210,6 +210,33 @@ def record(name):
     return {"batches": " ".join(hashes), **saved}
 
 
+def has_new_order(name):
+    """Whether `Pack` or a shuffle of rows decides on it, both of which the changelog names."""
+    source, batching, shuffle, *_ = name.split()
+    mixes_chunks = source == "chunks" and shuffle == "true" and batching != "single"
+    return batching == "Pack" or shuffle.isdigit() or mixes_chunks
+
+
+def has_new_draws(name):
+    """Whether `transform` or `collate` draws for a batch that is cut after the fetch."""
+    source, batching, _, code, rank = name.split()
+    closes_gaps = code == "skips" and rank == "alone"
+    is_cut = source not in INDEXED or batching in ("Lanes", "Pack") or closes_gaps
+    return is_cut and (code == "mapped" or batching == "collate")
+
+
+def rows_in(batch, info, name):
+    """The id of each real row, or of each step of a sequence."""
+    _, batching, _, code, _ = name.split()
+    batch = batch[0] if code == "mapped" else batch
+    if batching in ("Lanes", "Pack"):
+        real = batch.mask if batching == "Lanes" else batch.segments > 0
+        return batch.values["x"][real].tolist()
+    if info.indices is not None:
+        return info.indices[info.mask].tolist()
+    return batch["id"][info.mask].tolist()
+
+
 class TorchSamples(Samples):
     def __getitem__(self, index):
         return index, draw()

@@ -140,23 +140,42 @@ def until(condition):
 
 
 def wait_until_idle(loader, held=0):
-    """Wait until every worker, apart from `held` ones, has nothing that it may do."""
-    scheduler = scheduler_of(loader)
+    """Wait until the schedule and every worker, apart from `held` ones, have nothing to do."""
+    runner = runner_of(loader)
 
     def idle():
-        with scheduler._lock:
-            workers = [worker for worker in scheduler._workers if not worker.dismissed]
-            return sum(worker.idle for worker in workers) + held >= len(workers) > 0
+        if (pool := runner.pool) is None:
+            return False
+        workers = [worker for worker in (*pool.workers, pool.reader) if worker and worker.thread]
+        free = [worker for worker in workers if worker.busy_since is None]
+        takers = [worker for worker in free if worker in pool.workers[: pool.active]]
+        has_jobs = any(worker.jobs for worker in free) or (takers and pool._urgent + pool._shared)
+        is_done = len(free) + held >= len(workers) and len(pool.running) <= held
+        return is_done and not has_jobs and _schedule_rests(pool.session, loader)
 
-    until(idle)
+    until(lambda: all(idle() and (tasks := runner.totals().usage.tasks) is not None and idle()
+                      and tasks == runner.totals().usage.tasks for _ in range(2)))
 
 
-def scheduler_of(loader):
-    return getattr(loader, "_controller", loader).scheduler
+def _schedule_rests(session, loader):
+    if session.here is None or session.is_cancelled:
+        return True
+    frame = sys._current_frames().get(session.here.thread.ident)
+    if frame is None or frame.f_code.co_name != "sleep":
+        return False
+    if frame.f_back.f_code.co_name == "wait":
+        return not frame.f_back.f_locals["is_ready"]()
+    epochs = loader._controller.epochs
+    prefetcher = epochs.current.prefetcher or epochs.early
+    return prefetcher is None or prefetcher._has_ended or not prefetcher._has_room()
+
+
+def runner_of(loader):
+    return loader._controller.runner if hasattr(loader, "_controller") else loader
 
 
 def wait_until_blocked(loader, consumers=1):
-    until(lambda: len(scheduler_of(loader)._consumers) >= consumers)
+    until(lambda: len(runner_of(loader).consumers) >= consumers)
 
 
 def in_thread(function, *arguments):

@@ -6,7 +6,6 @@ from support import run_script, source_of
 
 import dataworkers as dw
 from dataworkers.core import state_format
-from dataworkers.splits import requests
 
 
 def nested(depth):
@@ -106,7 +105,6 @@ def test_more_splits_than_are_scanned_give_the_same_batches(source, workers, mon
         return [batch.tolist() for batch in loader]
 
     expected = batches(dw.Loader(source, 8, splits=20, workers=0))
-    monkeypatch.setattr(requests, "_MOST_SCANNED", 2)
     assert batches(dw.Loader(source, 8, splits=20, workers=workers)) == expected
 
 

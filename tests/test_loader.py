@@ -233,16 +233,13 @@ def test_a_new_batch_size_holds_from_the_next_batch(kind, workers, size):
         assert lists(resumed) == lists(found[6:])
 
 
-def test_a_batch_size_that_cannot_be_rebuilt_is_refused_and_nothing_is_lost():
-    loader = dw.Loader(source_of("stream", 8), 2, transform=np.negative)
+def test_a_new_batch_size_cuts_a_streams_transformed_rows_again():
+    loader = dw.Loader(source_of("stream", 8), 2, transform=lambda x: np.negative(x, out=x))
     first = loader.get()
-    with pytest.raises(ValueError, match="between epochs"):
-        loader.batch_size = 4
+    loader.batch_size = 4
     with pytest.raises(ValueError, match="batch_size must be"):
         loader.batch_size = 0
-    assert lists([first, *loader]) == [[0, -1], [-2, -3], [-4, -5], [-6, -7]]
-    loader.batch_size = 8
-    assert lists(loader) == [list(range(0, -8, -1))]
+    assert lists([first, *loader]) == [[0, -1], [-2, -3, -4, -5], [-6, -7]]
 
 
 @pytest.mark.threads
@@ -300,6 +297,6 @@ def test_stats_are_a_frozen_snapshot_that_prints_well():
 
 def test_a_loader_says_what_it_is_and_is_not_pickled():
     loader = dw.Loader(range(3), 2, name="train")
-    assert "'train': indexed source, batch_size=2" in repr(loader)
+    assert "'train': range, batch_size=2" in repr(loader)
     with pytest.raises(TypeError, match="state_dict"):
         pickle.dumps(loader)

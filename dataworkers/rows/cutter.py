@@ -221,13 +221,12 @@ class JoinRows(MakeBatches):
             first = list(map(snapshot, items))
         elif self.is_borrowed or (is_shared and (code.transform or code.collate)):
             first = list(map(snapshot, first))
-        slots = None if self.slots is None else self.slots or len(first)
-        batch = filled_batch(code, scope, step, first, list(rows.indices), slots)
-        if self.chunks is not None:
-            batch.rows = batch.slots = count_rows(batch.value, code.collator.axes)
-            batch.indices, scope.noun = None, "chunk"
-            scope.indices = [index for index in rows.indices if index >= 0]
-        return batch
+        if self.chunks is None:
+            slots = None if self.slots is None else self.slots or len(first)
+            return filled_batch(code, scope, step, first, list(rows.indices), slots)
+        scope.noun, scope.indices = "chunk", [index for index in rows.indices if index >= 0]
+        count = count_rows(first[0], code.collator.axes)
+        return Batch(first[0], count, count, None)
 
     def _of_chunks(self, code: UserCode, scope: Scope, parts: list[Chunk], step: int) -> Batch:
         labels = list(dict.fromkeys(part.label for part in parts if type(part.label) is int))

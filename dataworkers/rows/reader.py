@@ -16,7 +16,6 @@ import numpy as np
 
 from dataworkers.assembly.chunk import Chunk, LayoutCheck
 from dataworkers.core.position import BEFORE, ENDLESS, FIRST_KEY, Key, Ranges
-from dataworkers.core.results import Broken
 from dataworkers.errors import StateError
 from dataworkers.rows.blocks import (
     Block,
@@ -143,7 +142,7 @@ class Reader:
         self._done, self._checks = left.done, left.checks
         self._turns = iter(left.turns())
         self._runs: deque[Run] = deque()
-        self._restored: dict[Key, Sample] = {}
+        self._restored: dict[Key, Sample | Notice] = {}
         self._assignment: Assignment | None = None
         self._open_next()
 
@@ -159,7 +158,7 @@ class Reader:
             self._read_on(need)
         return self._runs.popleft() if self._runs else None
 
-    def restore(self) -> dict[Key, Sample]:
+    def restore(self) -> dict[Key, Sample | Notice]:
         """Fetch the held samples again."""
         held = self._left.held
         while len(self._restored) < len(held):
@@ -222,10 +221,7 @@ class Reader:
         ]
         for sample, row in zip(samples, rows, strict=True) if held else ():
             if (key := provenance.key(row)) in held:
-                if isinstance(sample, Sample):
-                    self._restored[key] = sample
-                elif sample.skip is not None:  # It did not fail before.
-                    raise Broken(sample.skip.failure)
+                self._restored[key] = sample
         return samples
 
 

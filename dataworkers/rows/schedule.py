@@ -27,7 +27,7 @@ from dataworkers.core.state_format import Json
 from dataworkers.errors import StateError
 from dataworkers.options import Options
 from dataworkers.rows import progress
-from dataworkers.rows.blocks import Block, Provenance
+from dataworkers.rows.blocks import Block, Notice, Provenance
 from dataworkers.rows.buckets import BucketCutter
 from dataworkers.rows.cutter import ChunkTerms, Cutter, CutterTerms, RowCutter
 from dataworkers.rows.lanes import LaneCutter
@@ -280,7 +280,9 @@ class _Epoch:
             found |= {(source, round, *key): sample for key, sample in reader.restore().items()}
         held = []
         for *key, _, length, start, stop, lane in listed:
-            sample = found[tuple(key)]
+            if isinstance(sample := found[tuple(key)], Notice):  # It did not fail before.
+                cutter.notes.skips += filter(None, [sample.skip])
+                continue
             if sample.length != length if length is not None else sample.length <= start:
                 raise changed(
                     sample.provenance, sample.row, f"had length {length}, and has {sample.length}"

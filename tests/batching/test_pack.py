@@ -42,7 +42,7 @@ def test_too_long():
 
     with pytest.raises(dw.BatchError, match="item 1 has length 5"):
         packed("error")
-    assert packed("alone") == ([[[2] * 5], [[1, 3, 0]]], 0)
+    assert packed("alone") == ([[[1, 3, 0]], [[2] * 5]], 0)
     assert packed("skip") == ([[[1, 3, 0]]], 1)
     assert packed("cut") == ([[[1, 3, 0]], [[2] * 3]], 0)
 

@@ -12,7 +12,7 @@ import pytest
 from support import KINDS, Items, failing_at, holding_at, lists, rows, source_of, wait_until_idle
 
 import dataworkers as dw
-from dataworkers.engine import consumer
+from dataworkers.engine import runner
 
 pytestmark = pytest.mark.threads_too
 
@@ -175,7 +175,7 @@ def test_ctrl_c_in_user_code_with_no_workers_loses_nothing(kind):
 
 
 def test_a_long_wait_is_logged(monkeypatch, caplog):
-    monkeypatch.setattr(consumer, "PATIENCE", 0.01)
+    monkeypatch.setattr(runner, "PATIENCE", 0.01)
     loader = dw.Loader(dw.Fetcher(lambda *_: np.ones(1) if "None" in caplog.text else None), 1)
     loader.get(20)
     assert "no data for" in caplog.text

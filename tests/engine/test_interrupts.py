@@ -250,5 +250,5 @@ def test_a_stack_that_nobody_reads_does_not_block_its_worker(monkeypatch):
     send_signal = related._AsPopen.send_signal
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(related._AsPopen, "send_signal", interrupt)
-        loader._controller.pool._workers[0].executor.scope.link.stack()
+        loader._controller.runner.pool.workers[0].executor._link.stack()
     assert [loader.get(PATIENCE).item() for _ in range(3)] == [1, 2, 3]

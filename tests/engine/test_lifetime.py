@@ -225,7 +225,7 @@ def test_ctrl_c_during_the_wait_is_prompt_and_loses_nothing():
         go = threading.Event()
         def chunk(index):
             if index == 3:
-                while not loader._controller.scheduler._consumers or len(found) < 2:
+                while not loader._controller.runner.consumers or len(found) < 2:
                     time.sleep(0.001)
                 print("waiting", flush=True)
                 go.wait()

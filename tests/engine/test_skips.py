@@ -83,7 +83,7 @@ def test_ctrl_c_while_a_skip_is_logged_loses_no_batch(monkeypatch):
         raise KeyboardInterrupt
 
     loader = dw.Loader(Items(6, failing_at({1})), 2, max_skips=1)
-    monkeypatch.setattr("dataworkers.engine.controller.log.warning", interrupt)
+    monkeypatch.setattr("dataworkers.engine.consumer.log.warning", interrupt)
     with pytest.raises(KeyboardInterrupt):
         loader.get()
     assert [loader.get().tolist() for _ in range(3)] == [[0, 2], [3, 4], [5]]

@@ -162,7 +162,7 @@ def test_nothing_that_was_delivered_is_fetched_again():
 
 @pytest.fixture
 def _a_state_every_batch(monkeypatch):
-    monkeypatch.setattr("dataworkers.sources.cursor._FREE_SECONDS", float("inf"))
+    monkeypatch.setattr("dataworkers.streams.cursor._FREE_SECONDS", float("inf"))
 
 
 @pytest.mark.threads

@@ -79,7 +79,7 @@ def test_a_fork_waits_for_another_loaders_threads_to_leave_their_locks(where):
     def locked_until_held(number):
         with lock:
             inside.set()
-            until(lambda: busy._controller.scheduler._holds or has_forked)
+            until(lambda: busy._controller.runner.pool._holds or has_forked)
             return number
 
     has_forked = False

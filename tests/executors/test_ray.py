@@ -24,7 +24,7 @@ def test_a_node_lost_mid_epoch_costs_no_row(cluster, gate, kind):
     # The buffer is smaller than the epoch, so work is left for the workers that start last.
     loader = dw.Loader(source_of(kind, 400, make), 4, workers=4, backend="ray")
     loader.start()
-    until(lambda: loader._controller.scheduler._all_started)
+    until(lambda: not loader._controller.runner.pool.starting)
     reader = in_thread(rows, loader)
     gate.wait_for()
     cluster.remove_node(doomed, allow_graceful=False)

@@ -319,7 +319,6 @@ def test_repeated_rows_get_new_draws(members):
 def test_splits_that_repeat_a_shared_shard_out_of_step_wait_for_no_other_worker(
     workers, monkeypatch
 ):
-    monkeypatch.setattr("dataworkers.splits.requests._PATIENCE", 1000)
     mix = dw.Mix({"a": dw.Shards([range(9)], iter)}, {"a": 1}, until="never")
     loader = dw.Loader(mix, 4, splits=4, workers=workers, buffer_bytes=64, timeout=20)
     assert {row for batch in lists(loader.steps(60)) for row in batch} == set(range(9))

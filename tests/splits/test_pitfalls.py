@@ -10,7 +10,6 @@ import pytest
 from support import PATIENCE, optional, rows
 
 import dataworkers as dw
-from dataworkers.splits import requests
 
 pytestmark = pytest.mark.threads_too
 
@@ -126,7 +125,7 @@ def test_a_stream_whose_splits_drift_apart_does_not_fill_the_memory(monkeypatch)
     def evens(number):
         yield from [number] * (1 - number % 2)
 
-    monkeypatch.setattr(requests, "_MOST_STREAM_ROWS", 2000)
+    monkeypatch.setattr("dataworkers.rows.stream_reader._MOST_LAG", 2000)
     with pytest.raises(MemoryError, match="as many splits as ranks"):
         dw.Loader(itertools.count(), 2, map=evens, splits=2).get()
 

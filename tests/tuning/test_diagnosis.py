@@ -84,7 +84,7 @@ def test_the_wait_warning_comes_ever_more_rarely():
 
 @pytest.mark.threads
 def test_a_long_wait_is_logged_with_its_item(gate, caplog, monkeypatch):
-    monkeypatch.setattr("dataworkers.engine.consumer.PATIENCE", 0.01)
+    monkeypatch.setattr("dataworkers.engine.runner.PATIENCE", 0.01)
     with caplog.at_level(logging.WARNING, "dataworkers"):
         batch = in_thread(dw.Loader(Items(4, holding_at(0, gate)), 1, workers=1).get)
         until(lambda: "waiting for fetch of item 0" in caplog.text)

@@ -17,7 +17,6 @@ from dataworkers.errors import StateError
 from dataworkers.torch.data.generators import Draws
 from dataworkers.torch.data.marks import Mark, Snapshot
 from dataworkers.torch.data.ranks import data_rank, job_rank
-from dataworkers.torch.data.source import RequestSource
 
 if TYPE_CHECKING:
     from dataworkers.torch.data.loader import DataLoader
@@ -70,7 +69,7 @@ def _identity(loader: DataLoader[Any]) -> dict[str, Json]:
     dataset = loader.dataset
     is_iterable = isinstance(dataset, IterableDataset)
     return {
-        "source": RequestSource.kind,
+        "source": "torch.data DataLoader",
         "iterable": is_iterable,
         "length": len(dataset) if isinstance(dataset, Sized) and not is_iterable else None,
         "batch_size": getattr(loader.batch_sampler, "batch_size", None),
