@@ -39,6 +39,7 @@ class Limits:
         self.first_worker_reads = False  # the user's stream, besides its other tasks
         self.batch_cost = Cost()
         self.room = 1  # for how many more tasks, as the schedule is asked for the next
+        self.queued_bytes = 0  # of the batches that were waiting then
         self.waits = 0  # how often the consumer has found no batch ready
 
     @property

@@ -197,16 +197,13 @@ class Controller:
             self.limits.first_worker_reads = (
                 needs_context and stream.role == "source" and not options.calls
             )
+            reader, has_thread = pool.reader, not self.pipeline.is_read_by_consumer
             # An abandoned epoch's read may block for good, which must not hold up the next epoch.
-            is_stuck = is_new and stream.is_function and pool.reader and pool.reader.job
-            if self.pipeline.is_read_by_consumer and pool.reader is None:
-                pool.add_reader(CallerExecutor(pool.new_scope()), has_thread=False)
-            elif (
-                not self.pipeline.is_read_by_consumer
-                and not self.limits.first_worker_reads
-                and (pool.reader is None or is_stuck)
-            ):
-                pool.add_reader(LocalExecutor(pool.new_scope()), has_thread=True)
+            if reader and has_thread and is_new and stream.is_function and reader.is_stuck():
+                reader.at_exit, reader = stream.let_go(), None
+            if reader is None and not self.limits.first_worker_reads:
+                executor = (LocalExecutor if has_thread else CallerExecutor)(pool.new_scope())
+                pool.add_reader(executor, has_thread)
         return None
 
     def _prefetch(self, run: EpochRun, pool: WorkerPool) -> None:

@@ -34,6 +34,7 @@ from dataworkers.work.user_code import UserCode
 
 log = logging.getLogger("dataworkers")
 _CPU_READING_INTERVAL = 0.005  # The thread's clock is a system call, too slow for every tiny task.
+_PATIENCE_WITH_A_READ = 0.2
 _MOST_REPORTS = 8  # Listing a stack takes longer the more threads there are.
 
 
@@ -83,6 +84,13 @@ class Worker:
     def usage(self) -> Usage:
         own = self.tasks, self.rows, self.task_seconds, self.assembly_seconds
         return Usage(self.cpu_seconds, self.executor.scope.calls, (), *own)
+
+    def is_stuck(self) -> bool:
+        """Whether it fails to give up a task that was cancelled, for which this waits briefly."""
+        deadline = time.monotonic() + _PATIENCE_WITH_A_READ
+        while self.job is not None and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return self.job is not None
 
     def report(self) -> str:
         """What it is doing, for a timeout or a slow stop."""
@@ -435,7 +443,7 @@ class WorkerPool:
             for worker in workers:
                 worker.executor.give_up_at(math.inf)  # not before its stack has been taken
             self.join(deadline)
-            return self.report() if self.is_alive else []
+            return (self.report() or [f"{self.name} is ending"]) if self.is_alive else []
         finally:
             for worker in workers:
                 worker.executor.give_up_at(min(deadline, time.monotonic()))
@@ -476,9 +484,8 @@ class WorkerPool:
 
     def report(self) -> list[str]:
         """Those that have been busy for longest come first."""
-        workers = [
-            w for w in self.everyone if w.is_alive or not (self.is_dismissed or w in self.others)
-        ]
+        workers = [w for w in self.everyone if w.job is not None or w not in self.others]
+        workers = [w for w in workers if w.is_alive or not self.is_dismissed]
         workers.sort(key=lambda worker: worker.busy_since or math.inf)
         reports = [worker.report() for worker in workers[:_MOST_REPORTS]]
         if self.workers and (call := self.workers[0].executor.awaited_call()):

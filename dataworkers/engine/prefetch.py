@@ -129,7 +129,7 @@ class Prefetcher:
     def _has_room(self) -> bool:
         limits, unfinished, entries = self._limits, self._unfinished, len(self._entries)
         entries += not self._head.entry.is_released
-        limits.room = max(limits.tasks - entries, 1)
+        limits.room, limits.queued_bytes = max(limits.tasks - entries, 1), self.nbytes
         if len(self._epoch_starts) > 1:
             return False
         if not entries:

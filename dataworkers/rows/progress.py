@@ -84,11 +84,6 @@ def loaded(stored: Mapping[str, Any], position: Position, rank: int, world: int)
     """`position` with this rank's part of a state."""
     splits, ranks = stored["splits"], {row[0]: row[1:] for row in stored["ranks"]}
     marks: dict[int, Mark] = dict(stored["marks"])
-    if world > splits:
-        raise StateError(
-            f"the state has splits={splits}, too few for {world} ranks; resume on at most "
-            f"{splits}, and begin a run that may grow with a larger splits"
-        )
     fresh = SplitProgress(splits, stored["sharers"], range(rank, splits, world), position.began)
     is_same_rank = stored["world_size"] == world and rank in ranks
     if not is_same_rank and len(ranks) < stored["world_size"]:
@@ -97,7 +92,13 @@ def loaded(stored: Mapping[str, Any], position: Position, rank: int, world: int)
                 f"the state belongs to rank {min(ranks)} of {stored['world_size']}, not to rank "
                 f"{rank} of {world}; save every rank's, and load dw.merge_states(states)"
             )
-        return position._replace(progress=fresh)
+        if world <= splits:
+            return position._replace(progress=fresh)
+    if world > splits:
+        raise StateError(
+            f"the state has splits={splits}, too few for {world} ranks; resume on at most "
+            f"{splits}, and begin a run that may grow with a larger splits"
+        )
     own = {split: marks[split] for split in fresh.own}
     if is_same_rank:
         epoch, step, total_step, skips, moved = ranks[rank]

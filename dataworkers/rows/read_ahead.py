@@ -97,6 +97,8 @@ class ReadAhead:
     form: Form
     readers: int  # about how many there are at once, over all sources
     batch_records: int  # about how many records make a batch
+    sources: int = 1
+    pending_records: int = 0
     reserve: int = 0  # rows that a split takes at once, to fill a window or a pool
     is_exact: bool = False  # whether only what is needed now is asked for
     is_async: bool = False
@@ -118,6 +120,11 @@ class ReadAhead:
     def most_records(self) -> float:
         """That one reader may hold within its share of the buffer's bytes."""
         return self.limits.nbytes / 2 / self.readers / (self.cost.bytes_of_each + 1)
+
+    def has_room(self, count: int) -> bool:
+        """Whether so many more records fit in the buffer, beside the batches that are there."""
+        nbytes = (self.pending_records + count) * self.cost.bytes_of_each
+        return nbytes * self.sources <= self.limits.nbytes - self.limits.queued_bytes
 
     def note(self, records: int, seconds: float, fetched: Fetched) -> None:
         """Learn what records cost. All readers ask for more once that allows far larger tasks."""
@@ -198,9 +205,13 @@ class ShardReader:
         count = ahead.count
         if not ahead.has_columns:
             count = min(count, max(self._used_records // depth, reserve, 1))
-        while not self._pending or (
-            self._pending_records + count <= ahead.most_records * len(self._members)
-            and (len(self._pending) < depth or self._may_reserve(reserve))
+        # Each reader has one request before any has more than its share.
+        while ahead.has_room(count) and (
+            not self._pending
+            or (
+                self._pending_records + count <= ahead.most_records * len(self._members)
+                and (len(self._pending) < depth or self._may_reserve(reserve))
+            )
         ):
             if not self._ask(count):
                 break
@@ -218,10 +229,14 @@ class ShardReader:
             return False
         pending = Pending(records, self._next)
         self._pending.append(pending)
-        self._pending_records += len(records)
+        self._count(len(records))
         self._next = int(records[-1]) + 1
         self._submit(pending)
         return True
+
+    def _count(self, records: int) -> None:
+        self._pending_records += records
+        self._ahead.pending_records += records
 
     def _submit(self, pending: Pending) -> None:
         ahead, worker = self._ahead, self._worker
@@ -313,7 +328,7 @@ class ShardReader:
         if isinstance(fetched, Failure):
             fetched = Fetched(failure=fetched)
         assert isinstance(fetched, Fetched)
-        self._pending_records -= len(pending.records)
+        self._count(-len(pending.records))
         self._used_records += len(pending.records)
         self._settled, self._failure = until, fetched.failure
         self._ahead.note(len(pending.records), pending.future.seconds, fetched)
@@ -331,6 +346,7 @@ class ShardReader:
         if fetched.has_ended or self._failure is not None:
             self._has_asked_all = True
             self._pending.clear()
+            self._count(-self._pending_records)
             self._close()
 
     def _hand_out(self, piece: Piece, since: int, until: int) -> None:

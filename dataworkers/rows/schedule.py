@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from dataworkers.assembly.chunk import LayoutCheck
 from dataworkers.batching.buckets import BucketCollator
 from dataworkers.batching.lanes import Lanes
 from dataworkers.batching.pack import Pack
@@ -217,7 +218,7 @@ class _Epoch:
             max(len(self._marks), 1) * count,
             batch_records,
         )
-        ahead.is_async = bool(options.calls)
+        ahead.is_async, ahead.sources = bool(options.calls), count
         if not self._schedule.chunks:
             pool = options.pooled_buckets.pool if options.pooled_buckets else 0
             ahead.reserve = (window.of(window.rows) if window else 0) + (pool or 0) // count
@@ -225,7 +226,8 @@ class _Epoch:
         is_alone = not limits.workers or (limits.workers == 1 and limits.first_worker_reads)
         ahead.is_exact = is_alone and deal.access is not Access.IN_ORDER
         remainders = {split: self._remainder(split, source) for split in self._marks}
-        return SourceReaders(ahead, remainders)
+        # An epoch that is begun again is still held to its first chunk's layout.
+        return SourceReaders(ahead, remainders, self._code.layouts.setdefault(self._start.closing, LayoutCheck()))
 
     def _source_mark(self, split: int, source: int) -> Mark:
         mark = self._marks[split]

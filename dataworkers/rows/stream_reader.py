@@ -63,12 +63,16 @@ class StreamReader(ShardReader):
         super().__init__(ahead, assignment, members)
         assert isinstance(ahead.deal, StreamDeal)
         self._stream, self._log = ahead.deal, ahead.deal.log
+        self._needs_worker = ahead.form is not Form.RECORDS and (ahead.deal.maps or ahead.form is not Form.SAMPLES)
         self._checks = {}  # The log has them.
         self._reads: dict[Pending, Future] = {}
 
     def _submit(self, pending: Pending) -> None:
-        task = ReadStream(self._log, int(pending.records[-1]) + 1)
-        self._reads[pending] = self._ahead.pool.submit(task, READER)
+        if self._log.stop >= (stop := int(pending.records[-1]) + 1):  # The reader may be blocked.
+            self._pass_on(pending, Future())
+        else:
+            task = ReadStream(self._log, stop, not self._needs_worker)
+            self._reads[pending] = self._ahead.pool.submit(task, READER)
 
     def _arrival(self, in_order: bool) -> Pending:
         def has_news() -> object:

@@ -65,7 +65,8 @@ class StreamLog:
         self._unconfirmed: deque[Bookmark] = deque()
         self._takes_bookmarks = stream.role == "source"
         self._reader: Scope | None = None
-        self._is_interrupted = False
+        self._is_interrupted = self._has_moved = False
+        self.kept = 0  # how many items it has ever held
         self._open(self.bookmarks[-1] if self.bookmarks else None, wanted.checks)
 
     def _open(self, bookmark: Bookmark | None, checks: Sequence[Checksum]) -> None:
@@ -88,7 +89,9 @@ class StreamLog:
     def read_on(self, scope: Scope, stop: int) -> None:
         """Read until there are `stop` items, or the stream has ended or failed."""
         with self._turn:
-            has_moved, self._reader = self._reader not in (None, scope), scope
+            if self.has_ended:
+                return
+            self._has_moved, self._reader = self._has_moved or self._reader not in (None, scope), scope
             is_source = self._stream.role == "source"
             scope.begin(
                 self._epoch, Stage.FETCH if is_source else Stage.SAMPLER, _NUMBERS, _NUMBERS
@@ -100,8 +103,9 @@ class StreamLog:
                     self._isolation.run(self._read, scope, stop)
                 except Exception as error:
                     # A stop and a start give it another thread, and it may be tied to the first.
-                    if not has_moved or self._stream.one_shot or not is_about_threads(error):
+                    if not self._has_moved or self._stream.one_shot or not is_about_threads(error):
                         raise
+                    self._has_moved = False
                     self._begin_again(True)
                     self._isolation.run(self._read, scope, stop)
             except KeyboardInterrupt:
@@ -140,7 +144,7 @@ class StreamLog:
                 is_wanted = number < head or (number >= first and number % parts in remainders)
                 if is_wanted and number >= self.stop:
                     self.items[number] = snapshot(item) if is_source else item
-                    self.checksums[number] = crc
+                    self.checksums[number], self.kept = crc, self.kept + 1
                 self._count, self._checksum = number + 1, crc
                 if self._checks:
                     self._compare()
@@ -174,7 +178,7 @@ class StreamLog:
     def _compare(self) -> None:
         while self._checks and self._checks[0].items == self._count:
             if self._checks.pop(0).value != self._checksum:
-                self._replay_or_refuse(f"its first {self._count} items have changed")
+                self._replay_or_refuse(f"its first {self._count} items are not those that it gave before")
 
     def _replay_or_refuse(self, how: str) -> None:
         """Replay from the epoch's start if the stream's own state misled it, or else give up."""

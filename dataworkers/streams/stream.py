@@ -87,6 +87,11 @@ class Stream:
         if latest is not None and latest.iterator is not self.origin:
             latest.close(even_if_shared=not self.is_function)
 
+    def let_go(self) -> Callable[[], None] | None:
+        """Leave the latest pass to the thread that is stuck in it. The result closes it."""
+        latest, self._latest = self._latest, None
+        return latest and latest.close
+
     def open(self, epoch: int, isolation: Isolation, state: Any = None) -> tuple[Iteration, bool]:
         """A pass for `epoch`, moved to `state` if given, and whether its iterator is a used one."""
         origin, previous = self.origin, self._latest

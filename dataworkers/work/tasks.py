@@ -133,11 +133,14 @@ class ReadStream(Task):
 
     log: StreamLog
     stop: int
+    counts_rows: bool = False  # as no other task will
     phase = Phase.READ
 
     def stays_local(self, code: UserCode) -> bool:
         return True
 
     def run(self, code: UserCode, scope: Scope) -> Result:
+        result, before = Result(), self.log.kept
         self.log.read_on(scope, self.stop)
-        return Result()
+        result.rows = (self.log.kept - before) * self.counts_rows
+        return result

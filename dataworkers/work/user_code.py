@@ -13,7 +13,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Protocol
 
 from dataworkers.assembly import nest
-from dataworkers.assembly.chunk import Chunk, Layout, read_chunk
+from dataworkers.assembly.chunk import Chunk, Layout, LayoutCheck, read_chunk
 from dataworkers.assembly.copies import copy_for_map, keep_identities, snapshot
 from dataworkers.assembly.memory import Recycler
 from dataworkers.batching.collators import Collator
@@ -33,7 +33,7 @@ from dataworkers.streams.stream import Stream
 
 _FETCH, _MAP, _COLLATE = Stage.FETCH, Stage.MAP, Stage.COLLATE
 _LOCAL = ("mover", "settings", "stream", "keeps_rows", "logs", "memory", "alerts", "likely_layout")
-_LOCAL += ("open_shards",)
+_LOCAL += ("open_shards", "layouts")
 _AFTER_SOURCE = ("map", "collate", "transform", "batching")
 _LAZY = frozenset({GeneratorType, CoroutineType, AsyncGeneratorType})
 
@@ -77,6 +77,7 @@ class UserCode:
         self.memory = Recycler()
         self.alerts = Alerts(self.name)
         self.logs: weakref.WeakKeyDictionary[Edge, Log] = weakref.WeakKeyDictionary()
+        self.layouts: weakref.WeakKeyDictionary[Edge, LayoutCheck] = weakref.WeakKeyDictionary()
         self.open_shards: set[object] = set()  # which the workers hold only weakly
         # Only a guess that saves checks, so workers may overwrite each other's.
         self.likely_layout: Layout | None = None

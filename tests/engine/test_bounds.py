@@ -83,7 +83,7 @@ def test_a_sharded_samplers_indices_do_not_pile_up(batching):
     with dw.Loader([[1] * 8] * 10, batching=batching, sampler=sampler, shard=(1, 8)) as loader:
         for _ in loader.steps(800):
             pass
-        assert len(next(loader._controller.source._recorded.values())._items) < 3000
+        assert len(next(loader._controller.pipeline.code.logs.values()).items) < 3000
 
 
 @pytest.mark.parametrize("workers", [1, "auto"])
@@ -94,7 +94,8 @@ def test_no_user_code_runs_under_the_lock(way, workers):
     decides_when_to_free = HAS_GIL or workers == 1
 
     def note():
-        calls[loaders[0]._controller.scheduler._lock._is_owned()] += 1
+        prefetcher = loaders[0]._controller.epochs.current.prefetcher
+        calls[prefetcher is not None and prefetcher._lock._is_owned()] += 1
 
     class Sample(collections.UserDict):
         def __iter__(self):
@@ -142,12 +143,11 @@ def test_a_stop_lists_only_a_few_of_many_stuck_workers(gate, caplog):
 
 
 @pytest.mark.threads
-def test_a_stop_of_many_workers_does_not_queue_for_the_lock(gate):
+def test_a_stop_of_many_workers_does_not_wait_for_a_stuck_one(gate):
     loader = dw.Loader(Items(200, holding_at(0, gate)), workers=100)
     loader.start()
     wait_until_idle(loader, held=1)
-    with loader._controller.scheduler._lock:
-        assert in_thread(loader.stop, 0).result(20) is False
+    assert in_thread(loader.stop, 0).result(20) is False
     gate.open()
     with pytest.raises(dw.Stopped):
         loader.get()

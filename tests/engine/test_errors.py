@@ -254,7 +254,9 @@ def test_ctrl_c_at_any_call_of_a_read_leaves_the_position_and_the_failure_whole(
             found = rows(loader.get() for _ in range(reads))
             wait_until_idle(loader)
             found += read_interrupted_at(loader, call)
-            assert loader.state_dict()["done"] == [[0, len(found)]]
+            resumed = dw.Loader(source_of(kind, 9), 2, workers=0)
+            resumed.load_state_dict(loader.state_dict())
+            assert rows(resumed) == list(range(len(found), 9))
             with pytest.raises(ValueError, match="bad 4"):
                 while True:
                     found += loader.get(20).tolist()

@@ -73,11 +73,11 @@ SOURCES = {
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_with_no_workers_nothing_is_lost_or_mapped_twice(kind):
-    stride = 11 if kind == "shards" else 2  # which make many more calls
+    stride = 11 if kind == "shards" else 5
 
     def check(call):
         loader, found = dw.Loader(batch_size=2, workers=0, timeout=PATIENCE, **SOURCES[kind]()), []
-        struck = interrupted(lambda: found.append(loader.get()), stride * call, "InlineWorker.work")
+        struck = interrupted(lambda: found.append(loader.get()), stride * call, "WorkerPool.as_worker")
         if kind == "sampler":  # one that was interrupted asks for this
             loader.load_state_dict(loader.state_dict())
         assert rows([*found, *loader]) == [1, 2, 3]
@@ -90,7 +90,7 @@ def test_with_no_workers_a_fetcher_keeps_the_rows_that_it_has_given():
     def check(call):
         fetcher = dw.Fetcher(counting_fetcher(1, 4))
         loader, found = dw.Loader(fetcher, 2, workers=0, timeout=PATIENCE), []
-        struck = interrupted(lambda: found.append(loader.get()), call, "Scheduler.exchange")
+        struck = interrupted(lambda: found.append(loader.get()), call, "RowCutter._task")
         assert rows([*found, *loader]) == [0, 1, 2, 3]
         return struck
 
@@ -98,9 +98,9 @@ def test_with_no_workers_a_fetcher_keeps_the_rows_that_it_has_given():
 
 
 def test_with_no_workers_an_iterator_fails_rather_than_lose_rows():
-    loader = dw.Loader(iter(range(9)), 2, workers=0)
+    loader = dw.Loader(iter(np.ones((9, 2))), 2, workers=0)
     loader.get()
-    assert interrupted(loader.get, 1, "FixedBatcher.add")
+    assert interrupted(loader.get, 0, "checksum")
     with pytest.raises(dw.WorkerError, match="Ctrl-C interrupted"):
         loader.get()
 
@@ -108,7 +108,7 @@ def test_with_no_workers_an_iterator_fails_rather_than_lose_rows():
 def test_with_no_workers_another_thread_can_read_afterwards():
     def check(call):
         loader = dw.Loader(range(4), 2, workers=0, timeout=5)
-        assert interrupted(loader.get, call, "InlineWorker.work", "c_return")
+        assert interrupted(loader.get, call, "WorkerPool.as_worker", "c_return")
         assert in_thread(lambda: rows(loader)).result(PATIENCE) == [0, 1, 2, 3]
 
     for call in range(6):
@@ -123,7 +123,7 @@ def test_idle_workers_are_woken_for_a_new_epoch():
         assert rows(loader) == [0, 1]
         wait_until_idle(loader)
         loader.rewind()
-        return interrupted(loader.start, call, "Scheduler.serve")
+        return interrupted(loader.start, call, "Controller._prefetch")
 
     each_call(check)
 

@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import subprocess
+import sys
 import sysconfig
 import threading
 import weakref
@@ -37,7 +38,7 @@ def test_stop_with_full_queues_and_nobody_reading(kind):
     loader = dw.Loader(source_of(kind, 10**6), 2, workers=4)
     loader.start()
     loader.start()
-    assert len(worker_threads()) == 4 + (kind == "stream")  # which has a thread to read it
+    assert len(worker_threads()) == 4 + 1 + (kind == "stream")  # for the schedule, and to read
     wait_until_idle(loader)
     assert loader.stop() is True
     assert not worker_threads()
@@ -119,7 +120,7 @@ def test_rows_of_a_call_that_outlasts_a_stop_keep_their_place(kind, gate):
     gate.wait_for()
     assert not loader.stop(0)
     loader.start()
-    wait_until_idle(loader)
+    wait_until_idle(loader, held=kind == "stream")  # whose new reader waits for the old one
     gate.open()
     assert rows(loader) == list(range(6))
 
@@ -189,8 +190,9 @@ def test_a_loop_keeps_its_loader_running():
 def test_idle_workers_sleep_with_no_timer(kind):
     with dw.Loader(source_of(kind, 1000), 2, workers=3) as loader:
         wait_until_idle(loader)
-        pauses = [worker.delay for worker in loader._controller.scheduler._workers]
-        assert pauses == [None] * (3 + (kind == "stream"))
+        frames = sys._current_frames()
+        pauses = [frames[thread.ident].f_locals["seconds"] for thread in worker_threads()]
+        assert pauses == [None] * (3 + 1 + (kind == "stream"))
 
 
 @pytest.mark.parametrize("ending", ["print(loader.stop(timeout=0.1))", "print(False)"])
@@ -264,7 +266,7 @@ def test_a_forked_child_works_afresh_or_refuses():
             loader.get()
         held, done = threading.Event(), threading.Event()
         def hold():
-            with loaders[0]._controller.scheduler._lock:
+            with loaders[0]._controller.epochs.current.prefetcher._lock:
                 held.set()
                 done.wait()
         threading.Thread(target=hold).start()
@@ -327,15 +329,12 @@ def test_ctrl_c_while_a_thread_starts_comes_after_it_and_loses_nothing():
 def test_a_lock_that_ctrl_c_left_held_is_given_back():
     loader = dw.Loader(range(100), 1, workers=2)
     loader.get()
-    loader._controller.scheduler._lock.acquire()
+    loader._controller.epochs.current.prefetcher._lock.acquire()
     assert len([loader.get(20) for _ in range(99)]) == 99
 
 
 @pytest.mark.threads
-@pytest.mark.parametrize("many", [False, True])
-def test_a_stop_wakes_the_consumer_rather_than_leave_it_to_its_timer(gate, monkeypatch, many):
-    if many:  # such a stop takes no lock that the workers queue for
-        monkeypatch.setattr("dataworkers.engine.pool._MANY_WORKERS", 0)
+def test_a_stop_wakes_the_consumer_rather_than_leave_it_to_its_timer(gate, monkeypatch):
     sleep = Wakeup.sleep
     monkeypatch.setattr(Wakeup, "sleep", lambda wakeup, seconds: sleep(wakeup, None))
     loader = dw.Loader(Items(2, holding_at(0, gate)), workers=1)
@@ -368,11 +367,11 @@ def test_an_abandoned_epoch_is_not_freed_under_the_lock():
 
     locked = []
     loader = dw.Loader(range(4), 1, transform=lambda _: Noting(), prefetch_next_epoch=True)
-    lock = loader._controller.scheduler._lock
     next(iter(loader))
+    lock = loader._controller.epochs.current.prefetcher._lock
     wait_until_idle(loader)
     list(loader)
-    assert len(locked) >= 8
+    until(lambda: len(locked) >= 8)
     assert not any(locked)
 
 

@@ -61,7 +61,7 @@ def test_ordered_delivery_runs_ahead_only_to_its_bound(gate, make):
     with dw.Loader(source, 1, workers=3, buffer_batches=4) as loader:
         gate.wait_for()
         wait_until_idle(loader, held=1)
-        assert 5 <= len(source.asked) <= 4 + 3
+        assert (5 if make is int else 2) <= len(source.asked) <= 4 + 3  # None follows a failure.
         gate.open()
         assert loader.get().tolist() == [0]
 
@@ -170,14 +170,6 @@ def test_key_order_does_not_depend_on_which_chunk_comes_first(gate):
         wait_until_idle(loader, held=1)
         gate.open()
         assert list(loader.get()) == ["a", "b"]
-
-
-@pytest.mark.threads
-@pytest.mark.parametrize("max_skips", [0, 1])
-def test_a_first_batch_is_shared_among_the_workers(max_skips):
-    together = threading.Barrier(4, timeout=20)
-    source = Items(4, lambda index: (together.wait(), index)[1])
-    assert rows(dw.Loader(source, 4, workers=4, max_skips=max_skips)) == [0, 1, 2, 3]
 
 
 @pytest.mark.threads

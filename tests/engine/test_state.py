@@ -85,7 +85,12 @@ def test_states_of_format_1_still_resume(kind):
     stored = json.loads((FIXTURES / "states-1.json").read_text())[kind]
     loader = STORED[kind]()
     loader.load_state_dict(stored["state"])
-    assert lists(loader.get() for _ in stored["next"]) == stored["next"]
+    if kind == "chunks":  # Their rows are now mixed, so only the first batches' rows are known.
+        rest = rows(loader)
+        assert len(set(rest)) == len(rest) > 0
+        assert set(rest) >= {row for batch in stored["next"] for row in batch}
+    else:
+        assert lists(loader.get() for _ in stored["next"]) == stored["next"]
 
 
 def resumed(make, steps):
@@ -222,7 +227,7 @@ def edited(state, **changes):
         (lambda _: dw.Loader(range(8), 2, seed=1).state_dict(), "seed=1"),
         (lambda _: dw.Loader(range(8), 2, shuffle=True).state_dict(), "shuffle=True"),
         (lambda _: dw.Loader(range(8), batching=[[0]]).state_dict(), "batching"),
-        (lambda _: dw.Loader(dw.Chunks(tens, 8), 2).state_dict(), "source='chunks'"),
+        (lambda _: dw.Loader(dw.Chunks(tens, 8), 2).state_dict(), "source='splits'"),
     ],
 )
 def test_a_bad_state_is_refused_and_changes_nothing(spoil, message):
@@ -293,13 +298,13 @@ def test_ranges_agree_with_a_set():
         for _ in range(8):
             start = generator.randrange(30)
             stop = start + generator.randrange(5)
-            ranges.add(start, stop)
+            ranges = ranges.plus([(start, stop)])
             members.update(range(start, stop))
-        assert [n for n in range(40) if n in ranges] == sorted(members)
-        assert [n for gap in ranges.gaps(40) for n in range(*gap)] == sorted(
+        assert [n for span in ranges.spans() for n in range(*span)] == sorted(members)
+        assert [n for gap in ranges.gaps(0, 40) for n in range(*gap)] == sorted(
             set(range(40)) - members
         )
-        assert ranges.prefix == min(set(range(40)) - members)
+        assert ranges.first_gap(0) == min(set(range(40)) - members)
 
 
 def test_a_sampler_whose_last_block_was_skipped_resumes():

@@ -6,6 +6,7 @@ import json
 import random
 from pathlib import Path
 
+import golden
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -163,7 +164,7 @@ def test_a_state_from_before_checksums_loads_with_a_warning(caplog):
 
 @pytest.mark.threads
 @pytest.mark.parametrize("shuffle", [False, 15])
-def test_a_chunk_that_changed_under_its_delivered_part_is_noticed(shuffle, caplog):
+def test_a_chunk_that_changed_under_its_delivered_part_is_noticed(shuffle):
     def make():
         source = dw.Chunks(lambda index: np.random.default_rng().permutation(10) + 10 * index, 3)
         return dw.Loader(source, 4, shuffle=shuffle)
@@ -173,8 +174,9 @@ def test_a_chunk_that_changed_under_its_delivered_part_is_noticed(shuffle, caplo
     loader.load_state_dict(through_json(first.state_dict()))
     with pytest.raises(dw.StateError, match="is not as it was"):
         loader.get()
-    first.stop(), list(first)
-    assert "rows may be repeated or missed" in caplog.text
+    first.stop()
+    with pytest.raises(dw.StateError, match="is not as it was"):
+        list(first)
 
 
 class Thing:
@@ -228,18 +230,18 @@ class Documents(dw.Pack):
 
 
 def test_a_subclass_has_the_state_of_its_base():
-    makers = {
-        "source": ("files", lambda own: dw.Loader((Files if own else dw.Chunks)(np.ones, 5), 2)),
-        "batching": (
-            repr(Documents(1, 2)),
-            lambda own: dw.Loader([[1]] * 9, batching=(Documents if own else dw.Pack)(1, 2)),
-        ),
-    }
-    for key, (released_name, make) in makers.items():
-        state = make(True).state_dict()
-        assert state == make(False).state_dict()
-        del state["checksum"], state["chunks"]
-        make(True).load_state_dict(state_format.sealed({**state, key: released_name}))
+    records = json.loads((ROOT / "tests" / "fixtures" / "golden-1.json").read_text())
+    chunks = {"source": Files(golden.chunk, 12), "batch_size": 4}
+    packed = {"source": golden.Samples(True), "batching": Documents(2, 12)}
+    for case, options, released in (
+        ("chunks keep false bare alone", chunks, {"source": "files"}),
+        ("indexed Pack false bare alone", packed, {"batching": repr(Documents(2, 12))}),
+    ):
+        loader, state = dw.Loader(**options, seed=5), records[case]["state"]
+        assert loader.state_dict() == golden.make(case).state_dict()
+        del state["checksum"]
+        loader.load_state_dict(state_format.sealed(state | released))
+        assert next(loader.with_info())[1].step == 2
 
 
 def test_a_subclass_of_loader_stays_behind_as_its_base_does():

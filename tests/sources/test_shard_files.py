@@ -111,19 +111,19 @@ def test_a_file_is_read_lazily_and_closed_on_drop(gate):
 
 
 def test_shuffle_permutes_whole_files_by_seed_and_epoch():
-    loader = loader_of(shuffle=True)
-    orders = [rows(loader), rows(loader), rows(loader_of(shuffle=True, seed=1))]
+    loader = loader_of(shuffle=1)  # A window of one row leaves the files' own order.
+    orders = [rows(loader), rows(loader), rows(loader_of(shuffle=1, seed=1))]
     assert len({*map(tuple, orders), tuple(SAMPLES)}) == 4
     for order in orders:
         files = sorted((file for file in FILES if file[1]), key=lambda file: order.index(file[0]))
         assert order == samples_of(files)
 
 
-def test_a_buffer_also_mixes_samples():
-    mixed = rows(loader_of(shuffle=5))
+@pytest.mark.parametrize("shuffle", [5, True])
+def test_a_shuffle_also_mixes_samples(shuffle):
+    mixed = rows(loader_of(shuffle=shuffle))
     assert sorted(mixed) == SAMPLES
     assert [sample for sample in mixed if sample // 10 == 2] != list(range(20, 27))
-    assert rows(loader_of(shuffle=1)) == rows(loader_of(shuffle=True))
 
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)

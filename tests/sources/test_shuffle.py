@@ -67,7 +67,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch_and_not_their_sum(kind, shu
 
 def test_a_buffer_mixes_the_rows_of_chunks():
     source = dw.Chunks(lambda index: np.full(50, index), 20)
-    assert {len(set(batch)) for batch in dw.Loader(source, 25, shuffle=True)} == {1}
+    assert min(len(set(batch)) for batch in dw.Loader(source, 25, shuffle=True)) >= 10
     assert min(len(set(batch)) for batch in dw.Loader(source, 25, shuffle=250)) >= 4
 
 
