@@ -1,7 +1,8 @@
 """Loaders of every kind, whose batches and draws every release must reproduce.
 
 `python tests/golden.py FILE` records them with whichever dataworkers it imports. Never change a
-case: `fixtures/golden-1.json` is what release 553ae99 gave for it.
+case: `fixtures/golden-1.json` is what release 553ae99 gave for it. `golden-2.json` has those
+whose batches have since changed, as the changelog says.
 """
 
 import hashlib

@@ -5,6 +5,7 @@ import pytest
 from support import run_script, source_of
 
 import dataworkers as dw
+from dataworkers.rows.queue import RowQueue
 from dataworkers.core import state_format
 
 
@@ -109,10 +110,8 @@ def test_more_splits_than_are_scanned_give_the_same_batches(source, workers, mon
 
 
 def test_the_work_for_each_split_does_not_grow_with_their_number(monkeypatch):
-    may_read, calls = requests.Requests._may_read, []
-    monkeypatch.setattr(
-        requests.Requests, "_may_read", lambda *given: calls.append(1) or may_read(*given)
-    )
+    fill, calls = RowQueue.fill, []
+    monkeypatch.setattr(RowQueue, "fill", lambda *given: calls.append(1) or fill(*given))
     assert sum(map(len, dw.Loader(range(2000), 100, splits=1000, workers=0))) == 2000
     assert len(calls) < 10_000
 

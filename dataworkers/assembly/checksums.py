@@ -34,6 +34,14 @@ _OBJECT_DEPTH, _OBJECT_MEMBERS, _OBJECT_BYTES = 4, 16, 2**20
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
+def record_checksum(record: Any, start: int = 0) -> int:
+    """For what a source has just given. One that contains itself is refused when it is copied."""
+    try:
+        return checksum(record, start)
+    except RecursionError:
+        return start
+
+
 def checksum(value: Any, crc: int = 0, within: int = 0) -> int:
     """Continue `crc` over `value`. `within` counts the levels since the first opaque object."""
     kind = type(value)

@@ -16,7 +16,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
 
@@ -222,7 +222,7 @@ class WorkerPool:
     def cancel(self) -> None:
         """Drop the jobs that wait, and tell those that run that they are not wanted."""
         for queue in (self._urgent, self._shared, *(worker.jobs for worker in self.everyone)):
-            for job in list(_drain(queue)):
+            for job in list(iter(partial(_pop, queue), None)):
                 self.put(job) if job.must_finish else self._finish(job, Abandoned())
         for job, worker in self.running.copy().items():
             if worker.job is job:
@@ -233,7 +233,7 @@ class WorkerPool:
     def _next_job(self, worker: Worker) -> Job | None:
         takes_any = worker.executor.scope.worker_id < self.active and worker is not self.reader
         for queue in (self._urgent, worker.jobs, self._shared) if takes_any else (worker.jobs,):
-            if queue and not self._holds and (job := next(_drain(queue), None)):
+            if queue and not self._holds and (job := _pop(queue)):
                 return job
         return None
 
@@ -400,10 +400,7 @@ class WorkerPool:
         reader = self.reader
         if reader is None or reader.thread is not None or not reader.jobs:
             return False
-        return self.as_worker(
-            reader,
-            lambda: [self.run(reader, job) for job in [next(_drain(reader.jobs), None)] if job],
-        )
+        return self.as_worker(reader, lambda: (job := _pop(reader.jobs)) and self.run(reader, job))
 
     # Stopping
 
@@ -510,13 +507,12 @@ def _awaited(executor: LocalExecutor, step: Step) -> Step:
         return Failure.caught(error, scope.describe())
 
 
-def _drain(queue: deque[Job]) -> Iterator[Job]:
-    """Take from a deque until it is empty, though other threads may take from it too."""
+def _pop(queue: deque[Job]) -> Job | None:
+    """Other threads may take from it too."""
     try:
-        while True:
-            yield queue.popleft()
+        return queue.popleft()
     except IndexError:
-        return
+        return None
 
 
 def start_thread(thread: threading.Thread) -> None:

@@ -16,7 +16,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 from dataworkers.core.budget import Budget
@@ -233,9 +232,10 @@ class Prefetcher:
     def has_batch(self) -> bool:
         """It is only a hint."""
         entry = self._head.entry
-        return entry.taken < len(entry.batches) or any(
-            own.batches for own in islice(self._entries.copy(), 1)
-        )
+        try:
+            return entry.taken < len(entry.batches) or bool(self._entries[0].batches)
+        except IndexError:
+            return False
 
     def position_after_failed_batch(self) -> Position:
         position, entry, _ = self._head

@@ -115,7 +115,9 @@ class EvenConsumer(RankConsumer):
     def _steps_given(self, position: Position) -> int:
         """A batch whose vote has timed out is taken, but not yet given."""
         run, batch, _ = self._undecided or (None, None, None)
-        return position.step - (run is not None and run.rest.closing is position.closing and batch is not None)
+        return position.step - (
+            run is not None and run.rest.closing is position.closing and batch is not None
+        )
 
     def read(self, loop: EpochRun | None, timeout: float | None = None) -> Batch | None:
         controller, options = self.controller, self.controller.options

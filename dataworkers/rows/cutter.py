@@ -223,6 +223,8 @@ class JoinRows(MakeBatches):
             first = list(map(snapshot, first))
         if self.chunks is None:
             slots = None if self.slots is None else self.slots or len(first)
+            if self.is_borrowed and slots:
+                return filled_batch(code, scope, step, [], [], slots, (rows.indices[0], first[0]))
             return filled_batch(code, scope, step, first, list(rows.indices), slots)
         scope.noun, scope.indices = "chunk", [index for index in rows.indices if index >= 0]
         count = count_rows(first[0], code.collator.axes)

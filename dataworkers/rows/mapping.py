@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataworkers.assembly.checksums import checksum
+from dataworkers.assembly.checksums import record_checksum
 from dataworkers.assembly.chunk import Chunk
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.sizes import size_of
@@ -214,7 +214,7 @@ class FetchChunks(Task):
                     except EndOfData:
                         result.has_ended = True
                         break
-                    crc = _checksum(value) if self.in_rows[scope.row] else 0
+                    crc = record_checksum(value) if self.in_rows[scope.row] else 0
                     value = code.retried(scope, code.mapped, scope, value)
                 except Exception as error:
                     if not code.max_skips:
@@ -277,10 +277,3 @@ class Repeated(Sequence[int]):
 
     def __array__(self, *_: object, **__: object) -> Any:
         return np.full(self._count, self._number)
-
-
-def _checksum(chunk: Any) -> int:
-    try:
-        return checksum(chunk)
-    except RecursionError:  # It contains itself, which is refused once its fields are listed.
-        return 0

@@ -36,7 +36,7 @@ class Mixer:
     def __init__(
         self,
         split: int,
-        splits: int,
+        spare_rounds: Sequence[int],
         terms: MixTerms,
         open_round: Callable[[int, int | None], RowQueue],
         mark: Mark,
@@ -45,11 +45,12 @@ class Mixer:
     ) -> None:
         """`open_round` gives a source's rows in a round, or with None from its saved mark on.
 
+        A source with too few records for all splits may give this one none for `spare_rounds`.
         Batches keep up to `most_tokens` of a sample.
         """
         count = len(terms.names)
         self._terms, self._open_round, self._most_tokens = terms, open_round, most_tokens
-        self._warn_of_empty, self._most_empty = warn_of_empty, _MOST_EMPTY_ROUNDS + splits
+        self._warn_of_empty, self._spare_rounds = warn_of_empty, spare_rounds
         saved = mark.get("sources", [{}] * count)
         self._marks: list[LazyMark] = [own.copy for own in saved]
         self._rounds: list[int] = [own.get("round", 0) for own in saved]
@@ -102,7 +103,9 @@ class Mixer:
                 return None
             if (sample := self._queues[source].pop()) is not None:
                 return sample
-            if until == "never" and (empty_rounds := empty_rounds + 1) <= self._most_empty:
+            empty_rounds += 1
+            most = self._spare_rounds[source] + _MOST_EMPTY_ROUNDS * ("done" in self._marks[source]())
+            if until == "never" and empty_rounds <= most:
                 self._rounds[source] += 1
                 self._queues[source] = self._open_round(source, self._rounds[source])
                 continue

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+import bisect
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from dataworkers.core.position import ENDLESS, Ranges
 from dataworkers.core.results import Abandoned, Broken, Failure, Origin
 from dataworkers.rows.blocks import Block, Numbers, Provenance, Visit
 from dataworkers.rows.mapping import Fetched, Form, Piece
-from dataworkers.work.tasks import Future, Pool, Task
+from dataworkers.work.tasks import HERE, Future, Pool, Task
 
 # A split that shares a shard and is so many rows behind another reads on by itself.
 _MOST_LAG = 8192
+PATIENCE = 0.05  # seconds after which a read may be blocked, so that its records are taken early
 _reader_numbers = itertools.count()
 _ROWS_OF_COLUMNS = 32768  # in one request, which costs about as much as a few samples
 
@@ -57,6 +59,7 @@ class Deal(Protocol):
     """How one source's records are dealt to the splits in one epoch. It runs no user code."""
 
     access: Access
+    is_sparse: bool = False  # whether some splits may have no record in a round
     together: int = 0  # So many records go into one call of `__getitems__`, if it has that.
 
     def assign(self, split: int, round: int, turn: int) -> Assignment | None:
@@ -150,6 +153,8 @@ class Pending:
     records: Numbers
     since: int  # the record after those of the request before
     future: Future | None = None
+    # While it is being read on a thread: the next record, and a task that gives those before.
+    so_far: Callable[[], tuple[int, Task] | None] | None = None
 
 
 class Dealt(NamedTuple):
@@ -202,7 +207,7 @@ class ShardReader:
             return
         # A source that a mix seldom draws on is not read far ahead.
         depth, reserve = ahead.depth, ahead.reserve * len(self._members)
-        count = ahead.count
+        count = ahead.count if ahead.cost.units else max(reserve // depth, 1)
         if not ahead.has_columns:
             count = min(count, max(self._used_records // depth, reserve, 1))
         # Each reader has one request before any has more than its share.
@@ -251,7 +256,9 @@ class ShardReader:
             ahead.workers.generation,
             len(ahead.open) >= ahead.limits.workers,  # If not, the others can help with `map`.
         )
-        pending.future = ahead.pool.submit(ahead.deal.fetch(request), worker)
+        task = ahead.deal.fetch(request)
+        pending.so_far = getattr(task, "so_far", None)
+        pending.future = ahead.pool.submit(task, worker)
 
     def _wanted(self, count: int) -> Numbers:
         parts, length = self._parts, self._length
@@ -287,6 +294,8 @@ class ShardReader:
     def next(self, part: int, need: int, in_order: bool) -> Dealt | None:
         """That split's next rows. None if there are no more, or if it has been left behind."""
         member, ahead = self._members[part], self._ahead
+        if ahead.reserve:  # A window of the default size is known only now.
+            ahead.reserve = max(ahead.reserve, need)
         while not member.backlog:
             if member.left_at is not None:
                 return None
@@ -305,10 +314,27 @@ class ShardReader:
 
     def _arrival(self, in_order: bool) -> Pending:
         """Wait for the next request, or for any that neither ends nor fails the shard."""
-        self._ahead.pool.wait(lambda: self._ready(in_order))
-        self._pending.remove(pending := self._ready(in_order))  # type: ignore[arg-type]
-        assert pending is not None
+        while (pending := self._ready(in_order)) is None:
+            self._wait(in_order)
+        self._pending.remove(pending)
         return pending
+
+    def _wait(self, in_order: bool) -> None:
+        head, pool = self._pending[0], self._ahead.pool
+        pool.wait(lambda: self._ready(in_order), PATIENCE if head.so_far else None)
+        if head.so_far and not self._ready(in_order) and (found := head.so_far()):
+            if early := self._split_off(head, found[0]):
+                early.future = pool.submit(found[1], HERE)
+
+    def _split_off(self, pending: Pending, stop: int) -> Pending | None:
+        """Make a request of its own of the records before `stop`, if that is some of them."""
+        records: Any = pending.records
+        if not 0 < (count := bisect.bisect_left(records, stop)) < len(records):
+            return None
+        early = Pending(records[:count], pending.since)
+        pending.records, pending.since = records[count:], stop
+        self._pending.insert(self._pending.index(pending), early)
+        return early
 
     def _ready(self, in_order: bool) -> Pending | None:
         for number, pending in enumerate(self._pending):

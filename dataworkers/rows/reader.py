@@ -99,7 +99,9 @@ def changed(provenance: Provenance, row: int, how: str) -> StateError:
 class SourceReaders:
     """Opens one source's shards for a rank's splits, once for all those that share one."""
 
-    def __init__(self, ahead: ReadAhead, remainders: Mapping[int, Remainder], layouts: LayoutCheck) -> None:
+    def __init__(
+        self, ahead: ReadAhead, remainders: Mapping[int, Remainder], layouts: LayoutCheck
+    ) -> None:
         self.ahead = ahead
         self.layouts = layouts
         self.remainders = remainders  # by split, as the epoch was resumed

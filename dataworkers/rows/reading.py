@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import inspect
 import logging
 import os
 import sys
+import threading
 import weakref
 from collections.abc import (
     AsyncGenerator,
@@ -25,7 +27,7 @@ from typing import Any
 import numpy as np
 
 from dataworkers.assembly import tables
-from dataworkers.assembly.checksums import checksum
+from dataworkers.assembly.checksums import record_checksum
 from dataworkers.assembly.copies import snapshot
 from dataworkers.batching.pad import pads_by_itself
 from dataworkers.core.functions import is_async
@@ -82,7 +84,7 @@ class OpenShard:
     def _read_singly(self, scope: Scope, stop: int, wanted: Any, into: _Found) -> None:
         is_wanted = (wanted if type(wanted) is range else set(wanted)).__contains__
         checks, iterator, crc = into.checks, self.iterator, self.checksum or 0
-        values, records, checksums = into.singles()
+        add = into.singles.append
         while (record := self.record) < stop:
             if scope.abandoned:
                 raise Abandoned
@@ -92,13 +94,11 @@ class OpenShard:
             if (value := next(iterator, self)) is self:
                 self.has_ended = True
                 return
-            self.checksum = crc = checksum(value, crc)
+            self.checksum = crc = record_checksum(value, crc)
             if record in checks:
                 into.check(record, crc)
             if is_wanted(record):
-                values.append(snapshot(value))
-                records.append(record)
-                checksums.append(crc)
+                add((snapshot(value), record, crc))
             self.record = record + 1
 
     def _read_blocks(
@@ -182,23 +182,28 @@ class _Found:
     def __init__(self, request: Request, code: UserCode, scope: Scope) -> None:
         self.checks = dict(request.checks)
         self.is_local = not code.memory.is_shared
+        self.singles: list[tuple[Any, int, int]] = []  # a value, its record and its checksum
         self.reached = 0  # No earlier record is still wanted.
         self.shard: OpenShard
         self._wanted, self._scope, self._max_skips = request.records, scope, code.max_skips
-        self._values: list[Values] = []
-        self._records: list[Any] = []
-        self._checksums: list[Any] = []
+        self._parts: list[tuple[Values, Any, Any]] = []  # values, with their records and checksums
+        self._lock = threading.Lock()  # guards these two
+        self._taken, self._is_finished = 0, False
         self._skips: dict[int, tuple[int, Skip]] = {}  # by the index, with the record after it
 
-    def singles(self) -> tuple[list[Any], list[int], list[int]]:
-        """Lists of values, records and checksums to add to."""
-        self.add([], [], [])
-        return self._values[-1], self._records[-1], self._checksums[-1]
-
     def add(self, values: Values, records: Any, checksums: Any) -> None:
-        self._values.append(values)
-        self._records.append(records)
-        self._checksums.append(checksums)
+        self._parts.append((values, records, checksums))
+
+    def take_early(self) -> _Found | None:
+        """On another thread: what has been read one by one so far, but for the last record."""
+        with self._lock:
+            early = [own for own in self.singles[self._taken :] if own[1] < self._wanted[-1]]
+            if self._is_finished or self._skips or not early or early[-1][1] < max(self.checks, default=0):
+                return None
+            self._taken += len(early)
+        twin = copy.copy(self)
+        twin.singles, twin._taken, twin._parts, twin._skips = early, 0, [], {}
+        return twin
 
     def check(self, record: int, crc: int) -> None:
         if self.checks[record] != crc:
@@ -218,14 +223,13 @@ class _Found:
 
     def piece(self, request: Request, convert: Callable[[Any], list[Any]] | None) -> Piece | None:
         """`convert` turns a table into rows, unless it may stay as it is."""
-        parts = [part for part in self._values if len(part)]
-        if not parts and not self._skips:
+        with self._lock:
+            self._is_finished, singles = True, self.singles[self._taken :]
+        found = self._parts + [tuple(map(list, zip(*singles, strict=True)))] * bool(singles)
+        if not found and not self._skips:
             return None
-        parts = [
-            own if type(own) is list else convert(own) if convert else _table(own) for own in parts
-        ]
-        records = np.concatenate([_array(own) for own in [[], *self._records]])
-        checksums = np.concatenate([_array(own) for own in [[], *self._checksums]])
+        parts = [own if type(own) is list else convert(own) if convert else _table(own) for own, _, _ in found]
+        records, checksums = (np.concatenate([_array([]), *(_array(part[n]) for part in found)]) for n in (1, 2))
         bad = self.shard.bad
         indices = records + np.searchsorted(bad, records, "right") if bad else records
         if not self._skips:
@@ -263,6 +267,13 @@ def _changed(how: str) -> StateError:
 class ReadShard(Task):
     request: Request
     has_awaited: bool = False
+    found: _Found | None = None  # while it runs
+
+    def so_far(self) -> tuple[int, Task] | None:
+        """A read may block, which must not withhold the records before."""
+        if (found := self.found) is None or (early := found.take_early()) is None:
+            return None
+        return early.singles[-1][1] + 1, _TakeEarly(self, early)
 
     def describe(self) -> tuple[str, str]:
         return self.request.visit.noun, f"{self.request.visit.noun}s"
@@ -280,6 +291,7 @@ class ReadShard(Task):
             return self._awaited(shard, min(first - shard.record, _MOST_SKIPPED_AT_ONCE))
         found = _Found(request, code, scope)
         found.shard, scope.reading = shard, Reading(code.retries, found.skip)
+        self.found = found
         try:
             if not shard.has_ended and shard.failure is None:
                 retrying(
@@ -293,8 +305,12 @@ class ReadShard(Task):
             found.shard.failure = Failure.caught(error, scope.describe())
             shards.shards[request.reader] = found.shard
         finally:
-            scope.reading = None
-        return self._result(code, scope, found)
+            scope.reading = self.found = None
+        shard = found.shard
+        result = Fetched([], shard.has_ended, shard.failure, None if shard.has_ended else shard.checksum)
+        rows = self.rows_of(code, found, result)
+        is_next = isinstance(rows, MapRecords) and (request.maps or code.map is None)
+        return rows.run(code, scope) if is_next else rows  # type: ignore[union-attr]
 
     def _shard(self, code: UserCode, scope: Scope, shards: OpenShards, first: int) -> OpenShard:
         """One that has not gone beyond the record `first`."""
@@ -334,24 +350,27 @@ class ReadShard(Task):
             if (known := max(found.checks, default=-1)) >= shard.record:
                 raise _changed(f"it ends after {shard.record} records, and had {known + 1} or more")
 
-    def _result(
-        self, code: UserCode, scope: Scope, found: _Found
-    ) -> Result | Task | Awaitable[Task]:
-        request, shard, form = self.request, found.shard, self.request.form
+    def rows_of(self, code: UserCode, found: _Found, result: Fetched) -> Fetched | MapRecords:
+        form = self.request.form
         is_users = code.map is not None or code.parts.get("batching") is not None
         is_users |= code.collate is not None and not pads_by_itself(code.collate)
         is_plain = form is Form.SAMPLES and code.collate is None and code.collator.axes == 0
         convert = _python_rows if is_users else None if is_plain else tables.samples_of_table
-        result = Fetched(
-            [], shard.has_ended, shard.failure, None if shard.has_ended else shard.checksum
-        )
-        if (piece := found.piece(request, convert)) is None:
+        if (piece := found.piece(self.request, convert)) is None:
             return result
         if form is Form.RECORDS or (form is Form.SAMPLES and code.map is None):
             result.add(piece)
             return result
-        task = MapRecords(piece, form, result)
-        return task.run(code, scope) if request.maps or code.map is None else task
+        return MapRecords(piece, form, result)
+
+
+@dataclass(slots=True)
+class _TakeEarly(Task):
+    read: ReadShard
+    found: _Found
+
+    def run(self, code: UserCode, scope: Scope) -> Result | Task | Awaitable[Task]:
+        return self.read.rows_of(code, self.found, Fetched())
 
 
 def _python_rows(table: Any) -> list[Any]:

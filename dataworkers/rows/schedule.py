@@ -221,13 +221,15 @@ class _Epoch:
         ahead.is_async, ahead.sources = bool(options.calls), count
         if not self._schedule.chunks:
             pool = options.pooled_buckets.pool if options.pooled_buckets else 0
-            ahead.reserve = (window.of(window.rows) if window else 0) + (pool or 0) // count
+            ahead.reserve = (window.of(window.rows) or 1 if window else 0) + (pool or 0) // count
         # A stream may wait for the loop, which must not hold up the only worker.
         is_alone = not limits.workers or (limits.workers == 1 and limits.first_worker_reads)
         ahead.is_exact = is_alone and deal.access is not Access.IN_ORDER
         remainders = {split: self._remainder(split, source) for split in self._marks}
         # An epoch that is begun again is still held to its first chunk's layout.
-        return SourceReaders(ahead, remainders, self._code.layouts.setdefault(self._start.closing, LayoutCheck()))
+        return SourceReaders(
+            ahead, remainders, self._code.layouts.setdefault(self._start.closing, LayoutCheck())
+        )
 
     def _source_mark(self, split: int, source: int) -> Mark:
         mark = self._marks[split]
@@ -296,10 +298,11 @@ class _Epoch:
 
     def batches(self) -> Iterator[Work | Ending]:
         mix, known, mixers = self._mix, self._known, {}
+        spare = [known.splits * source.ahead.deal.is_sparse for source in self._sources]
         for split, mark in self._marks.items() if mix.names else ():
             opener = partial(self._rows_of, split)
             mixers[split] = Mixer(
-                split, known.splits, mix, opener, mark, self._most_tokens(), self._warn
+                split, spare, mix, opener, mark, self._most_tokens(), self._warn
             )
         queues = {
             split: RowQueue(mixers[split].read, mark) if mixers else self._rows_of(split, 0, None)

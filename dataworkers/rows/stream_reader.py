@@ -9,6 +9,7 @@ from dataworkers.core.results import Abandoned, Failure, Origin
 from dataworkers.rows.blocks import Provenance, Visit
 from dataworkers.rows.mapping import Fetched, Form, MapRecords, Piece, as_list
 from dataworkers.rows.read_ahead import (
+    PATIENCE,
     Access,
     Assignment,
     Deal,
@@ -21,9 +22,6 @@ from dataworkers.rows.read_ahead import (
 from dataworkers.streams.log import StreamLog
 from dataworkers.work.tasks import READER, Future, ReadStream
 
-_PATIENCE = (
-    0.02  # seconds after which a read may be blocked, so that its items are taken without it
-)
 _MOST_LAG, _MOST_LAG_BYTES = 2**20, 2**30
 
 
@@ -63,7 +61,9 @@ class StreamReader(ShardReader):
         super().__init__(ahead, assignment, members)
         assert isinstance(ahead.deal, StreamDeal)
         self._stream, self._log = ahead.deal, ahead.deal.log
-        self._needs_worker = ahead.form is not Form.RECORDS and (ahead.deal.maps or ahead.form is not Form.SAMPLES)
+        self._needs_worker = ahead.form is not Form.RECORDS and (
+            ahead.deal.maps or ahead.form is not Form.SAMPLES
+        )
         self._checks = {}  # The log has them.
         self._reads: dict[Pending, Future] = {}
 
@@ -74,31 +74,27 @@ class StreamReader(ShardReader):
             task = ReadStream(self._log, stop, not self._needs_worker)
             self._reads[pending] = self._ahead.pool.submit(task, READER)
 
-    def _arrival(self, in_order: bool) -> Pending:
+    def _wait(self, in_order: bool) -> None:
         def has_news() -> object:
             read = next(iter(self._reads.values()), None)
             return (read is not None and read.outcome is not None) or self._ready(in_order)
 
-        while True:
-            for pending, read in list(self._reads.items()):
-                if read.outcome is None:
-                    break
-                del self._reads[pending]
-                self._pass_on(pending, read)
-            if self._ready(in_order):
-                return super()._arrival(in_order)
-            self._ahead.pool.wait(has_news, _PATIENCE if self._reads else None)
-            if self._reads and not has_news():
-                self._take_early(next(iter(self._reads)))
-
-    def _take_early(self, pending: Pending) -> None:
-        """The stream may wait for a batch that its earlier items would complete."""
-        records: Any = pending.records
-        if 0 < (count := bisect.bisect_left(records, self._log.stop)) < len(records):
-            early = Pending(records[:count], pending.since)
-            pending.records, pending.since = records[count:], int(records[count - 1]) + 1
-            self._pending.insert(self._pending.index(pending), early)
+        self._ahead.pool.wait(has_news, PATIENCE if self._reads else None)
+        # The stream may wait for a batch that its earlier items would complete.
+        if self._reads and not has_news() and (early := self._split_off(next(iter(self._reads)), self._log.stop)):
             self._pass_on(early, Future())
+        self._pass_on_finished()
+
+    def _pass_on_finished(self) -> None:
+        for pending, read in list(self._reads.items()):
+            if read.outcome is None:
+                break
+            del self._reads[pending]
+            self._pass_on(pending, read)
+
+    def ask_ahead(self) -> None:
+        self._pass_on_finished()
+        super().ask_ahead()
 
     def _pass_on(self, pending: Pending, read: Future) -> None:
         if isinstance(read.outcome, (Failure, Abandoned)):
@@ -114,9 +110,7 @@ class StreamReader(ShardReader):
         if count:
             task = self._stream.fetch(Request(self._visit, records[:count], ahead.form, {}))
             task.read = fetched
-            if ahead.form is not Form.RECORDS and (
-                self._stream.maps or ahead.form is not Form.SAMPLES
-            ):
+            if self._needs_worker:
                 pending.future = ahead.pool.submit(task)
             else:
                 fetched.add(task.records)

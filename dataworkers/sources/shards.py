@@ -85,6 +85,7 @@ class _ShardDeal(Deal):
         options, _, start, progress, self._source, self._name = terms
         self._files, self._epoch = files, start.began
         self._splits, self._steady_rounds = progress.splits, progress.steady_rounds
+        self.is_sparse = len(files) < progress.splits
         self._key = (options.seed, start.began, self._source)
         self._order = None
         if options.shuffle:

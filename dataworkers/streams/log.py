@@ -16,7 +16,7 @@ from zlib import crc32
 
 import numpy as np
 
-from dataworkers.assembly.checksums import checksum
+from dataworkers.assembly.checksums import record_checksum
 from dataworkers.assembly.copies import snapshot
 from dataworkers.core.position import ENDLESS, Bookmark, Checksum, Position, Unsaved
 from dataworkers.core.results import Failure
@@ -91,7 +91,10 @@ class StreamLog:
         with self._turn:
             if self.has_ended:
                 return
-            self._has_moved, self._reader = self._has_moved or self._reader not in (None, scope), scope
+            self._has_moved, self._reader = (
+                self._has_moved or self._reader not in (None, scope),
+                scope,
+            )
             is_source = self._stream.role == "source"
             scope.begin(
                 self._epoch, Stage.FETCH if is_source else Stage.SAMPLER, _NUMBERS, _NUMBERS
@@ -138,7 +141,7 @@ class StreamLog:
                 self._end()
             else:
                 if is_source:
-                    crc = checksum(item, self._checksum)
+                    crc = record_checksum(item, self._checksum)
                 else:
                     item, crc = self._indices_in(item)
                 is_wanted = number < head or (number >= first and number % parts in remainders)
@@ -178,7 +181,9 @@ class StreamLog:
     def _compare(self) -> None:
         while self._checks and self._checks[0].items == self._count:
             if self._checks.pop(0).value != self._checksum:
-                self._replay_or_refuse(f"its first {self._count} items are not those that it gave before")
+                self._replay_or_refuse(
+                    f"its first {self._count} items are not those that it gave before"
+                )
 
     def _replay_or_refuse(self, how: str) -> None:
         """Replay from the epoch's start if the stream's own state misled it, or else give up."""

@@ -367,8 +367,9 @@ def test_an_abandoned_epoch_is_not_freed_under_the_lock():
 
     locked = []
     loader = dw.Loader(range(4), 1, transform=lambda _: Noting(), prefetch_next_epoch=True)
-    next(iter(loader))
+    loader.start()
     lock = loader._controller.epochs.current.prefetcher._lock
+    next(iter(loader))
     wait_until_idle(loader)
     list(loader)
     until(lambda: len(locked) >= 8)

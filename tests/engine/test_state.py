@@ -85,7 +85,7 @@ def test_states_of_format_1_still_resume(kind):
     stored = json.loads((FIXTURES / "states-1.json").read_text())[kind]
     loader = STORED[kind]()
     loader.load_state_dict(stored["state"])
-    if kind == "chunks":  # Their rows are now mixed, so only the first batches' rows are known.
+    if kind in ("chunks", "stream"):  # Their rows are now shuffled in another order.
         rest = rows(loader)
         assert len(set(rest)) == len(rest) > 0
         assert set(rest) >= {row for batch in stored["next"] for row in batch}
@@ -277,7 +277,7 @@ def test_replaying_a_sampler_that_gives_other_indices_is_refused():
         resumed(lambda: dw.Loader(range(1000), 10, sampler=Fickle()), 2)[1].get()
     orders = [[[1], [0]], [[0], [1]]]
     with pytest.raises(dw.StateError, match="other indices"):
-        resumed(lambda: dw.Loader(range(2), batching=orders.pop()), 1)
+        resumed(lambda: dw.Loader(range(2), batching=orders.pop()), 1)[1].get()
 
 
 def test_data_that_changed_under_a_state_is_noticed():

@@ -4,6 +4,7 @@ import functools
 import itertools
 import queue
 import threading
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
@@ -37,20 +38,53 @@ def test_a_new_stage_soon_shows_in_packed_rows():
     assert all(has_old[:5]) and not any(has_old[10:])
 
 
-@pytest.mark.parametrize(("count", "world", "warns"), [(8, 1, False), (12, 1, True), (8, 3, True)])
-def test_uneven_repeats_are_warned_of_once_they_begin(count, world, warns, caplog):
-    mix = dw.Mix({"a": shards(count)}, {"a": 1}, until="never")
-    loader = dw.Loader(mix, 8, shard=(0, world), splits=8, workers=0)
-    list(loader.steps(10))
-    assert not caplog.text
-    list(loader.steps(300))
-    assert caplog.text.count("begun to repeat") == warns
+@pytest.mark.parametrize(("files", "world"), [(8, 1), (12, 1), (16, 1), (16, 4)])
+def test_documents_of_large_and_small_shards_repeat_about_equally_often(files, world):
+    sizes = [200 if file % 2 else 4 for file in range(files)]
+    source = dw.Shards(range(files), lambda file: range(1000 * file, 1000 * file + sizes[file]))
+    mix, counts = dw.Mix({"a": source}, {"a": 1}, until="never"), Counter()
+    for rank in range(world):
+        loader = dw.Loader(mix, 8, shard=(rank, world), splits=8, workers=0)
+        counts.update(rows(loader.steps(6 * sum(sizes) // 8 // world)))
+    assert len(counts) == sum(sizes)
+    assert 3 <= min(counts.values()) <= max(counts.values()) <= 9
 
 
-@pytest.mark.parametrize(("count", "shuffle"), [(1, True), (1, 50), (9, True)])
-def test_a_shuffle_that_changes_nothing_is_warned_of(count, shuffle, caplog):
-    list(dw.Loader(shards(count), 8, shuffle=shuffle))
-    assert caplog.text.count("keep their order") == (count == 1 and shuffle is True)
+@pytest.mark.parametrize(("until", "sizes", "world"), [("never", (3, 900), 2), ("first", (150, 150), 64)])
+@pytest.mark.parametrize("as_shards", [False, True])
+def test_shares_hold_with_more_splits_than_a_source_has_rows(until, sizes, world, as_shards):
+    def source(first, size):
+        numbers = range(first, first + size)
+        return dw.Shards([0], lambda _: numbers) if as_shards else numbers
+
+    sources = {"a": source(0, sizes[0]), "b": source(1000, sizes[1] * (1 + 9 * (until == "first")))}
+    mix, found = dw.Mix(sources, {"a": 0.3, "b": 0.7}, until=until), []
+    for rank in range(world):
+        loader = dw.Loader(mix, 4, shard=(rank, world), last="keep", splits=4 * world, workers=0)
+        found += rows(loader if until == "first" else loader.steps(50))
+    assert np.mean(np.array(found) < 1000) == pytest.approx(0.3, abs=0.02)
+
+
+@pytest.mark.parametrize("world", [1, 8, 1024])
+@pytest.mark.parametrize("shuffle", [True, 1000])
+def test_rows_are_mixed_as_well_on_many_ranks_as_on_few(shuffle, world):
+    source = dw.Shards(range(4 * max(world, 2)), lambda _: range(500))
+    loader = dw.Loader(source, 8, shuffle=shuffle, shard=(world - 1, world), last="keep", workers=0)
+    records = defaultdict(list)
+    for _, info in loader.with_info():
+        for origin in info.origins:
+            records[origin.shard].append(origin.record)
+    steps = np.concatenate([np.diff(own) for own in records.values()])
+    assert np.mean(steps == 1) < 0.03
+    assert np.abs(steps).mean() > 35
+
+
+@pytest.mark.parametrize("shuffle", [True, 100])
+def test_the_rows_of_one_long_document_are_mixed(shuffle):
+    loader = dw.Loader([np.arange(4000)], batching=dw.Pack(2, 10, "split"), shuffle=shuffle)
+    firsts = np.concatenate([batch.values[:, 0] for batch in loader])
+    assert sorted(firsts) == list(range(0, 4000, 10))
+    assert np.mean(np.diff(firsts) == 10) < 0.05
 
 
 def test_records_of_different_shards_share_no_index():
@@ -88,11 +122,7 @@ def test_ctrl_c_in_map_never_maps_a_record_twice(one_shot):
     assert loader.get().tolist() == [1] * 8
     with pytest.raises(KeyboardInterrupt):
         loader.get()
-    if one_shot:
-        with pytest.raises(dw.WorkerError, match="fresh iterator"):
-            loader.get()
-    else:
-        assert rows(loader) == [1] * 8
+    assert rows(loader) == [1] * 8
 
 
 @pytest.mark.parametrize("workers", [0, 1, 2])

@@ -1,4 +1,5 @@
 import json
+import lzma
 import pickle
 from collections import Counter
 from pathlib import Path
@@ -9,7 +10,8 @@ from support import assert_same, lists, rows, through_json
 
 import dataworkers as dw
 
-STORED = Path(__file__).parent.parent / "fixtures" / "split-states-1.json"
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+STORED = FIXTURES / "split-states-2.json"
 
 
 def ten_from(first):
@@ -167,7 +169,8 @@ def test_rows_of_sequences_may_change_so_that_a_global_step_keeps_its_size(kind)
 # What a resume costs
 
 
-def test_a_resume_opens_only_open_shards_and_maps_only_undelivered_records():
+@pytest.mark.parametrize("shuffle", [False, 16])
+def test_a_resume_maps_only_undelivered_records_and_the_windows_in_hand(shuffle):
     opened, mapped = [], []
 
     def read(first):
@@ -179,7 +182,7 @@ def test_a_resume_opens_only_open_shards_and_maps_only_undelivered_records():
         yield from (number, number)
 
     def loader():
-        return dw.Loader(dw.Shards(range(0, 400, 10), read), map=twice, shuffle=16, splits=2)
+        return dw.Loader(dw.Shards(range(0, 400, 10), read), map=twice, shuffle=shuffle, splits=2)
 
     with loader() as first:
         delivered = Counter(first.steps(301))
@@ -187,8 +190,9 @@ def test_a_resume_opens_only_open_shards_and_maps_only_undelivered_records():
     mapped.clear()
     assert delivered + Counter(resumed(loader(), first.state_dict())) == Counter([*range(400)] * 2)
     undelivered = [number for number in range(400) if delivered[number] < 2]
-    assert sorted(mapped) == undelivered
-    assert sorted(opened) == sorted({number // 10 * 10 for number in undelivered})
+    assert sorted(set(mapped) & set(undelivered)) == undelivered
+    assert len(mapped) <= len(undelivered) + shuffle // 2
+    assert len(opened) <= len({number // 10 for number in undelivered}) + 2  # one for each split
 
 
 @pytest.mark.parametrize(("files", "expected"), [(8, [1, 5]), (1, [0])])
@@ -347,3 +351,45 @@ def write_stored_states():
 def test_stored_states_go_on_with_the_same_batches(name):
     stored, (make, _, world) = json.loads(STORED.read_text())[name], CASES[name]
     assert batches_after(stored["state"], make, world) == stored["batches"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_states_of_format_1_go_on(name):
+    stored, (make, _, world) = json.loads((FIXTURES / "split-states-1.json").read_text())[name], CASES[name]
+    found = batches_after(stored["state"], make, world)
+    if "packed" in name:  # Its shuffle has changed, and it never ends, so only its documents stay.
+        assert {n % 1000 for n in np.ravel(found)} == {n % 1000 for n in np.ravel(stored["batches"])}
+    else:
+        assert found == stored["batches"]
+
+
+def finite_corpus(case, rank, world):
+    batching, is_mixed, shuffle = case
+    files = dw.Shards(range(0, 90, 10), ten_from)
+    source = dw.Mix({"a": files, "b": range(100, 130)}) if is_mixed else files
+    options = {
+        "rows": {"batch_size": 3, "last": "keep", "collate": dw.Pad()},
+        "pack": {"batching": dw.Pack(2, 6, too_long="split")},
+        "lanes": {"batching": dw.Lanes(2, 3)},
+        "buckets": {"batching": dw.Buckets(len, 24, pool=5)},
+    }[batching]
+
+    def tokens(number):
+        for copy in range(number % 3):
+            yield 1000 * number + 100 * copy + np.arange(1 + number % 11)
+
+    return dw.Loader(source, map=tokens, shuffle=shuffle, shard=(rank, world), splits=4, workers=0, **options)
+
+
+def tokens_in(batches):
+    cells = [b.values[b.segments > 0 if hasattr(b, "segments") else b.mask] for b in batches]
+    return [int(token) for own in cells for token in own]
+
+
+def test_merged_states_of_format_1_go_on_with_each_remaining_token_once():
+    """Release 579bb06 saved them on two ranks, and gave the rest."""
+    stored = json.loads(lzma.decompress((FIXTURES / "corpus-states-1.json.xz").read_bytes()))
+    assert len(stored) == 32
+    for case, states, rest in stored:
+        loaders = [resumed(finite_corpus(case, rank, 3), dw.merge_states(states)) for rank in range(3)]
+        assert sorted(token for loader in loaders for token in tokens_in(loader)) == rest, case
