@@ -75,6 +75,8 @@ class Seeder(Protocol):
 class Awaiter(Protocol):
     """Runs a loader's async code on the event loop."""
 
+    running: dict[Scope, Any]  # the asyncio task of each call that is awaited, oldest first
+
     def gather(self, scope: Scope, fetch: Callable[[int], Any]) -> Awaitable[list[Answer]]:
         """Call `fetch` now for each row of `scope`. The result awaits those calls and `map`."""
 

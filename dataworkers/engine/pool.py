@@ -65,6 +65,7 @@ class Worker:
     def __init__(self, name: str, executor: LocalExecutor, enters: bool = True) -> None:
         """It `enters` the `worker_context` before its first task."""
         self.name, self.executor, self.must_enter = name, executor, enters
+        self.number = executor.scope.worker_id
         self.jobs: deque[Job] = deque()  # that only it may take
         self.wakeup = Wakeup()
         self.thread: threading.Thread | None = None
@@ -231,7 +232,7 @@ class WorkerPool:
                 cancel()
 
     def _next_job(self, worker: Worker) -> Job | None:
-        takes_any = worker.executor.scope.worker_id < self.active and worker is not self.reader
+        takes_any = worker.number < self.active and worker is not self.reader
         for queue in (self._urgent, worker.jobs, self._shared) if takes_any else (worker.jobs,):
             if queue and not self._holds and (job := _pop(queue)):
                 return job
@@ -271,10 +272,10 @@ class WorkerPool:
     def _rest(self, worker: Worker) -> None:
         worker.busy_since = None
         if worker not in self._idle and worker is not self.reader:
-            if worker.executor.scope.worker_id < self.active or self.is_dismissed:
+            if worker.number < self.active or self.is_dismissed:
                 self._idle[worker] = None
                 return
-        elif worker.executor.scope.worker_id >= self.active:
+        elif worker.number >= self.active:
             self._idle.pop(worker, None)
             self._wake_one()  # It may have been woken for a job that it must not take.
         worker.wakeup.sleep(None)

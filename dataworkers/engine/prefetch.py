@@ -51,6 +51,7 @@ class Entry:
     count: int = 0
     progress: Callable[[Any, int], Progress] | None = None
     annotate: Callable[[Batch, int], None] | None = None
+    weight: int = 1
     in_order: bool = True
     batches: list[Any] = field(default_factory=list)  # so far; None once delivered
     nbytes: int = 0
@@ -127,6 +128,8 @@ class Prefetcher:
 
     def _has_room(self) -> bool:
         limits, unfinished, entries = self._limits, self._unfinished, len(self._entries)
+        if limits.stated_batches:
+            entries = sum(entry.weight for entry in self._entries.copy())
         entries += not self._head.entry.is_released
         limits.room, limits.queued_bytes = max(limits.tasks - entries, 1), self.nbytes
         if len(self._epoch_starts) > 1:
@@ -178,8 +181,8 @@ class Prefetcher:
                     log.forget(position.progress.first_needed)
 
     def _give_out(self, work: Work) -> None:
-        task, progress, annotate, in_order = work
-        entry = Entry(task.count, progress, annotate, in_order, is_made=False)
+        task, progress, annotate, weight, in_order = work
+        entry = Entry(task.count, progress, annotate, weight, in_order, is_made=False)
         if annotate is None and not self._moves:
             entry.batches = task.made
         self._entries.append(entry)

@@ -90,13 +90,17 @@ class LoopCalls(Awaiter):
 
     async def _gather(self, answers: list[Answer], fetch: Callable[[int], Any]) -> list[Answer]:
         calls: list[asyncio.Task[None]] = []
+        failed: list[Answer] = []  # unless those can be skipped
         try:
             async with self._turn:  # so that the earliest batch is the first to be ready
                 for answer in answers:
                     await self._slots.acquire()
-                    calls.append(asyncio.create_task(self._call(answer, fetch)))
+                    if failed:
+                        self._slots.release()
+                        break
+                    calls.append(asyncio.create_task(self._call(answer, fetch, failed)))
                     calls[-1].add_done_callback(self._free_slot)
-            for call, answer in zip(calls, answers, strict=True):
+            for call, answer in zip(calls, answers, strict=False):
                 if not call.done():
                     await asyncio.wait([call])
                 if answer.error is not None and not self._code.max_skips:
@@ -110,7 +114,7 @@ class LoopCalls(Awaiter):
     def _free_slot(self, _: object) -> None:
         self._slots.release()
 
-    async def _call(self, answer: Answer, fetch: Callable[[int], Any]) -> None:
+    async def _call(self, answer: Answer, fetch: Callable[[int], Any], failed: list[Answer]) -> None:
         scope, code = answer.scope, self._code
         self.running[scope] = asyncio.current_task()  # type: ignore[assignment]
         awaited_scope.set(scope)
@@ -130,6 +134,7 @@ class LoopCalls(Awaiter):
             answer.error = reportable(error, scope)
         finally:
             del self.running[scope]
+            failed += [answer] * (answer.error is not None and not code.max_skips)
 
     async def _awaited(self, scope: Scope, given: Any, again: Callable[[], Any]) -> Any:
         failures = 0
@@ -233,6 +238,7 @@ class AwaitingExecutor(LocalExecutor):
     def __init__(self, scope: Scope, calls: LoopCalls) -> None:
         super().__init__(scope)
         scope.awaiter = self._calls = calls
+        self._is_first = not scope.worker_id
         self._entered: LoopReply | None = None
 
     def enter(self, code: UserCode) -> Failure | None:
@@ -298,7 +304,7 @@ class AwaitingExecutor(LocalExecutor):
         return None
 
     def remote_usage(self) -> Usage:
-        return Usage(0.0 if self.scope.worker_id else self._calls.context.cpu_seconds)
+        return Usage(self._calls.context.cpu_seconds * self._is_first)
 
     def _variables(self, code: UserCode) -> contextvars.Context:
         return (

@@ -296,7 +296,7 @@ def _work_of(
                 list(map(plan.order.digest, stops)) if isinstance(plan.order, SamplerOrder) else ()
             )
             yield Work(
-                task, partial(_after, start, spans, stops, digests), None, plan.options.ordered
+                task, partial(_after, start, spans, stops, digests), in_order=plan.options.ordered
             )
     except Broken as broken:
         failure = broken.failure

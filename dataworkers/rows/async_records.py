@@ -45,6 +45,10 @@ class AsyncRecords(Iterator[Any]):
             raise StopIteration if ending.error is None else ending.error
         return self._ready.popleft()
 
+    @property
+    def would_wait(self) -> bool:
+        return not self._ready
+
     def close(self) -> None:
         self._awaiter.close_with(self._stop_reading())
 
@@ -60,7 +64,11 @@ class AsyncRecords(Iterator[Any]):
         self._has_all.clear()
         self._has_room.set()
         if not self._ready:
-            await self._has_some.wait()
+            try:
+                self._awaiter.running[self._scope] = self._reading
+                await self._has_some.wait()
+            finally:
+                self._awaiter.running.pop(self._scope, None)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_TURN_SECONDS):
                 await self._has_all.wait()

@@ -39,6 +39,7 @@ class Cut(NamedTuple):
     task: MakeBatches
     mark: Callable[[int], Mark]  # after so many of its batches
     annotate: Callable[[Batch, int], None]
+    weight: int = 1
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,13 @@ class RowCutter(Cutter):
         if self._size is None and type(rows.peek(1)[0].values) is Chunk:
             size, most = rows.rest_of_run, 1  # It was begun with a batch size.
         count, size, marks = min(at_hand // size, most) or 1, min(size, at_hand), rows.marks()
+        is_begun = rows.is_within_a_run
         batches = [self._in_order(rows.take(size)) for _ in range(count)]
         notes = list(map(self._notes_of, batches))
+        weight = max(len(batches[0]) - is_begun, 1) if self._chunks else 1
         found = [[(block.ids, block.provenances) for block in blocks] for blocks in batches]
         annotate = partial(_annotate, terms.origin, terms.has_indices, found, notes)
-        return Cut(self._task(step, batches), lambda number: marks(number * size), annotate)
+        return Cut(self._task(step, batches), lambda number: marks(number * size), annotate, weight)
 
     def _in_order(self, blocks: list[Block]) -> list[Block]:
         """Rows of one chunk stay together, though its split takes turns with others."""

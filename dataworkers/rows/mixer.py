@@ -104,7 +104,9 @@ class Mixer:
             if (sample := self._queues[source].pop()) is not None:
                 return sample
             empty_rounds += 1
-            most = self._spare_rounds[source] + _MOST_EMPTY_ROUNDS * ("done" in self._marks[source]())
+            most = self._spare_rounds[source] + _MOST_EMPTY_ROUNDS * (
+                "done" in self._marks[source]()
+            )
             if until == "never" and empty_rounds <= most:
                 self._rounds[source] += 1
                 self._queues[source] = self._open_round(source, self._rounds[source])

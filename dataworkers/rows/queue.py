@@ -60,6 +60,10 @@ class RowQueue:
         """How many rows are left of the first run."""
         return len(self._runs[0].block) - self._taken
 
+    @property
+    def is_within_a_run(self) -> bool:
+        return self._taken > 0
+
     def peek(self, count: int) -> list[Block]:
         """The next `count` of the rows at hand."""
         blocks, start = [], self._taken

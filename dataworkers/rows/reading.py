@@ -84,10 +84,12 @@ class OpenShard:
     def _read_singly(self, scope: Scope, stop: int, wanted: Any, into: _Found) -> None:
         is_wanted = (wanted if type(wanted) is range else set(wanted)).__contains__
         checks, iterator, crc = into.checks, self.iterator, self.checksum or 0
-        add = into.singles.append
+        add, may_pause = into.singles.append, into.may_pause and hasattr(iterator, "would_wait")
         while (record := self.record) < stop:
             if scope.abandoned:
                 raise Abandoned
+            if may_pause and iterator.would_wait:
+                return
             scope.row = record
             if scope.seeder is not None:
                 scope.seeder.seed(scope, True)
@@ -179,13 +181,15 @@ class OpenShards:
 class _Found:
     """What one task has read so far, over all its tries."""
 
-    def __init__(self, request: Request, code: UserCode, scope: Scope) -> None:
+    def __init__(self, request: Request, code: UserCode) -> None:
         self.checks = dict(request.checks)
         self.is_local = not code.memory.is_shared
         self.singles: list[tuple[Any, int, int]] = []  # a value, its record and its checksum
         self.reached = 0  # No earlier record is still wanted.
         self.shard: OpenShard
-        self._wanted, self._scope, self._max_skips = request.records, scope, code.max_skips
+        self.scope: Scope
+        self.may_pause = True  # for an async `read`, unless that is being tried again
+        self._wanted, self._max_skips = request.records, code.max_skips
         self._parts: list[tuple[Values, Any, Any]] = []  # values, with their records and checksums
         self._lock = threading.Lock()  # guards these two
         self._taken, self._is_finished = 0, False
@@ -198,7 +202,12 @@ class _Found:
         """On another thread: what has been read one by one so far, but for the last record."""
         with self._lock:
             early = [own for own in self.singles[self._taken :] if own[1] < self._wanted[-1]]
-            if self._is_finished or self._skips or not early or early[-1][1] < max(self.checks, default=0):
+            if (
+                self._is_finished
+                or self._skips
+                or not early
+                or early[-1][1] < max(self.checks, default=0)
+            ):
                 return None
             self._taken += len(early)
         twin = copy.copy(self)
@@ -211,7 +220,7 @@ class _Found:
 
     def skip(self, error: Exception) -> None:
         """A format steps over a bad record, which counts with the split of the record after it."""
-        shard, scope = self.shard, self._scope
+        shard, scope = self.shard, self.scope
         record, index = shard.record, shard.record + len(shard.bad)
         if record >= self.reached and record in self._wanted:
             if self._max_skips:
@@ -228,8 +237,13 @@ class _Found:
         found = self._parts + [tuple(map(list, zip(*singles, strict=True)))] * bool(singles)
         if not found and not self._skips:
             return None
-        parts = [own if type(own) is list else convert(own) if convert else _table(own) for own, _, _ in found]
-        records, checksums = (np.concatenate([_array([]), *(_array(part[n]) for part in found)]) for n in (1, 2))
+        parts = [
+            own if type(own) is list else convert(own) if convert else _table(own)
+            for own, _, _ in found
+        ]
+        records, checksums = (
+            np.concatenate([_array([]), *(_array(part[n]) for part in found)]) for n in (1, 2)
+        )
         bad = self.shard.bad
         indices = records + np.searchsorted(bad, records, "right") if bad else records
         if not self._skips:
@@ -266,7 +280,6 @@ def _changed(how: str) -> StateError:
 @dataclass(slots=True)
 class ReadShard(Task):
     request: Request
-    has_awaited: bool = False
     found: _Found | None = None  # while it runs
 
     def so_far(self) -> tuple[int, Task] | None:
@@ -285,13 +298,9 @@ class ReadShard(Task):
         shards.generation = request.generation
         shards.discard(request.closes)
         request.visit.begin(scope, _NUMBERS, _NUMBERS)
-        first = int(request.records[0])
-        shard = self._shard(code, scope, shards, first)
-        if hasattr(shard.iterator, "read_on") and not self.has_awaited:
-            return self._awaited(shard, min(first - shard.record, _MOST_SKIPPED_AT_ONCE))
-        found = _Found(request, code, scope)
-        found.shard, scope.reading = shard, Reading(code.retries, found.skip)
-        self.found = found
+        found = self.found = self.found or _Found(request, code)
+        shard = found.shard = self._shard(code, scope, shards, max(int(request.records[0]), found.reached))
+        found.scope, scope.reading = scope, Reading(code.retries, found.skip)
         try:
             if not shard.has_ended and shard.failure is None:
                 retrying(
@@ -305,9 +314,15 @@ class ReadShard(Task):
             found.shard.failure = Failure.caught(error, scope.describe())
             shards.shards[request.reader] = found.shard
         finally:
-            scope.reading = self.found = None
+            scope.reading = None
         shard = found.shard
-        result = Fetched([], shard.has_ended, shard.failure, None if shard.has_ended else shard.checksum)
+        if not (shard.has_ended or shard.failure or shard.record > request.records[-1]):
+            found.reached = max(found.reached, shard.record)
+            return self._awaited(shard)  # Its thread is free meanwhile.
+        self.found = None
+        result = Fetched(
+            [], shard.has_ended, shard.failure, None if shard.has_ended else shard.checksum
+        )
         rows = self.rows_of(code, found, result)
         is_next = isinstance(rows, MapRecords) and (request.maps or code.map is None)
         return rows.run(code, scope) if is_next else rows  # type: ignore[union-attr]
@@ -325,11 +340,9 @@ class ReadShard(Task):
         scope.indices = range(len(shard.bad), ENDLESS)
         return shard
 
-    async def _awaited(self, shard: OpenShard, skipped: int) -> Task:
-        await shard.iterator.read_on(
-            skipped + int(self.request.records[-1] - self.request.records[0]) + 1
-        )
-        self.has_awaited = True
+    async def _awaited(self, shard: OpenShard) -> Task:
+        first, last = max(int(self.request.records[0]), shard.record), int(self.request.records[-1])
+        await shard.iterator.read_on(min(first - shard.record, _MOST_SKIPPED_AT_ONCE) + last + 1 - first)
         return self
 
     def _read(self, code: UserCode, scope: Scope, shards: OpenShards, found: _Found) -> None:
@@ -343,6 +356,7 @@ class ReadShard(Task):
         except BaseException:
             if shard.record > found.reached and shard.checksum is not None:
                 found.reached, found.checks[shard.record - 1] = shard.record, shard.checksum
+            found.may_pause = False
             shards.discard([self.request.reader])
             raise
         if shard.has_ended:

@@ -301,9 +301,7 @@ class _Epoch:
         spare = [known.splits * source.ahead.deal.is_sparse for source in self._sources]
         for split, mark in self._marks.items() if mix.names else ():
             opener = partial(self._rows_of, split)
-            mixers[split] = Mixer(
-                split, spare, mix, opener, mark, self._most_tokens(), self._warn
-            )
+            mixers[split] = Mixer(split, spare, mix, opener, mark, self._most_tokens(), self._warn)
         queues = {
             split: RowQueue(mixers[split].read, mark) if mixers else self._rows_of(split, 0, None)
             for split, mark in self._marks.items()
@@ -426,7 +424,7 @@ def cut_epoch(
     try:
         while (cut := cutter.cut(step, before_step(start.earlier_steps + step))) is not None:
             step += cut.task.count
-            yield Work(cut.task, partial(_progress, progress_of, cut.mark), cut.annotate)
+            yield Work(cut.task, partial(_progress, progress_of, cut.mark), cut.annotate, cut.weight)
             del cut  # or its rows would stay in memory until the next have come
         model = find_model and find_model()
         while model is not None:

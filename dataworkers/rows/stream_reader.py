@@ -81,7 +81,11 @@ class StreamReader(ShardReader):
 
         self._ahead.pool.wait(has_news, PATIENCE if self._reads else None)
         # The stream may wait for a batch that its earlier items would complete.
-        if self._reads and not has_news() and (early := self._split_off(next(iter(self._reads)), self._log.stop)):
+        if (
+            self._reads
+            and not has_news()
+            and (early := self._split_off(next(iter(self._reads)), self._log.stop))
+        ):
             self._pass_on(early, Future())
         self._pass_on_finished()
 

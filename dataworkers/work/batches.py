@@ -155,6 +155,7 @@ class Work(NamedTuple):
     progress: Callable[[Any, int], Progress]
     # Adds to a batch, given its number, what the task did not have to know.
     annotate: Callable[[Batch, int], None] | None = None
+    weight: int = 1  # against a stated `buffer_batches`, which counts chunks
     in_order: bool = True  # whether it is delivered before later work that is ready
 
 

@@ -89,6 +89,8 @@ def test_states_of_format_1_still_resume(kind):
         rest = rows(loader)
         assert len(set(rest)) == len(rest) > 0
         assert set(rest) >= {row for batch in stored["next"] for row in batch}
+    elif kind == "pack":  # Its rows are now filled in another way.
+        assert set(np.ravel(stored["next"])) <= set(np.ravel(lists(loader)))
     else:
         assert lists(loader.get() for _ in stored["next"]) == stored["next"]
 

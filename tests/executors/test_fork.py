@@ -87,7 +87,8 @@ def test_a_fork_waits_for_another_loaders_threads_to_leave_their_locks(where):
         "map": locked_until_held,
         "worker_context": lambda n: contextlib.nullcontext(locked_until_held(n)),
     }
-    with dw.Loader(range(4), 2, workers=1, **{where: code[where]}) as busy:
+    busy = dw.Loader(range(4), 2, workers=1, **{where: code[where]})
+    with busy:
         assert inside.wait(10)
         with forking(range(8), map=locked, timeout=5) as loader:
             has_forked = True

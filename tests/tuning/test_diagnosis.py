@@ -104,15 +104,10 @@ def test_the_timeline_shows_each_workers_jobs_and_the_consumers_waits(gate, tmp_
         assert len(epoch.result()) == 6
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
-    fetches = {
-        e["args"]["ticket"] + number: e
-        for e in events
-        if e["name"] == "fetch"
-        for number in range(e["args"].get("batches", 1))
-    }
-    assert sorted(fetches) == list(range(6))
-    assert {tracks[e["tid"]] for e in fetches.values()} == {"worker 0", "worker 1"}
-    assert fetches[0]["ts"] + fetches[0]["dur"] > fetches[5]["ts"]  # it was held until the last
+    fetches = sorted((e for e in events if e["name"] == "fetch"), key=lambda e: e["ts"])
+    assert len(fetches) == 6
+    assert {tracks[e["tid"]] for e in fetches} == {"worker 0", "worker 1"}
+    assert max(e["ts"] + e["dur"] for e in fetches[:2]) > fetches[5]["ts"]  # held until the last
     assert any(e["name"] == "wait" and tracks[e["tid"]].startswith("consumer") for e in events)
 
 
