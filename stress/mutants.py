@@ -249,9 +249,9 @@ MUTANTS = [
     ),
     Mutant(
         "even-ends-rank-alone",
-        "engine/even.py",
-        "on_any_rank(batch is not None and batch.rows > 0)",
-        "(batch is not None and batch.rows > 0)",
+        "engine/ranks.py",
+        "else share > 0",
+        "else batch.rows > 0",
         "splits/test_even.py",
     ),
     # Calls and back ends

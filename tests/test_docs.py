@@ -140,10 +140,10 @@ def test_the_reference_has_every_signature(module):
     assert faults_of(API.read_text(), module) == []
 
 
-def test_the_alias_has_only_the_drop_in():
+def test_the_reference_has_the_names_of_the_torch_package():
     installed("torch")
     module = importlib.import_module(ALIAS)
-    assert list(entries_of(API.read_text(), ALIAS)) == module.__all__ == ["DataLoader"]
+    assert list(entries_of(API.read_text(), ALIAS)) == module.__all__ == ["DataLoader", "causal_lm"]
     assert module.DataLoader is module.data.DataLoader
 
 

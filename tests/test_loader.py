@@ -56,7 +56,7 @@ CHUNKS = dw.Chunks(lambda index: None)
         (CHUNKS, {"collate": list, "batch_size": 2}, "use transform"),
         (FETCHER, {"shuffle": True}, "dw.Chunks"),
         (FETCHER, {"sampler": [0]}, "dw.Chunks"),
-        (FETCHER, {"shard": (0, 1)}, "dw.Chunks"),
+        (FETCHER, {"shard": (0, 2)}, "dw.Chunks"),
         ({"x": np.ones(2)}, {}, "dw.Arrays"),
         ("data.csv", {}, "dw.Arrays"),
         ((np.ones(2), np.ones(2)), {}, "dw.Arrays"),

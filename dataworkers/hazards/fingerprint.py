@@ -145,12 +145,16 @@ def _of_dataset(dataset: Any, length: int | None) -> dict[str, ColumnDigest]:
 
 
 def _is_sequence(value: Any) -> bool:
-    return type(value) in (list, tuple, range) or nest.is_array(value) or tables.is_table(value)
+    """This asks the type, as `isinstance` would run the code of a proxy such as NumPy's BagObj."""
+    kind = type(value)
+    is_array = issubclass(kind, np.ndarray) or is_kind_of(kind, "torch", "Tensor")
+    return kind in (list, tuple, range) or is_array or tables.is_table(value)
 
 
 def _is_dataset(value: Any) -> bool:
-    is_other = _is_sequence(value) or isinstance(value, (*CONTAINERS, Mapping)) or callable(value)
-    return not is_other and hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__")
+    kind = type(value)
+    is_other = _is_sequence(value) or issubclass(kind, (*CONTAINERS, Mapping)) or callable(value)
+    return not is_other and hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
 
 
 def _of_sequence(sequence: Any, path: str) -> dict[str, ColumnDigest]:

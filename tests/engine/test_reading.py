@@ -167,13 +167,15 @@ def test_a_connection_from_another_thread_is_explained():
     assert "inside the generator function" in caught.value.__notes__[0]
 
 
-def test_a_streams_own_epoch_is_not_overwritten_silently(caplog):
+def test_a_streams_own_epoch_becomes_the_loaders():
+    def epochs(loader):
+        return [info.epoch for _, info in loader.with_info()]
+
     stream = optional("datasets").Dataset.from_dict({"n": [1, 2]}).to_iterable_dataset()
     loader = dw.Loader(stream, 2)
-    assert (len(list(loader)), len(list(loader)), caplog.text) == (1, 1, "")
+    assert epochs(loader) + epochs(loader) == [0, 1]
     stream.set_epoch(3)
-    list(dw.Loader(stream, 2))
-    assert "was set to epoch 3" in caplog.text
+    assert (epochs(dw.Loader(stream, 2)), stream.epoch) == ([3], 3)
 
 
 @pytest.mark.parametrize("error", [FileNotFoundError("threads.db"), KeyError("thread_id")])

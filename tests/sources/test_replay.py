@@ -305,13 +305,15 @@ def test_a_one_shot_iterator_resumes_by_its_own_state_from_its_first_batch_on(wo
     assert resumed.get().tolist() == [1000 + 2 * steps, 1001 + 2 * steps]
 
 
-def test_a_webdataset_that_counts_its_own_epochs_is_not_resumed_silently(tmp_path, caplog):
+def test_a_webdataset_that_counts_its_own_epochs_goes_on_with_the_next(tmp_path):
     def make():
         paths = tar_shards(tmp_path, 4, 2)
         stream = optional("webdataset").WebDataset(paths, shardshuffle=4, detshuffle=True, seed=2)
         return dw.Loader(stream, map=lambda sample: int(sample["cls"]), workers=0)
 
-    loader = make()
-    list(loader)
-    make().load_state_dict(loader.state_dict())
-    assert "detshuffle counts its own epochs" in caplog.text
+    loader, resumed = make(), make()
+    first = list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    later = [list(loader) for _ in range(3)]
+    assert [list(resumed) for _ in range(3)] == later
+    assert later[0] != first

@@ -40,16 +40,18 @@ def resumed(loader, state):
 
 def test_merging_is_pure_and_takes_any_order():
     states = states_after(3, 3)
+    before = through_json(states)
     merged = dw.merge_states(states)
     assert merged == dw.merge_states(iter(states[::-1])) == dw.merge_states([merged])
-    assert states == states_after(3, 3)
+    assert merged == dw.merge_states(states * 2)  # as from ranks that share a model
+    assert states == before
 
 
 @pytest.mark.parametrize(
     ("others", "message"),
     [
         (list, "rank 1 is missing"),
-        (lambda: states_after(3, 2), "rank 0 is repeated"),
+        (lambda: states_after(4, 2), "rank 0 is repeated"),
         (lambda: states_after(4, 2)[1:], "out of step"),
         (lambda: states_after(23, 2)[1:], "out of step"),
         (lambda: states_after(3, 2, seed=1)[1:], "different runs"),

@@ -366,7 +366,7 @@ def test_a_dataset_with_a_state_is_not_replayed(tmp_path):
     assert {int(file.name) for file in tmp_path.iterdir()} == set(range(40)) - set(head)
 
 
-def test_an_unused_iterator_keeps_a_loaded_position_and_a_peek_is_reported():
+def test_an_unused_iterator_keeps_a_loaded_position_and_a_peek_is_refused():
     state, rest = after(shuffled(), 3)
     loader = shuffled()
     loader.load_state_dict(state)
@@ -375,7 +375,7 @@ def test_an_unused_iterator_keeps_a_loaded_position_and_a_peek_is_reported():
     assert flat(copy.deepcopy(loader)) == flat(loader) == flat(rest)
     loader.load_state_dict(state)
     next(iter(loader))
-    with pytest.warns(UserWarning, match="only a peek"):
+    with pytest.raises(dw.StateError, match="a look at one batch"):
         iter(loader)
 
 

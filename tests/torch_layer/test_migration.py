@@ -97,7 +97,7 @@ def test_a_state_that_does_not_fit_is_refused():
 
 def test_another_rank_skips_as_many_of_its_own_batches(monkeypatch):
     state, _ = state_after(4, "distributed", "none")
-    monkeypatch.setattr("dataworkers.torch.data.team.torch_shard", lambda: (1, 2))
+    monkeypatch.setattr("dataworkers.torch.data.ranks.torch_shard", lambda: (1, 2))
     assert rows_of(loaded("in order", "none", state)) == list(range(4, 11))
 
 
