@@ -24,7 +24,6 @@ class PlaceInFit:
     passes: int  # The passes before this one, counted from epoch 0 even if the fit began later.
     first: bool  # Whether this call of `fit` has yet to use the dataset.
     resumed: bool  # Whether the fit began after epoch 0.
-    training: bool
 
 
 def place_in_fit(dataset: Dataset) -> PlaceInFit | None:
@@ -60,11 +59,11 @@ def place_in_fit(dataset: Dataset) -> PlaceInFit | None:
 
     epoch, initial = fit["epoch"], fit["initial_epoch"]  # BackupAndRestore has set that by now.
     if training:
-        return PlaceInFit(passes_before(epoch), epoch == initial, initial > 0, training)
+        return PlaceInFit(passes_before(epoch), epoch == initial, initial > 0)
     if fit["x"] is dataset:
-        return PlaceInFit(passes_before(epoch) + 1, False, initial > 0, training)
+        return PlaceInFit(passes_before(epoch) + 1, False, initial > 0)
     passes = passes_before(epoch)
-    return PlaceInFit(passes, passes == passes_before(initial), initial > 0, training)
+    return PlaceInFit(passes, passes == passes_before(initial), initial > 0)
 
 
 class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
@@ -83,6 +82,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
         self._left_at = loader.epoch  # The loader's epoch after this dataset's last pass.
         self._origin: int | None = None  # The loader's epoch at pass 0 of the latest fit.
         self._next_in_fit = loader.epoch  # A look at a batch or an `evaluate` does not move it.
+        self._due: int | None = None  # The loader's epoch if this epoch of a fit begins a pass.
         self._was_moved = False  # by the user, since the last pass of a fit
 
     def __len__(self) -> int:
@@ -98,9 +98,11 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
             self._origin = epoch  # The user has not resumed the loader, so the passes are skipped.
         elif self._origin is None or self._was_moved or (place.first and not place.resumed):
             self._origin = epoch - place.passes
-        self._loader.set_epoch(max(0, self._origin + place.passes))
         self._left_at, self._was_moved = self._loader.epoch, False
-        self._next_in_fit = self._loader.epoch + 1
+        self._due = max(0, self._origin + place.passes)
+
+    def on_epoch_end(self) -> None:
+        self._due = None  # With steps_per_epoch, an epoch may have begun no pass.
 
     def _notice_move(self) -> None:
         if self._loader.epoch != self._left_at:
@@ -109,6 +111,9 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
     def __getitem__(self, step: int) -> Any:
         if step == 0:
             self._notice_move()
+            if self._due is not None:
+                self._loader.set_epoch(self._due)
+                self._next_in_fit, self._due = self._due + 1, None
             self._left_at = self._loader.epoch + 1
             self._batches = self._loader.with_info()
         elif step != self._next_step:

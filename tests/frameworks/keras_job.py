@@ -62,7 +62,7 @@ class Noted(Dataset):
 
     def on_epoch_begin(self):
         if place := place_in_fit(self):
-            self.places.append([place.passes, place.first, place.resumed, place.training])
+            self.places.append([place.passes, place.first, place.resumed])
         super().on_epoch_begin()
 
 

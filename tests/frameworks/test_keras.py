@@ -25,16 +25,16 @@ def test_each_epoch_of_a_fit_sees_every_row_once():
 
 
 def test_plain_fits_keep_their_orders_and_repeat_none(seen):
-    assert seen["plain"] == [[1, 2, 3, 4, 5, 6, 7], [0, 1, 2, 3, 4, 5, 6]]
-    assert seen["second plain"] == [[8, 9], [7, 8]]
-    assert seen["second plain, continued"] == [[10], [9]]
+    assert seen["plain"] == [[0, 1, 2, 3, 4, 5, 6]] * 2
+    assert seen["second plain"] == [[7, 8], [7, 8]]
+    assert seen["second plain, continued"] == [[9], [9]]
 
 
 def test_a_resumed_fit_sees_the_orders_of_an_uninterrupted_one(seen):
     for name in ("new model", "built model", "same datasets", "same datasets again", "backup"):
-        assert seen[name] == [[6, 7], [5, 6]], name
-    assert seen["no validation"] == [[6, 7]]
-    assert seen["second epoch"] == [[2, 3]]
+        assert seen[name] == [[5, 6], [5, 6]], name
+    assert seen["no validation"] == [[5, 6]]
+    assert seen["second epoch"] == [[1, 2]]
 
 
 def test_resuming_allows_for_how_the_earlier_epochs_used_the_loader(seen):
@@ -51,6 +51,6 @@ def test_a_loader_that_the_user_has_resumed_is_left_alone(seen):
 
 def test_the_variables_of_keras_fit_are_still_those_that_we_read(seen):
     assert seen["places"] == [
-        [[5, True, True, True], [6, False, True, True]],
-        [[5, True, True, False], [6, False, True, False]],
+        [[5, True, True], [6, False, True]],
+        [[5, True, True], [6, False, True]],
     ]
