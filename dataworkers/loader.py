@@ -96,7 +96,7 @@ class Loader(Generic[B]):
         name: For errors, threads, logs and the coordinator.
     """
 
-    _is_automatic = False  # whether `shard` is "auto"
+    _stated_shard: Shard | Literal["auto"] | None = None  # the user's, whatever a trainer has set
 
     def __init__(
         self,
@@ -166,7 +166,8 @@ class Loader(Generic[B]):
             mover=mover_for(device, part.world_size if part else 1),
         )
         self._set_up(Controller(make_source, options), options)
-        self._follows_job = self._is_automatic = isinstance(shard, str)
+        self._follows_job = isinstance(shard, str)
+        self._stated_shard = "auto" if self._follows_job else part
 
     def _set_up(self, controller: Controller, given: Options) -> None:
         self._consumer = consumer_for(controller, new_loader_key())
@@ -378,9 +379,8 @@ def state_later(loader: Loader) -> Callable[[], dict[str, Any]]:
     return loader._controller.save_later()
 
 
-def stated_shard(loader: Loader) -> Shard | None:
-    """None if the user has left the choice to the job."""
-    return None if loader._is_automatic else loader._given.stated_shard
+def stated_shard(loader: Loader) -> Shard | Literal["auto"] | None:
+    return loader._stated_shard
 
 
 def rebuild(loader: Loader, **changes: Any) -> None:

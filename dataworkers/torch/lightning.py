@@ -27,7 +27,7 @@ from dataworkers.loader import Loader, state_later, stated_shard
 from dataworkers.torch.data import generators
 from dataworkers.torch.data import loader as drop_in
 from dataworkers.torch.data.loader import DataLoader
-from dataworkers.torch.trainers import fit_to_trainer
+from dataworkers.torch.trainers import fit_to_trainer, wrap_methods
 
 # What is used of `trainer.fit_loop`.
 _LOOP_NAMES = (
@@ -104,16 +104,11 @@ class TrainerHooks:
         self._is_validated = False
         self._resumed: SavedRank | None = None  # until the first epoch after a resume has begun
         self._is_step_unfinished = False  # whether what follows the saved batch is still to do
-        for owner, name, wrapper in (
-            (trainer.strategy, "process_dataloader", self._divide),
-            (trainer.strategy, "save_checkpoint", self._save),
-            (self._loop, "_load_combined_loader_states", self._set_up),
-            (self._loop, "on_run_start", self._begin_training),
-            (epoch_loop, "on_run_start", self._begin_epoch),
-            (epoch_loop.val_loop, "run", self._validate),
-            (epoch_loop.val_loop, "on_run_end", self._end_validation),
-        ):
-            setattr(owner, name, partial(wrapper, getattr(owner, name)))
+        wrap_methods(trainer.strategy, process_dataloader=self._divide, save_checkpoint=self._save)
+        wrap_methods(self._loop, _load_combined_loader_states=self._set_up)
+        wrap_methods(self._loop, on_run_start=self._begin_training)
+        wrap_methods(epoch_loop, on_run_start=self._begin_epoch)
+        wrap_methods(epoch_loop.val_loop, run=self._validate, on_run_end=self._end_validation)
 
     @property
     def _generators(self) -> generators.Generators:
@@ -127,9 +122,9 @@ class TrainerHooks:
             trainer = self._trainer
             given = trainer.distributed_sampler_kwargs
             shard = Shard(given["rank"], given["num_replicas"]) if given else Shard(0, 1)
-            if not trainer._accelerator_connector.use_distributed_sampler:
-                is_automatic = loader.__dataworkers_world_size__ > 1
-                shard = stated_shard(loader) or (shard if is_automatic else Shard(0, 1))
+            stated = stated_shard(loader)
+            if stated != "auto" and not trainer._accelerator_connector.use_distributed_sampler:
+                shard = stated or Shard(0, 1)
             fit_to_trainer(loader, shard, in_step=trainer.training)
         return process(loader)
 

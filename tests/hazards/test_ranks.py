@@ -31,31 +31,29 @@ def test_a_webdataset_that_differs_by_rank_is_refused(tmp_path, caplog):
     assert not caplog.text
 
 
-def test_what_may_differ_by_rank_is_warned_of(tmp_path, caplog):
+def test_a_stream_with_no_seed_is_refused(tmp_path, caplog):
     data, datasets, wds = map(optional, ("torch.utils.data", "datasets", "webdataset"))
     stream = datasets.Dataset.from_dict({"id": range(8)}).to_iterable_dataset(2)
     tars = wds.WebDataset(tar_shards(tmp_path, 2, 4), shardshuffle=False)
 
     class Wrapper(data.IterableDataset):
-        def __init__(self, inner):
-            self.inner = inner
+        def __init__(self, dataset):
+            self.dataset = dataset
 
         def __iter__(self):
-            return iter(self.inner)
-
-    def warning(source, **options):
-        caplog.clear()
-        sharded(source, **options)
-        return caplog.text
+            return iter(self.dataset)
 
     def mixed(seed):
         return datasets.interleave_datasets([stream, stream], [0.5, 0.5], seed=seed)
 
-    assert "without a seed" in warning(stream.shuffle(buffer_size=5).map(dict))
-    assert "without a seed" in warning(mixed(None))
-    assert "by the clock" in warning(Wrapper(tars.shuffle(9)))
+    for source in (stream.shuffle(buffer_size=5).map(dict), mixed(None)):
+        with pytest.raises(ValueError, match="without a seed"):
+            sharded(source)
+    with pytest.raises(ValueError, match="by the clock"):
+        sharded(Wrapper(tars.shuffle(9)))
     for source in (stream.shuffle(seed=0), mixed(0), Wrapper(tars)):
-        assert not warning(source)
+        sharded(source)
+    assert not caplog.text
 
 
 def test_what_is_already_split_is_refused():

@@ -10,7 +10,6 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,12 +17,25 @@ import torch
 from dataworkers.errors import StateError
 from dataworkers.loader import Loader
 from dataworkers.torch.data.huggingface.fitted import FittedLoader, gather_uneven
-from dataworkers.torch.data.huggingface.methods import require_methods, wrap_method
-from dataworkers.torch.data.huggingface.prepared import PreparedLoader, is_in_pass
-from dataworkers.torch.data.huggingface.state_files import load_state, read_state, state_file
+from dataworkers.torch.data.huggingface.prepared import (
+    PreparedLoader,
+    is_in_pass,
+    read_state,
+    state_file,
+)
 from dataworkers.torch.data.huggingface.wrappers import Dispatched, Sharded
 from dataworkers.torch.data.loader import DataLoader, converted
 from dataworkers.torch.packing import check_documents_stay_apart, is_packed
+from dataworkers.torch.trainers import wrap_methods
+
+
+def require_methods(owner: Any, names: tuple[str, ...], needed: str) -> None:
+    """A method that is never called would leave a checkpoint with the wrong place, unnoticed."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise TypeError(
+            f"integrate needs {needed}, but this one has no {missing[0]}; use such a version, or "
+            "upgrade dataworkers"
+        )
 
 
 def integrate_accelerator(accelerator: Any) -> None:
@@ -41,15 +53,14 @@ def integrate_accelerator(accelerator: Any) -> None:
             "DeepSpeed's Ulysses makes several steps of each batch, so a resume would lose some; "
             "use cp_size in place of sp_size, or leave out integrate and use torch's DataLoader"
         )
-    wrappers: dict[str, Callable[..., Any]] = {
-        "prepare": _prepare_all,
-        "prepare_data_loader": _prepare,
-        "backward": _backward,
-        "gather": _gather,
-        "gather_for_metrics": _gather_for_metrics,
-    }
-    for name, wrapper in wrappers.items():
-        wrap_method(accelerator, name, functools.partial(wrapper, accelerator))
+    wrap_methods(
+        accelerator,
+        prepare=functools.partial(_prepare_all, accelerator),
+        prepare_data_loader=functools.partial(_prepare, accelerator),
+        backward=functools.partial(_backward, accelerator),
+        gather=functools.partial(_gather, accelerator),
+        gather_for_metrics=functools.partial(_gather_for_metrics, accelerator),
+    )
     accelerator.register_save_state_pre_hook(functools.partial(_save_all, accelerator))
     accelerator.register_load_state_pre_hook(functools.partial(_load_all, accelerator))
     _replace_skip_first_batches()
@@ -195,7 +206,7 @@ def _save_all(accelerator: Any, models: object, weights: object, folder: str) ->
 def _load_all(accelerator: Any, models: object, folder: str) -> None:
     loaders, rank = _ours(accelerator), accelerator.process_index
     for number, loader in loaders.items():
-        if (state := load_state(loader, folder, number, rank)) is None:
+        if (state := loader.load_from(folder, number, rank)) is None:
             continue
         if rank and not is_in_pass(state):
             # With even_batches=False, the first process may have a batch left where this has none.

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from dataworkers.core import state_format
 from dataworkers.errors import StateError
@@ -16,31 +19,6 @@ class LoopPlace(NamedTuple):
     in_pass: bool
     iteration: int  # the epoch's number
     steps: int  # that the loop has had in this epoch, or between two epochs in the former
-
-
-@dataclass
-class SkipCheck:
-    """Refuses a resumed loop that passes over as many batches as the loader has left out."""
-
-    loaded: LoopPlace
-    stride: int  # the most batches that the saved run took for one `backward`
-    unused: int = 0
-
-    def at_backward(self) -> None:
-        if self.unused > max(self.loaded.steps, self.stride):
-            raise self._refusal()
-
-    def at_end_of_loop(self) -> None:
-        if self.loaded.in_pass and self.unused >= self.stride:
-            raise self._refusal()
-
-    def _refusal(self) -> StateError:
-        steps = self.loaded.steps
-        return StateError(
-            f"load_state has left out the {steps} batches that were trained on, but the loop took "
-            f"{self.unused} more before any backward, so it seems to skip them again. Replace its "
-            f"own skipping with skip_first_batches(loader, {steps}), which also ends this check"
-        )
 
 
 class PreparedLoader:
@@ -61,10 +39,10 @@ class PreparedLoader:
     _loop: object | None = None  # the one under way
     _steps = 0  # that the loop has had in this epoch
     _first_step = 0  # of the next loop
-    _unused = 0  # the batches of this loop since its latest `backward`
+    _unused = 0  # the batches since the latest `backward`, in this loop or since `_untrained`
     _stride = 0  # the most that those have been at a `backward`
     _peek_check: PeekCheck | None = None
-    _skip_check: SkipCheck | None = None
+    _untrained: LoopPlace | None = None  # the loaded place, until a `backward` or a skip
 
     def __iter__(self) -> Iterator[Any]:
         if (before := self.before_resuming) is not None:
@@ -79,7 +57,8 @@ class PreparedLoader:
         loaded, self.loaded = self.loaded, None
         if self.trained and not (loaded and loaded.in_pass):
             self.trained = False
-        self._steps, self._first_step, self._unused = self._first_step, 0, 0
+        self._steps, self._first_step = self._first_step, 0
+        self._unused = self._unused if self._untrained else 0
         self.was_left, self.has_run = False, True
         loop, has_ended = object(), False
         self._loop = loop
@@ -87,14 +66,12 @@ class PreparedLoader:
             for batch in self._batches(loaded):
                 self._steps += 1
                 self._unused += 1
-                if self._skip_check is not None:
-                    self._skip_check.unused += 1
                 yield batch
                 if self._steps == self.most_steps and not self.end_of_dataloader:
                     break
             has_ended = True
-            if self._skip_check is not None:
-                self._skip_check.at_end_of_loop()
+            if self._untrained and self._untrained.in_pass and self._unused >= self._stride:
+                raise _skipped_again(self._untrained.steps, self._unused)
         finally:
             if self._loop is loop:  # Otherwise a later loop or load has the place.
                 self._loop, self.was_left = None, not has_ended
@@ -103,9 +80,9 @@ class PreparedLoader:
     def note_backward(self) -> None:
         self.trained = self.trained or self._loop is not None
         if self._loop is not None:
-            check, self._skip_check, self._peek_check = self._skip_check, None, None
-            if check is not None:
-                check.at_backward()
+            loaded, self._untrained, self._peek_check = self._untrained, None, None
+            if loaded and self._unused > max(loaded.steps, self._stride):
+                raise _skipped_again(loaded.steps, self._unused)
             self._stride, self._unused = max(self._stride, self._unused), 0
 
     @property
@@ -140,11 +117,23 @@ class PreparedLoader:
         self.was_left, self.trained = state.get("was_left", False), state.get("trained")
         self.was_told_to_skip = self.has_run = False
         self.before_resuming, self._stride = None, state.get("stride", 0)
-        self._skip_check = SkipCheck(place, self._stride) if self._stride else None
+        self._untrained, self._unused = place if self._stride else None, 0
         if self.was_left and self.trained is False:  # An evaluation begins anew after a `break`.
             self.skip_to(0)
         elif place.in_pass or self.trained:
             self._peek_check = PeekCheck(self._first_step)
+
+    def load_from(self, folder: str, number: int, rank: int) -> Any:
+        """Returns the state, or None if the checkpoint has none."""
+        if (state := read_state(folder, number, rank)) is None:
+            warnings.warn(
+                f"{folder} holds no state of loader {number}, so it resumes only by skipping "
+                "batches, as the Trainer does and skip_first_batches can",
+                stacklevel=2,
+            )
+        else:
+            self.load_state_dict(state)
+        return state
 
     def _go_to(self, place: LoopPlace) -> None:
         self.loaded, self.rest_is_empty, self._loop, self._peek_check = place, False, None, None
@@ -153,7 +142,7 @@ class PreparedLoader:
 
     def skip_to(self, steps: int) -> None:
         """Have the next loop begin after this many steps."""
-        loaded, self.was_told_to_skip, self._skip_check = self.loaded, True, None
+        loaded, self.was_told_to_skip, self._untrained = self.loaded, True, None
         if self.ignores_skips:
             return
         if loaded is None:
@@ -204,6 +193,26 @@ class PreparedLoader:
     def _skip(self, steps: int) -> None:
         """Leave out the first batches of the next loop, when no state says where they end."""
         raise NotImplementedError
+
+
+def _skipped_again(steps: int, unused: int) -> StateError:
+    return StateError(
+        f"load_state has left out the {steps} batches that were trained on, but the loop took "
+        f"{unused} more before any backward, so it seems to skip them again. Replace its own "
+        f"skipping with skip_first_batches(loader, {steps}), which also ends this check"
+    )
+
+
+def state_file(folder: str, number: int, rank: int) -> Path:
+    return Path(folder, f"dataworkers_{number}_rank_{rank}.bin")
+
+
+def read_state(folder: str, number: int, rank: int) -> Any:
+    """Some scripts save on the first process alone, whose file then serves for all."""
+    for file in (state_file(folder, number, rank), state_file(folder, number, 0)):
+        if file.exists():
+            return torch.load(file, weights_only=True)
+    return None
 
 
 def is_in_pass(state: dict[str, Any]) -> bool:

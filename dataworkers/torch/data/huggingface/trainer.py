@@ -16,12 +16,11 @@ from dataworkers.batching.pack import Packed
 from dataworkers.core.results import add_note
 from dataworkers.errors import StateError
 from dataworkers.loader import Loader
-from dataworkers.torch.data.huggingface.accelerator import integrate_accelerator
+from dataworkers.torch.data.huggingface.accelerator import integrate_accelerator, require_methods
 from dataworkers.torch.data.huggingface.evaluation import evaluate
 from dataworkers.torch.data.huggingface.fitted import FittedLoader
-from dataworkers.torch.data.huggingface.methods import require_methods, wrap_method
-from dataworkers.torch.data.huggingface.prepared import LoopPlace, PreparedLoader
-from dataworkers.torch.data.huggingface.state_files import load_state, state_file
+from dataworkers.torch.data.huggingface.prepared import LoopPlace, PreparedLoader, state_file
+from dataworkers.torch.trainers import wrap_methods
 
 Method = Callable[..., Any]
 
@@ -54,14 +53,13 @@ class TrainerIntegration:
         integrate_accelerator(trainer.accelerator)
         self._trainer, self._load_draws = trainer, trainer._load_rng_state
         self._forget_run({})
-        for name, wrapper in wrappers.items():
-            wrap_method(trainer, name, wrapper)
-        wrap_method(trainer.callback_handler, "on_train_begin", self._begin)
-        wrap_method(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
-        wrap_method(trainer.callback_handler, "on_epoch_end", self._end_epoch)
+        wrap_methods(trainer, **wrappers)
+        wrap_methods(trainer.callback_handler, on_train_begin=self._begin)
+        wrap_methods(trainer.callback_handler, on_epoch_begin=self._begin_epoch)
+        wrap_methods(trainer.callback_handler, on_epoch_end=self._end_epoch)
         trainer._load_rng_state = self._load_draws_once
         if hasattr(trainer, "get_resumed_dataloader"):
-            wrap_method(trainer, "get_resumed_dataloader", self._skip)
+            wrap_methods(trainer, get_resumed_dataloader=self._skip)
 
     def _forget_run(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments  # of the next run
@@ -121,7 +119,7 @@ class TrainerIntegration:
 
     def _load(self, loader: PreparedLoader, folder: str) -> None:
         try:
-            state = load_state(loader, folder, 0, self._trainer.args.process_index)
+            state = loader.load_from(folder, 0, self._trainer.args.process_index)
         except StateError as error:
             add_note(error, "dataworkers: or pass ignore_data_skip=True, which loads no place")
             raise
