@@ -144,11 +144,13 @@ def _of_dataset(dataset: Any, length: int | None) -> dict[str, ColumnDigest]:
     return columns
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_array(value: Any) -> bool:
     """This asks the type, as `isinstance` would run the code of a proxy such as NumPy's BagObj."""
-    kind = type(value)
-    is_array = issubclass(kind, np.ndarray) or is_kind_of(kind, "torch", "Tensor")
-    return kind in (list, tuple, range) or is_array or tables.is_table(value)
+    return issubclass(type(value), np.ndarray) or is_kind_of(type(value), "torch", "Tensor")
+
+
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple, range) or _is_array(value) or tables.is_table(value)
 
 
 def _is_dataset(value: Any) -> bool:
@@ -197,9 +199,10 @@ def _members(path: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def _cell_of(value: Any) -> _CellDigest:
-    if (nest.is_array(value) or isinstance(value, np.generic)) and not value.ndim:
+    if (_is_array(value) or issubclass(type(value), np.generic)) and not value.ndim:
         value = value.item()
-    if isinstance(value, (str, os.PathLike)):  # A file is the same in any folder, however signed.
+    if issubclass(type(value), (str, os.PathLike)):
+        # A file is the same in any folder, however its address is signed.
         value = str(value).partition("?")[0].rpartition("/")[2] if "/" in str(value) else str(value)
     number = value if type(value) is int else None
     return _CellDigest(checksum(value, within=1), number, type(value) in (int, str, bytes))
