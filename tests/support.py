@@ -153,8 +153,15 @@ def wait_until_idle(loader, held=0):
         is_done = len(free) + held >= len(workers) and len(pool.running) <= held
         return is_done and not has_jobs and _schedule_rests(pool.session, loader)
 
-    until(lambda: all(idle() and (tasks := runner.totals().usage.tasks) is not None and idle()
-                      and tasks == runner.totals().usage.tasks for _ in range(2)))
+    until(
+        lambda: all(
+            idle()
+            and (tasks := runner.totals().usage.tasks) is not None
+            and idle()
+            and tasks == runner.totals().usage.tasks
+            for _ in range(2)
+        )
+    )
 
 
 def _schedule_rests(session, loader):

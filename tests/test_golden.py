@@ -13,7 +13,9 @@ pytestmark = pytest.mark.threads_too
 RECORDS = json.loads((ROOT / "tests" / "fixtures" / "golden-1.json").read_text())
 RENEWED = json.loads((ROOT / "tests" / "fixtures" / "golden-2.json").read_text())
 # States of release 579bb06 whose order has since changed, each with the rows that it had left.
-MID_EPOCH = json.loads(lzma.decompress((ROOT / "tests/fixtures/mid-epoch-states-1.json.xz").read_bytes()))
+MID_EPOCH = json.loads(
+    lzma.decompress((ROOT / "tests/fixtures/mid-epoch-states-1.json.xz").read_bytes())
+)
 
 
 def test_every_record_has_its_case():

@@ -5,8 +5,8 @@ import pytest
 from support import run_script, source_of
 
 import dataworkers as dw
-from dataworkers.rows.queue import RowQueue
 from dataworkers.core import state_format
+from dataworkers.rows.queue import RowQueue
 
 
 def nested(depth):

@@ -114,7 +114,9 @@ class LoopCalls(Awaiter):
     def _free_slot(self, _: object) -> None:
         self._slots.release()
 
-    async def _call(self, answer: Answer, fetch: Callable[[int], Any], failed: list[Answer]) -> None:
+    async def _call(
+        self, answer: Answer, fetch: Callable[[int], Any], failed: list[Answer]
+    ) -> None:
         scope, code = answer.scope, self._code
         self.running[scope] = asyncio.current_task()  # type: ignore[assignment]
         awaited_scope.set(scope)

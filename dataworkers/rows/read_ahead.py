@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import enum
 import bisect
+import enum
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence

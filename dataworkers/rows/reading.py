@@ -299,7 +299,9 @@ class ReadShard(Task):
         shards.discard(request.closes)
         request.visit.begin(scope, _NUMBERS, _NUMBERS)
         found = self.found = self.found or _Found(request, code)
-        shard = found.shard = self._shard(code, scope, shards, max(int(request.records[0]), found.reached))
+        shard = found.shard = self._shard(
+            code, scope, shards, max(int(request.records[0]), found.reached)
+        )
         found.scope, scope.reading = scope, Reading(code.retries, found.skip)
         try:
             if not shard.has_ended and shard.failure is None:
@@ -342,7 +344,9 @@ class ReadShard(Task):
 
     async def _awaited(self, shard: OpenShard) -> Task:
         first, last = max(int(self.request.records[0]), shard.record), int(self.request.records[-1])
-        await shard.iterator.read_on(min(first - shard.record, _MOST_SKIPPED_AT_ONCE) + last + 1 - first)
+        await shard.iterator.read_on(
+            min(first - shard.record, _MOST_SKIPPED_AT_ONCE) + last + 1 - first
+        )
         return self
 
     def _read(self, code: UserCode, scope: Scope, shards: OpenShards, found: _Found) -> None:

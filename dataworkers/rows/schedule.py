@@ -424,7 +424,9 @@ def cut_epoch(
     try:
         while (cut := cutter.cut(step, before_step(start.earlier_steps + step))) is not None:
             step += cut.task.count
-            yield Work(cut.task, partial(_progress, progress_of, cut.mark), cut.annotate, cut.weight)
+            yield Work(
+                cut.task, partial(_progress, progress_of, cut.mark), cut.annotate, cut.weight
+            )
             del cut  # or its rows would stay in memory until the next have come
         model = find_model and find_model()
         while model is not None:

@@ -77,7 +77,9 @@ def test_with_no_workers_nothing_is_lost_or_mapped_twice(kind):
 
     def check(call):
         loader, found = dw.Loader(batch_size=2, workers=0, timeout=PATIENCE, **SOURCES[kind]()), []
-        struck = interrupted(lambda: found.append(loader.get()), stride * call, "WorkerPool.as_worker")
+        struck = interrupted(
+            lambda: found.append(loader.get()), stride * call, "WorkerPool.as_worker"
+        )
         if kind == "sampler":  # one that was interrupted asks for this
             loader.load_state_dict(loader.state_dict())
         assert rows([*found, *loader]) == [1, 2, 3]

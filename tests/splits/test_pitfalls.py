@@ -50,7 +50,9 @@ def test_documents_of_large_and_small_shards_repeat_about_equally_often(files, w
     assert 3 <= min(counts.values()) <= max(counts.values()) <= 9
 
 
-@pytest.mark.parametrize(("until", "sizes", "world"), [("never", (3, 900), 2), ("first", (150, 150), 64)])
+@pytest.mark.parametrize(
+    ("until", "sizes", "world"), [("never", (3, 900), 2), ("first", (150, 150), 64)]
+)
 @pytest.mark.parametrize("as_shards", [False, True])
 def test_shares_hold_with_more_splits_than_a_source_has_rows(until, sizes, world, as_shards):
     def source(first, size):

@@ -357,7 +357,10 @@ def test_stored_states_go_on_with_the_same_batches(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_states_of_format_1_go_on(name):
-    stored, (make, _, world) = json.loads((FIXTURES / "split-states-1.json").read_text())[name], CASES[name]
+    stored, (make, _, world) = (
+        json.loads((FIXTURES / "split-states-1.json").read_text())[name],
+        CASES[name],
+    )
     found = batches_after(stored["state"], make, world)
     if "packed" in name:  # Its shuffle has changed, and it never ends, so only its documents stay.
         assert np.shape(found) == np.shape(stored["batches"])
@@ -382,7 +385,9 @@ def finite_corpus(case, rank, world):
         for copy in range(number % 3):
             yield 1000 * number + 100 * copy + np.arange(1 + number % 11)
 
-    return dw.Loader(source, map=tokens, shuffle=shuffle, shard=(rank, world), splits=4, workers=0, **options)
+    return dw.Loader(
+        source, map=tokens, shuffle=shuffle, shard=(rank, world), splits=4, workers=0, **options
+    )
 
 
 def tokens_in(batches):
@@ -395,5 +400,7 @@ def test_merged_states_of_format_1_go_on_with_each_remaining_token_once():
     stored = json.loads(lzma.decompress((FIXTURES / "corpus-states-1.json.xz").read_bytes()))
     assert len(stored) == 32
     for case, states, rest in stored:
-        loaders = [resumed(finite_corpus(case, rank, 3), dw.merge_states(states)) for rank in range(3)]
+        loaders = [
+            resumed(finite_corpus(case, rank, 3), dw.merge_states(states)) for rank in range(3)
+        ]
         assert sorted(token for loader in loaders for token in tokens_in(loader)) == rest, case
