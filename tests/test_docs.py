@@ -149,7 +149,7 @@ def test_the_reference_has_the_names_of_the_torch_package():
 
 def test_the_reference_has_every_signature_for_keras(monkeypatch):
     """With a stand-in for Keras, which takes seconds to import and gives only a base class."""
-    base = type("PyDataset", (), {"on_epoch_begin": None})
+    base = type("PyDataset", (), {"on_epoch_begin": None, "on_epoch_end": None})
     keras = SimpleNamespace(utils=SimpleNamespace(PyDataset=base))
     monkeypatch.setitem(sys.modules, "keras", keras)
     try:
