@@ -27,6 +27,8 @@ from dataworkers.sources.chunks import Chunks
 from dataworkers.sources.fetcher import Fetcher
 from dataworkers.sources.mix import Mix
 from dataworkers.sources.shards import Shards
+from dataworkers.sources.split import split
+from dataworkers.sources.windows import SlidingWindows
 from dataworkers.state.merge import merge_states
 from dataworkers.stats import Skipped, Stats
 
@@ -54,6 +56,7 @@ __all__ = [
     "Padded",
     "Shards",
     "Skipped",
+    "SlidingWindows",
     "StateError",
     "Stats",
     "Stopped",
@@ -69,6 +72,7 @@ __all__ = [
     "merge_states",
     "rng",
     "same_graph",
+    "split",
     "testing",
     "trace",
 ]

@@ -61,6 +61,7 @@ class Stats:
     cut_tokens: int = 0  # that too_long="cut" has removed
     sources: Mapping[str, Delivered] = field(default_factory=dict, hash=False)
     backend: str = "thread"  # the one in use, or "inline" for the loop's own thread
+    short_series: int = 0  # of `SlidingWindows`, which have no window
 
     @property
     def rows_per_second(self) -> float:
@@ -85,6 +86,8 @@ class Stats:
             lines.append(
                 f"  left out  {len(self.skipped):,} skipped, {self.dropped_rows:,} dropped"
             )
+        if self.short_series:
+            lines.append(f"  left out  {self.short_series:,} series, too short for a window")
         if self.cut_tokens:
             lines.append(f"  cut       {self.cut_tokens:,} tokens")
         for name, (rows, tokens) in self.sources.items():

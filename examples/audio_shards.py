@@ -2,12 +2,13 @@
 
     python examples/audio_shards.py clips
 
-It writes clips/pitches.csv, in the order of the shards and of the clips in them.
+It writes clips/pitches.csv, in the order of the manifest.
 """
 
 import argparse
 import csv
 import io
+import json
 import tarfile
 import wave
 from pathlib import Path
@@ -37,10 +38,23 @@ def write_shards(folder: Path, shards: int = 8, clips: int = 25) -> None:
                 archive.addfile(member, io.BytesIO(data.getvalue()))
 
 
-def decode(record: dict[str, Any]) -> dict[str, Any]:
-    with wave.open(io.BytesIO(record["wav"])) as file:
-        frames = np.frombuffer(file.readframes(file.getnframes()), np.int16)
-    return {"audio": frames.astype(np.float32) / 2**15, "key": record["__key__"]}
+def write_manifest(folder: Path) -> None:
+    """A line for each clip, with its place and its duration, as speech corpora have."""
+    with (folder / "manifest.jsonl").open("w") as manifest:
+        for shard in sorted(folder.glob("*.tar")):
+            with tarfile.open(shard) as archive:
+                for member in archive:
+                    clip = {"key": member.name.removesuffix(".wav"), "shard": str(shard)}
+                    place = {"offset": member.offset_data, "seconds": member.size / 2 / RATE}
+                    print(json.dumps(clip | place), file=manifest)
+
+
+def decode(clip: dict[str, Any]) -> dict[str, Any]:
+    with open(clip["shard"], "rb") as shard:
+        shard.seek(clip["offset"])
+        with wave.open(shard) as file:
+            frames = np.frombuffer(file.readframes(file.getnframes()), np.int16)
+    return {"audio": frames.astype(np.float32) / 2**15, "key": clip["key"]}
 
 
 def pitches(audio: dw.Padded) -> Any:
@@ -55,20 +69,20 @@ def main() -> None:
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
     write_shards(folder)
+    write_manifest(folder)
 
-    # No duration is known until its clip is decoded, so batches are chosen from a pool of clips.
-    buckets = dw.Buckets(lambda sample: len(sample["audio"]), max_tokens=8 * RATE, pool=200)
-    shards = dw.Shards(f"{folder}/*.tar", dw.formats.tar)
+    # The manifest's durations choose the batches, so no clip is decoded before its turn.
+    clips = list(dw.formats.jsonl(folder / "manifest.jsonl"))
+    buckets = dw.Buckets([clip["seconds"] for clip in clips], max_tokens=8.0, max_rows=16)
     results, real, padded = {}, 0, 0
-    for batch, info in dw.Loader(shards, map=decode, batching=buckets).with_info():
+    for batch, info in dw.Loader(clips, map=decode, batching=buckets).with_info():
         audio = batch["audio"]
-        for origin, key, pitch in zip(info.origins, batch["key"], pitches(audio), strict=True):
-            if origin is not None:  # None marks filler
-                results[origin] = key, int(pitch)
+        for index, key, pitch in zip(info.indices, batch["key"], pitches(audio), strict=True):
+            results[index] = key, int(pitch)
         real, padded = real + audio.lengths.sum(), padded + audio.values.size
 
     with (folder / "pitches.csv").open("w", newline="") as file:
-        csv.writer(file).writerows(results[origin] for origin in sorted(results))
+        csv.writer(file).writerows(results[index] for index in range(len(clips)))
     print(f"{len(results)} clips, with {1 - real / padded:.0%} padding")
 
 

@@ -119,6 +119,27 @@ def test_the_language_model_learns_from_lanes():
     assert numbers_after("validation loss", output)[0] < 0.7 * numbers_after("baseline:", output)[0]
 
 
+@pytest.mark.slow
+def test_the_forecaster_beats_the_last_value_and_writes_its_predictions_in_order(tmp_path):
+    installed("torch", "pyarrow")
+    baseline, *_, reached = numbers_after("error", run_example("forecast.py", tmp_path))
+    assert reached < 0.5 * baseline
+    rows = [line.split(",") for line in (tmp_path / "forecasts.csv").read_text().splitlines()]
+    assert [(row[0], int(row[1])) for row in rows] == [
+        (f"station-{number}", hour) for number in range(6) for hour in range(800, 989)
+    ]
+
+
+@pytest.mark.slow
+def test_pretraining_finds_the_file_behind_its_loss_spike(tmp_path):
+    output = run_example("pretrain_tokens.py", tmp_path)
+    assert numbers_after("validation loss", output)[0] < 0.5 * np.log(256)
+    assert "the same batch as in training: True" in output
+    file, offset = re.search(r"worst row: (\S+) at token (\d+)", output).groups()
+    assert Path(file).name == "005.bin"
+    assert 2000 - 64 < int(offset) < 2200
+
+
 def test_the_jax_step_learns_and_compiles_once():
     installed("jax")
     output = run_example("jax_step.py")

@@ -7,6 +7,7 @@ import functools
 import zlib
 from array import array
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ from dataworkers.errors import BatchError
 # mates more, and pads more. Saved states depend on it.
 _JITTER = 0.04
 _DEFAULT_POOL = 1000
+# Estimates are kept as whole millionths, so that three of 0.1 fit in 0.3.
+_MILLION, _LARGEST_ESTIMATE = 10**6, 1e12
 
 
 class Buckets:
@@ -39,20 +42,27 @@ class Buckets:
     an "error", goes "alone" into a batch over the budget, is left out ("skip") or is "cut".
 
     `lengths` may also be a function of the sample. Batches then come from a `pool` of samples.
+
+    If the lengths or `max_tokens` are floats, they are estimates in any unit, such as seconds, and
+    are not compared with the samples. No batch has more than `max_rows` rows.
     """
 
     pool: int | None = None  # None with a table
 
     def __init__(
         self,
-        lengths: ArrayLike | Callable[[Any], int],
-        max_tokens: int,
+        lengths: ArrayLike | Callable[[Any], float],
+        max_tokens: float,
         edges: Iterable[int] | None = None,
         too_long: fields.TooLong = "error",
         *,
         pool: int | None = None,
+        max_rows: int | None = None,
     ) -> None:
-        self.lengths: Any = lengths if callable(lengths) else _checked_table(lengths)
+        table = np.asarray([] if callable(lengths) else lengths)
+        has_floats = table.size > 0 and table.dtype.kind == "f"
+        self.estimates = has_floats or isinstance(max_tokens, (float, np.floating))
+        self.lengths: Any = lengths if callable(lengths) else _checked_table(table, self.estimates)
         if callable(lengths):
             check_callable("Buckets' lengths", lengths, "sample")
             self.pool = whole_number("pool", _DEFAULT_POOL if pool is None else pool, 1)
@@ -61,8 +71,14 @@ class Buckets:
                 "pool is for lengths that are a function of the sample; a table is sorted whole, "
                 "so leave it out"
             )
-        self.max_tokens = whole_number("max_tokens", max_tokens, 1)
+        self.max_tokens, self.budget = max_tokens, self.units("max_tokens", max_tokens, 1)
+        self.max_rows = None if max_rows is None else whole_number("max_rows", max_rows, 1)
         self.edges = fields.checked_edges(edges)
+        if self.estimates and (self.edges or too_long == "cut"):
+            raise ValueError(
+                'edges and too_long="cut" count steps, but floats are only estimates; leave those '
+                "out, or give the lengths and max_tokens as whole numbers"
+            )
         if self.edges and self.edges[-1] > self.max_tokens:
             raise ValueError(
                 f"the edge {self.edges[-1]} is over max_tokens={self.max_tokens}, so not one row "
@@ -71,27 +87,43 @@ class Buckets:
         check_choice("too_long", too_long, "error", "alone", "skip", "cut")
         self.too_long = too_long
 
+    def units(self, name: str, length: Any, least: int) -> int:
+        """A length as the whole number in which the budget is kept."""
+        if not self.estimates:
+            return whole_number(
+                name, length, least, ", or a float if max_tokens is one" * (not least)
+            )
+        if not (isinstance(length, Real) and least / _MILLION <= float(length) < _LARGEST_ESTIMATE):
+            raise ValueError(f"{name} must be a positive number below 1e12, not {length!r}")
+        return round(float(length) * _MILLION)
+
+    def rows_of_width(self, width: int) -> int:
+        """The most rows in a batch that is padded to `width`."""
+        return min(self.budget // width, self.max_rows or self.budget)
+
     def __repr__(self) -> str:
         lengths = repr(self.lengths) if self.pool else f"<{len(self.lengths)} lengths>"
         pool = f", pool={self.pool}" if self.pool else ""
+        rows = f", max_rows={self.max_rows}" if self.max_rows else ""
         return (
             f"Buckets({lengths}, {self.max_tokens}, edges={self.edges}, "
-            f"too_long={self.too_long!r}{pool})"
+            f"too_long={self.too_long!r}{pool}{rows})"
         )
 
 
-def _checked_table(lengths: ArrayLike) -> NDArray[np.int64]:
-    given = np.asarray(lengths)
-    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+def _checked_table(given: NDArray[Any], estimates: bool) -> NDArray[np.int64]:
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iuf"):
         raise TypeError(
-            "lengths must be a list or array with one whole number for each sample, or a function "
-            f"of the sample, not {type(lengths).__name__} of {given.dtype}{list(given.shape)}"
+            "lengths must be a list or array with one number for each sample, or a function of "
+            f"the sample, not {given.dtype}{list(given.shape)}"
         )
-    table = given.astype(np.int64)
+    if len(wrong := np.flatnonzero(~((given >= 0) & (given < _LARGEST_ESTIMATE)))):
+        raise ValueError(
+            f"lengths[{wrong[0]}] is {given[wrong[0]]}; a length cannot be negative, missing or "
+            "above 1e12"
+        )
+    table = (np.rint(given.astype(np.float64) * _MILLION) if estimates else given).astype(np.int64)
     table.flags.writeable = False
-    if table.min(initial=0) < 0:
-        index = table.argmin()
-        raise ValueError(f"lengths[{index}] is {given[index]}; a length cannot be negative")
     return table
 
 
@@ -110,10 +142,12 @@ class BucketCollator(Collator):
         if buckets.edges and pad.edges and buckets.edges != pad.edges:
             raise ValueError("Buckets and Pad have different edges; give them to Buckets alone")
         pad.edges = buckets.edges or pad.edges
-        if pad.edges:
-            self.limit = max((e for e in pad.edges if e <= buckets.max_tokens), default=0)
+        if buckets.estimates:
+            self.limit = buckets.budget
+        elif pad.edges:
+            self.limit = max((e for e in pad.edges if e <= buckets.budget), default=0)
         else:
-            self.limit = buckets.max_tokens // pad.multiple * pad.multiple
+            self.limit = buckets.budget // pad.multiple * pad.multiple
         if not self.limit:
             raise ValueError(f"{pad!r} pads every row to more than max_tokens={buckets.max_tokens}")
 
@@ -124,12 +158,22 @@ class BucketCollator(Collator):
             lengths = f"pool={buckets.pool}"
         else:
             lengths = f"lengths={zlib.crc32(buckets.lengths.astype('<i8').tobytes()):08x}"
+        rows = f", max_rows={buckets.max_rows}" if buckets.max_rows else ""
         return (
             f"Buckets({lengths}, max_tokens={buckets.max_tokens}, edges={buckets.edges}, "
-            f"too_long={buckets.too_long}, padded_to={pad.edges or pad.multiple})"
+            f"too_long={buckets.too_long}, padded_to={pad.edges or pad.multiple}{rows})"
         )
 
+    def width(self, length: int) -> int:
+        """What a row of this length takes of the budget."""
+        return length if self.buckets.estimates else padded_width(self.pad, length)
+
     def too_long_error(self, index: int, length: int) -> BatchError:
+        if self.buckets.estimates:
+            return BatchError(
+                f"item {index} has length {length / _MILLION}, but max_tokens allows "
+                f'{self.buckets.max_tokens}; raise that, or pass too_long="skip" or "alone"'
+            )
         bound = "the last edge" if self.pad.edges else "max_tokens"
         return fields.too_long_error(index, length, self.limit, bound)
 
@@ -140,7 +184,9 @@ class BucketCollator(Collator):
         return pad_samples(self.pad, samples, indices, self.axes, strict=False)
 
     def measure(self, sample: Any, index: int) -> Sized | None:
-        length = whole_number("what Buckets' lengths returns", self.buckets.lengths(sample), 0)
+        length = self.buckets.units(
+            "what Buckets' lengths returns", self.buckets.lengths(sample), 0
+        )
         if length > self.limit and self.buckets.too_long == "error":
             raise self.too_long_error(index, length)
         if length > self.limit and self.buckets.too_long == "skip":
@@ -149,6 +195,8 @@ class BucketCollator(Collator):
 
     def fit(self, sample: Any, index: int, stated: int, structure: nest.Structure) -> Any:
         """Check a sample against its `stated` length, and cut it if need be."""
+        if self.buckets.estimates:
+            return sample
         try:
             values = list(structure.fields(sample))
         except nest.Mismatch:  # whether that is allowed is for the collate to say
@@ -201,7 +249,7 @@ class Bucketing(BucketCollator):
     ) -> None:
         super().__init__(buckets, collate, axes)
         self._shuffle = shuffle
-        self.time_axis.note(buckets.lengths.max(initial=0))
+        self.time_axis.note(0 if buckets.estimates else buckets.lengths.max(initial=0))
         over = np.flatnonzero(buckets.lengths > self.limit)
         if len(over) and buckets.too_long == "error":
             raise self.too_long_error(over[0], buckets.lengths[over[0]])
@@ -229,7 +277,7 @@ class Bucketing(BucketCollator):
     def cuts(self) -> NDArray[np.int64]:
         """Batch `n` is the stretch from `cuts[n]` to `cuts[n + 1]` of an epoch's `arrange`."""
         sizes = -np.sort(-self._sizes())
-        budget, edges = self.buckets.max_tokens, self.buckets.edges
+        edges = self.buckets.edges
         start = self.left_out + self._alone
         cuts = array("q", range(self.left_out, start + 1))
         longest = int(sizes[start:].max(initial=0))
@@ -237,10 +285,8 @@ class Bucketing(BucketCollator):
         while start < len(sizes):
             # Jitter can bring a longer sample to this place, but none longer than `stretch` says.
             size = int(sizes[start])
-            stop = min(
-                start + budget // padded_width(self.pad, min(int(size * stretch), longest)),
-                len(sizes),
-            )
+            width = self.width(min(int(size * stretch), longest))
+            stop = min(start + self.buckets.rows_of_width(width), len(sizes))
             if edges and sizes[stop - 1] != size:
                 stop = start + int(np.count_nonzero(sizes[start:stop] == size))
             cuts.append(stop)
@@ -261,7 +307,7 @@ class Bucketing(BucketCollator):
         buckets, length = self.buckets, int(self.buckets.lengths[index])
         if not buckets.edges or (length > self.limit and buckets.too_long == "alone"):
             return max(rows, 1)
-        return buckets.max_tokens // padded_width(self.pad, min(length, self.limit))
+        return buckets.rows_of_width(self.width(min(length, self.limit)))
 
     def filler_slots(self, index: int) -> int:
         return self.slots(index, 0)

@@ -90,6 +90,27 @@ class Permutation:
             outside = outside[again >= size]
         return values.view(np.int64)
 
+    def item(self, place: int) -> int:
+        """`at` for one place, in Python's integers, which for that are far quicker than NumPy."""
+        if self._size <= _SORTED_UP_TO:
+            return int(self.take(place, place + 1).item())
+        bits, word, mix_a, mix_b = (
+            (self._size - 1).bit_length(),
+            2**64 - 1,
+            int(_MIX_A),
+            int(_MIX_B),
+        )
+        while True:
+            left_bits, right_bits = bits - bits // 2, bits // 2
+            left, right = divmod(place, 1 << right_bits)
+            for round_key in self._round_keys:
+                mixed = (right + int(round_key)) * mix_a & word
+                mixed = (mixed ^ mixed >> 32) * mix_b & word
+                left, right = right, left ^ mixed >> 64 - left_bits
+                left_bits, right_bits = right_bits, left_bits
+            if (place := left << right_bits | right) < self._size:
+                return place
+
     def _encipher(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
         bits = (self._size - 1).bit_length()
         left_bits, right_bits = bits - bits // 2, bits // 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -78,12 +79,18 @@ class Origin(NamedTuple):
     source: str | None
     """Its name in a `Mix`."""
     shard: Any
-    """The file of `Shards`, or the index of `Chunks`."""
+    """The file of `Shards`, the index of `Chunks`, or the series of `SlidingWindows`."""
     record: int
-    """Its number in the shard or chunk, from 0, or else its index in the source."""
+    """Its number in the shard, chunk or series, from 0, or else its index in the source."""
 
 
 Origins = list[Origin | None] | list[list[Origin | None]]
+
+
+def origins_in(source: Any) -> Callable[[int], Origin]:
+    """Gives the origin of each index of a source. It keeps no dataset of the user's alive."""
+    own = getattr(type(source), "__dataworkers_origins__", None)
+    return own(source) if own else partial(Origin, None, None)
 
 
 @dataclass(slots=True)

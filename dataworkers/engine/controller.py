@@ -462,9 +462,10 @@ class Controller:
 
     def stats(self) -> Stats:
         pipeline, why_inline = self.pipeline, self.placement.advice
-        return self.runner.monitor.stats(
+        stats = self.runner.monitor.stats(
             self.options, self._totals(), pipeline.names, pipeline.advice, why_inline
         )
+        return dataclasses.replace(stats, short_series=pipeline.short_series)
 
     # For a `Consumer`
 

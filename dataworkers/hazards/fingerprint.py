@@ -20,7 +20,7 @@ from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.kinds import attributes, is_arrow
 from dataworkers.core.libraries import is_kind_of, is_users_module
 from dataworkers.errors import StateError
-from dataworkers.hazards.reach import CONTAINERS, Reach, attributes_of
+from dataworkers.hazards.reach import CONTAINERS, Reach, attributes_of, unwrapped
 
 _PLACES = 8  # The rows at so many places are read, each with its neighbour.
 _MOST_COLUMNS, _MOST_FIELDS = 32, 16
@@ -125,7 +125,12 @@ def _of_dataset(dataset: Any, length: int | None) -> dict[str, ColumnDigest]:
     reach = Reach({"dataset": dataset}, every_attribute=True)
     sequences, lengths = {"dataset": dataset}, {length}
     columns: dict[str, ColumnDigest] = {}
+    inner: tuple[str, ...] = ()  # The paths within those that were read begin with these.
     for path, value, *_ in reach.parts:
+        if hasattr(type(value), "__dataworkers_digest__"):  # It covers all its private attributes.
+            columns[path] = ColumnDigest(len(value), value.__dataworkers_digest__, ORDER)
+            inner += (f"{path}._",)
+            lengths.add(len(whole) if _is_sequence(whole := unwrapped(value)) else length)
         if is_kind_of(type(value), "dataworkers", "Shards"):
             names = [_cell_of(file) for file in value.files[:: len(value.files) // 64 + 1]]
             columns[f"{path}.files"] = ColumnDigest(len(value.files), _checksum_of(names), ORDER)
@@ -134,7 +139,6 @@ def _of_dataset(dataset: Any, length: int | None) -> dict[str, ColumnDigest]:
         if value is not dataset and _is_dataset(value):  # as in a Subset
             with contextlib.suppress(Exception):
                 lengths.add(len(value))
-    inner: tuple[str, ...] = ()  # The paths within those that were read begin with these.
     for path, value in sequences.items():
         if len(columns) < _MOST_COLUMNS and _is_sequence(value) and not path.startswith(inner):
             with contextlib.suppress(Exception):  # It has no length, or no data that can be read.

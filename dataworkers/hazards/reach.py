@@ -74,7 +74,7 @@ class Reach:
         self.names: set[str] = set()  # of the attributes and globals that the user's code uses
         self._every_attribute = every_attribute
         # Users install their own packages too, so the public attributes of these count as theirs.
-        self._packages = {_package_of(root) for root in roots.values()}
+        self._packages = {_package_of(unwrapped(root)) for root in roots.values()}
         self._packages -= {"dataworkers", *sys.stdlib_module_names}
         self._pending = deque(_part(path, value, True) for path, value in roots.items())
         self._unnamed: dict[str, list[Part]] = {}
@@ -196,6 +196,13 @@ def is_constant(value: Any) -> bool:
     if issubclass(kind, ModuleType):
         return kind is not ModuleType or not is_users_module(vars(value).get("__name__"))
     return issubclass(kind, _CONSTANTS)
+
+
+def unwrapped(value: Any) -> Any:
+    """The user's object within a wrapper of ours, such as a part of a split."""
+    while hasattr(type(value), "__dataworkers_wrapped__"):
+        value = value.__dataworkers_wrapped__
+    return value
 
 
 def _package_of(value: Any) -> str:

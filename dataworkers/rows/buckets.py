@@ -11,7 +11,6 @@ from collections.abc import Callable
 from functools import partial
 
 from dataworkers.batching.buckets import BucketCollator
-from dataworkers.batching.pad import padded_width
 from dataworkers.rows.blocks import Block, Sample
 from dataworkers.rows.cutter import Cut, CutterTerms, JoinRows, Rows
 from dataworkers.rows.sequences import Held, SequenceCutter
@@ -40,13 +39,13 @@ class BucketPool:
         bisect.insort(self._by_size, (self._width(sample), -age))
 
     def _width(self, sample: Sample) -> int:
-        return padded_width(self._collator.pad, sample.stop or 1)
+        return self._collator.width(sample.stop or 1)
 
     def take_batch(self) -> tuple[list[Sample], int] | None:
         """The oldest sequence with those nearest to it in length, and their rows with filler."""
         buckets = self._collator.buckets
         while len(self.samples) < (buckets.pool or 1):
-            is_full = self._room <= 0 and self._tokens >= 2 * buckets.max_tokens
+            is_full = self._room <= 0 and self._tokens >= 2 * buckets.budget
             if is_full or (sample := self._pull()) is None:
                 break
             self.add(sample)
@@ -58,7 +57,7 @@ class BucketPool:
         high, slots = low + 1, 0
         if oldest.stop <= self._collator.limit:
             if buckets.edges:
-                slots = buckets.max_tokens // width
+                slots = buckets.rows_of_width(width)
                 low = max(high - slots, bisect.bisect_left(sizes, (width,)))
             else:
                 low, high = self._neighbours(low, width)
@@ -70,13 +69,9 @@ class BucketPool:
         return taken, slots or len(ages)
 
     def _neighbours(self, at: int, width: int) -> tuple[int, int]:
-        sizes, budget, limit = (
-            self._by_size,
-            self._collator.buckets.max_tokens,
-            self._collator.limit,
-        )
-        low, high = at, at + 1
-        while True:
+        sizes, buckets, limit = self._by_size, self._collator.buckets, self._collator.limit
+        low, high, budget = at, at + 1, buckets.budget
+        while high - low != buckets.max_rows:
             rows = high - low + 1
             down = low > 0 and rows * sizes[high - 1][0] <= budget
             up = high < len(sizes) and sizes[high][0] <= min(budget // rows, limit)
@@ -85,7 +80,8 @@ class BucketPool:
             elif down:
                 low -= 1
             else:
-                return low, high
+                break
+        return low, high
 
 
 class BucketCutter(SequenceCutter):

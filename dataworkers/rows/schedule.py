@@ -23,7 +23,7 @@ from dataworkers.batching.pack import Pack
 from dataworkers.core.limits import Limits
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.position import FIRST_KEY, Edge, Position, Progress
-from dataworkers.core.results import Batch, Broken, Ending, Failure, Notes, Origin
+from dataworkers.core.results import Batch, Broken, Ending, Failure, Notes, Origin, origins_in
 from dataworkers.core.state_format import Json
 from dataworkers.errors import StateError
 from dataworkers.options import Options
@@ -349,7 +349,11 @@ class _Epoch:
             known.epoch,
             options.last,
             self._notices,
-            partial(_origin, [source.ahead.deal for source in self._sources]),
+            partial(
+                _origin,
+                [source.ahead.deal for source in self._sources],
+                list(map(origins_in, self._code.source)),
+            ),
             not (self._mix.names or in_order or schedule.chunks),
             options.collates,
             self._mix.names,
@@ -405,8 +409,16 @@ class _Epoch:
         return None
 
 
-def _origin(deals: Sequence[Deal], provenance: Provenance, row: int) -> Origin:
-    return deals[provenance.visit.source].origin(provenance, row)
+def _origin(
+    deals: Sequence[Deal],
+    inner: Sequence[Callable[[int], Origin]],
+    provenance: Provenance,
+    row: int,
+) -> Origin:
+    origin = deals[source := provenance.visit.source].origin(provenance, row)
+    if origin.shard is not None or not inner:
+        return origin
+    return inner[source](origin.record)._replace(source=origin.source)
 
 
 def cut_epoch(

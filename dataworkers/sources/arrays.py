@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dataworkers.assembly import nest, tables, traits
-from dataworkers.assembly.axes import axis_per_field, stacking_axis
+from dataworkers.assembly.axes import Axes
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.kinds import is_dense
 from dataworkers.assembly.memory import Recycler
 from dataworkers.core.libraries import is_kind_of
-from dataworkers.core.results import Batch, Ending
-from dataworkers.core.scope import Indices, Scope, Stage
-from dataworkers.indexed.fetching import FetchBatches
 from dataworkers.options import Options
-from dataworkers.rows.schedule import needs_splits
-from dataworkers.sources.indexed import indexed_pipeline
+from dataworkers.sources.gather import gathering_pipeline, on_batch_axes
 from dataworkers.sources.pipeline import Pipeline
-from dataworkers.work.user_code import UserCode
 
 
 class Arrays:
@@ -64,39 +59,29 @@ class Arrays:
         return traits.build(self._structure, [field[index] for field in self._fields], self._traits)
 
     def __dataworkers_source__(self, options: Options) -> Pipeline:
-        user_code = (options.map, options.collate, options.buckets, options.sequences)
+        return gathering_pipeline(options, self)
+
+    @property
+    def __dataworkers_gathers__(self) -> bool:
         dense = all(isinstance(field, np.ndarray) or is_dense(field) for field in self._fields)
-        is_plain = all(code is None for code in user_code) and not needs_splits(options)
-        if type(self) is Arrays and dense and is_plain:
-            return indexed_pipeline(options, self, task=GatherBatches)
-        return indexed_pipeline(options, self)
+        return type(self) is Arrays and dense
+
+    def __dataworkers_locate__(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        return indices
+
+    def __dataworkers_gather__(self, rows: NDArray[np.int64], axes: Axes, memory: Recycler) -> Any:
+        fields = on_batch_axes(_gather(self._fields, rows, memory), self._structure, axes)
+        return traits.build(self._structure, fields, self._traits)
+
+    def __dataworkers_column__(self, key: str | int) -> Any:
+        """The array that holds `sample[key]` of every sample, or None if there is no such one."""
+        fields = dict(zip(self._paths, self._fields, strict=True))
+        return fields.get((key,)) if type(self) is Arrays else None
 
 
-@dataclass
-class GatherBatches(FetchBatches):
-    """Gives the batch that stacking the rows would, by one gather for each field."""
-
-    def make(self, code: UserCode, scope: Scope, number: int) -> Batch | Ending:
-        arrays, axes, rows = code.source[0], code.collator.axes, len(self.indices) // self.count
-        if rows != self.slots:
-            return super().make(code, scope, number)
-        indices = self.indices[number * rows : (number + 1) * rows]
-        scope.begin(self.epoch, Stage.COLLATE, (self.places[number * rows],), indices)
-        batch = _gather(arrays, indices, code.memory)
-        for field, axis in enumerate(() if axes == 0 else axis_per_field(axes, arrays._structure)):
-            values = batch[field]
-            axis = stacking_axis(axis, values.ndim - 1, arrays._paths[field])
-            if isinstance(values, np.ndarray):
-                batch[field] = np.ascontiguousarray(np.moveaxis(values, 0, axis))
-            else:
-                batch[field] = values.movedim(0, axis).contiguous()
-        return Batch(traits.build(arrays._structure, batch, arrays._traits), rows, rows, indices)
-
-
-def _gather(arrays: Arrays, indices: Indices, memory: Recycler) -> list[Any]:
-    rows = np.asarray(indices, np.int64)
+def _gather(fields: list[Any], rows: NDArray[np.int64], memory: Recycler) -> list[Any]:
     batch = []
-    for field in arrays._fields:
+    for field in fields:
         if not isinstance(field, np.ndarray):
             batch.append(field[sys.modules["torch"].tensor(rows)].contiguous())
         elif field.dtype.hasobject:  # its cells may be arrays or lists of the source

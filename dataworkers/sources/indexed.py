@@ -7,6 +7,7 @@ from typing import Any
 
 from dataworkers.batching.buckets import Bucketing
 from dataworkers.batching.collators import Collator
+from dataworkers.core.results import origins_in
 from dataworkers.indexed.fetching import FetchBatches
 from dataworkers.indexed.schedule import IndexSchedule
 from dataworkers.options import Options
@@ -32,7 +33,9 @@ def indexed_pipeline(
     is_dealt = needs_splits(options) or (options.even and options.sequences is not None)
     if not is_dealt and options.sequences is None:
         schedule = IndexSchedule(weak, task)
-        return Pipeline(options, code, schedule, length, shares_steps=True, check_more=check)
+        pipeline = Pipeline(options, code, schedule, length, shares_steps=True, check_more=check)
+        pipeline.origin_of = origins_in(dataset)
+        return pipeline
     together = not is_dealt and getattr(dataset, "__getitems__", None) is not None
     rows = (IndexedRows if options.sampler is None else StreamRows)(length, together)
     may_grow = is_dealt and options.sharded and options.sampler is None

@@ -12,7 +12,7 @@ from typing import Any, get_args
 from dataworkers.assembly.memory import Recycler
 from dataworkers.batching.collators import Collator, length_of
 from dataworkers.core.checks import check_choice
-from dataworkers.core.results import Notes, Origin
+from dataworkers.core.results import Notes, Origin, origins_in
 from dataworkers.core.scope import Indices, Scope, scope_in_hand
 from dataworkers.indexed.schedule import IndexSchedule
 from dataworkers.options import Options
@@ -135,7 +135,8 @@ class EndToEnd:
 
     def origin_of(self, index: int) -> Origin:
         source = self.source_of(index)
-        return Origin(self.names[source], None, index - self._firsts[source])
+        origin = origins_in(self.datasets[source])(index - self._firsts[source])
+        return origin._replace(source=self.names[source])
 
     def __getitem__(self, index: int) -> Any:
         source, scope = self.source_of(index), scope_in_hand()

@@ -74,6 +74,12 @@ class Pipeline:
         return self.is_endless or is_equal
 
     @property
+    def short_series(self) -> int:
+        """The series in its sources that are too short for a window."""
+        ours = [own for own in self.fetching if hasattr(type(own), "__dataworkers_short_series__")]
+        return sum(own.__dataworkers_short_series__ for own in ours)
+
+    @property
     def used_up(self) -> str | None:
         """What the user calls an iterator that has been read from, and cannot be read again."""
         return self.stream.role if self.stream and self.stream.used_up else None

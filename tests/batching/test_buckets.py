@@ -134,6 +134,45 @@ def test_the_table_is_checked_against_the_right_field():
     assert dw.Loader([(a, b)], batching=dw.Buckets([5], 16), collate=len).get() == 1
 
 
+@pytest.mark.threads_too
+@pytest.mark.parametrize("is_table", [True, False])
+def test_durations_are_estimates_that_keep_the_budget_and_resume(is_table):
+    durations = np.random.default_rng(0).uniform(0.1, 2, 200)
+    clips = [{"audio": np.ones(int(50 * own) + 2), "seconds": own} for own in durations]
+
+    def make():
+        lengths = durations if is_table else lambda clip: clip["seconds"]
+        buckets = dw.Buckets(lengths, 6.5, max_rows=12)
+        return dw.Loader(clips, batching=buckets, collate=dw.Pad(multiple=16), shuffle=True)
+
+    batches = [batch["seconds"].tolist() for batch in make()]
+    assert sorted(own for batch in batches for own in batch) == sorted(durations)
+    assert max(len(batch) * max(batch) for batch in batches) <= 6.5
+    assert max(map(len, batches)) == 12
+    assert durations.sum() > 0.85 * sum(len(batch) * max(batch) for batch in batches)
+    first, second = make(), make()
+    list(first.steps(5))
+    second.load_state_dict(first.state_dict())
+    assert [batch["seconds"].tolist() for batch in second] == batches[5:]
+
+
+def test_estimates_that_fill_the_budget_exactly_fit_it():
+    loader = dw.Loader(range(7), batching=dw.Buckets([0.1] * 7, 0.3), collate=len, workers=0)
+    assert list(loader) == [3, 3, 1]
+
+
+@pytest.mark.parametrize("lengths", [[2] * 7, len])
+@pytest.mark.parametrize(("edges", "rows"), [(None, [3, 3, 1]), ([2], [3, 3, 3])])
+def test_max_rows_bounds_rows_and_filler_and_is_part_of_a_state(lengths, edges, rows):
+    def make(most):
+        buckets = dw.Buckets(lengths, 100, edges, max_rows=most)
+        return dw.Loader(of_lengths(*[2] * 7), batching=buckets)
+
+    assert [len(batch.values) for batch in make(3)] == rows
+    with pytest.raises(dw.StateError, match="max_rows=3"):
+        make(None).load_state_dict(make(3).state_dict())
+
+
 def test_a_table_that_disagrees_is_named():
     with pytest.raises(ValueError, match="2 lengths, but the source has 3"):
         dw.Loader(of_lengths(1, 2, 3), batching=dw.Buckets([1, 2], 8))
@@ -144,7 +183,14 @@ def test_a_table_that_disagrees_is_named():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: dw.Buckets([1.5], 8), "whole number for each sample"),
+        (lambda: dw.Buckets(["1.5"], 8), "one number for each sample"),
+        (lambda: dw.Buckets([1.5, np.nan], 8), r"lengths\[1\] is nan"),
+        (lambda: dw.Buckets([1.5], 0.0), "max_tokens must be a positive number"),
+        (lambda: dw.Buckets([1.5], 8, [4]), "only estimates"),
+        (lambda: dw.Buckets(len, 8.0, too_long="cut"), "only estimates"),
+        (lambda: dw.Buckets([1], 8, max_rows=0), "max_rows"),
+        (lambda: dw.Loader([1], batching=dw.Buckets([8.5], 8)), "length 8.5, but .* allows 8;"),
+        (lambda: dw.Loader([1.5], batching=dw.Buckets(abs, 8)).get(), "float if max_tokens is"),
         (lambda: dw.Buckets([1, -2], 8), r"lengths\[1\] is -2"),
         (lambda: dw.Buckets([1], 0), "max_tokens"),
         (lambda: dw.Buckets([1], 8, [4, 2]), "rising order"),

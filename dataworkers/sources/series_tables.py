@@ -1,0 +1,155 @@
+"""Sorts the rows of tables into series."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dataworkers.assembly import tables
+from dataworkers.core.libraries import is_kind_of, require
+from dataworkers.formats.tables import read_table
+from dataworkers.sources.series import Array, JoinedSeries
+
+if TYPE_CHECKING:
+    from pyarrow import ChunkedArray, Table
+
+Names = str | Sequence[str] | None
+
+
+def _arrow(module: str = "pyarrow") -> Any:
+    return require(module, "formats", "SlidingWindows on tables")
+
+
+def series_of_tables(
+    names: Sequence[Any],
+    given: Sequence[Any],
+    by: Names,
+    time: str | None,
+    columns: Names,
+    dtype: np.dtype[Any] | None,
+) -> tuple[JoinedSeries, list[str] | None]:
+    """The series in frames or files, and the keys of their fields if a window is a dict."""
+    ids = _listed(by)
+    placing = [*ids, *_listed(time)]
+    wanted = list(dict.fromkeys([*placing, *_listed(columns)]))
+    parts = [_as_table(each, None if columns is None else wanted) for each in given]
+    if columns is None:
+        wanted = list(dict.fromkeys([*wanted, *(n for part in parts for n in part.column_names)]))
+    table = _joined(names, parts, wanted)
+    keys = wanted[len(placing) :] if columns is None else _listed(columns)
+    if not keys:
+        raise ValueError(f"no column is left for the windows; name some of {wanted} in columns")
+    _refuse_nulls(table, placing)
+    compute = _arrow("pyarrow.compute")
+    codes = [np.asarray(compute.index_in(table[n], table[n].unique().sort())) for n in ids]
+    codes = codes or [np.repeat(np.arange(len(parts)), list(map(len, parts)))]
+    times = [_instants(table[name], name) for name in _listed(time)]
+    order = np.lexsort([*times, *reversed(codes)])  # It is stable, so ties keep their order.
+    goes_on = np.all([np.diff(own[order]) == 0 for own in codes], 0)
+    firsts = np.flatnonzero(np.append(True, ~goes_on))
+    if ids:
+        found = [table[name].take(order[firsts]).to_pylist() for name in ids]
+        names = found[0] if isinstance(by, str) else list(zip(*found, strict=True))
+    else:
+        names = [name for name, part in zip(names, parts, strict=True) if len(part)]
+    for own in (each[order] for each in times):
+        if len(repeats := np.flatnonzero(goes_on & (own[1:] == own[:-1]))):
+            raise ValueError(
+                f"series {names[firsts.searchsorted(repeats[0], 'right') - 1]!r} has several rows "
+                f"whose {time!r} is {own[repeats[0]]}. If they are of several series, name their "
+                "id in by; otherwise drop the repeats, or leave out time to keep the rows' order"
+            )
+    fields = [_values(table, key, dtype)[order] for key in keys]
+    lengths, is_bare = np.diff(firsts, append=len(order)), isinstance(columns, str)
+    if dtype is None or is_bare:
+        return JoinedSeries(names, lengths, fields), None if is_bare else keys
+    return JoinedSeries(names, lengths, [np.stack(fields, 1)]), None
+
+
+def _listed(names: Names) -> list[str]:
+    return [] if names is None else [names] if isinstance(names, str) else list(names)
+
+
+def _joined(names: Sequence[Any], parts: Sequence[Table], wanted: list[str]) -> Table:
+    arrow = _arrow()
+    for name, part in zip(names, parts, strict=True):
+        if len(part) and (missing := [n for n in wanted if n not in part.column_names]):
+            raise ValueError(
+                f"table {name!r} has no column {missing[0]!r}, only {part.column_names}; name in "
+                "by, time and columns only what every table has"
+            )
+    if not (parts := [part.select(wanted) for part in parts if len(part)]):
+        raise ValueError("the tables have no rows, so there is no window")
+    try:
+        return arrow.concat_tables(parts, promote_options="permissive")
+    except arrow.ArrowException as error:
+        raise TypeError(
+            f"the tables cannot be joined ({error}); give that column one type in all of them, "
+            "or leave it out of columns"
+        ) from None
+
+
+def _as_table(frame: Any, wanted: list[str] | None) -> Table:
+    """A data frame or a file as a table, with categories as their values."""
+    arrow = _arrow()
+    if isinstance(frame, (str, os.PathLike)):
+        frame = read_table(frame, wanted)
+    elif is_kind_of(type(frame), "pandas", "DataFrame"):
+        frame = arrow.Table.from_pandas(frame, preserve_index=False)
+    table = frame.to_arrow() if hasattr(type(frame), "to_arrow") else arrow.table(frame)
+    for number, field in enumerate(table.schema):
+        if arrow.types.is_dictionary(field.type):
+            table = table.set_column(number, field.name, table[number].cast(field.type.value_type))
+    return table
+
+
+def _refuse_nulls(table: Table, names: list[str]) -> None:
+    for name in names:
+        if count := np.count_nonzero(table[name].is_null(nan_is_null=True)):
+            raise ValueError(
+                f"column {name!r} is null in {count} rows, which then have no place in a series; "
+                "fill it in, or drop those rows"
+            )
+
+
+def _instants(column: ChunkedArray, name: str) -> Array:
+    """Values that sort as the times do. Text does not, as "10/1" comes before "9/1"."""
+    if "string" not in str(column.type):
+        return np.asarray(column)
+    try:
+        instants = np.array(column.to_pylist(), "datetime64")
+        if np.isnat(instants).any():
+            raise ValueError("some of it is blank")
+    except ValueError as error:
+        raise ValueError(
+            f"column {name!r} holds text that is no time such as 2024-01-31 12:00 ({error}); "
+            "convert it, as with pandas.to_datetime, or leave out time to keep the rows' order"
+        ) from None
+    return instants
+
+
+def _values(table: Table, name: str, dtype: np.dtype[Any] | None) -> Array:
+    """One column as an array, with NaN for a null among numbers."""
+    arrow, column = _arrow(), table[name]
+    if dtype is not None:
+        try:
+            if column.null_count and dtype.kind != "f":
+                raise arrow.ArrowInvalid("it has nulls, which only floats can hold")
+            return np.asarray(column.cast(arrow.from_numpy_dtype(dtype), safe=dtype.kind != "f"))
+        except arrow.ArrowException as error:
+            raise TypeError(
+                f"column {name!r} of {column.type} cannot become {dtype} ({error}); leave it out "
+                "of columns, or leave out dtype to get a dict of columns"
+            ) from None
+    if not (arrow.types.is_nested(column.type) or arrow.types.is_integer(column.type)):
+        return tables.exact_array(column, (name,))
+    values = tables.batch_of_table(table.select([name]))[name]
+    if not isinstance(values, np.ndarray):
+        raise TypeError(
+            f"column {name!r} of {column.type} has no one shape for all steps; leave it out of "
+            "columns"
+        )
+    return values
