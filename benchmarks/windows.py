@@ -33,9 +33,11 @@ class Windows(torch.utils.data.Dataset):
         return self.steps[now - PAST : now], self.steps[now : now + FUTURE]
 
 
-def on_series(count: int = 200, size: int = 2000, rows: int = 256) -> dict[str, Epoch]:
+def on_series(
+    features: int, count: int = 200, size: int = 2000, rows: int = 256
+) -> dict[str, Epoch]:
     rng = np.random.default_rng(0)
-    series = list(rng.random((count, size, 8), np.float32))
+    series = list(rng.random((count, size, features), np.float32))
     steps = np.concatenate(series)
     starts = np.add.outer(np.arange(count) * size, np.arange(size - PAST - FUTURE + 1)).ravel()
     pasts, futures = (sliding_window_view(steps, n, 0).swapaxes(1, 2) for n in (PAST, FUTURE))
@@ -94,7 +96,8 @@ def report(name: str, epochs: dict[str, Epoch]) -> None:
 
 def main() -> None:
     print("| | batches a second | beside | our speed | by CPU time |\n|---|---|---|---|---|")
-    report("series, 256 rows", on_series())
+    for features in (1, 8):
+        report(f"series, 256 x {PAST + FUTURE} x {features}", on_series(features))
     for rows in (8, 64):
         with tempfile.TemporaryDirectory() as folder:
             report(f"token files, {rows} rows", on_tokens(folder, rows))

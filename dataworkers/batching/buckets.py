@@ -71,7 +71,8 @@ class Buckets:
                 "pool is for lengths that are a function of the sample; a table is sorted whole, "
                 "so leave it out"
             )
-        self.max_tokens, self.budget = max_tokens, self.units("max_tokens", max_tokens, 1)
+        self.max_tokens = max_tokens
+        self.budget = _in_units("max_tokens", max_tokens, 1, self.estimates)
         self.max_rows = None if max_rows is None else whole_number("max_rows", max_rows, 1)
         self.edges = fields.checked_edges(edges)
         if self.estimates and (self.edges or too_long == "cut"):
@@ -87,20 +88,6 @@ class Buckets:
         check_choice("too_long", too_long, "error", "alone", "skip", "cut")
         self.too_long = too_long
 
-    def units(self, name: str, length: Any, least: int) -> int:
-        """A length as the whole number in which the budget is kept."""
-        if not self.estimates:
-            return whole_number(
-                name, length, least, ", or a float if max_tokens is one" * (not least)
-            )
-        if not (isinstance(length, Real) and least / _MILLION <= float(length) < _LARGEST_ESTIMATE):
-            raise ValueError(f"{name} must be a positive number below 1e12, not {length!r}")
-        return round(float(length) * _MILLION)
-
-    def rows_of_width(self, width: int) -> int:
-        """The most rows in a batch that is padded to `width`."""
-        return min(self.budget // width, self.max_rows or self.budget)
-
     def __repr__(self) -> str:
         lengths = repr(self.lengths) if self.pool else f"<{len(self.lengths)} lengths>"
         pool = f", pool={self.pool}" if self.pool else ""
@@ -109,6 +96,17 @@ class Buckets:
             f"Buckets({lengths}, {self.max_tokens}, edges={self.edges}, "
             f"too_long={self.too_long!r}{pool}{rows})"
         )
+
+
+def _in_units(name: str, length: Any, least: int, estimates: bool) -> int:
+    """A length as the whole number in which the budget is kept."""
+    if not estimates:
+        return whole_number(
+            name, length, least, "" if least else ", or a float if max_tokens is one"
+        )
+    if not (isinstance(length, Real) and least / _MILLION <= float(length) < _LARGEST_ESTIMATE):
+        raise ValueError(f"{name} must be a positive number below 1e12, not {length!r}")
+    return round(float(length) * _MILLION)
 
 
 def _checked_table(given: NDArray[Any], estimates: bool) -> NDArray[np.int64]:
@@ -168,6 +166,10 @@ class BucketCollator(Collator):
         """What a row of this length takes of the budget."""
         return length if self.buckets.estimates else padded_width(self.pad, length)
 
+    def rows_of_width(self, width: int) -> int:
+        """The most rows in a batch whose widest takes `width`."""
+        return min(self.buckets.budget // width, self.buckets.max_rows or self.buckets.budget)
+
     def too_long_error(self, index: int, length: int) -> BatchError:
         if self.buckets.estimates:
             return BatchError(
@@ -184,9 +186,8 @@ class BucketCollator(Collator):
         return pad_samples(self.pad, samples, indices, self.axes, strict=False)
 
     def measure(self, sample: Any, index: int) -> Sized | None:
-        length = self.buckets.units(
-            "what Buckets' lengths returns", self.buckets.lengths(sample), 0
-        )
+        given = self.buckets.lengths(sample)
+        length = _in_units("what Buckets' lengths returns", given, 0, self.buckets.estimates)
         if length > self.limit and self.buckets.too_long == "error":
             raise self.too_long_error(index, length)
         if length > self.limit and self.buckets.too_long == "skip":
@@ -286,7 +287,7 @@ class Bucketing(BucketCollator):
             # Jitter can bring a longer sample to this place, but none longer than `stretch` says.
             size = int(sizes[start])
             width = self.width(min(int(size * stretch), longest))
-            stop = min(start + self.buckets.rows_of_width(width), len(sizes))
+            stop = min(start + self.rows_of_width(width), len(sizes))
             if edges and sizes[stop - 1] != size:
                 stop = start + int(np.count_nonzero(sizes[start:stop] == size))
             cuts.append(stop)
@@ -307,7 +308,7 @@ class Bucketing(BucketCollator):
         buckets, length = self.buckets, int(self.buckets.lengths[index])
         if not buckets.edges or (length > self.limit and buckets.too_long == "alone"):
             return max(rows, 1)
-        return buckets.rows_of_width(self.width(min(length, self.limit)))
+        return self.rows_of_width(self.width(min(length, self.limit)))
 
     def filler_slots(self, index: int) -> int:
         return self.slots(index, 0)

@@ -23,7 +23,7 @@ class BucketPool:
     def __init__(
         self, pull: Callable[[], Sample | None], collator: BucketCollator, room: float
     ) -> None:
-        """It holds fewer samples than `pool` if they would fill `room` bytes, but a batch of them."""
+        """It holds fewer than `pool` samples if they would fill `room` bytes, but a whole batch."""
         self._room, self._tokens = room, 0
         self.samples: dict[int, Sample] = {}  # by age
         self._pull, self._collator = pull, collator
@@ -57,7 +57,7 @@ class BucketPool:
         high, slots = low + 1, 0
         if oldest.stop <= self._collator.limit:
             if buckets.edges:
-                slots = buckets.rows_of_width(width)
+                slots = self._collator.rows_of_width(width)
                 low = max(high - slots, bisect.bisect_left(sizes, (width,)))
             else:
                 low, high = self._neighbours(low, width)

@@ -183,7 +183,7 @@ class SlidingWindows:
     def _groups(self, by: Any) -> Numbers:
         if callable(by):
             return numbered(by(self._series.names[number]) for number in self._numbers)
-        if by is not None and not np.array_equal(by, self._by):
+        if by is not None and not np.array_equal(np.asarray(by), np.asarray(self._by)):
             raise ValueError(
                 f"windows are split by their series, whose id is {self._by!r}, not {by!r}; to "
                 "keep several series together, let by be a function of a series' name"
@@ -208,7 +208,9 @@ def _read(
         return series_of_tables(names, series, by, time, columns, dtype)
     if any(is_table):
         other, array = names[is_table.index(True)], names[is_table.index(False)]
-        raise ValueError(f"series {array!r} is an array, but {other!r} is not; give only one kind")
+        raise ValueError(
+            f"series {array!r} is an array, but {other!r} is not; give only one kind, as by a narrower glob"
+        )
     if not (by is None and time is None and columns is None):
         raise ValueError("by, time and columns are for tables, but these series are arrays")
     if are_files:

@@ -140,7 +140,7 @@ def test_a_shuffled_split_holds_out_whole_series():
     assert len({number // 4 for number in held_out(by=lambda name: name // 4)}) == 1
     with pytest.raises(ValueError, match="to split in time, pass shuffle=False"):
         dw.split(dw.SlidingWindows(np.arange(1000), 5), [0.8, 0.2])
-    with pytest.raises(ValueError, match="part of 0.1 would get no window"):
+    with pytest.raises(ValueError, match=r"part of 0\.1 would get no window"):
         dw.split(source, [0.9, 0.1], shuffle=False)
     with pytest.raises(ValueError, match="not 'user'"):
         dw.split(source, [0.5, 0.5], by="user")
