@@ -12,6 +12,7 @@ from typing import NamedTuple
 from dataworkers.formats.compression import COMPRESSED_START, COMPRESSION_OF_SUFFIX, Decompressed
 from dataworkers.formats.problems import File, name_of
 from dataworkers.formats.remote import RemoteFile
+from dataworkers.formats.web import is_web
 
 _READ_BYTES = 2**19
 
@@ -30,12 +31,34 @@ def open_stored(file: File, *, streaming: bool) -> io.BufferedReader:
     return io.BufferedReader(raw, _READ_BYTES if streaming else 1)
 
 
+def stored_bytes(file: File) -> int:
+    """Return the size of a file, or 0 if its server does not say."""
+    if "://" not in (location := os.fspath(file)):
+        return os.path.getsize(os.path.expanduser(location))
+    with RemoteFile(location, streaming=is_web(location)) as remote:
+        remote.read(1)
+        return remote.seek(0, io.SEEK_END)
+
+
+def _suffixes(file: File) -> list[str]:
+    # In "zip://a.gz::s3://bucket/all.zip", the name that counts is the first.
+    return re.sub(r"(://.*?)::\w+:.*", r"\1", name_of(file)).lower().split(".")[1:]
+
+
+def compression_of(file: File, suffix: str | None) -> str | None:
+    return COMPRESSION_OF_SUFFIX.get(suffix or "".join(_suffixes(file)[-1:]))
+
+
+def extension_of(file: File) -> str:
+    """Return it in lower case. That of "a.CSV.gz" is "csv", and that of "a.tgz" is "tgz"."""
+    *_, before, last = "", "", *_suffixes(file)
+    return before if last in COMPRESSION_OF_SUFFIX and not last.startswith("t") else last
+
+
 @contextmanager
 def open_content(file: File, compression: str | None) -> Iterator[Content]:
     """Open a file to be read in order. `compression` is a suffix that overrules the file's own."""
-    name = name_of(file)
-    member = re.sub(r"(://.*?)::\w+:.*", r"\1", name)  # as in "zip://a.gz::s3://bucket/all.zip"
-    kind = COMPRESSION_OF_SUFFIX.get(compression or member.rpartition(".")[2].lower())
+    name, kind = name_of(file), compression_of(file, compression)
     with open_stored(file, streaming=True) as stored:
         if kind is not None:
             yield Content(

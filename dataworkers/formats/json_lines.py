@@ -6,17 +6,15 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import Any
 from zlib import crc32
 
-from dataworkers.core.reading import skip_or_raise
-from dataworkers.formats.files import Content, open_content
+from dataworkers.formats.files import Content, extension_of
+from dataworkers.formats.lines import LineFile, Parsed
 from dataworkers.formats.problems import File
-from dataworkers.formats.records import BlockBuilder, Blocks, Records
+from dataworkers.formats.records import Blocks, Query, Records
 
-MAX_LINE_BYTES = 256 * 2**20
-_PIECE_BYTES = 2**18
 _PARSED_BYTES = 2**16  # The copies of so much text stay in the processor's cache.
 
 # Lines are joined by a number that no file holds. If all of these come out at the top level, with
@@ -28,7 +26,8 @@ _parse = json.JSONDecoder().raw_decode
 _BLANK = " \t\r\n\ufeff"  # a byte-order mark can begin any of several files that were joined
 _BLANK_RUN = re.compile(f"[{_BLANK}]*")
 _CONVERT = (
-    "Write one record on each line, as `jq -c '.[]'` does for an array and `jq -c .` for objects"
+    "Read an array with formats.json, or write one record on each line, as `jq -c .` does for "
+    "objects and `jq -c '.data[]'` for an array within one"
 )
 
 
@@ -38,63 +37,61 @@ def jsonl(file: File, compression: str | None = None) -> Records:
     A bad line is a `ValueError` that names it, and a loader can skip it under `max_skips`.
     `compression` is a suffix such as "gz", for a file whose name lacks it.
     """
-    return Records(lambda start: _read(file, compression))
+    lines = LineFile(file, compression, is_eager=True)
+    return Records(partial(_read, lines), lines.measure)
 
 
-def _read(file: File, compression: str | None) -> Blocks:
-    block, checksum, number, blank_lines = BlockBuilder(), 0, 0, 0
-    with open_content(file, compression) as content:
-        for piece in _whole_lines(content):
-            if piece is None:
-                raise ValueError(
-                    f"{content.name}, line {number + 1}, is longer than the limit of "
-                    f"{MAX_LINE_BYTES:,} bytes; the file may be one JSON array. {_CONVERT}"
-                )
-            while lines := piece.readlines(_PARSED_BYTES):
-                if values := _parse_plain(lines):
-                    number += len(lines)
-                    block.records += values
-                    block.checksums += [checksum := crc32(line, checksum) for line in lines]
-                    continue
-                for line in lines:
-                    number += 1
+def _read(lines: LineFile, query: Query) -> Blocks:
+    with lines.open() as content:
+        yield from lines.blocks(content, query, _JsonParser(lines, content).parse)
+
+
+class _JsonParser:
+    def __init__(self, file: LineFile, content: Content) -> None:
+        self._file, self._content = file, content
+        self._start = self._lines = self._blank_lines = 0  # Lines count from the offset `_start`.
+
+    @cached_property
+    def _lines_before(self) -> int:
+        return self._file.lines_before(self._start)
+
+    def parse(self, offset: int, data: bytes, crc: int) -> Parsed:
+        self._start = self._start if self._lines else offset
+        piece, records, crcs = io.BytesIO(data), list[Any](), list[int]()
+        while lines := piece.readlines(_PARSED_BYTES):
+            if values := _parse_plain(lines):
+                self._lines += len(lines)
+                records += values
+                crcs += [crc := crc32(line, crc) for line in lines]
+                continue
+            for line in lines:
+                self._lines += 1
+                try:
+                    values = _parse_with_care(line)
+                except (ValueError, RecursionError) as error:
+                    cause = _describe(error)
+                else:
+                    self._blank_lines += not values
+                    records += values
                     # A last line keeps its checksum when more is appended to the file.
-                    checksum = crc32(line.removesuffix(b"\n") + b"\n", checksum)
-                    try:
-                        values = _parse_with_care(line)
-                    except (ValueError, RecursionError) as error:
-                        cause = _describe(error)
-                    else:
-                        blank_lines += not values
-                        block.records += values
-                        block.checksums += [checksum] * len(values)
-                        continue
-                    yield from block.flush()
-                    _report(content, line, number, cause, is_first=number == blank_lines + 1)
-            match block.first, block.records:
-                case 0, [[dict(), *_]]:
-                    pass  # If nothing follows, this is a whole array of records, and not one.
-                case _:
-                    yield from block.flush()
-        if block.records:
-            raise ValueError(f"{content.name} is one JSON array, not JSON Lines. {_CONVERT}")
+                    crcs += [crc := crc32(line.removesuffix(b"\n") + b"\n", crc) for _ in values]
+                    continue
+                if records:
+                    yield records, crcs
+                    records, crcs = [], []
+                number = self._lines_before + self._lines
+                yield _bad_line(self._content, line, number, cause, number == self._blank_lines + 1)
+        if not offset and self._is_one_array(records):
+            raise ValueError(f"{self._content.name} is one JSON array, not JSON Lines. {_CONVERT}")
+        if records:
+            yield records, crcs
 
-
-def _whole_lines(content: Content) -> Iterator[io.BytesIO | None]:
-    """Yield the lines that each read completes, or None in place of one that is over the limit."""
-    unfinished = bytearray()
-    while piece := content.file.read1(_PIECE_BYTES):
-        whole = piece.rfind(b"\n") + 1
-        if len(unfinished) + (piece.find(b"\n") if whole else len(piece)) > MAX_LINE_BYTES:
-            unfinished.clear()  # The error's traceback would keep it all.
-            yield None
-        if whole:
-            lines = io.BytesIO(b"".join([unfinished, memoryview(piece)[:whole]]))
-            # Memory that is freed before the parse is used again, which saves page faults.
-            unfinished, piece = bytearray(piece[whole:]), b""
-            yield lines
-        unfinished += piece
-    yield io.BytesIO(unfinished)
+    def _is_one_array(self, records: list[Any]) -> bool:
+        """Only its name can tell a file of one record that is a list from an array of records."""
+        match records:
+            case [[dict(), *_]] if extension_of(self._file.file) not in ("jsonl", "ndjson"):
+                return not self._content.file.peek().strip()
+        return False
 
 
 def _parse_plain(lines: list[bytes]) -> list[Any] | None:
@@ -147,8 +144,8 @@ def _describe(error: Exception) -> str:
     return f"is not valid JSON ({detail}). Make it one whole JSON value"
 
 
-def _report(content: Content, line: bytes, number: int, cause: str, *, is_first: bool) -> None:
-    """Skip a bad line, unless it shows that the whole file is at fault."""
+def _bad_line(content: Content, line: bytes, number: int, cause: str, is_first: bool) -> ValueError:
+    """Return the error by which a line is skipped, or raise if the whole file is at fault."""
     name = content.name
     if is_first:
         if line.startswith(b"PAR1"):
@@ -163,6 +160,4 @@ def _report(content: Content, line: bytes, number: int, cause: str, *, is_first:
             f"{name} is truncated or damaged: its last line, line {number}, has no newline and "
             f"{cause}, or copy the file again"
         )
-    skip_or_raise(
-        ValueError(f"{name}, line {number}, {cause}, or let the loader skip it with max_skips")
-    )
+    return ValueError(f"{name}, line {number}, {cause}, or let the loader skip it with max_skips")

@@ -12,18 +12,18 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from html.parser import HTMLParser
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote, urljoin, urlsplit
 
 from dataworkers.core.retries import retrying
 from dataworkers.core.scope import Scope
 from dataworkers.formats.problems import File, name_of
-from dataworkers.formats.remote import filesystem_of, is_one_of, request
+from dataworkers.formats.remote import filesystem_of, is_one_of, request, with_options
 from dataworkers.formats.web import is_web, plain_errors
 
 if TYPE_CHECKING:
@@ -34,38 +34,59 @@ T = TypeVar("T")
 log = logging.getLogger("dataworkers")
 
 _RETRIES = 6  # files are listed before there is a loader whose `retries` could apply
+_UNFINISHED = "/_temporary/"  # Spark leaves copies of rows there, which a glob would find.
 # The brackets of an IPv6 host are no wildcard.
 _GLOB = re.compile(r"(?P<folder>(\w+://[^/]*/)?+([^*?\[/]*/)*)(?P<rest>.*[*?\[].*)")
 
 
-def list_files(given: File) -> list[str] | list[Path]:
+def list_files(
+    given: File, storage_options: Mapping[str, Any] | None = None
+) -> list[str] | list[Path]:
     """Return the sorted files that a path or a URL means, be it one file, a folder or a glob.
 
-    A folder means what is directly in it, apart from hidden names. A listing that fails is an
-    error, and never a shorter list; so is one that finds nothing. A `Path` gives `Path`s.
+    A folder means the files at any depth, without names that begin with "." or "_". A listing that
+    fails is an error, and never a shorter list; so is one that finds nothing.
+    A `Path` gives `Path`s.
     """
-    pattern = os.fspath(given)
+    pattern = os.fspath(with_options(given, storage_options))
     names = _list_url(pattern) if "://" in pattern else _list_local(os.path.expanduser(pattern))
+    if _UNFINISHED not in pattern:
+        names = [name for name in names if _UNFINISHED not in name]
     if not names:
         hint = "; braces are not expanded, so use * or a list" if "{" in pattern else ""
         raise FileNotFoundError(f"Shards found no files at {name_of(given)!r}{hint}")
     return names if isinstance(given, str) else [Path(name) for name in names]
 
 
+def _files_below(folder: str) -> Iterator[str]:
+    _check_readable(os.path.join(folder, ""))
+    with os.scandir(folder) as found:
+        entries = [entry for entry in found if not entry.name.startswith((".", "_"))]
+    for entry in entries:
+        if entry.is_dir():
+            yield from _files_below(entry.path)
+        else:
+            yield entry.path
+
+
+def _check_readable(folder: str) -> None:
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise PermissionError(
+            f"Shards cannot read {folder}; allow that, or narrow the glob to leave it out"
+        )
+
+
 def _list_local(pattern: str) -> list[str]:
     if os.path.isdir(pattern):
-        pattern = os.path.join(glob.escape(pattern), "*")
-    elif os.path.exists(pattern):  # Its name may have brackets.
+        return sorted(_files_below(pattern))
+    if os.path.exists(pattern):  # Its name may have brackets.
         return [pattern]
     # `glob` takes a folder that it cannot read for an empty one.
     deepest = Path(pattern, "*") if pattern.endswith("**") else Path(pattern)
     for path in (deepest, *deepest.parents):
         is_searched = glob.has_magic(str(path))
         for folder in glob.glob(f"{path.parent}{os.sep}", recursive=True) if is_searched else ():
-            if not os.access(folder, os.R_OK | os.X_OK):
-                raise PermissionError(
-                    f"Shards cannot read {folder}; allow that, or narrow the glob to leave it out"
-                )
+            _check_readable(folder)
     return sorted(set(glob.glob(pattern, recursive=True)))  # `**` can find a file twice.
 
 
@@ -74,10 +95,11 @@ def _list_url(url: str) -> list[str]:
     filesystem.invalidate_cache()  # an earlier listing may lack files that were written since
     if is_web(url):
         path = path.partition("?")[0]  # so a "?" begins the query, and is no wildcard
+    is_folder = False
     try:
-        if not _ask(url, lambda: _is_folder(filesystem, url, path)):
+        if not (is_folder := _ask(url, lambda: _is_folder(filesystem, url, path))):
             return [url]
-        folder, segments = path and path.rstrip("/") + "/", ["*"]
+        folder, segments = path and path.rstrip("/") + "/", ["**"]
     except FileNotFoundError:
         if not (parts := _GLOB.fullmatch(path)):
             return []
@@ -86,7 +108,11 @@ def _list_url(url: str) -> list[str]:
     # Such a store lists a whole tree by one series of requests, which is faster and fails whole.
     if "**" in segments and is_one_of(filesystem, "s3", "gs", "abfs"):
         names_in = _tree_of(_ask(url, lambda: filesystem.find(folder.rstrip("/")))).__getitem__
-    paths = set(_search(names_in, folder, segments, is_listed=False))
+
+    def visible_in(folder: str) -> set[str]:
+        return {name for name in names_in(folder) if not (is_folder and name.startswith("_"))}
+
+    paths = set(_search(visible_in, folder, segments, is_listed=False))
     # The readers would each drop this listing, and fsspec's cache is not safe for threads.
     filesystem.invalidate_cache()
     folders = {one for one in paths if one.endswith("/")}

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import zlib
 from bisect import bisect_right
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, cast
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from dataworkers.core.libraries import require
-from dataworkers.formats.compression import COMPRESSED_START
-from dataworkers.formats.files import open_stored
-from dataworkers.formats.problems import File, damaged, name_of
-from dataworkers.formats.records import Blocks, RecordBlock, Records
+from dataworkers.formats.columnar import Columnar, blocks_of, first_row, open_columnar
+from dataworkers.formats.problems import File, check_columns, checked_names, damaged
+from dataworkers.formats.records import Blocks, Extent, Query, Records
 
 if TYPE_CHECKING:
     from pyarrow import RecordBatch
@@ -29,50 +23,45 @@ _FIRST_ROWS = 256  # Only decoded rows show their size, as a dictionary can hide
 
 
 def parquet(file: File, columns: Sequence[str] | None = None) -> Records:
-    """A dict of Python values for each row. Only the bytes of `columns` are read, if it is given.
-
-    To choose columns in `Shards`, pass `functools.partial(parquet, columns=[...])`.
-    """
-    if isinstance(columns, str) or (columns is not None and not len(columns)):
-        raise ValueError(f"columns must be a list of one or more names, or None, not {columns!r}")
-    return Records(partial(_read, file, None if columns is None else list(columns)))
+    """A dict of Python values for each row. Only the bytes of `columns` are read, if given."""
+    read = partial(_read, file, checked_names("columns", columns))
+    return Records(read, partial(_measure, file), is_columnar=True)
 
 
-def _read(file: File, columns: list[str] | None, start: int) -> Blocks:
-    arrow = require("pyarrow", "formats", "Reading Parquet")
-    reader_class = require("pyarrow.parquet", "formats", "Reading Parquet").ParquetFile
-    name = name_of(file)
-    with open_stored(file, streaming=False) as stored:
-        if COMPRESSED_START.match(stored.read(10)):
-            raise ValueError(f"{name} is compressed whole, and Parquet needs to seek. Unpack it")
-        # pyarrow reads a file of its own without taking the interpreter's lock.
-        source = stored if "://" in os.fspath(file) else arrow.OSFile(os.fsencode(stored.name))
-        try:
-            # All reads stay on this thread, which is where the loader's `retries` apply.
-            with closing(source):
-                reader = reader_class(
-                    source,
-                    buffer_size=_BUFFER_BYTES,
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                )
-                yield from _blocks(name, reader, columns, start)
-        except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            if failure := getattr(stored.raw, "failure", None):
-                raise failure from None
-            is_of_system = isinstance(error, OSError) and error.errno is not None
-            if is_of_system or isinstance(error, (MemoryError, NotImplementedError)):
-                error.add_note(f"while reading {name}")
-                raise
-            # pyarrow reports much damage as an OSError, which would be tried again.
-            raise damaged(name, f"it is not valid Parquet ({str(error).strip()})") from None
+def _reader(opened: Columnar) -> ParquetFile:
+    # All reads stay on this thread, which is where the loader's `retries` apply.
+    return require("pyarrow.parquet", "formats", "Reading Parquet").ParquetFile(
+        opened.source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
 
 
-def _blocks(name: str, reader: ParquetFile, columns: list[str] | None, start: int) -> Blocks:
+def _sizes(reader: ParquetFile) -> list[tuple[int, int]]:
+    groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+    return [(group.num_rows, group.total_byte_size) for group in groups]
+
+
+def _measure(file: File) -> Extent:
+    with open_columnar(file, "Parquet") as opened:
+        reader = _reader(opened)
+        rows = sum(rows for rows, _ in _sizes(reader))
+        return Extent(rows, opened.nbytes, reader.num_row_groups, reader.schema_arrow)
+
+
+def _read(file: File, columns: list[str] | None, query: Query) -> Blocks:
+    with open_columnar(file, "Parquet") as opened:
+        reader = _reader(opened)
+        if columns is None and query.columns is not None:
+            names = reader.schema_arrow.names
+            columns = [name for name in names if name in query.columns] or names[:1]
+        batches = _batches(opened.name, reader, columns, first_row(query))
+        yield from blocks_of(batches, query, repr(_sizes(reader)).encode() + opened.tail)
+
+
+def _batches(
+    name: str, reader: ParquetFile, columns: list[str] | None, start: int
+) -> Iterator[tuple[int, RecordBatch]]:
     leaves = _leaves(name, reader, columns)
     groups = [reader.metadata.row_group(index) for index in range(reader.num_row_groups)]
-    footer = [(group.num_rows, group.total_byte_size) for group in groups]
-    checksum = np.uint32(zlib.crc32(repr(footer).encode()))
     starts = list(accumulate((group.num_rows for group in groups), initial=0))
     stop, rows = bisect_right(starts, start) - 1, _FIRST_ROWS
     while (index := stop) < len(groups):
@@ -83,11 +72,9 @@ def _blocks(name: str, reader: ParquetFile, columns: list[str] | None, start: in
         most = _fitting(end - first, sum(chunk.total_uncompressed_size for chunk in chunks))
         span = list(range(index, stop))
         for batch in reader.iter_batches(min(rows, most), span, columns, use_threads=False):
-            _check_text(batch)
             rows = _fitting(len(batch), batch.get_total_buffer_size())
             reader.reader.set_batch_size(min(rows, most))
-            checksums = cast("Sequence[int]", np.broadcast_to(checksum, len(batch)))
-            yield RecordBlock(first, batch, checksums)
+            yield first, batch
             first += len(batch)
         if first != end:
             raise damaged(
@@ -108,18 +95,5 @@ def _leaves(name: str, reader: ParquetFile, columns: list[str] | None) -> set[in
     for leaf, path in enumerate(reader.reader.column_paths):
         for prefix in accumulate(path, "{}.{}".format):
             known.setdefault(prefix, []).append(leaf)
-    # pyarrow ignores an unknown column, and a dict would hide one that has another's name.
-    for column in columns or names:
-        if names.count(column) > 1:
-            raise ValueError(f"{name} has several columns called {column!r}; rename them")
-        if column not in known:
-            raise ValueError(f"{name} has no column {column!r}; its columns are {names}")
+    check_columns(name, names, [c for c in columns or names if c in names or c not in known])
     return {leaf for column in columns or names for leaf in known[column]}
-
-
-def _check_text(batch: RecordBatch) -> None:
-    """Raise `UnicodeDecodeError` for damaged text now, while the error can still name the file."""
-    try:
-        batch.validate(full=True)
-    except ValueError:
-        batch.to_pylist()  # Validation alone would also refuse odd values that Python can hold.

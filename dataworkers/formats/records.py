@@ -7,45 +7,81 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from pyarrow import RecordBatch
+    import numpy as np
+    from numpy.typing import NDArray
+    from pyarrow import RecordBatch, Schema
 
 _ROWS_AT_ONCE = 1024  # Python values take many times the memory of their columns.
+
+
+Span = tuple[int, int]  # a range of a file, in the units of its `Extent`
 
 
 class RecordBlock(NamedTuple):
     """One or more consecutive records of a file, which belong to whoever receives them.
 
-    `first` is the number of the first one, counting the file's good records from 0. `checksums`
-    has 32 bits for each record. They do not depend on where blocks are cut, and they change if that
-    record or an earlier one changes or moves. Parquet has one value for a file, from its footer.
+    `first` is the number of the first one, counting the good records of the file or span from 0.
+    `checksums` has a number for each record. They do not depend on where blocks are cut, and they
+    change if that record changes or moves. Parquet and Arrow have one value for a file.
     """
 
     first: int
     records: list[Any] | RecordBatch
-    checksums: Sequence[int]
+    checksums: Sequence[int] | NDArray[np.integer[Any]]
+    place: int | None = None  # It tells the first record from all others, whatever the span.
+    kept: NDArray[np.bool_] | None = None  # which of the records count, if not all do
 
 
 Blocks = Generator[RecordBlock, None, None]
 
 
+class Query(NamedTuple):
+    """What is asked of a file. A reader may begin earlier, and may give more columns."""
+
+    start: int = 0
+    checksum: int | None = None  # that the record `start` had, which may tell where it lies
+    span: Span | None = None
+    columns: Sequence[str] | None = None
+
+
+class Extent(NamedTuple):
+    """How a file can be divided."""
+
+    length: int = 0  # in rows if it has a schema, and otherwise in sections
+    nbytes: int = 0
+    pieces: int = 1  # that can each be read without the others
+    schema: Schema | None = None
+
+
 class Records(Iterator[Any]):
-    """The records of one file, which is open only from the first read until the last.
+    """The records of one file, which is open only from the first read until the last."""
 
-    `read(start)` gives the blocks from the one that holds record `start`, or from an earlier one.
-    """
-
-    def __init__(self, read: Callable[[int], Blocks]) -> None:
+    def __init__(
+        self,
+        read: Callable[[Query], Blocks],
+        measure: Callable[[], Extent] = Extent,
+        *,
+        is_columnar: bool = False,
+    ) -> None:
+        """If it `is_columnar`, its extent may have a schema."""
+        self.measure, self.is_columnar = measure, is_columnar
         self._read = read
         self._passes: list[Blocks] = []
         self._records = _records_in(self.blocks(0))
 
-    def blocks(self, start: int) -> Blocks:
+    def blocks(
+        self,
+        start: int,
+        checksum: int | None = None,
+        span: Span | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> Blocks:
         """Read the file in consecutive blocks, the first of which may begin before `start`.
 
         A bad record ends the block before it, and goes to `skip_or_raise` when the next block is
         asked for. Each call reads the file anew, whatever has been iterated.
         """
-        self._passes.append(self._read(start))
+        self._passes.append(self._read(Query(start, checksum, span, columns)))
         return self._passes[-1]
 
     def __next__(self) -> Any:
@@ -59,7 +95,7 @@ class Records(Iterator[Any]):
 
 def _records_in(blocks: Blocks) -> Generator[Any, None, None]:
     with closing(blocks):
-        for _, records, _ in blocks:
+        for _, records, *_ in blocks:
             if isinstance(records, list):
                 yield from records
             else:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dataworkers.core.reading import with_retries
-from dataworkers.formats.problems import changed, name_of
+from dataworkers.formats.problems import File, changed, name_of
 from dataworkers.formats.web import is_web, plain_errors, web_options
 
 if TYPE_CHECKING:
@@ -26,15 +26,30 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "
 _kept_for_forks: dict[int, object] = {}
 
 
+class _UrlWithOptions(str):
+    """It takes the options for its store through any reader, even the user's own around ours."""
+
+    options: Mapping[str, Any]
+
+
+def with_options(file: File, storage_options: Mapping[str, Any] | None) -> File:
+    if not storage_options or not isinstance(file, str):
+        return file
+    url = _UrlWithOptions(file)
+    url.options = storage_options
+    return url
+
+
 def filesystem_of(url: str, **http_options: object) -> tuple[AbstractFileSystem, str]:
     """Return this process's file system for `url`, and the path in it. No pattern is expanded."""
     import fsspec
 
+    given, url = dict(getattr(url, "options", {})), str(url)
     if is_web(url):  # `url_to_fs` would split it at any "::" in its query
-        options = web_options(url) | http_options
+        options = web_options(url) | given | http_options
         filesystem, path = fsspec.filesystem(url.partition(":")[0], **options), url
     else:
-        filesystem, path = fsspec.url_to_fs(url)
+        filesystem, path = fsspec.url_to_fs(url, **given)
     if filesystem.async_impl and filesystem.cachable:
         _kept_for_forks[id(filesystem)] = filesystem
     return filesystem, path

@@ -36,7 +36,7 @@ def tar(file: File, compression: str | None = None) -> Records:
     extension is a `ValueError`, and a loader can skip it under `max_skips`.
     `compression` is a suffix such as "gz", for a file whose name lacks it.
     """
-    return Records(lambda start: _read(file, compression))
+    return Records(lambda query: _read(file, compression))
 
 
 def _read(file: File, compression: str | None) -> Blocks:

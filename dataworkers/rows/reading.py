@@ -115,7 +115,7 @@ class OpenShard:
                 if (block := next(blocks, None)) is None:
                     self.has_ended = True
                     return
-            self._block, (first, values, checksums) = block, block
+            self._block, (first, values, checksums, *_) = block, block
             start, end = max(self.record, first), min(stop, first + len(values))
             for record in into.checks:
                 if start <= record < end:

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from dataworkers import formats
-from dataworkers.formats import json_lines
+from dataworkers.formats import lines as line_files
 
 BOM = b"\xef\xbb\xbf"
 RECORDS = [{"text": "caf\u00e9\u2028\u0085\ufeff"}, {"text": "two\nlines"}, {"n": [1, 2.5, None]}]
@@ -27,7 +27,7 @@ A, B, C = (json.dumps(record, ensure_ascii=False).encode() for record in RECORDS
     ],
 )
 def test_files_as_people_save_them(layout, read_bytes, save, monkeypatch):
-    monkeypatch.setattr(json_lines, "_PIECE_BYTES", read_bytes)
+    monkeypatch.setattr(line_files, "SECTION_BYTES", read_bytes)
     assert list(formats.jsonl(save("a.jsonl", layout % (A, B, C)))) == RECORDS
 
 
@@ -96,15 +96,15 @@ def test_other_json_is_refused_as_a_whole(text, cause, save, as_loader):
 
 
 def test_the_limit_on_a_line_is_exact(save, monkeypatch):
-    monkeypatch.setattr(json_lines, "MAX_LINE_BYTES", 20)
-    monkeypatch.setattr(json_lines, "_PIECE_BYTES", 8)
+    monkeypatch.setattr(line_files, "MAX_LINE_BYTES", 20)
+    monkeypatch.setattr(line_files, "SECTION_BYTES", 8)
     assert list(formats.jsonl(save("a", b"1" * 20 + b"\n"))) == [int("1" * 20)]
     with pytest.raises(ValueError, match="line 1, is longer than the limit of 20 bytes"):
         list(formats.jsonl(save("a", b"1" * 21 + b"\n")))
 
 
 def test_a_huge_line_is_refused_without_being_loaded(save, monkeypatch):
-    monkeypatch.setattr(json_lines, "MAX_LINE_BYTES", 2**21)
+    monkeypatch.setattr(line_files, "MAX_LINE_BYTES", 2**21)
     path = save("a.gz", gzip.compress(b"1\n") + gzip.compress(b"7" * 2**22) * 100)
     tracemalloc.start()
     try:

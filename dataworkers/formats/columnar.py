@@ -1,0 +1,86 @@
+"""What Parquet and Arrow files share: how they are opened, and how some of their rows are taken."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from dataworkers.core.libraries import require
+from dataworkers.core.position import ENDLESS
+from dataworkers.formats.compression import COMPRESSED_START
+from dataworkers.formats.files import open_stored
+from dataworkers.formats.problems import File, damaged, name_of
+from dataworkers.formats.records import Blocks, Query, RecordBlock
+
+if TYPE_CHECKING:
+    from pyarrow import RecordBatch
+
+_TAIL_BYTES = 2**14
+
+
+class Columnar(NamedTuple):
+    name: str  # for messages
+    source: Any  # for pyarrow
+    nbytes: int
+    head: bytes
+    tail: bytes  # It has some of the index, and so stands for the file in checksums.
+
+
+@contextmanager
+def open_columnar(file: File, kind: str) -> Iterator[Columnar]:
+    """Open a file of that `kind`, and name it in any error that pyarrow raises meanwhile."""
+    arrow, name = require("pyarrow", "formats", f"Reading {kind}"), name_of(file)
+    with open_stored(file, streaming=False) as stored:
+        if COMPRESSED_START.match(head := stored.read(10)):
+            raise ValueError(f"{name} is compressed whole, and {kind} needs to seek. Unpack it")
+        size = stored.seek(0, io.SEEK_END)
+        tail = stored.read(size - stored.seek(max(size - _TAIL_BYTES, 0)))
+        stored.seek(0)
+        # pyarrow reads a file of its own without taking the interpreter's lock.
+        source = stored if "://" in os.fspath(file) else arrow.OSFile(os.fsencode(stored.name))
+        try:
+            with closing(source):
+                yield Columnar(name, source, size, head, tail)
+        except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            if failure := getattr(stored.raw, "failure", None):
+                raise failure from None
+            is_of_system = isinstance(error, OSError) and error.errno is not None
+            if is_of_system or isinstance(error, (MemoryError, NotImplementedError)):
+                error.add_note(f"while reading {name}")
+                raise
+            if tail.endswith(b"PARE") or "crypt" in str(error):
+                raise ValueError(f"{name} is encrypted; decrypt it in a read of your own") from None
+            # pyarrow reports much damage as an OSError, which would be tried again.
+            raise damaged(name, f"it is not valid {kind} ({str(error).strip()})") from None
+
+
+def first_row(query: Query) -> int:
+    return query.start + (query.span[0] if query.span else 0)
+
+
+def blocks_of(batches: Iterator[tuple[int, RecordBatch]], query: Query, stamp: bytes) -> Blocks:
+    """Take the query's span from batches that each come with the number of their first row."""
+    low, high = query.span or (0, ENDLESS)
+    checksum = np.uint32(crc32(stamp + repr(query.span).encode()))
+    for first, batch in batches:
+        start, stop = max(first, low), min(first + len(batch), high)
+        if start < stop:
+            own = batch.slice(start - first, stop - start)
+            _check_text(own)
+            yield RecordBlock(start - low, own, np.broadcast_to(checksum, len(own)), start)
+        if stop == high:
+            return
+
+
+def _check_text(batch: RecordBatch) -> None:
+    """Raise `UnicodeDecodeError` for damaged text now, while the error can still name the file."""
+    try:
+        batch.validate(full=True)
+    except ValueError:
+        batch.to_pylist()  # Validation alone would also refuse odd values that Python can hold.

@@ -1,0 +1,51 @@
+"""JSON: one array of records."""
+
+from __future__ import annotations
+
+import codecs
+from json import loads
+from zlib import crc32
+
+import numpy as np
+
+from dataworkers.formats.files import open_content
+from dataworkers.formats.json_lines import jsonl
+from dataworkers.formats.problems import File
+from dataworkers.formats.records import Blocks, Extent, Query, RecordBlock, Records
+
+
+def json(file: File, compression: str | None = None) -> Records:
+    """The members of a JSON array, which is loaded whole.
+
+    Spark and others give the name ".json" to JSON Lines, so a file that begins with an object is
+    read as that. `compression` is a suffix such as "gz", for a file whose name lacks it.
+    """
+
+    def measure() -> Extent:
+        return jsonl(file, compression).measure() if _has_lines(file, compression) else Extent()
+
+    return Records(lambda query: _read(file, compression, query), measure)
+
+
+def _has_lines(file: File, compression: str | None) -> bool:
+    with open_content(file, compression) as content:
+        return content.file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()[:1] in b"{"
+
+
+def _read(file: File, compression: str | None, query: Query) -> Blocks:
+    if _has_lines(file, compression):
+        yield from jsonl(file, compression).blocks(*query)
+        return
+    with open_content(file, compression) as (name, content, _):
+        data = content.read()
+    try:
+        records = loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{name} is not one JSON array ({error}). It may be truncated; if it has a value on "
+            "each line, use formats.jsonl"
+        ) from None
+    if type(records) is not list:
+        raise ValueError(f"{name} is one JSON value; write an array of records, or JSON Lines")
+    if records:
+        yield RecordBlock(0, records, np.broadcast_to(crc32(data), len(records)))
