@@ -21,7 +21,7 @@ from dataworkers.formats.problems import File, damaged, name_of
 Array = NDArray[Any]
 Numbers = NDArray[np.int64]
 
-RAW_EXTENSIONS = (".bin", ".raw", ".dat")
+MAPPED_EXTENSIONS = (".npy", ".bin", ".raw", ".dat")
 _MOST_MAPS = 128  # Each map holds a descriptor, of which macOS allows a process 256.
 _DIGESTED_STEPS = 64
 

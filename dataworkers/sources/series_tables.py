@@ -108,7 +108,10 @@ def _as_table(frame: Any, wanted: list[str] | None) -> Table:
 
 def _refuse_nulls(table: Table, names: list[str]) -> None:
     for name in names:
-        if count := np.count_nonzero(table[name].is_null(nan_is_null=True)):
+        count = np.count_nonzero(table[name].is_null(nan_is_null=True))
+        if not count and "string" in str(table[name].type):  # A blank cell of CSV is empty text.
+            count = np.count_nonzero(_arrow("pyarrow.compute").equal(table[name], ""))
+        if count:
             raise ValueError(
                 f"column {name!r} is null in {count} rows, which then have no place in a series; "
                 "fill it in, or drop those rows"
@@ -122,7 +125,7 @@ def _instants(column: ChunkedArray, name: str) -> Array:
     try:
         instants = np.array(column.to_pylist(), "datetime64")
         if np.isnat(instants).any():
-            raise ValueError("some of it is blank")
+            raise ValueError("some of it is missing")
     except ValueError as error:
         raise ValueError(
             f"column {name!r} holds text that is no time such as 2024-01-31 12:00 ({error}); "

@@ -19,13 +19,15 @@ from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.memory import Recycler
 from dataworkers.core.checks import whole_number
 from dataworkers.core.results import Origin
+from dataworkers.formats.files import extension_of
 from dataworkers.formats.listing import list_files
 from dataworkers.formats.problems import name_of
+from dataworkers.formats.tables import READERS
 from dataworkers.options import Options
 from dataworkers.sources.gather import gathering_pipeline, on_batch_axes
 from dataworkers.sources.pipeline import Pipeline
 from dataworkers.sources.series import (
-    RAW_EXTENSIONS,
+    MAPPED_EXTENSIONS,
     JoinedSeries,
     Numbers,
     SeparateSeries,
@@ -220,6 +222,13 @@ def _read(
 
 
 def _is_table(given: Any) -> bool:
-    if isinstance(given, (str, os.PathLike)):
-        return not name_of(given).lower().endswith((".npy", *RAW_EXTENSIONS))
-    return tables.is_frame(given)
+    if not isinstance(given, (str, os.PathLike)):
+        return tables.is_frame(given)
+    if name_of(given).lower().endswith(MAPPED_EXTENSIONS):
+        return False
+    if extension_of(given) not in READERS:
+        raise ValueError(
+            f"{name_of(given)} ends in none of {', '.join(MAPPED_EXTENSIONS)}, and in no extension "
+            "of a table; leave it out by a glob, or pass an array, such as its np.memmap"
+        )
+    return True

@@ -320,7 +320,8 @@ def test_a_frame_is_sorted_by_several_ids_and_by_instants():
         ([{"x": [1, 2], "t": [1, None]}], {"time": "t"}, "'t' is null in 1 rows"),
         ([{"x": [1, 2], "id": [1, np.nan]}], {"by": "id"}, "'id' is null in 1 rows"),
         ([{"x": [1, 2], "t": ["9/1/24", "10/1/24"]}], {"time": "t"}, "'t' holds text"),
-        ([{"x": [1, 2], "t": ["2024-01", ""]}], {"time": "t"}, "'t' holds text"),
+        ([{"x": [1, 2], "t": ["2024-01", "NaT"]}], {"time": "t"}, "'t' holds text"),
+        ([{"x": [1, 2], "id": ["a", ""]}], {"by": "id"}, "'id' is null in 1 rows"),
         ([{"x": ["a"]}], {"dtype": "float32"}, "'x' of string cannot become float32"),
         ([{"x": [1, None]}], {"dtype": "int64"}, "it has nulls"),
         ([{"x": [300]}], {"dtype": "uint8"}, "cannot become uint8"),
@@ -362,11 +363,10 @@ def test_bad_arrays_are_refused_at_once(series, options, message):
         ("a.bin", None, "a.bin holds raw numbers"),
         ("a.BIN", "uint16", "a.BIN has 7 bytes, which is no whole number of uint16"),
         ("a.npy", None, "a.npy is truncated or damaged"),
-        ("a.idx", "uint8", r"a\.idx"),
+        ("a.idx", "uint8", "a.idx ends in none of .npy"),
     ],
 )
 def test_bad_files_are_refused_at_once(name, dtype, message, tmp_path):
-    optional("pyarrow")
     (tmp_path / name).write_bytes(b"1234567")
     with pytest.raises(ValueError, match=message):
         dw.SlidingWindows(tmp_path, 1, dtype=dtype)
