@@ -37,6 +37,8 @@ from dataworkers.sources.series import (
 from dataworkers.sources.series_tables import Names, series_of_tables
 from dataworkers.sources.split import assign_parts, cuts_of, numbered
 
+_GUESSES_PER_SERIES = 8
+
 
 class SlidingWindows:
     """The whole windows of `length` steps in each series, one every `stride` steps.
@@ -99,6 +101,11 @@ class SlidingWindows:
         self._ends, self._count = np.cumsum(counts[kept]), int(counts[kept].sum())
         # Window `index` of the source begins at step `base + index * stride` of its series.
         self._bases = firsts[kept] - (self._ends - counts[kept]) * stride
+        # A binary search for each window would cost as much as its copy, so this guesses first.
+        self._shift = (self._count // (_GUESSES_PER_SERIES * len(numbers) + 1)).bit_length()
+        self._guesses = self._ends.searchsorted(
+            np.arange(0, self._count, 1 << self._shift), "right"
+        )
         layout = (self._length, self._horizon, stride, self._numbers, self._ends, self._bases)
         self.__dataworkers_digest__ = checksum(layout, self._series.digest)
 
@@ -139,7 +146,9 @@ class SlidingWindows:
         return type(self) is SlidingWindows
 
     def __dataworkers_locate__(self, indices: Numbers) -> Numbers:
-        slots = self._ends.searchsorted(indices, "right")
+        slots = self._guesses[indices >> self._shift]
+        wrong = (indices >= self._ends[slots]).nonzero()
+        slots[wrong] = self._ends.searchsorted(indices[wrong], "right")
         offsets = self._bases[slots] + indices * self._stride
         return self._series.locate(self._numbers[slots], offsets)
 
