@@ -32,6 +32,7 @@ class Use(enum.IntEnum):
     SOURCE = 6
     ROUND = 7
     WINDOW = 8
+    PARTS = 20
 
 
 def make_key(use: Use, *numbers: int) -> int:
@@ -41,7 +42,11 @@ def make_key(use: Use, *numbers: int) -> int:
 
 def random_words(key: int, start: int, stop: int) -> NDArray[np.uint64]:
     """Words `start` to `stop` of the SplitMix64 sequence seeded with `key`. No two are equal."""
-    words: NDArray[np.uint64] = np.arange(start + 1, stop + 1, dtype=np.uint64)
+    return scrambled(np.arange(start + 1, stop + 1, dtype=np.uint64), key)
+
+
+def scrambled(words: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+    """Turn each word into one that looks random, in place."""
     words *= _GOLDEN
     words += np.uint64(key)
     for shift, factor in ((30, _MIX_A), (27, _MIX_B)):

@@ -6,13 +6,16 @@ a bad record or a broken connection through these, and goes on.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from dataworkers.core.retries import retrying
-from dataworkers.core.scope import current
+from dataworkers.core.scope import Reading, Scope, current
 
 T = TypeVar("T")
+
+OWN_RETRIES = 6  # where no loader's `retries` apply
 
 
 def skip_or_raise(error: Exception) -> None:
@@ -21,6 +24,18 @@ def skip_or_raise(error: Exception) -> None:
     if reading is None:
         raise error
     reading.skip(error)
+
+
+@contextmanager
+def reading_alone() -> Iterator[list[None]]:
+    """For a look at a file that delivers nothing. The list gets an entry for each bad record."""
+    bad: list[None] = []
+    outer, current.scope = current.scope, Scope(0, 0, 0)
+    current.scope.reading = Reading(OWN_RETRIES, lambda _: bad.append(None))
+    try:
+        yield bad
+    finally:
+        current.scope = outer
 
 
 def with_retries(call: Callable[[], T]) -> T:

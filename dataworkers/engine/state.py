@@ -54,7 +54,7 @@ def load(pipeline: Pipeline, stored: object) -> Position:
     identity = {**pipeline.identity(), "length": length}
     with refusing_damage():
         state = migrated(given)
-        check_identity(state, identity)
+        check_identity(_with_todays_names(state, identity, pipeline), identity)
         step, opening = state["step"], Edge(decode(state["opening"]))
         position = Position(
             state["epoch"], state["began"], opening, Edge(), step, state["total_step"] - step
@@ -71,6 +71,17 @@ def load(pipeline: Pipeline, stored: object) -> Position:
             pipeline.options.name,
         )
     return position
+
+
+def _with_todays_names(
+    state: Mapping[str, Any], identity: Mapping[str, Any], pipeline: Pipeline
+) -> Mapping[str, Any]:
+    saved, own = state.get("data"), identity.get("data")
+    if not saved or not own or len(saved) != len(own):
+        return state
+    pairs = enumerate(zip(saved, own, strict=True))
+    data = [new if old == new or pipeline.is_named_by(n, old) else old for n, (old, new) in pairs]
+    return {**state, "data": data}
 
 
 def _bookmarks_in(state: Mapping[str, Any]) -> list[Bookmark]:

@@ -130,11 +130,16 @@ class LineFile:
     def _pieces(self, file: io.BufferedReader, low: int, high: int) -> Iterator[tuple[int, bytes]]:
         """Yield the records of these sections, some at a time, each time with their offset."""
         offset = self._seek_before(file, low) if low and file.seekable() else 0
-        read = file.read1 if self.is_eager else file.read
+        read, unfinished = file.read1 if self.is_eager else file.read, b""
         while offset < high * SECTION_BYTES:
-            if not (data := read(SECTION_BYTES - offset % SECTION_BYTES)):
+            room = SECTION_BYTES - offset % SECTION_BYTES
+            if not (data := unfinished + read(room - len(unfinished))):
                 return
-            data = self._to_end_of_record(file, offset, data)
+            # The lines that have arrived do not wait for the rest of the next.
+            if self.is_eager and len(data) < room and (whole := data.rfind(b"\n") + 1):
+                data, unfinished = data[:whole], data[whole:]
+            else:
+                data, unfinished = self._to_end_of_record(file, offset, data), b""
             if offset >= low * SECTION_BYTES:
                 yield offset, data
             offset += len(data)

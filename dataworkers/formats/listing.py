@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote, urljoin, urlsplit
 
+from dataworkers.core.reading import OWN_RETRIES
 from dataworkers.core.retries import retrying
 from dataworkers.core.scope import Scope
 from dataworkers.formats.problems import File, name_of
@@ -33,7 +34,6 @@ T = TypeVar("T")
 
 log = logging.getLogger("dataworkers")
 
-_RETRIES = 6  # files are listed before there is a loader whose `retries` could apply
 _UNFINISHED = "/_temporary/"  # Spark leaves copies of rows there, which a glob would find.
 # The brackets of an IPv6 host are no wildcard.
 _GLOB = re.compile(r"(?P<folder>(\w+://[^/]*/)?+([^*?\[/]*/)*)(?P<rest>.*[*?\[].*)")
@@ -131,7 +131,7 @@ def _list_url(url: str) -> list[str]:
 
 def _ask(url: str, call: Callable[[], T]) -> T:
     """Make a call to the store of `url`, and repeat it after a failure that may pass."""
-    return retrying(Scope(0, 0, 0), _RETRIES, plain_errors(url)(call))
+    return retrying(Scope(0, 0, 0), OWN_RETRIES, plain_errors(url)(call))
 
 
 def _is_folder(filesystem: AbstractFileSystem, url: str, path: str) -> bool:

@@ -34,6 +34,8 @@ class Visit(NamedTuple):
     name: str | None = None  # of the source, in a Mix
     noun: str = "item"  # for its records, in errors
     key: int = 0  # of their draws
+    span: tuple[int, int] | None = None  # of the shard, unless all of it is read
+    first: int = 0  # the index of the span's first record, if that is known
 
     def begin(self, scope: Scope, records: Numbers, indices: Numbers) -> None:
         scope.begin(self.epoch, Stage.FETCH, records, indices, self.noun, self.key)  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ import numpy as np
 from dataworkers.assembly import tables
 from dataworkers.assembly.chunk import Chunk, count_rows, join_chunks
 from dataworkers.assembly.copies import snapshot
-from dataworkers.assembly.samples import stack_samples
+from dataworkers.assembly.records import batch_of_records
 from dataworkers.core.results import Batch, Notes, Origin, Origins
 from dataworkers.core.scope import Scope, Stage, name_items
 from dataworkers.rows.blocks import (
@@ -216,7 +216,7 @@ class JoinRows(MakeBatches):
             return self._of_chunks(code, scope, rows.parts, step)
         scope.begin(self.epoch, Stage.COLLATE, (step,), rows.indices)
         if len(rows.parts) > 1 or type(first) is not list or TableRow in map(type, first):
-            return self._of_tables(code, join_values(rows.parts))
+            return self._of_tables(join_values(rows.parts))
         is_shared = code.keeps_rows or self.is_borrowed
         if rows.records:
             scope.begin(self.epoch, Stage.FETCH, rows.records, rows.indices)
@@ -247,16 +247,14 @@ class JoinRows(MakeBatches):
             chunk = chunk.take(np.arange(slots) % rows)
         return Batch(chunk.build(), rows, slots, None, chunk.nbytes)
 
-    def _of_tables(self, code: UserCode, values: Values) -> Batch:
+    def _of_tables(self, values: Values) -> Batch:
         rows = len(values)
         slots = self.slots or rows
         if type(values) is list:
             values = [values[row % rows] for row in range(slots)]
             if any(type(value) is not TableRow for value in values):
                 samples = [_as_sample(value) for value in values]
-                return Batch(
-                    stack_samples(samples, range(slots), code.collator.axes), rows, slots, None
-                )
+                return Batch(batch_of_records(samples, range(slots)), rows, slots, None)
             own = [table.slice(row, 1) for table, row in values]
             values = sys.modules["pyarrow"].concat_tables(own, promote_options="permissive")
         elif slots > rows:

@@ -28,6 +28,7 @@ class SplitProgress(Progress):
     moved: bool = False  # whether no batch has come since the ranks changed
     steady_rounds: int = 0  # A repeated source gives each split the same shards up to this round.
     latest: LazyMark | None = None  # what has changed since `saved`
+    divisions: int = 1  # A large file is divided as if for so many ranks.
 
     def settled(self) -> SplitProgress:
         """The same, with all its marks worked out."""
@@ -39,7 +40,7 @@ class SplitProgress(Progress):
 
     def after(self, latest: LazyMark) -> SplitProgress:
         same = self.splits, self.sharers, self.own, self.epoch, self.saved
-        return SplitProgress(*same, (), False, self.steady_rounds, latest)
+        return SplitProgress(*same, (), False, self.steady_rounds, latest, self.divisions)
 
     def mark_of(self, split: int) -> Mark:
         return self.saved.get(split) or {"epoch": self.epoch}
@@ -60,13 +61,15 @@ class SplitProgress(Progress):
     def in_epoch(self, epoch: int) -> SplitProgress:
         marks = self.saved.items() if epoch > self.epoch else ()
         ahead = {split: mark for split, mark in marks if mark["epoch"] >= epoch}
-        return SplitProgress(self.splits, self.sharers, self.own, epoch, ahead, moved=bool(ahead))
+        same = self.splits, self.sharers, self.own
+        return SplitProgress(*same, epoch, ahead, moved=bool(ahead), divisions=self.divisions)
 
     def to_json(self, position: Position) -> dict[str, Json]:
         settled, steps = self.settled(), [position.epoch, position.step, position.total_step]
         return {
             "splits": self.splits,
             "sharers": self.sharers,
+            "divisions": self.divisions,
             "steady_rounds": self.steady_rounds,
             "world_size": self.own.step,
             "ranks": [[self.own.start, *steps, position.skips, self.moved]],
@@ -85,6 +88,7 @@ def loaded(stored: Mapping[str, Any], position: Position, rank: int, world: int)
     splits, ranks = stored["splits"], {row[0]: row[1:] for row in stored["ranks"]}
     marks: dict[int, Mark] = dict(stored["marks"])
     fresh = SplitProgress(splits, stored["sharers"], range(rank, splits, world), position.began)
+    fresh = replace(fresh, divisions=stored.get("divisions", 1))
     is_same_rank = stored["world_size"] == world and rank in ranks
     if not is_same_rank and len(ranks) < stored["world_size"]:
         if has_begun(stored, position.began):

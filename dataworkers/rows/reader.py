@@ -124,7 +124,7 @@ class SourceReaders:
             own = deal.assign(other, visit.round, 0) if round <= visit.round else None
             if (
                 own
-                and own.visit.shard == visit.shard
+                and (own.visit.shard, own.visit.span) == (visit.shard, visit.span)
                 and (other, visit.round) not in self._promised
             ):
                 left = self.remainders[other]

@@ -29,6 +29,7 @@ import numpy as np
 from dataworkers.assembly import tables
 from dataworkers.assembly.checksums import record_checksum
 from dataworkers.assembly.copies import snapshot
+from dataworkers.assembly.records import samples_of_rows
 from dataworkers.batching.pad import pads_by_itself
 from dataworkers.core.functions import is_async
 from dataworkers.core.position import ENDLESS
@@ -39,7 +40,15 @@ from dataworkers.environment.settings import Isolation
 from dataworkers.errors import StateError
 from dataworkers.formats.problems import name_of
 from dataworkers.formats.records import RecordBlock, Records
-from dataworkers.rows.blocks import Notice, Provenance, Values, join_values, rows_of, slice_of
+from dataworkers.rows.blocks import (
+    Notice,
+    Provenance,
+    Values,
+    Visit,
+    join_values,
+    rows_of,
+    slice_of,
+)
 from dataworkers.rows.mapping import Fetched, Form, MapRecords, Piece, as_list
 from dataworkers.rows.read_ahead import Request
 from dataworkers.rows.reader import CHANGED
@@ -54,7 +63,12 @@ _MOST_SKIPPED_AT_ONCE = 256  # records of an async `read`, on the way to where a
 class OpenShard:
     """An open iterator, and how far it has been read."""
 
-    def __init__(self, read: Callable[[], Any], awaits: bool, scope: Scope) -> None:
+    def __init__(self, source: Any, visit: Visit, scope: Scope) -> None:
+        corpus = source.corpus
+        read = partial(source.read, corpus.address(visit.shard))
+        self._keeps = partial(corpus.kept, visit.shard) if corpus.selections else None
+        if corpus.read is not None:  # Its blocks say which records are kept.
+            read, self._keeps = partial(corpus.open, visit.shard, visit.span), None
         self.record = 0  # the next one's number
         self.bad: list[int] = []  # for each bad record so far, the number of the good one after it
         self.checksum: int | None = None  # up to there
@@ -65,7 +79,7 @@ class OpenShard:
         self._read = read
         self._blocks: Iterator[RecordBlock] | None = None  # if it is one of our formats
         self._block: RecordBlock | None = None
-        if awaits:
+        if is_async(source.read):
             from dataworkers.rows.async_records import AsyncRecords
 
             self.iterator = AsyncRecords(partial(_awaited_records, read), scope)
@@ -75,7 +89,8 @@ class OpenShard:
         if self.iterator is None:
             _seed(scope)
             self.iterator = iter(_checked(self._read()))
-            self._blocks = self.iterator.blocks(first) if type(self.iterator) is Records else None
+            if type(self.iterator) is Records and self._keeps is None:
+                self._blocks = self.iterator.blocks(first, into.checks.get(first))
         if self._blocks is None:
             self._read_singly(scope, stop, wanted, into)
         else:
@@ -99,7 +114,7 @@ class OpenShard:
             self.checksum = crc = record_checksum(value, crc)
             if record in checks:
                 into.check(record, crc)
-            if is_wanted(record):
+            if is_wanted(record) and (self._keeps is None or self._keeps(record, [value])[0]):
                 add((snapshot(value), record, crc))
             self.record = record + 1
 
@@ -115,12 +130,14 @@ class OpenShard:
                 if (block := next(blocks, None)) is None:
                     self.has_ended = True
                     return
-            self._block, (first, values, checksums, *_) = block, block
+            self._block, (first, values, checksums, _, kept) = block, block
             start, end = max(self.record, first), min(stop, first + len(values))
             for record in into.checks:
                 if start <= record < end:
                     into.check(record, int(checksums[record - first]))
             own = wanted[bisect.bisect_left(wanted, start) : bisect.bisect_left(wanted, end)]
+            if kept is not None:
+                own = _array(own)[kept[_array(own) - first]]
             if len(own):
                 rows = _array(own) - first
                 is_whole = len(own) == len(values)
@@ -246,6 +263,7 @@ class _Found:
         )
         bad = self.shard.bad
         indices = records + np.searchsorted(bad, records, "right") if bad else records
+        indices = indices + request.visit.first
         if not self._skips:
             return Piece(join_values(parts), Provenance(request.visit, records, indices, checksums))
         values, notices = join_values([[], *parts]), self._skips.items()
@@ -337,9 +355,8 @@ class ReadShard(Task):
             scope.row = 0
             scope.restart_draws()
             source = code.source[request.visit.source]
-            read = partial(source.read, source.files[request.visit.shard])
-            shard = shards.shards[request.reader] = OpenShard(read, is_async(source.read), scope)
-        scope.indices = range(len(shard.bad), ENDLESS)
+            shard = shards.shards[request.reader] = OpenShard(source, request.visit, scope)
+        scope.indices = range(request.visit.first + len(shard.bad), ENDLESS)
         return shard
 
     async def _awaited(self, shard: OpenShard) -> Task:
@@ -373,7 +390,7 @@ class ReadShard(Task):
         is_users = code.map is not None or code.parts.get("batching") is not None
         is_users |= code.collate is not None and not pads_by_itself(code.collate)
         is_plain = form is Form.SAMPLES and code.collate is None and code.collator.axes == 0
-        convert = _python_rows if is_users else None if is_plain else tables.samples_of_table
+        convert = _python_rows if is_users else None if is_plain else samples_of_rows
         if (piece := found.piece(self.request, convert)) is None:
             return result
         if form is Form.RECORDS or (form is Form.SAMPLES and code.map is None):

@@ -93,6 +93,8 @@ class RowSchedule:
     is_plain: bool = False  # whether each record is one row or chunk, and so may come out of turn
     chunks: ChunkTerms | None = None
     count: int | None = None  # of the chunks, if each is a batch
+    # It gives the records that each of some splits has in an epoch, if those are known.
+    count_rows: Callable[[DealTerms, Sequence[int]], list[int] | None] | None = None
 
     def check(self, options: Options) -> None:
         if options.buckets or options.index_lists is not None:
@@ -113,6 +115,14 @@ class RowSchedule:
             )
 
     def steps(self, options: Options, position: Position) -> int:
+        if self.count_rows and not (options.expands or options.batching or options.max_skips):
+            known, size = self.progress_at(options, position), options.batch_size or 1
+            splits = range(known.splits) if options.even else known.own
+            terms = DealTerms(options, self.code, position, known, 0, None)
+            if (counts := self.count_rows(terms, splits)) is not None:
+                ranks = options.world_size if options.even else 1
+                rows = max(sum(counts[rank::ranks]) for rank in range(ranks))
+                return rows // size if options.last == "drop" else -(-rows // size)
         if self.count is None or options.batch_size or not self.is_plain:
             raise TypeError("this loader has no len(): its rows are not known until they are read")
         if options.max_skips:
@@ -149,7 +159,8 @@ class RowSchedule:
         splits = options.splits or each * world
         # Splits that are stated give the same rows on any ranks, so those cannot count here.
         own = range(options.rank, splits, world)
-        return SplitProgress(splits, options.splits or each, own, position.began)
+        sharers, divisions = options.splits or each, options.splits or world
+        return SplitProgress(splits, sharers, own, position.began, divisions=divisions)
 
     def batches(
         self, options: Options, start: Position, pool: Pool, limits: Limits

@@ -14,6 +14,7 @@ from dataworkers.batching.collators import Collator, length_of
 from dataworkers.core.checks import check_choice
 from dataworkers.core.results import Notes, Origin
 from dataworkers.core.scope import Indices, Scope, scope_in_hand
+from dataworkers.core.state_format import Json
 from dataworkers.indexed.schedule import IndexSchedule
 from dataworkers.options import Options
 from dataworkers.rows.deals import IndexedRows
@@ -22,7 +23,8 @@ from dataworkers.rows.weights import By, MixTerms, Shares, Until, Weights, check
 from dataworkers.sources.indexed import length_of_source
 from dataworkers.sources.pipeline import Pipeline, code_for, collator_for
 from dataworkers.sources.recognise import indexed_form
-from dataworkers.sources.shards import ADVICE, ShardRows, Shards
+from dataworkers.sources.shard_deal import ShardRows
+from dataworkers.sources.shards import ADVICE, Shards, collator_for_shards
 
 
 class Mix:
@@ -88,7 +90,7 @@ class Mix:
         return pipeline
 
     def _by_rows(self, options: Options) -> Pipeline:
-        code, weak = code_for(options, self._members)
+        code, weak = code_for(options, self._members, collator_for_shards(options, self._members))
         lengths = {
             number: partial(length_of_source, weak, number)
             for number, member in enumerate(self._members)
@@ -97,7 +99,7 @@ class Mix:
         sources: list[RowSource] = [
             IndexedRows(lengths[number])
             if number in lengths
-            else ShardRows(member.files, member.described)
+            else ShardRows(member.corpus, member.described)
             for number, member in enumerate(self._members)
         ]
         schedule = RowSchedule(weak, sources, self._terms, may_grow=True)
@@ -108,7 +110,10 @@ class Mix:
         def length() -> int | None:
             return sum(own() for own in lengths.values()) if lengths else None
 
-        return Pipeline(options, code, schedule, length, fetching)
+        def is_named_by(number: int, saved: Json) -> bool:
+            return isinstance(rows := sources[number], ShardRows) and rows.is_named_by(saved)
+
+        return Pipeline(options, code, schedule, length, fetching, is_named_by=is_named_by)
 
 
 def _check_has_no_order(options: Options) -> None:

@@ -2,42 +2,65 @@
 
 from __future__ import annotations
 
+import bisect
+import copy
+import itertools
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from dataworkers.assembly.checksums import checksum
+from dataworkers.batching.collators import Collator
+from dataworkers.batching.pad import pads_by_itself
+from dataworkers.batching.records import RecordCollator
 from dataworkers.core.checks import check_callable
-from dataworkers.core.permutation import Permutation, Use, make_key
-from dataworkers.core.results import Origin
-from dataworkers.core.state_format import Json
+from dataworkers.core.permutation import Use, make_key
 from dataworkers.formats.listing import list_files
-from dataworkers.formats.problems import name_of
+from dataworkers.formats.partitions import find_partitions
+from dataworkers.formats.problems import checked_names
+from dataworkers.formats.tables import by_extension, check_extensions, is_format
 from dataworkers.options import Options
-from dataworkers.rows.blocks import Provenance, Visit
-from dataworkers.rows.read_ahead import Access, Assignment, Deal, Request
-from dataworkers.rows.reading import ReadShard, plain_name
-from dataworkers.rows.schedule import DealTerms, RowSchedule
-from dataworkers.sources.pipeline import Pipeline, code_for
+from dataworkers.rows.schedule import RowSchedule
+from dataworkers.sources.corpus import Corpus, portable_names
+from dataworkers.sources.pipeline import Pipeline, code_for, collator_for
+from dataworkers.sources.selection import Selection
+from dataworkers.sources.shard_deal import ShardRows, described
 
 ADVICE = "Each split reads one shard at a time, so more workers may also need more splits."
 
 
 class Shards:
-    """The records that `read(file)` yields for each of `files`, read in parallel.
+    """The records of `files`, read in parallel.
 
-    `files` is a list of anything, or a glob or a folder, whose matches are taken in sorted order.
     `shuffle=True` permutes the files each epoch, and `shuffle=N` also mixes their samples.
+
+    Args:
+        files: A list of anything, or a glob or a folder, whose matches are taken in sorted order.
+        read: Yields the records of one file. By default its extension picks one of `dw.formats`.
+        columns: The only ones to read. A file that lacks one gives nulls.
+        fill: For some columns, the value that stands in for a null.
+        storage_options: For fsspec, to list and read URLs.
     """
 
     def __init__(
-        self, files: Sequence[Any] | str | os.PathLike[str], read: Callable[[Any], Any]
+        self,
+        files: Sequence[Any] | str | os.PathLike[str],
+        read: Callable[[Any], Any] | None = None,
+        *,
+        columns: Sequence[str] | None = None,
+        fill: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        check_callable("Shards' read", read, "file")
+        self.read = by_extension if read is None else read
+        check_callable("Shards' read", self.read, "file")
+        columns, is_ours = checked_names("columns", columns), is_format(self.read)
+        if not isinstance(fill, Mapping | None):
+            raise TypeError(f'fill must be a dict by column, as in {{"age": -1}}, not {fill!r}')
+        if (columns or fill) and not is_ours:
+            raise TypeError("columns and fill are for dw.formats; do the same in your own read")
+        given: str | os.PathLike[str] = ""
         if isinstance(files, (str, os.PathLike)):
-            files = list_files(files)
+            given, files = files, list_files(files, storage_options)
         elif not isinstance(files, Sequence) or isinstance(files, bytes):
             # A set or `Path.glob` may have another order on each rank, which would lose samples.
             raise TypeError(
@@ -46,69 +69,80 @@ class Shards:
             )
         if not files:
             raise ValueError("files is empty; Shards needs at least one")
-        self.files = tuple(files)
-        self.read = read
+        if read is None:
+            check_extensions(files)
+        corpus = Corpus(
+            tuple(files),
+            portable_names(files),
+            self.read if is_ours else None,
+            storage_options,
+            columns,
+            dict(fill or {}),
+            find_partitions(files, given) if is_ours else {},
+        )
+        self._adopt(replace(corpus, types=corpus.types_of([*(columns or ()), *corpus.fill])))
+
+    def _adopt(self, corpus: Corpus) -> None:
+        self.corpus, self.files = corpus, corpus.files
         # Taken now, since reading may change an object that stands for a file.
-        crc = 0
-        for file in self.files:
-            crc = checksum(plain_name(file), crc)
-        first = plain_name(self.files[0])  # but not a URL, which may hold a password
-        shown = f" from {first}" if isinstance(first, str) and "://" not in first else ""
-        self.described = f"{len(self.files)}{shown:.200} with checksum {crc:08x}"
+        self.described = described(corpus.names)
 
     def __dataworkers_source__(self, options: Options) -> Pipeline:
         options = replace(options, tuned=False)  # Parking a worker would reopen its shards.
-        code, weak = code_for(options, [self])
-        schedule = RowSchedule(weak, [ShardRows(self.files, self.described)], may_grow=True)
-        return Pipeline(options, code, schedule, fetching=[self.read], advice=ADVICE)
+        code, weak = code_for(options, [self], collator_for_shards(options, [self]))
+        rows = ShardRows(self.corpus, self.described)
+        schedule = RowSchedule(weak, [rows], may_grow=True, count_rows=rows.count_rows)
+        pipeline = Pipeline(options, code, schedule, fetching=[self.read], advice=ADVICE)
+        pipeline.is_named_by = lambda _, saved: rows.is_named_by(saved)
+        return pipeline
+
+    def __dataworkers_split__(
+        self, fractions: list[float], *, seed: int, shuffle: bool, by: str | None
+    ) -> list[Shards]:
+        corpus, edges = self.corpus, [0.0, *itertools.accumulate(fractions[:-1]), 1.0]
+        if shuffle:
+            if by is not None and corpus.read is not None:
+                corpus = replace(corpus, types={**corpus.types_of([by]), **corpus.types})
+            # A part may be split again, with the same seed.
+            key = make_key(Use.PARTS, seed, len(corpus.selections))
+            parts = [
+                replace(corpus, selections=[*corpus.selections, Selection(low, high, key, by)])
+                for low, high in itertools.pairwise(edges)
+            ]
+        elif by is not None:
+            raise ValueError(
+                "the rows of one key need not be consecutive, so by needs shuffle=True"
+            )
+        else:
+            parts = _consecutive_parts(corpus, edges)
+        twins = [copy.copy(self) for _ in parts]
+        for twin, part in zip(twins, parts, strict=True):
+            twin._adopt(part)
+        return twins
 
 
-@dataclass(frozen=True)
-class ShardRows:
-    files: Sequence[Any]
-    described: str
-    access = Access.IN_ORDER
+def _consecutive_parts(corpus: Corpus, edges: Sequence[float]) -> list[Corpus]:
+    lengths = None if corpus.selections else corpus.lengths(range(len(corpus.files)))
+    if lengths is None:
+        raise ValueError(
+            "with shuffle=False, split must know the rows of Shards, which only Parquet and Arrow "
+            "files state, and only before a shuffled split; make a Shards of each part's files"
+        )
+    starts = list(itertools.accumulate(lengths, initial=0))
+    low, high = corpus.rows[0], min(starts[-1], starts[-2] + corpus.rows[1])
+    parts = []
+    for start, stop in itertools.pairwise(low + round(edge * (high - low)) for edge in edges):
+        first = min(bisect.bisect_right(starts, start), len(lengths)) - 1
+        last = max(bisect.bisect_left(starts, stop) - 1, first)
+        own, rows = slice(first, last + 1), (start - starts[first], stop - starts[last])
+        parts.append(replace(corpus, files=corpus.files[own], names=corpus.names[own], rows=rows))
+    return parts
 
-    def identity(self) -> Json:
-        return {"files": self.described}
 
-    def deal(self, terms: DealTerms) -> Deal:
-        return _ShardDeal(self.files, terms)
-
-
-class _ShardDeal(Deal):
-    """Each split has every `splits`-th file. Too few are shared, by taking records in turn."""
-
-    access = Access.IN_ORDER
-
-    def __init__(self, files: Sequence[Any], terms: DealTerms) -> None:
-        options, _, start, progress, self._source, self._name = terms
-        self._files, self._epoch = files, start.began
-        self._splits, self._steady_rounds = progress.splits, progress.steady_rounds
-        self.is_sparse = len(files) < progress.splits
-        self._key = (options.seed, start.began, self._source)
-        self._order = None
-        if options.shuffle:
-            self._order = Permutation(len(files), make_key(Use.ORDER, *self._key))
-
-    def assign(self, split: int, round: int, turn: int) -> Assignment | None:
-        # A split that kept its shards would repeat small ones far more often than others come.
-        split = (split + max(round - self._steady_rounds, 0)) % self._splits
-        count, at = len(self._files), turn
-        if turn >= (turns := len(range(split, count, self._splits)) or 1):
-            return None
-        if self._order is not None and round:
-            key = make_key(Use.ROUND, *self._key, split, round)
-            at = Permutation(turns, key).take(turn, turn + 1).item()
-        place = split % count + at * self._splits
-        shard = place if self._order is None else self._order.take(place, place + 1).item()
-        file, key = self._files[shard], make_key(Use.SOURCE, self._source, round, shard)
-        noun = f"shard {name_of(file) if isinstance(file, (str, Path)) else shard}, record"
-        visit = Visit(self._epoch, self._source, round, turn, shard, self._name, noun, key)
-        return Assignment(visit, split // count, len(range(split % count, self._splits, count)))
-
-    def fetch(self, request: Request) -> ReadShard:
-        return ReadShard(request)
-
-    def origin(self, provenance: Provenance, row: int) -> Origin:
-        return Origin(self._name, self._files[provenance.visit.shard], int(provenance.indices[row]))
+def collator_for_shards(options: Options, sources: Sequence[object]) -> Collator:
+    """Records that only our code has touched are joined as the columns of a table are."""
+    usual, pad = collator_for(options), options.collate
+    are_ours = all(isinstance(source, Shards) and source.corpus.read for source in sources)
+    if not are_ours or options.map or options.batching is not None or options.batch_axes != 0:
+        return usual
+    return RecordCollator(usual, pad) if pad is None or pads_by_itself(pad) else usual

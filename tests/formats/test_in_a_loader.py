@@ -73,7 +73,7 @@ def test_a_truncated_shard_is_never_skipped(save):
         rows(loader)
 
 
-@pytest.mark.parametrize("pattern", ["", "*", "*.jsonl"])
+@pytest.mark.parametrize("pattern", ["*", "*.jsonl"])
 @pytest.mark.parametrize("place", ["server", "store"])
 def test_a_folder_that_a_url_matches_is_warned_of(place, pattern, save, tmp_path, caplog):
     optional("aiohttp")
@@ -81,6 +81,7 @@ def test_a_folder_that_a_url_matches_is_warned_of(place, pattern, save, tmp_path
     with FileServer(tmp_path) as server:
         root = server.url("") if place == "server" else f"file://{tmp_path}/"
         assert batches(root + "**/*", formats.jsonl, splits=1) == [[0, 1]]
+        assert batches(root, formats.jsonl, splits=1) == [[0, 1]]
         assert not caplog.text
         assert batches(root + pattern, formats.jsonl, splits=1) == [[0]]
     assert "such as b.jsonl, whose files are left out" in caplog.text

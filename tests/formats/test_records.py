@@ -6,7 +6,7 @@ import pytest
 from support import optional
 
 from dataworkers import formats
-from dataworkers.formats import lines as line_files
+from dataworkers.formats import files
 
 
 def values_of(block):
@@ -58,7 +58,7 @@ def test_checksums_change_from_the_record_that_changed(kind, save):
 
 def test_checksums_of_lines_depend_on_neither_cuts_nor_what_follows(save, monkeypatch):
     whole = checksums_of(formats.jsonl(save("a", b"1\n\n23\n4\n5\n")))
-    monkeypatch.setattr(line_files, "SECTION_BYTES", 3)
+    monkeypatch.setattr(files, "_READ_BYTES", 3)
     assert checksums_of(formats.jsonl(save("a", b"1\n\n23\n4"))) == whole[:3]
     assert checksums_of(formats.jsonl(save("a", b"12\n\n3\n4\n")))[2] != whole[2]
 

@@ -82,7 +82,8 @@ def test_listing(save, tmp_path):
     def found(pattern):
         return [url.removeprefix(f"{root}/") for url in list_files(root + pattern)]
 
-    assert found("") == found("/") == found("/*") == ["a.jsonl", "b.jsonl", "c[1].txt"]
+    assert found("/*") == ["a.jsonl", "b.jsonl", "c[1].txt"]
+    assert found("") == found("/") == [*found("/*"), "link/d.jsonl", "sub/d.jsonl"]
     assert found("/**/*.jsonl") == ["a.jsonl", "b.jsonl", "link/d.jsonl", "sub/d.jsonl"]
     assert found("/.*/?.jsonl") == found("/.old") == [".old/d.jsonl"]
     assert found("/c[1].txt") == ["c[1].txt"]

@@ -1,0 +1,41 @@
+"""The collator for records that come straight from one of our formats."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dataworkers.assembly.memory import Recycler
+from dataworkers.assembly.records import batch_of_records
+from dataworkers.batching.collators import Collator
+from dataworkers.batching.fields import is_sequence
+from dataworkers.batching.pad import Pad
+from dataworkers.core.scope import Indices, Scope
+
+
+class RecordCollator(Collator):
+    """Joins dicts as the columns of a table. `usual` gets other records, and what `pad` pads."""
+
+    def __init__(self, usual: Collator, pad: Pad | None) -> None:
+        super().__init__(0)
+        self._usual, self._pad = usual, pad
+
+    def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
+        if set(map(type, samples)) != {dict}:
+            return self._usual.join(samples, scope, memory, indices)
+        if self._pad is None:
+            return batch_of_records(samples, scope.indices)
+        keys = list({key: None for sample in samples for key in sample})
+        padded = [key for key in keys if any(_may_be_padded(s.get(key)) for s in samples)]
+        named = [*self._pad.fields, *(self._pad.value if type(self._pad.value) is dict else ())]
+        if not set(named) <= set(keys):  # They are positions, or mistakes that Pad will name.
+            return self._usual.join(samples, scope, memory, indices)
+        padded = [key for key in keys if key in named or (key in padded and not self._pad.fields)]
+        parts = [{key: sample.get(key) for key in padded} for sample in samples]
+        batch = self._usual.join(parts, scope, memory, indices) if padded else {}
+        for key in keys - batch.keys():
+            batch[key] = batch_of_records([s.get(key) for s in samples], scope.indices, (key,))
+        return {key: batch[key] for key in keys}
+
+
+def _may_be_padded(value: Any) -> bool:
+    return any(map(_may_be_padded, value.values())) if type(value) is dict else is_sequence(value)
