@@ -10,6 +10,7 @@ import numpy as np
 
 from dataworkers.assembly import tables
 from dataworkers.core.libraries import is_kind_of, require
+from dataworkers.formats.partitions import Partitions, folder_of
 from dataworkers.formats.tables import read_table
 from dataworkers.sources.series import Array, JoinedSeries
 
@@ -26,6 +27,7 @@ def _arrow(module: str = "pyarrow") -> Any:
 def series_of_tables(
     names: Sequence[Any],
     given: Sequence[Any],
+    partitions: Partitions,
     by: Names,
     time: str | None,
     columns: Names,
@@ -35,7 +37,7 @@ def series_of_tables(
     ids = _listed(by)
     placing = [*ids, *_listed(time)]
     wanted = list(dict.fromkeys([*placing, *_listed(columns)]))
-    parts = [_as_table(each, None if columns is None else wanted) for each in given]
+    parts = [_as_table(each, partitions, None if columns is None else wanted) for each in given]
     if columns is None:
         wanted = list(dict.fromkeys([*wanted, *(n for part in parts for n in part.column_names)]))
     table = _joined(names, parts, wanted)
@@ -92,11 +94,14 @@ def _joined(names: Sequence[Any], parts: Sequence[Table], wanted: list[str]) -> 
         ) from None
 
 
-def _as_table(frame: Any, wanted: list[str] | None) -> Table:
+def _as_table(frame: Any, partitions: Partitions, wanted: list[str] | None) -> Table:
     """A data frame or a file as a table, with categories as their values."""
     arrow = _arrow()
     if isinstance(frame, (str, os.PathLike)):
-        frame = read_table(frame, wanted)
+        in_folders = partitions.get(folder_of(frame), {})
+        frame = read_table(frame, wanted and [name for name in wanted if name not in in_folders])
+        for name in [name for name in in_folders if name not in frame.column_names]:
+            frame = frame.append_column(name, arrow.repeat(in_folders[name], len(frame)))
     elif is_kind_of(type(frame), "pandas", "DataFrame"):
         frame = arrow.Table.from_pandas(frame, preserve_index=False)
     table = frame.to_arrow() if hasattr(type(frame), "to_arrow") else arrow.table(frame)

@@ -77,7 +77,7 @@ def split(
             raise ValueError(
                 f"a part of {share} would be empty, as the {count} {units} are too few"
             )
-    return [SplitPart(dataset, _Selection(own, order)) for own in places]
+    return [SplitPart(dataset, _ChosenRows(own, order)) for own in places]
 
 
 def _checked_fractions(fractions: Sequence[float]) -> list[float]:
@@ -174,7 +174,7 @@ def _plain(key: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class _Selection:
+class _ChosenRows:
     """The indices at some places of a shuffle, or with no `order` those places themselves."""
 
     places: range | Numbers
@@ -198,27 +198,27 @@ class SplitPart:
 
     __dataworkers_digest__ = 0  # of which rows those are
 
-    def __init__(self, source: Any, selection: _Selection) -> None:
-        self.source, self._selection = source, selection
+    def __init__(self, source: Any, chosen: _ChosenRows) -> None:
+        self.source, self._chosen = source, chosen
         spread = np.arange(0, len(self), len(self) // 256 + 1)
-        self.__dataworkers_digest__ = checksum(selection.many(spread))
+        self.__dataworkers_digest__ = checksum(chosen.many(spread))
 
     @property
     def indices(self) -> Numbers:
         """The index in the source of each of its rows."""
-        return self._selection.many(np.arange(len(self)))
+        return self._chosen.many(np.arange(len(self)))
 
     def __len__(self) -> int:
-        return len(self._selection.places)
+        return len(self._chosen.places)
 
     def __getitem__(self, index: int) -> Any:
-        return self.source[self._selection.one(index)]
+        return self.source[self._chosen.one(index)]
 
     @property
     def __getitems__(self) -> Callable[[list[int]], Any] | None:
         """The source's own, for its indices, if it has one."""
         getitems = getattr(self.source, "__getitems__", None)
-        return getitems and (lambda indices: getitems(list(map(self._selection.one, indices))))
+        return getitems and (lambda indices: getitems(list(map(self._chosen.one, indices))))
 
     @property
     def __dataworkers_wrapped__(self) -> Any:
@@ -237,10 +237,10 @@ class SplitPart:
         return is_ours and bool(self.source.__dataworkers_gathers__)
 
     def __dataworkers_locate__(self, indices: Numbers) -> Any:
-        return self.source.__dataworkers_locate__(self._selection.many(indices))
+        return self.source.__dataworkers_locate__(self._chosen.many(indices))
 
     def __dataworkers_gather__(self, rows: Numbers, axes: Axes, memory: Recycler) -> Any:
         return self.source.__dataworkers_gather__(rows, axes, memory)
 
     def __dataworkers_origins__(self) -> Callable[[int], Origin]:
-        return partial(self._selection.origin, origins_in(self.source))
+        return partial(self._chosen.origin, origins_in(self.source))

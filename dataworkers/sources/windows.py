@@ -21,7 +21,8 @@ from dataworkers.core.checks import whole_number
 from dataworkers.core.results import Origin
 from dataworkers.formats.files import extension_of
 from dataworkers.formats.listing import list_files
-from dataworkers.formats.problems import name_of
+from dataworkers.formats.partitions import find_partitions
+from dataworkers.formats.problems import File, name_of
 from dataworkers.formats.tables import READERS
 from dataworkers.options import Options
 from dataworkers.sources.gather import gathering_pipeline, on_batch_axes
@@ -206,8 +207,9 @@ def _read(
     series: Any, by: Names, time: str | None, columns: Names, dtype: np.dtype[Any] | None
 ) -> tuple[JoinedSeries | SeparateSeries, list[str] | None]:
     """The series, and the keys of their fields if a window is a dict."""
+    given: File = ""
     if isinstance(series, (str, os.PathLike)):
-        series = list_files(series)
+        given, series = series, list_files(series)
     if not isinstance(series, (list, tuple)) or (series and isinstance(series[0], Number)):
         series = [series]
     if not series:
@@ -216,7 +218,8 @@ def _read(
     names = series if are_files else range(len(series))
     is_table = list(map(_is_table, series))
     if all(is_table):
-        return series_of_tables(names, series, by, time, columns, dtype)
+        partitions = find_partitions(series, given) if are_files else {}
+        return series_of_tables(names, series, partitions, by, time, columns, dtype)
     if any(is_table):
         other, array = names[is_table.index(True)], names[is_table.index(False)]
         raise ValueError(

@@ -68,6 +68,14 @@ def test_every_way_to_give_keys_makes_the_same_parts():
     assert found == {tuple(dw.split(frame, [0.5, 0.5], by="user")[0].indices)}
 
 
+def test_shards_are_split_by_a_column(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"user": {n % 50}}}\n' for n in range(100)))
+    parts = dw.split(dw.Shards(tmp_path), [0.5, 0.5], by="user")
+    train, test = (Counter(rows(b["user"] for b in dw.Loader(part, 16))) for part in parts)
+    assert train and test and train.keys().isdisjoint(test)
+    assert train + test == dict.fromkeys(range(50), 2)
+
+
 def test_the_parts_of_a_seed_never_change():
     assert dw.split(range(10), [0.7, 0.3])[1].indices.tolist() == [0, 6, 5]
     assert dw.split(range(10**6), [0.7, 0.3], seed=1)[1][0] == 922439

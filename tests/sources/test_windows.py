@@ -271,6 +271,16 @@ def test_a_series_is_joined_from_unsorted_files_whose_types_differ(tmp_path):
     assert [Path(origin.shard).name for origin in info.origins] == ["a.csv", "b.csv"]
 
 
+@pytest.mark.parametrize("columns", [None, ["x"]])
+def test_the_id_may_be_in_the_names_of_folders(columns, tmp_path):
+    table = optional("pyarrow").table({"id": list("abab"), "t": [2, 1, 1, 2], "x": [2, 3, 1, 4]})
+    optional("pyarrow.parquet").write_to_dataset(table, tmp_path, ["id", "t"])
+    source = dw.SlidingWindows(tmp_path, 2, by="id", time="t", columns=columns)
+    batch, info = next(iter(dw.Loader(source, 2).with_info()))
+    assert {key: own.tolist() for key, own in batch.items()} == {"x": [[1, 2], [3, 4]]}
+    assert [origin.shard for origin in info.origins] == ["a", "b"]
+
+
 def test_columns_keep_their_types_whether_gathered_or_stacked():
     arrow = optional("pyarrow")
     times = [datetime(2024, 1, day) for day in (3, 1, 2)]
