@@ -223,7 +223,8 @@ def _read(
     if any(is_table):
         other, array = names[is_table.index(True)], names[is_table.index(False)]
         raise ValueError(
-            f"series {array!r} is an array, but {other!r} is not; give only one kind, as by a narrower glob"
+            f"series {array!r} is an array, but {other!r} is not; give only one kind, as by a "
+            "narrower glob"
         )
     if not (by is None and time is None and columns is None):
         raise ValueError("by, time and columns are for tables, but these series are arrays")
