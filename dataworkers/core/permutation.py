@@ -32,6 +32,7 @@ class Use(enum.IntEnum):
     SOURCE = 6
     ROUND = 7
     WINDOW = 8
+    PARTS = 20
 
 
 def make_key(use: Use, *numbers: int) -> int:
@@ -41,7 +42,11 @@ def make_key(use: Use, *numbers: int) -> int:
 
 def random_words(key: int, start: int, stop: int) -> NDArray[np.uint64]:
     """Words `start` to `stop` of the SplitMix64 sequence seeded with `key`. No two are equal."""
-    words: NDArray[np.uint64] = np.arange(start + 1, stop + 1, dtype=np.uint64)
+    return scrambled(np.arange(start + 1, stop + 1, dtype=np.uint64), key)
+
+
+def scrambled(words: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+    """Turn each word into one that looks random, in place."""
     words *= _GOLDEN
     words += np.uint64(key)
     for shift, factor in ((30, _MIX_A), (27, _MIX_B)):
@@ -89,6 +94,27 @@ class Permutation:
             values[outside] = again
             outside = outside[again >= size]
         return values.view(np.int64)
+
+    def item(self, place: int) -> int:
+        """`at` for one place, in Python's integers, which for that are far quicker than NumPy."""
+        if self._size <= _SORTED_UP_TO:
+            return int(self.take(place, place + 1).item())
+        bits, word, mix_a, mix_b = (
+            (self._size - 1).bit_length(),
+            2**64 - 1,
+            int(_MIX_A),
+            int(_MIX_B),
+        )
+        while True:
+            left_bits, right_bits = bits - bits // 2, bits // 2
+            left, right = divmod(place, 1 << right_bits)
+            for round_key in self._round_keys:
+                mixed = (right + int(round_key)) * mix_a & word
+                mixed = (mixed ^ mixed >> 32) * mix_b & word
+                left, right = right, left ^ mixed >> 64 - left_bits
+                left_bits, right_bits = right_bits, left_bits
+            if (place := left << right_bits | right) < self._size:
+                return place
 
     def _encipher(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
         bits = (self._size - 1).bit_length()

@@ -45,6 +45,8 @@ class Pipeline:
     check_more: Callable[[Options], None] = lambda options: None
     # For rows that outlive a failure: it drops that one, and says whether it was the source's.
     drop_failure: Callable[[Failure], bool] | None = None
+    # Whether an entry of a state's `data` is an earlier release's name for the source of its number.
+    is_named_by: Callable[[int, Json], bool] = lambda number, saved: False
     is_read_by_consumer: bool = field(default=False, init=False)  # its stream or sampler
 
     def __post_init__(self) -> None:
@@ -72,6 +74,12 @@ class Pipeline:
         options = self.options
         is_equal = self.shares_steps and (options.last != "keep" or options.spreads)
         return self.is_endless or is_equal
+
+    @property
+    def short_series(self) -> int:
+        """The series in its sources that are too short for a window."""
+        ours = [own for own in self.fetching if hasattr(type(own), "__dataworkers_short_series__")]
+        return sum(own.__dataworkers_short_series__ for own in ours)
 
     @property
     def used_up(self) -> str | None:
