@@ -164,7 +164,7 @@ def test_the_reference_has_every_signature_for_keras(monkeypatch):
     [
         ("`Loader.stop(timeout=5.0)`", "`Loader.stop(timeout=6.0)`", "Loader.stop has another"),
         ("`Fetcher(fn, *, copy=True)`", "`Fetcher(fn, copy=True)`", "Fetcher has another"),
-        ("`Shards(files, read)`", "`Shards(read, files)`", "Shards has another"),
+        ("`Shards(files, read=None,", "`Shards(read, files=None,", "Shards has another"),
         ("`load(file)`", "`load(path)`", "load has another"),
         ("`load(file)`", "`load`", "load has another"),
         ("`Loader.batch_size`", "`Loader.batch_size()`", "Loader.batch_size has another"),

@@ -119,6 +119,15 @@ def test_the_language_model_learns_from_lanes():
     assert numbers_after("validation loss", output)[0] < 0.7 * numbers_after("baseline:", output)[0]
 
 
+@pytest.mark.slow
+def test_the_recommender_learns_from_a_table_larger_than_its_memory():
+    installed("pyarrow")
+    output = run_example("recommender.py")
+    assert numbers_after("accuracy", output)[0] > numbers_after("baseline", output)[0] + 0.1
+    (table,), (cap,), (held,) = (numbers_after(word, output) for word in ("table", "cap", "held"))
+    assert held < cap < table / 2
+
+
 def test_the_jax_step_learns_and_compiles_once():
     installed("jax")
     output = run_example("jax_step.py")

@@ -23,9 +23,8 @@ if TYPE_CHECKING:
     from pyarrow import ChunkedArray, DataType, Table
 
 _HEAD_BYTES = 2**20
-_NUMBER = (
-    r"^\s*[+-]?(\d{1,3}(,\d{3})+(\.\d+)?|\d{1,3}(\.\d{3})+,\d+|\d*[.,]?\d+([eE][+-]?\d+)?)\s*$"
-)
+_GROUPED = r"\d{1,3}(([,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?|(\.\d{3})+,\d+)"
+_NUMBER = rf"^\s*[+-]?({_GROUPED}|\d*[.,]?\d+([eE][+-]?\d+)?)\s*$"
 _DECIMAL_COMMA = r"^\s*[+-]?(0?,\d|\d{4,},|\d+,(\d\d?|\d{4,})(\D|$))"  # as in no "1,234"
 _PADDED, _TOO_LONG = r"^\s*0\d+\s*$", r"^\s*-?\d{19,}\s*$"
 _NOT_UTF8 = 'is not UTF-8; give formats.csv its encoding, such as encoding="cp1252" or "utf-16"'

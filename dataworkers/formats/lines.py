@@ -72,7 +72,9 @@ class LineFile:
         with open_content(self.file, self.compression) as content:
             if self.encoding is not None:
                 arrow = require("pyarrow", "formats", "Reading CSV")
-                recoded = arrow.transcoding_input_stream(content.file, self.encoding, "utf-8")
+                recoded = arrow.transcoding_input_stream(
+                    arrow.PythonFile(content.file, "r"), self.encoding, "utf-8"
+                )
                 content = content._replace(file=io.BufferedReader(recoded))
             yield content
 

@@ -11,7 +11,7 @@ from dataworkers.formats.records import Blocks, Query, Records
 
 
 def text(file: File, compression: str | None = None) -> Records:
-    """Each line of a UTF-8 file, blank ones too, as a `str` without its LF or CRLF.
+    """Each line of a UTF-8 file, blank ones too, as a `str` without its line break.
 
     `compression` is a suffix such as "gz", for a file whose name lacks it.
     """
@@ -30,5 +30,5 @@ def _parse(lines: LineFile, offset: int, data: bytes, crc: int) -> Parsed:
     except UnicodeDecodeError as error:
         where = lines.where(offset + error.start)
         raise ValueError(f"{where}, is not UTF-8. Save the file as UTF-8") from None
-    if decoded := decoded.removeprefix("\ufeff").replace("\r\n", "\n"):
+    if decoded := decoded.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"):
         yield decoded.removesuffix("\n").split("\n"), [crc32(data, crc)]

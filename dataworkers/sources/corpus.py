@@ -1,4 +1,4 @@
-"""`Corpus`: the files of a `Shards`, and what is taken from each. It holds no code of the user's."""
+"""`Corpus`: the files of a `Shards`, and what is taken from each. It has no user's code."""
 
 from __future__ import annotations
 
@@ -200,6 +200,6 @@ def portable_names(files: Sequence[Any]) -> list[Any]:
         return names
     bare = [name_of(name) if "@" in name or "?" in name else name for name in names]
     names = bare if len(set(bare)) == len(set(names)) else names  # A query may name the file.
-    shared = os.path.commonprefix(names).partition("?")[0]
+    shared = os.path.commonprefix(names).partition("?")[0]  # noqa: RUF071
     start = max(shared.rfind("/"), shared.rfind(os.sep)) + 1
     return [name[start:] for name in names]

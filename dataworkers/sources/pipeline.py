@@ -45,7 +45,7 @@ class Pipeline:
     check_more: Callable[[Options], None] = lambda options: None
     # For rows that outlive a failure: it drops that one, and says whether it was the source's.
     drop_failure: Callable[[Failure], bool] | None = None
-    # Whether an entry of a state's `data` is an earlier release's name for the source of its number.
+    # Whether an entry of a state's `data` is an earlier release's name for that source.
     is_named_by: Callable[[int, Json], bool] = lambda number, saved: False
     is_read_by_consumer: bool = field(default=False, init=False)  # its stream or sampler
 

@@ -118,7 +118,8 @@ def test_the_dot_that_begins_an_archives_paths_is_not_hidden(tmp_path):
 
 def test_the_marker_of_a_folder_is_no_file(objects):
     objects |= dict.fromkeys(["b/d/", "b/d/a", "b/d/e/", "b/d/e/f", "b/d/.g/h"], b"")
-    assert list_files("bucket://b/d") == list_files("bucket://b/*/*") == ["bucket://b/d/a"]
+    assert list_files("bucket://b/*/*") == ["bucket://b/d/a"]
+    assert list_files("bucket://b/d") == list_files("bucket://b/**")
     assert list_files("bucket://b/**") == ["bucket://b/d/a", "bucket://b/d/e/f"]
 
 
