@@ -140,6 +140,15 @@ def test_pretraining_finds_the_file_behind_its_loss_spike(tmp_path):
     assert 2000 - 64 < int(offset) < 2200
 
 
+@pytest.mark.slow
+def test_the_recommender_learns_from_a_table_larger_than_its_memory():
+    installed("pyarrow")
+    output = run_example("recommender.py")
+    assert numbers_after("accuracy", output)[0] > numbers_after("baseline", output)[0] + 0.1
+    (table,), (cap,), (held,) = (numbers_after(word, output) for word in ("table", "cap", "held"))
+    assert held < cap < table / 2
+
+
 def test_the_jax_step_learns_and_compiles_once():
     installed("jax")
     output = run_example("jax_step.py")
