@@ -7,6 +7,7 @@ from dataworkers.batching.pack import Pack, Packed
 from dataworkers.batching.pad import Pad, Padded
 from dataworkers.coordination.coordinator import Coordinator, global_coordinator
 from dataworkers.coordination.data_input import init_data_input_workers
+from dataworkers.core.batched import batched
 from dataworkers.core.public import claim_public_names
 from dataworkers.core.scope import Context, context, rng
 from dataworkers.errors import (
@@ -64,6 +65,7 @@ __all__ = [
     "Window",
     "WorkerError",
     "Workspace",
+    "batched",
     "context",
     "formats",
     "global_coordinator",

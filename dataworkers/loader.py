@@ -20,7 +20,9 @@ from dataworkers.engine import lifetime
 from dataworkers.engine.consumer import Consumer
 from dataworkers.engine.controller import Controller
 from dataworkers.engine.loops import EpochLoop, StepLoop
+from dataworkers.engine.peeking import peek
 from dataworkers.engine.ranks import consumer_for
+from dataworkers.engine.state import splits_of_mix
 from dataworkers.environment.mesh import Shard
 from dataworkers.errors import EndOfData
 from dataworkers.hazards.agreement import new_loader_key
@@ -211,6 +213,15 @@ class Loader(Generic[B]):
         count = parse_count("n", n, 0)
         return StepLoop(self._for_a_loop(), count, self._describe if info else None)
 
+    def peek(self, step: int | None = None) -> tuple[B, Info]:
+        """`(batch, info)` of the next step, or of any `total_step`, leaving the loader as it is.
+
+        An indexed source fetches only that batch, and other data is read up to it. A stream, a
+        sampler or a `Fetcher` can show only the next step.
+        """
+        batch = peek(self._placed(), self._given, parse_count("step", step, 0))
+        return batch.value, self._describe(batch)
+
     @property
     def _describe(self) -> Callable[[Batch], Info]:
         return partial(info_of, self._controller.pipeline.origin_of)
@@ -322,7 +333,11 @@ class Loader(Generic[B]):
 
         A state that is damaged or does not fit raises `StateError`, and changes nothing.
         """
-        self._placed().load(state)
+        controller = self._placed()
+        if (splits := splits_of_mix(controller.pipeline, state)) is None:
+            controller.load(state)
+        else:
+            rebuild(self, state, splits=splits)
         self._loaded, self._is_shard_checked = state, False
 
     def stats(self) -> Stats:
@@ -383,9 +398,9 @@ def stated_shard(loader: Loader) -> Shard | Literal["auto"] | None:
     return loader._stated_shard
 
 
-def rebuild(loader: Loader, **changes: Any) -> None:
-    """Change options that decide on its rows. It goes to its loaded state or its epoch's start."""
-    old, loaded = loader._controller, loader._loaded
+def rebuild(loader: Loader, state: dict[str, Any] | None = None, /, **changes: Any) -> None:
+    """Change options that decide on its rows. It goes to a state, or else to its epoch's start."""
+    old, loaded = loader._controller, state or loader._loaded
     if (role := old.pipeline.used_up) is not None:
         raise ValueError(
             f"the {role} is an iterator that has been read from, so it cannot be divided among the "

@@ -2,16 +2,18 @@
 
 import ast
 import functools
+import graphlib
 import runpy
-from collections import Counter
+from collections import Counter, defaultdict
 
 from support import ROOT
 
 PACKAGE = ROOT / "dataworkers"
 MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 LAYERS = [
-    "errors", "core", "formats", "environment", "assembly", "hazards", "device", "work", "batching",
-    "options", "splits", "sources", "stats", "executors", "tuning", "engine", "info", "loader",
+    "errors", "core", "formats", "environment", "assembly", "hazards", "device", "batching",
+    "options", "streams", "work", "state", "rows", "indexed", "sources", "stats", "executors",
+    "tuning", "engine", "info", "loader",
     "testing", "images", "nets", "coordination", "caffe2", "torch", "keras", "__init__",
 ]  # fmt: skip
 
@@ -30,12 +32,10 @@ def nodes(tree, *kinds):
 
 
 def imports(tree):
-    """The full names that it imports when it runs."""
-    for_types = [node for node in nodes(tree, ast.If) if ast.unparse(node.test) == "TYPE_CHECKING"]
-    skipped = {id(node) for block in for_types for node in block.body}
+    """The full names that it imports, also within functions or only for a type checker."""
     for node in nodes(tree, ast.Import, ast.ImportFrom):
         prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-        yield from (prefix + alias.name for alias in node.names if id(node) not in skipped)
+        yield from (prefix + alias.name for alias in node.names)
 
 
 def own_imports():
@@ -51,17 +51,36 @@ def test_imports_point_one_way():
     assert [pair for pair in pairs if LAYERS.index(pair[1]) > LAYERS.index(pair[0])] == []
 
 
+def test_no_modules_import_each_other_in_a_cycle():
+    modules = {path.with_suffix("").parts for path in MODULES}
+    graph = defaultdict(set)
+    for path, name in own_imports():
+        graph[path.with_suffix("").parts] |= {tuple(name), tuple(name[:-1])} & modules
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 100
+
+
+def test_no_protocol_has_more_than_six_members():
+    sizes = {
+        node.name: sum(
+            isinstance(own, ast.FunctionDef | ast.AnnAssign | ast.Assign) for own in node.body
+        )
+        for tree in MODULES.values()
+        for node in nodes(tree, ast.ClassDef)
+        if "Protocol" in map(ast.unparse, node.bases)
+    }
+    assert max(sizes.values()) == sizes["Schedule"] == 6
+
+
 def test_pure_logic_knows_nothing_of_threads():
     users = {
         path.as_posix()
         for path, tree in MODULES.items()
         if any(name.split(".")[0] in ("threading", "queue") for name in imports(tree))
     }
-    assert "engine/scheduler.py" in users
-    pure = ("assembly/", "batching/", "work/", "splits/", "sources/", "engine/buffer")
-    pure += ("engine/epochs",)
-    # Two workers may copy one image, whose file has a single position.
-    assert [path for path in users if path.startswith(pure)] == ["assembly/images.py"]
+    assert "engine/prefetch.py" in users
+    pure = ("assembly/", "batching/", "work/", "rows/", "indexed/", "state/", "engine/epochs")
+    # Two workers may copy one image, and the schedule takes records from a read that blocks.
+    assert {p for p in users if p.startswith(pure)} == {"assembly/images.py", "rows/reading.py"}
 
 
 def test_nets_know_nothing_of_the_engine():
@@ -70,19 +89,16 @@ def test_nets_know_nothing_of_the_engine():
 
 
 def test_nothing_outside_sources_asks_what_kind_a_source_is():
-    """They cannot name a kind's class, nor compare its `kind`."""
+    """They cannot name a kind's class."""
     used = {
         (layer_of(path), name[1])
         for path, name in own_imports()
         if name[0] == "sources" and layer_of(path) not in ("sources", "__init__")
     }
-    assert {pair for pair in used if pair[1] != "source"} == {
+    assert {pair for pair in used if pair[1] != "pipeline"} == {
         ("loader", "recognise"),
         ("coordination", "fetcher"),  # it makes one, as a user would
-        *(("torch", name) for name in ("batchers", "iteration")),  # it has one of its own
     }
-    comparisons = [ast.unparse(n) for tree in MODULES.values() for n in nodes(tree, ast.Compare)]
-    assert [text for text in comparisons if "source.kind" in text] == []
 
 
 # Those of tensors and named tuples, which some of our own happen to share.

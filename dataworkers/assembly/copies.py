@@ -54,10 +54,10 @@ def snapshot(value: Any, depth: int = 0, for_map: bool = False) -> Any:
     if kind is tuple or kind is list:
         members = []
         for member in value:
-            members.append(
-                member if type(member) in IMMUTABLE else snapshot(member, depth + 1, for_map)
-            )
-        return kind(members)
+            if type(member) not in IMMUTABLE:
+                member = snapshot(member, depth + 1, for_map)
+            members.append(member)
+        return members if kind is list else tuple(members)
     return _copy_by_form(value, depth, for_map)
 
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dataworkers.assembly import nest
 from dataworkers.assembly.axes import Axes
+from dataworkers.assembly.kinds import IMMUTABLE
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
 from dataworkers.assembly.stacker import Stacker
@@ -50,9 +53,21 @@ def length_of(sample: Any) -> int | None:
     """That of its first sequence that is not empty, or of a sample that is text."""
     if isinstance(sample, (str, bytes)) or fields.is_sequence(sample):
         return len(sample)
-    values = nest.structure_of(sample).fields(sample)
-    lengths = [len(value) for value in values if fields.is_sequence(value)]
+    if (lengths := plain_lengths(sample)) is None:
+        values = nest.structure_of(sample).fields(sample)
+        lengths = [len(value) for value in values if fields.is_sequence(value)]
     return next(filter(None, lengths), 0) if lengths else None
+
+
+def plain_lengths(sample: Any) -> list[int] | None:
+    """Those of its arrays, if it is flat and holds only numbers and text besides. This is quick."""
+    kind, lengths = type(sample), []
+    for value in sample.values() if kind is dict else sample if kind is tuple else [sample]:
+        if type(value) is np.ndarray and value.ndim:
+            lengths.append(len(value))
+        elif type(value) not in IMMUTABLE:
+            return None
+    return lengths
 
 
 class UserCollator(Collator):

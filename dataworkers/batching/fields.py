@@ -176,6 +176,10 @@ def checked_edges(edges: Any) -> tuple[int, ...] | None:
 
 def sequences_in(column: Column, padding: Any = 0) -> list[Any] | None:
     """A field's values as arrays that differ only in length, or None if it holds no sequences."""
+    if set(map(type, values := column.values)) == {np.ndarray}:  # This is the commonest case.
+        forms = {(array.ndim > 0, array.dtype, array.shape[1:]) for array in values}
+        if len(forms) == 1 and values[0].ndim:
+            return list(values)
     if all(map(is_empty_list, column.values)):
         # Empty lists have no dtype. The guess is int64, as a list most often holds tokens.
         dtype = np.float64 if type(padding) is float else np.int64

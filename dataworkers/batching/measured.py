@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,47 +12,27 @@ from dataworkers.assembly.axes import Axes, axis_per_field
 from dataworkers.assembly.column import Column, is_empty_list
 from dataworkers.assembly.samples import columns_of
 from dataworkers.batching import fields
-from dataworkers.batching.collators import Collator, Sized
+from dataworkers.batching.collators import Collator, Sized, plain_lengths
 from dataworkers.batching.lanes import Lanes
 from dataworkers.batching.pack import Pack
 from dataworkers.errors import BatchError
 
 
-class Measured(NamedTuple):
-    """A sample, taken apart, and the length that all its sequences have."""
+class Stretch(Protocol):
+    """A sample whose sequences have `length` steps, of which those from `start` to `stop` count."""
 
-    item: int
-    structure: nest.Structure
-    values: Sequence[Any]
-    timed: Container[int]  # the numbers of the fields that are sequences
-    length: int
-    traits: traits.Traits
-
-    def stretch(self, start: int, stop: int) -> Any:
-        """The sample with only some steps of its sequences."""
-        fields = [v[start:stop] if n in self.timed else v for n, v in enumerate(self.values)]
-        return traits.build(self.structure, fields, [self.traits])
-
-    def emptied(self) -> Measured:
-        """The sample with no steps. A list becomes an array, as an empty list has no dtype."""
-        values = [
-            np.asarray(value) if number in self.timed and type(value) is list and value else value
-            for number, value in enumerate(self.values)
-        ]
-        values = [v[:0] if number in self.timed else v for number, v in enumerate(values)]
-        return self._replace(values=values, length=0)
-
-
-class Stretch(NamedTuple):
-    """Some steps of a sequence."""
-
-    sequence: Measured
-    start: int
-    stop: int
+    @property
+    def value(self) -> Any: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def start(self) -> int: ...
+    @property
+    def stop(self) -> int: ...
 
 
 class MeasuringCollator(Collator):
-    """A worker measures the samples, since taking one apart may run the code of its class."""
+    """Finds the one length that all the sequences of a sample have."""
 
     def __init__(self, axes: Axes, batching: Lanes | Pack) -> None:
         super().__init__(axes)
@@ -62,32 +42,25 @@ class MeasuringCollator(Collator):
         self.time_axis = fields.TimeAxisCheck()
 
     def measure(self, sample: Any, index: int) -> Sized | None:
-        structure = nest.structure_of(sample)
-        values = structure.fields(sample)
-        if any(map(tables.is_table, values)):
-            sample = fields.with_arrays(sample, self.named, "fields")
-            structure = nest.structure_of(sample)
-            values = structure.fields(sample)
-        lengths = _lengths(structure, values, index, self.named)
-        if not lengths:
-            raise BatchError(fields.no_sequence(index, sample))
-        length, pack = max(lengths.values()), self._pack
+        lengths = plain_lengths(sample) if self.named is None else None
+        if not lengths or min(lengths) != max(lengths):
+            if any(map(tables.is_table, nest.structure_of(sample).fields(sample))):
+                sample = fields.with_arrays(sample, self.named, "fields")
+            if not (lengths := _lengths(sample, index, self.named)):
+                raise BatchError(fields.no_sequence(index, sample))
+        length, pack = lengths[0], self._pack
         self.time_axis.note(length)
         if pack is not None and length > pack.length:
             if pack.too_long == "error":
                 raise fields.too_long_error(index, length, pack.length, "Pack's length", "split")
             if pack.too_long == "skip":
                 return None
-        measured = Measured(index, structure, values, lengths, length, traits.traits_of(sample))
-        return Sized(measured, length)
+        return Sized(sample, length)
 
 
-def _lengths(
-    structure: nest.Structure,
-    values: Sequence[Any],
-    item: int,
-    named: Sequence[fields.Field] | None,
-) -> dict[int, int]:
+def _lengths(sample: Any, item: int, named: Sequence[fields.Field] | None) -> list[int]:
+    structure = nest.structure_of(sample)
+    values = structure.fields(sample)
     lengths = {n: len(value) for n, value in enumerate(values) if fields.is_sequence(value)}
     if named is not None:
         numbers = fields.numbers_of(named, structure, "fields")
@@ -107,7 +80,7 @@ def _lengths(
             "equally long, so name the sequences in fields=, or look anything else up through "
             "info.indices"
         )
-    return lengths
+    return list(lengths.values())
 
 
 class Grid(NamedTuple):
@@ -118,6 +91,7 @@ class Grid(NamedTuple):
 
 def fill_grid(
     stretches: Sequence[Stretch],
+    items: Sequence[int],
     starts: Sequence[tuple[int, int]],
     shape: tuple[int, int],
     collator: Collator,
@@ -128,11 +102,11 @@ def fill_grid(
     `others` joins the fields that are not sequences.
     """
     assert isinstance(collator, MeasuringCollator)
-    samples = [sequence.stretch(start, stop) for sequence, start, stop in stretches]
+    samples = [stretch.value for stretch in stretches]
     # Another process may have measured them, and a stretch may be one step of a longer sequence.
-    collator.time_axis.note(max(sequence.length for sequence, _, _ in stretches))
+    collator.time_axis.note(max(stretch.length for stretch in stretches))
     collator.time_axis.apply(samples, collator.named, "fields")
-    structure, columns = columns_of(samples, [sequence.item for sequence, _, _ in stretches])
+    structure, columns = columns_of(samples, items)
     fills = fields.fills_of(collator.value, structure, "Pack")
     values, sequences = [], []
     blank = [all(map(is_empty_list, column.values)) for column in columns]
@@ -143,7 +117,7 @@ def fill_grid(
         timed = [number in numbers for number in range(len(columns))]
     axes = axis_per_field(collator.axes, structure)
     for column, axis, is_timed, fill in zip(columns, axes, timed, fills, strict=True):
-        arrays = fields.sequences_in(column, fill) if is_timed else None
+        arrays = fields.sequences_in(_cut(column, stretches), fill) if is_timed else None
         if arrays is None:
             values.append(others(column))
         else:
@@ -151,3 +125,16 @@ def fill_grid(
             values.append(fields.lay_out(arrays, starts, shape, swapped, fill, column.path))
             sequences.append((values[-1], swapped))
     return Grid(traits.build(structure, values, traits.traits_of_rows(samples)), *sequences[0])
+
+
+def _cut(column: Column, stretches: Sequence[Stretch]) -> Column:
+    values = list(column.values)
+    for row, stretch in enumerate(stretches):
+        if stretch.stop - stretch.start < stretch.length:
+            value, steps = values[row], slice(stretch.start, stretch.stop)
+            if type(value) is list and fields.is_sequence(value[:1]):
+                # Filler has no steps, and an empty list would have no dtype.
+                values[row] = value[steps] or np.asarray(value)[steps]
+            elif fields.is_sequence(value):
+                values[row] = value[steps]
+    return column._replace(values=values)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 from dataworkers.batching import fields
 from dataworkers.batching.fields import Field, TooLong
-from dataworkers.core.checks import check_choice, whole_number
+from dataworkers.core.checks import check_choice, check_flag, whole_number
 
 
 class Packed(NamedTuple):
@@ -30,11 +30,14 @@ class Pack:
     A sequence that cannot fit is an "error", goes "alone" into a batch of one longer row, is left
     out ("skip"), is "cut", or is "split" across rows. `value` pads the rows, and may be a dict by
     field. `fields` names the sequences, if a sample has other arrays too.
+
+    With `concat`, sequences are joined end to end and cut into full rows, so none is too long.
     """
 
     rows: int
     length: int
     too_long: TooLong = "error"
+    concat: bool = field(default=False, kw_only=True, repr=False)
     # States of the first release hold the repr of a subclass, so that has to stay as it was.
     value: Any = field(default=0, kw_only=True, repr=False, hash=False)
     fields: Sequence[Field] | None = field(default=None, kw_only=True, repr=False)
@@ -43,5 +46,10 @@ class Pack:
         for name in ("rows", "length"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
         check_choice("too_long", self.too_long, *get_args(TooLong))
+        check_flag("concat", self.concat)
+        if self.concat:
+            if self.too_long not in ("error", "split"):
+                raise ValueError("concat=True splits every sequence as needed; leave out too_long")
+            object.__setattr__(self, "too_long", "split")
         object.__setattr__(self, "value", fields.checked_value(self.value, "Pack"))
         object.__setattr__(self, "fields", fields.checked_fields(self.fields))

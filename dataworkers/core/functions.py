@@ -23,6 +23,9 @@ def is_async(code: Any) -> bool:
 
 
 def yields(function: Any) -> bool:
+    """Whether a `map` gives any number of samples for a record."""
+    if hasattr(type(function), "__dataworkers_expands__"):
+        return True
     return _is_written_as(function, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 
 

@@ -22,8 +22,9 @@ _AS_USUAL = contextlib.nullcontext()
 class Consumer:
     """It has no state of its own and holds no lock, so any number of threads may share it."""
 
-    def __init__(self, controller: Controller) -> None:
-        self.controller = controller
+    def __init__(self, controller: Controller, peeks: bool = False) -> None:
+        """If it `peeks`, it gets a copy of the next batch, which stays in the queue."""
+        self.controller, self._peeks = controller, peeks
 
     def read(self, loop: EpochRun | None, timeout: float | None = None) -> Batch | None:
         """The next batch of `loop`, or of whichever epoch is current. None at its end.
@@ -53,7 +54,7 @@ class Consumer:
                     self._read_for_workers(
                         pool
                     )  # They must have enough to do while the loop is away.
-                outcome = prefetcher.take()
+                outcome = prefetcher.take(self._peeks)
             if type(outcome) is not Batch:
                 outcome = self._wait(
                     loop, stops, timeout, outcome if type(outcome) is list else None
@@ -91,7 +92,7 @@ class Consumer:
                 if prefetcher is None or pool is None:
                     controller.serve_unless_stopped(stops)
                     continue
-                outcome = prefetcher.take()
+                outcome = prefetcher.take(self._peeks)
                 if type(outcome) is Batch:
                     return outcome
                 if type(outcome) is Ending:

@@ -245,7 +245,7 @@ class Controller:
         self.runner.consumers.wake()
 
     def _take_back(self, changed: bool = False) -> None:
-        """The same, for workers that will have the objects as they are, which may have `changed`."""
+        """The same, for workers that get the objects as they are, which may have `changed`."""
         self.pause()
         if changed:
             self.epochs.current.rest = self.epochs.current.rest._replace(is_checked=False)
@@ -320,7 +320,7 @@ class Controller:
             self.runner.counters.dropped_rows += run.rest.dropped_rows
 
     def failure_of_workers(self) -> Failure | None:
-        """That of a worker itself. It stands until the next loop or start, unless it is in doubt."""
+        """That of a worker itself. Unless in doubt, it stands until the next loop or start."""
         with self._lock, ctrl_c_deferred():
             if (pool := self.runner.pool) is not None and (failure := pool.failure) is not None:
                 self.pause()

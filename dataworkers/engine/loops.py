@@ -20,6 +20,12 @@ class EpochLoop(Iterator[Any]):
         self._describe = describe
         self._run: EpochRun | None = None
 
+    def __len__(self) -> int:
+        return self._consumer.controller.epochs.steps()
+
+    def __bool__(self) -> bool:
+        return True
+
     def __next__(self) -> Any:
         run = self._run
         if run is None:
@@ -54,6 +60,14 @@ class StepLoop(Iterator[Any]):
         self._left = math.inf if count is None else count
         self._describe = describe
         self._begun = False
+
+    def __len__(self) -> int:
+        if self._left == math.inf:
+            raise TypeError("steps() has no len() without a number of steps")
+        return int(self._left)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __next__(self) -> Any:
         controller = self._consumer.controller

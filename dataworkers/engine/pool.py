@@ -1,8 +1,8 @@
 """The workers of a loader from a start to a stop, and the queues from which they take tasks.
 
 It has no lock, so neither Ctrl-C nor a finaliser can leave one held. Jobs move only by single
-operations on deques and dicts, which are atomic. Whoever adds a job wakes a worker afterwards, and a
-worker says that it is idle before it looks at the queues for the last time.
+operations on deques and dicts, which are atomic. Whoever adds a job wakes a worker afterwards, and
+a worker says that it is idle before it looks at the queues for the last time.
 """
 
 from __future__ import annotations
@@ -113,7 +113,7 @@ class Worker:
 
 
 class WorkerPool:
-    """An idle worker holds no user object, so a loader can be collected if its functions refer to it."""
+    """An idle worker holds no user object, so a loader that those refer to can be collected."""
 
     def __init__(
         self, name: str, code: UserCode, consumers: Signal, new_scope: Callable[[], Scope]
@@ -245,7 +245,7 @@ class WorkerPool:
         try:
             is_ready = self._enter(worker)
             while is_ready and not worker.is_retired:
-                # This comes before the look at `_holds`, so that a fork waits for any job it misses.
+                # This comes before the look at `_holds`, so a fork waits for any job it misses.
                 worker.busy_since = now = time.perf_counter()
                 job = self._next_job(worker)
                 if job is None or now >= read_at:

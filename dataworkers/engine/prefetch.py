@@ -2,8 +2,8 @@
 
     schedule -> tasks in the pool -> entries -> consumer
 
-It cannot deadlock, as room is taken before a task is given out, and every task has one outcome. Only
-delivery moves the position, so a state is what the consumer has, whatever the workers do.
+It cannot deadlock, as room is taken before a task is given out, and every task has one outcome.
+Only delivery moves the position, so a state is what the consumer has, whatever the workers do.
 """
 
 from __future__ import annotations
@@ -14,10 +14,11 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from dataworkers.assembly.copies import snapshot
 from dataworkers.core.budget import Budget
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position, Progress
@@ -246,7 +247,7 @@ class Prefetcher:
             return self.position
         return self.position._replace(progress=entry.progress(position.progress, entry.taken + 1))
 
-    def take(self) -> Batch | Ending | list[Skip] | None:
+    def take(self, peeks: bool) -> Batch | Ending | list[Skip] | None:
         """The next batch or the ending, or first the skips before it, which the caller must log."""
         with self._lock:
             head = self._head
@@ -258,6 +259,11 @@ class Prefetcher:
                 if (entry := head.entry).taken == len(entry.batches):
                     return self._conclude(entry)
             batch: Batch = entry.batches[number := entry.taken]
+            if peeks:
+                copy = replace(batch, value=snapshot(batch.value), epoch=head.position.epoch)
+                copy.step = head.position.step + number
+                copy.total_step = head.position.earlier_steps + copy.step
+                return copy
             if batch.notes is not None and (outcome := self._take_notes(entry, batch)):
                 return outcome
             if number + 1 == entry.count:

@@ -21,6 +21,7 @@ from dataworkers.environment.launcher import group_shard
 from dataworkers.environment.mesh import Shard
 from dataworkers.environment.seeding import Salts
 from dataworkers.sources.pipeline import Pipeline
+from dataworkers.state.added_sources import with_added_sources
 from dataworkers.state.migrations import lacks_checksum, migrated
 
 log = logging.getLogger("dataworkers")
@@ -53,7 +54,7 @@ def load(pipeline: Pipeline, stored: object) -> Position:
     given, length = check_intact(stored), pipeline.length()
     identity = {**pipeline.identity(), "length": length}
     with refusing_damage():
-        state = migrated(given)
+        state = with_added_sources(migrated(given), identity)
         check_identity(_with_todays_names(state, identity, pipeline), identity)
         step, opening = state["step"], Edge(decode(state["opening"]))
         position = Position(
@@ -82,6 +83,13 @@ def _with_todays_names(
     pairs = enumerate(zip(saved, own, strict=True))
     data = [new if old == new or pipeline.is_named_by(n, old) else old for n, (old, new) in pairs]
     return {**state, "data": data}
+
+
+def splits_of_mix(pipeline: Pipeline, stored: object) -> int | None:
+    """Those of the state, if it is of a `Mix` that was dealt to splits where this one is not."""
+    state = check_intact(stored)
+    is_dealt = state.get("source") == "splits" and state.get("mix") and pipeline.names
+    return state["progress"]["splits"] if is_dealt and pipeline.shares_steps else None
 
 
 def _bookmarks_in(state: Mapping[str, Any]) -> list[Bookmark]:

@@ -31,7 +31,7 @@ class Wakeup:
 
 
 class Signal(set[Wakeup]):
-    """Wakes the threads that have added themselves. Each must then look once more before it sleeps."""
+    """Wakes the threads that have added themselves. Each must look once more before it sleeps."""
 
     def wake(self) -> None:
         for wakeup in tuple(self):

@@ -104,7 +104,7 @@ class LoopCalls(Awaiter):
                 if not call.done():
                     await asyncio.wait([call])
                 if answer.error is not None and not self._code.max_skips:
-                    break  # The rest can make no batch, and one that is stuck would hide this error.
+                    break  # The rest can make no batch, and a stuck one would hide this error.
             return answers
         finally:
             if unfinished := [call for call in calls if call.cancel()]:
@@ -161,7 +161,7 @@ class LoopCalls(Awaiter):
         variables: contextvars.Context | None,
         done: Callable[[Any, BaseException | None], None],
     ) -> Callable[[], None]:
-        """`done` is given its result or its error, on the loop. The function returned cancels it."""
+        """`done` gets its result or its error, on the loop. The function returned cancels it."""
         loop, tasks = self.context.loop, list[asyncio.Task[None]]()
 
         async def answer() -> None:

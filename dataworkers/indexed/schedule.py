@@ -83,15 +83,18 @@ class IndexSchedule:
     def steps(self, options: Options, position: Position) -> int:
         if _closes_gaps(options):
             raise TypeError("this loader has no len(): with max_skips it depends on what fails")
-        if (bucketing := self._bucketing) is not None:
-            whole, rest = divmod(len(bucketing.cuts) - 1, options.world_size)
-            return whole + (rest > 0 and options.last != "drop")
-        size, length = options.batch_size or 1, self._places(options, position)
-        whole, rest = divmod(length, size * options.world_size)
+        return self._steps_in(options, self._places(options, position))
+
+    def _steps_in(self, options: Options, places: int) -> int:
+        size = options.batch_size or 1
+        whole, rest = divmod(places, size * options.world_size)
+        is_shared = options.spreads or (self._bucketing and options.last != "drop")
         least = {"keep": size * options.rank, "pad": 0, "drop": rest}[options.last]
-        return whole + (rest > (0 if options.spreads else least))
+        return whole + (rest > (0 if is_shared else least))
 
     def _places(self, options: Options, position: Position) -> int:
+        if (bucketing := self._bucketing) is not None:
+            return len(bucketing.cuts) - 1
         if self.mix is not None:
             length = self._mix_order(options, position, self._stages(options, position)).length
             if length == ENDLESS:
@@ -106,6 +109,28 @@ class IndexSchedule:
             return log.stated_length
         sampler.epochs.set(position.began)  # Its length may depend on that.
         return len(sampler.origin)
+
+    def skip(self, options: Options, position: Position, count: int) -> Position:
+        """Where up to `count` steps lead, as far as that can be told without fetching."""
+        if _closes_gaps(options):
+            return position
+        width = options.world_size * (options.batch_size or 1)
+        while True:
+            progress, stages = _progress_at(position), self._stages(options, position)
+            order = self._order(options, position, IndexProgress(stages=stages))
+            assert order is not None
+            first = progress.done.first_gap(0)
+            steps = self._steps_in(options, order.known - first)
+            if count < steps or not steps or len(progress.done.edges) > 2:
+                break
+            position = position._replace(step=position.step + steps).following()
+            position, count = position._replace(length=len(self.code.source[0])), count - steps
+        # With `spreads`, the last step may take rows from the one before.
+        count = max(min(count, steps - 1 - options.spreads), 0) * (len(progress.done.edges) <= 2)
+        done = progress.done.plus([(first, first + count * width)])
+        return position._replace(
+            step=position.step + count, progress=IndexProgress(done, None, stages)
+        )
 
     # States
 
@@ -136,9 +161,9 @@ class IndexSchedule:
     def load(self, options: Options, state: Mapping[str, Any], position: Position) -> Position:
         if (owner := state["owner"]) is not None and owner[:2] != _owner(options)[:2]:
             raise StateError(
-                f"the state belongs to rank {owner[0]} of {owner[1]}, not to rank {options.rank} of "
-                f"{options.world_size}; with ordered=False, save one state for each rank, or save "
-                "between epochs"
+                f"the state belongs to rank {owner[0]} of {owner[1]}, not to rank {options.rank} "
+                f"of {options.world_size}; with ordered=False, save one state for each rank, or "
+                "save between epochs"
             )
         if owner not in (None, _owner(options)):
             raise StateError(
@@ -228,9 +253,7 @@ class IndexSchedule:
         """Later rows take the place of skipped ones, so the schedule by rows cuts the batches."""
         has_it = getattr(self.code.source[0], "__getitems__", None) is not None
         together = has_it and options.batch_size is not None and not options.calls
-        source: RowSource = (
-            StreamRows(lambda: 0, together) if order is None else _OrderRows(order, together)
-        )
+        source: RowSource = StreamRows(lambda: 0) if order is None else _OrderRows(order)
         mark: dict[str, Any] = {
             "epoch": start.began,
             "done": [(0, edge, BEFORE) for edge in progress.done.edges],
@@ -238,7 +261,7 @@ class IndexSchedule:
         if progress.digest is not None:
             mark["checks"] = [[0, progress.digest.items - 1, progress.digest.value, 0]]
         start = start._replace(progress=SplitProgress(1, 1, range(1), start.began, {0: mark}))
-        schedule = RowSchedule(self.code, [source], is_plain=True)
+        schedule = RowSchedule(self.code, [source], is_plain=True, together=together)
         lead = options.block_size * together
         for work in schedule.batches(options, start, pool, limits):
             if isinstance(work, Work):
@@ -268,7 +291,6 @@ def _by_index(annotate: Any, batch: Batch, number: int) -> None:
 @dataclass(frozen=True)
 class _OrderRows:
     order: Order
-    together: bool
     access = Access.BY_INDEX
 
     def identity(self) -> Json:
@@ -277,7 +299,6 @@ class _OrderRows:
     def deal(self, terms: DealTerms) -> Deal:
         deal, take = IndexDeal(terms, self.order.known), self.order.take
         deal.index_at = lambda places: take(int(places[0]), int(places[-1]) + 1)[places - places[0]]
-        deal.together = terms.options.block_size * self.together
         return deal
 
 

@@ -82,6 +82,9 @@ class Sample(NamedTuple):
     provenance: Provenance
     row: int
 
+    def steps(self, start: int, stop: int) -> Sample:
+        return Sample(self.value, self.length, start, stop, self.provenance, self.row)
+
     @property
     def id(self) -> int:
         return self.provenance.serial << _ROW_BITS | self.row

@@ -14,7 +14,7 @@ from dataworkers.core.results import Origin
 from dataworkers.core.state_format import Json
 from dataworkers.rows.blocks import Numbers, Provenance, Visit
 from dataworkers.rows.mapping import MapRecords, Piece
-from dataworkers.rows.read_ahead import Access, Assignment, Deal, Request
+from dataworkers.rows.read_ahead import Access, Assignment, Deal, RecordRequest
 from dataworkers.rows.schedule import DealTerms
 from dataworkers.rows.stream_reader import StreamDeal
 from dataworkers.streams.log import Wanted
@@ -24,16 +24,13 @@ from dataworkers.work.tasks import Task, log_of
 @dataclass(frozen=True)
 class IndexedRows:
     length: Callable[[], int]
-    together: bool = False  # whether `__getitems__` is used
     access = Access.BY_INDEX
 
     def identity(self) -> Json:
         return {"length": self.length()}
 
     def deal(self, terms: DealTerms) -> Deal:
-        deal, options = IndexDeal(terms, self.length()), terms.options
-        deal.together = options.block_size * (self.together and not options.calls)
-        return deal
+        return IndexDeal(terms, self.length())
 
 
 class IndexDeal(Deal):
@@ -65,11 +62,12 @@ class IndexDeal(Deal):
             self._visit._replace(round=round, key=key), part, self._splits, self._length
         )
 
-    def fetch(self, request: Request) -> Task:
+    def fetch(self, request: RecordRequest) -> Task:
         provenance = Provenance(request.visit, request.records, self.indices_of(request))
-        return MapRecords(Piece(None, provenance), request.form, together=self.together)
+        piece = Piece(None, provenance)
+        return MapRecords(piece, request.form, together=self.together, parts=request.parts)
 
-    def indices_of(self, request: Request) -> Numbers:
+    def indices_of(self, request: RecordRequest) -> Numbers:
         if self.index_at is None:
             return request.records
         places, round, splits = np.asarray(request.records), request.visit.round, self._splits
@@ -91,7 +89,6 @@ class StreamRows:
     """The items of `code.stream`, or with a `length` those of the source at its indices."""
 
     length: Callable[[], int] | None = None
-    together: bool = False
     access = Access.STREAM
 
     def identity(self) -> Json:
@@ -103,13 +100,10 @@ class StreamRows:
         checks = [check[1:3] for mark in marks for check in mark.get("checks", ())]
         checks += [(held[3], held[5]) for mark in marks for held in mark.get("held", ())]
         known = [Checksum(record + 1, crc) for record, crc in checks if crc is not None]
-        together = options.block_size * (self.together and not options.calls)
-        first = progress.first_needed
-        first -= first % (together * progress.splits or 1)
-        wanted = Wanted(first, progress.splits, progress.own, known * start.is_checked)
+        wanted = Wanted(
+            progress.first_needed, progress.splits, progress.own, known * start.is_checked
+        )
         log = log_of(code, start, wanted, options.workers > 0)
-        deal = StreamDeal(
+        return StreamDeal(
             log, start.began, progress.splits, bool(self.length), code.map is not None
         )
-        deal.together = together
-        return deal

@@ -12,7 +12,7 @@ import numpy as np
 from dataworkers.assembly.column import Column, stack
 from dataworkers.batching.fields import oriented
 from dataworkers.batching.lanes import Lanes, Window
-from dataworkers.batching.measured import Stretch, fill_grid
+from dataworkers.batching.measured import fill_grid
 from dataworkers.core.results import Batch
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.rows.blocks import Block, Sample
@@ -68,14 +68,12 @@ class LaneCutter(SequenceCutter):
         rows: list[Sample | None] = [None] * len(lanes)
         for row, lane in enumerate(lanes):
             if lane is not None:
-                split, (value, length, start, _, provenance, own_row) = lane
-                stop = min(start + self._steps, length)
-                rows[row] = Sample(value, length, start, stop, provenance, own_row)
-                rest = Sample(value, length, stop, length, provenance, own_row)
-                lanes[row] = Lane(split, rest) if stop < length else None
+                split, sample = lane
+                stop = min(sample.start + self._steps, length := sample.length)
+                rows[row] = sample.steps(sample.start, stop)
+                lanes[row] = Lane(split, sample.steps(stop, length)) if stop < length else None
                 self.touched.add(split)
-        windows = [sample and Stretch(sample.value, sample.start, sample.stop) for sample in rows]
-        task = JoinWindow(self.terms.epoch, step, windows, self._steps, moved, calls_users=False)
+        task = JoinWindow(self.terms.epoch, step, rows, self._steps, moved, calls_users=False)
         return self.finish(task, rows, filter(None, rows))
 
     def _next_lane(self, split: int) -> Lane | None:
@@ -84,9 +82,7 @@ class LaneCutter(SequenceCutter):
         return sample and Lane(split, sample)
 
     def filler(self, step: int, model: Block) -> MakeBatches:
-        lanes: list[Stretch | None] = [Stretch(model.values[0].value.emptied(), 0, 0)] * len(
-            self._lanes
-        )
+        lanes = [model.values[0].steps(0, 0)] * len(self._lanes)
         return JoinWindow(self.terms.epoch, step, lanes, self._steps, calls_users=False)
 
 
@@ -94,7 +90,7 @@ class LaneCutter(SequenceCutter):
 class JoinWindow(MakeBatches):
     epoch: int
     step: int
-    lanes: list[Stretch | None]
+    lanes: list[Sample | None]
     steps: int
     moved: Container[int] = ()  # rows whose sequence began in a lane of another run
     phase = Phase.ASSEMBLE
@@ -102,7 +98,7 @@ class JoinWindow(MakeBatches):
     def make(self, code: UserCode, scope: Scope, number: int) -> Batch:
         rows = len(self.lanes)
         busy = {row: lane for row, lane in enumerate(self.lanes) if lane is not None}
-        items = [lane.sequence.item for lane in busy.values()]
+        items = [lane.index for lane in busy.values()]
         scope.begin(self.epoch, Stage.COLLATE, (self.step,), items)
 
         def one_for_each_row(column: Column) -> Any:
@@ -112,10 +108,10 @@ class JoinWindow(MakeBatches):
             return stack(Column(column.path, values, [items[pick] for pick in picks]), 0)
 
         starts, shape = [(row, 0) for row in busy], (rows, self.steps)
-        grid = fill_grid(list(busy.values()), starts, shape, code.collator, one_for_each_row)
+        grid = fill_grid(list(busy.values()), items, starts, shape, code.collator, one_for_each_row)
         lengths = np.array([lane.stop - lane.start if lane else 0 for lane in self.lanes])
         reset = [row in busy and (not busy[row].start or row in self.moved) for row in range(rows)]
         mask = oriented(np.arange(self.steps) < lengths[:, None], grid.swapped, grid.first)
         window = Window(grid.values, mask, oriented(np.array(reset), False, grid.first))
-        indices = [lane.sequence.item if lane else -1 for lane in self.lanes]
+        indices = [lane.index if lane else -1 for lane in self.lanes]
         return Batch(window, len(busy), rows, indices)

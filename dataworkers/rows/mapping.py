@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections import defaultdict
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,12 +17,13 @@ from dataworkers.assembly.chunk import Chunk
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.sizes import size_of
 from dataworkers.batching import fields
-from dataworkers.core.results import Abandoned, Broken, Failure, Skip
+from dataworkers.core.batched import GROUP, Batched
+from dataworkers.core.results import Abandoned, Broken, Failure, Skip, add_note
 from dataworkers.core.scope import Scope, Stage, name_items
 from dataworkers.errors import BatchError, EndOfData
 from dataworkers.rows.blocks import Notice, Numbers, Provenance, Values, Visit
 from dataworkers.work.tasks import Result, Task, awaited
-from dataworkers.work.user_code import Mapped, UserCode
+from dataworkers.work.user_code import UserCode
 
 _SIZED = 8  # samples of each task, from which the bytes of all are estimated
 
@@ -39,7 +42,6 @@ class Piece(NamedTuple):
 
     values: Values
     provenance: Provenance
-    has_notices: bool = False
 
 
 @dataclass(slots=True)
@@ -48,6 +50,7 @@ class Fetched(Result):
     has_ended: bool = False  # whether the visit has no more records
     failure: Failure | None = None  # which stands after the pieces
     checksum: int | None = None  # of a shard, up to the last record that was asked for
+    is_bulk: bool = False  # whether they came in blocks, and no code of the user's ran
     rows: int = 0
     nbytes: int = 0
 
@@ -65,10 +68,13 @@ class Fetched(Result):
 
 @dataclass(slots=True)
 class MapRecords(Task):
+    """What a record becomes is a sample, a `Notice`, or if `map` yields, a list of samples."""
+
     records: Piece  # With None for its values, they are looked up by their indices.
     form: Form
     read: Fetched = field(default_factory=Fetched)  # says what comes after them
     together: int = 0  # So many go into one call of `__getitems__`.
+    parts: int = 1  # So many splits take the records of their visit in turn.
 
     def stays_local(self, code: UserCode) -> bool:
         return self.records.values is not None and code.map is None and self.form is Form.SAMPLES
@@ -78,35 +84,66 @@ class MapRecords(Task):
         return provenance.visit.noun, name_items(provenance.visit.noun, provenance.indices)
 
     def run(self, code: UserCode, scope: Scope) -> Result | Task | Awaitable[Task]:
-        values, given, _ = self.records
-        records, indices = given.records, as_list(given.indices)
+        values, given = self.records
+        indices = as_list(given.indices)
         source = code.source[given.visit.source] if values is None else values
         keys: Sequence[Any] = indices if values is None else range(len(values))
-        given.visit.begin(scope, records, indices)
+        given.visit.begin(scope, given.records, indices)
         if scope.awaiter and scope.answers is None and (values is None or code.awaits_map):
             return awaited(self, scope, lambda row: _wanted(source[keys[row]]))
-        rows = _Rows(self.form, code)
-        mapped = Mapped(code, scope, source, values is not None and not code.keeps_rows)
-        step = self.together or len(keys)
-        result = Fetched([], self.read.has_ended, self.read.failure, self.read.checksum)
+        result, made = replace(self.read, pieces=[], rows=0, nbytes=0), []
+        if self.together:
+            results = self._looked_up_together(code, scope, source, indices)
+        else:
+            results = self._one_by_one(code, scope, source, keys)
+        if type(code.map) is Batched:
+            results = _in_groups(code, scope, results, as_list(given.records), self.parts)
+        if self.form in (Form.MEASURED, Form.TOKENS):
+            results = _measured(code, scope, results, self.form)
         try:
-            for first in range(0, len(keys), step):
-                if self.together:
-                    given.visit.begin(scope, records[first:][:step], indices[first:][:step])
-                    mapped.source, keys = code.lookup(scope, source)  # type: ignore[assignment]
-                for scope.row, key in enumerate(keys):
-                    if scope.abandoned:
-                        raise Abandoned
-                    if values is not None and type(values[key]) is Notice:
-                        rows.add(values[key], scope.row, -1)
-                    else:
-                        rows.add_record(mapped, key, first + scope.row)
+            made.extend(results)  # It keeps those that come before a failure.
         except Broken as broken:
             result.failure = broken.failure
         except Exception as error:
             result.failure = Failure.caught(error, scope.describe())
-        result.add(rows.piece(given))
+        result.add(_piece_of(made, given, code.map_yields))
         return result
+
+    def _looked_up_together(
+        self, code: UserCode, scope: Scope, source: Any, indices: Sequence[int]
+    ) -> Iterator[Any]:
+        given = self.records.provenance
+        for first in range(0, len(indices), self.together):
+            own = slice(first, first + self.together)
+            given.visit.begin(scope, given.records[own], indices[own])
+            yield from self._one_by_one(code, scope, *code.lookup(scope, source))
+
+    def _one_by_one(
+        self, code: UserCode, scope: Scope, source: Any, keys: Iterable[Any]
+    ) -> Iterator[Any]:
+        values, maps = self.records.values, code.map is not None and type(code.map) is not Batched
+        is_private = values is not None and not code.keeps_rows
+        if is_private and not maps:
+            for scope.row, value in enumerate(values):
+                yield value
+            return
+        mapped, skips = code.mapped_source(scope, source, is_private, maps), 0
+        yields = maps and code.map_yields
+        for scope.row, key in enumerate(keys):
+            if scope.abandoned:
+                raise Abandoned
+            try:
+                if values is not None and type(values[key]) is Notice:
+                    result = values[key]
+                elif yields:  # A generator may fail halfway, and is then tried again whole.
+                    result = code.retried(scope, _outputs, scope, mapped, key)
+                else:
+                    result = snapshot(mapped[key])
+            except Exception as error:
+                result, skips = _notice_of(error, code, scope), skips + 1
+            yield result
+            if skips > code.max_skips:
+                raise Broken(result.skip.failure)
 
 
 def _wanted(record: Any) -> Any:
@@ -121,67 +158,84 @@ def as_list(numbers: Numbers) -> Sequence[int]:
     return numbers.tolist() if isinstance(numbers, np.ndarray) else numbers
 
 
-class _Rows:
-    """Collects what one task's records become."""
+def _notice_of(error: Exception, code: UserCode, scope: Scope) -> Notice:
+    failure = Failure.caught(error, scope.describe())
+    if not code.max_skips:
+        raise Broken(failure) from None
+    scope.stage = Stage.FETCH
+    return Notice(Skip(scope.index, failure))
 
-    def __init__(self, form: Form, code: UserCode) -> None:
-        self._form, self._code = form, code
-        self._is_measured = form in (Form.MEASURED, Form.TOKENS)
-        self._values: list[Any] = []
-        self._rows: list[int] = []  # of the records
-        self._outputs: list[int] = []
-        self._skips_left, self._has_notices = code.max_skips, False
 
-    def add(self, value: Any, row: int, output: int) -> None:
-        self._values.append(value)
-        self._rows.append(row)
-        self._outputs.append(output)
-        self._has_notices |= type(value) is Notice
+def _outputs(scope: Scope, mapped: Any, key: Any) -> list[Any]:
+    samples = mapped[key]
+    scope.stage = Stage.MAP
+    outputs = list(map(snapshot, samples))
+    scope.stage = Stage.FETCH
+    return outputs
 
-    def add_record(self, mapped: Mapped, key: Any, row: int) -> None:
-        code, scope = self._code, mapped.scope
-        scope.stage = Stage.FETCH
-        try:
-            if code.map_yields:  # A generator may fail halfway, and is then tried again whole.
-                samples = code.retried(scope, _outputs, mapped, key)
-            elif mapped.private and code.map is None:
-                samples = [mapped.source[key]]
-            else:
-                samples = [snapshot(mapped[key])]
-        except Exception as error:
-            skip = Skip(scope.index, Failure.caught(error, scope.describe()))
-            if code.max_skips:
-                self.add(Notice(skip), row, 0)
-            if (left := self._skips_left) <= 0:
-                raise Broken(skip.failure) from None
-            self._skips_left = left - 1
-            return
-        if self._is_measured:
-            samples = [self._measured(sample, scope.indices[scope.row]) for sample in samples]
-        for output, sample in enumerate(samples):
-            self.add(sample, row, output)
 
-    def _measured(self, sample: Any, index: int) -> Any:
-        sized = self._code.collator.measure(sample, index)
-        if sized is not None and sized.length is None and self._form is Form.TOKENS:
+def _in_groups(
+    code: UserCode, scope: Scope, fetched: Iterator[Any], records: Sequence[int], parts: int
+) -> Iterator[Any]:
+    """A record's number decides on its group, so the groups are the same in any run."""
+    for _, own in itertools.groupby(range(len(records)), lambda n: records[n] // (GROUP * parts)):
+        values, groups = dict(zip(own, fetched, strict=False)), defaultdict(dict)
+        for row, value in values.items():
+            if type(value) is not Notice:
+                groups[records[row] % parts][row] = value
+        for group in groups.values():
+            values |= _mapped_group(code, scope, group)
+        for scope.row, value in values.items():
+            yield value
+
+
+def _mapped_group(code: UserCode, scope: Scope, group: dict[int, Any]) -> dict[int, Any]:
+    if scope.abandoned:
+        raise Abandoned
+    scope.row, is_private = next(iter(group)), not (code.retries or code.max_skips)
+    try:
+        code.begin_item(scope, Stage.MAP)
+        samples = code.retried(scope, code.mapped, scope, list(group.values()), is_private)
+    except BatchError:
+        raise
+    except Exception as error:
+        if not code.max_skips:
+            add_note(error, f"dw.batched gave it {len(group)} records, from the one named below")
+        if not code.max_skips or len(group) == 1:
+            return {scope.row: _notice_of(error, code, scope)}
+        # They are mapped singly, to find those to blame.
+        return {row: _mapped_group(code, scope, {row: group[row]})[row] for row in group}
+    pairs = zip(group, samples, strict=True)
+    return {row: [] if sample is None else [snapshot(sample)] for row, sample in pairs}
+
+
+def _measured(code: UserCode, scope: Scope, results: Iterator[Any], form: Form) -> Iterator[Any]:
+    def measured(sample: Any) -> Any:
+        sized = code.collator.measure(sample, index := scope.indices[scope.row])
+        if sized is not None and sized.length is None and form is Form.TOKENS:
             cause = fields.no_sequence(index, sample)
             raise BatchError(f'by="tokens" counts a sample\'s length, but {cause}')
         return Notice(None) if sized is None else sized
 
-    def piece(self, given: Provenance) -> Piece:
-        rows, outputs = np.array(self._rows, np.int64), np.array(self._outputs, np.int64)
-        if given.outputs is not None:  # Several bad records may stand before a good one.
-            outputs = np.where(outputs < 0, np.asarray(given.outputs)[rows], outputs)
-        records, indices = np.asarray(given.records)[rows], np.asarray(given.indices)[rows]
-        checksums = None if given.checksums is None else np.asarray(given.checksums)[rows]
-        provenance = Provenance(given.visit, records, indices, checksums, outputs)
-        return Piece(self._values, provenance, self._has_notices)
+    for result in results:
+        if type(result) is not Notice:
+            result = list(map(measured, result)) if code.map_yields else measured(result)
+        yield result
 
 
-def _outputs(mapped: Mapped, key: Any) -> list[Any]:
-    samples = mapped[key]
-    mapped.scope.stage = Stage.MAP
-    return list(map(snapshot, samples))
+def _piece_of(results: list[Any], given: Provenance, are_lists: bool) -> Piece:
+    """The rows of the first records of `given`."""
+    rows, outputs = np.arange(len(results)), 0
+    if are_lists:
+        lists = [[result] if type(result) is Notice else result for result in results]
+        counts = np.array(list(map(len, lists)), np.int64)
+        results, rows = list(itertools.chain.from_iterable(lists)), rows.repeat(counts)
+        outputs = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+    records, indices = np.asarray(given.records)[rows], np.asarray(given.indices)[rows]
+    checksums = None if given.checksums is None else np.asarray(given.checksums)[rows]
+    # Several bad records may stand before a good one, and each has an output below 0.
+    outputs += 0 * rows if given.outputs is None else np.asarray(given.outputs)[rows]
+    return Piece(results, Provenance(given.visit, records, indices, checksums, outputs))
 
 
 @dataclass(slots=True)
@@ -220,7 +274,7 @@ class FetchChunks(Task):
                     if not code.max_skips:
                         raise
                     skip = Skip(index, Failure.caught(error, scope.describe()))
-                    result.add(Piece([Notice(skip)], self._provenance(scope.row, 1, 0), True))
+                    result.add(Piece([Notice(skip)], self._provenance(scope.row, 1, 0)))
                     if (skips := skips + 1) > code.max_skips:
                         raise Broken(skip.failure) from None
                 else:

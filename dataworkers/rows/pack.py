@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 
 from dataworkers.assembly.column import Column, stack
 from dataworkers.batching import fields
-from dataworkers.batching.measured import Stretch, fill_grid
+from dataworkers.batching.measured import fill_grid
 from dataworkers.batching.pack import Pack, Packed
 from dataworkers.core.results import Batch
 from dataworkers.core.scope import Scope, Stage
@@ -50,7 +50,7 @@ class PackPool:
     def add(self, sample: Sample) -> None:
         age = next(self._ages)
         if self._too_long == "cut" and sample.stop > self._length:
-            sample = sample._replace(stop=self._length)
+            sample = sample.steps(sample.start, self._length)
         self.samples[age] = sample
         self._steps += (size := _size(sample))
         if sample.length > self._length and self._too_long == "split":
@@ -92,20 +92,38 @@ class PackPool:
         return row, room
 
     def take_row(self, row: list[tuple[int, int]]) -> list[Sample]:
-        # Empty sequences go last, so that the segments that have cells count from 1 with no gap.
-        return sorted(itertools.starmap(self._take, row), key=lambda sample: not sample.stop)
+        return _empty_last(itertools.starmap(self._take, row))
+
+    def take_steps(self, count: int) -> list[Sample]:
+        """The next `count` steps, end to end, or all that are left. Only a cut one stays here."""
+        taken = []
+        while count:
+            held = self.samples
+            if (sample := held.pop(next(iter(held))) if held else self._pull()) is None:
+                break
+            if sample.stop > (stop := sample.start + count):
+                self.samples = {-1: sample.steps(stop, sample.stop), **held}
+                sample = sample.steps(sample.start, stop)
+            taken.append(sample)
+            count -= sample.stop - sample.start
+        return taken
 
     def _take(self, age: int, steps: int) -> Sample:
         sample = self.samples[age]
         self._steps -= steps
         if steps < _size(sample):
-            self.samples[age] = sample._replace(start=sample.start + steps)
-            return sample._replace(stop=sample.start + steps)
+            self.samples[age] = sample.steps(sample.start + steps, sample.stop)
+            return sample.steps(sample.start, sample.start + steps)
         if sample.length > self._length and self._too_long == "split":
             self._long.remove(age)
         elif steps <= self._length:
             del self._by_size[bisect.bisect_left(self._by_size, (steps, -age))]
         return self.samples.pop(age)
+
+
+def _empty_last(row: Iterable[Sample]) -> list[Sample]:
+    """So that the segments that have cells count from 1 with no gap."""
+    return sorted(row, key=lambda sample: not sample.stop)
 
 
 def _size(sample: Sample) -> int:
@@ -136,7 +154,11 @@ class PackCutter(SequenceCutter):
         slots, length, is_last = self._pack.rows, self._pack.length, False
         try:
             while len(rows) < slots and not is_last:
-                row = self.turns.take(partial(self._next_row, bool(rows)))
+                row = (
+                    self._joined_row()
+                    if self._pack.concat
+                    else self.turns.take(partial(self._next_row, bool(rows)))
+                )
                 is_last = row is None
                 if row is not None:
                     rows.append(row)
@@ -147,9 +169,7 @@ class PackCutter(SequenceCutter):
         if is_last and (not rows or self.terms.last == "drop"):
             self.notes.dropped_rows += sum(map(len, rows))
             return None
-        grid = [[Stretch(sample[0], sample[2], sample[3]) for sample in row] for row in rows]
-        if self.terms.last != "keep":
-            grid += [[] for _ in range(slots - len(rows))]
+        grid = rows + [[] for _ in range(slots - len(rows)) if self.terms.last != "keep"]
         task = JoinPack(self.terms.epoch, step, grid, length, calls_users=False)
         return self.finish(task, rows, itertools.chain.from_iterable(rows))
 
@@ -161,9 +181,21 @@ class PackCutter(SequenceCutter):
             raise _GoesAlone
         return pool.take_row(row) or None
 
+    def _joined_row(self) -> list[Sample] | None:
+        """If its split runs out, the next goes on with it, so that only the last row has a gap."""
+        row, room = [], self._pack.length
+        while room and (part := self.turns.take(partial(self._next_steps, room))):
+            row += part
+            room -= sum(sample.stop - sample.start for sample in part)
+        return _empty_last(row) or None
+
+    def _next_steps(self, count: int, split: int) -> list[Sample] | None:
+        self.touched.add(split)
+        return self._pools[split].take_steps(count) or None
+
     def filler(self, step: int, model: Block) -> MakeBatches:
-        rows: list[list[Stretch]] = [[] for _ in range(self._pack.rows)]
-        rows[0].append(Stretch(model.values[0].value.emptied(), 0, 0))
+        rows: list[list[Sample]] = [[] for _ in range(self._pack.rows)]
+        rows[0].append(model.values[0].steps(0, 0))
         return JoinPack(self.terms.epoch, step, rows, self._pack.length, calls_users=False)
 
 
@@ -171,13 +203,13 @@ class PackCutter(SequenceCutter):
 class JoinPack(MakeBatches):
     epoch: int
     step: int
-    rows: list[list[Stretch]]
+    rows: list[list[Sample]]
     length: int
     phase = Phase.ASSEMBLE
 
     def make(self, code: UserCode, scope: Scope, number: int) -> Batch:
         stretches = [stretch for row in self.rows for stretch in row]
-        items = [stretch.sequence.item for stretch in stretches]
+        items = [stretch.index for stretch in stretches]
         scope.begin(self.epoch, Stage.COLLATE, (self.step,), items)
         shape, counts = (len(self.rows), self.length), list(map(len, self.rows))
         segments, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
@@ -186,7 +218,7 @@ class JoinPack(MakeBatches):
         steps, starts = np.arange(self.length), []
         for row_number, row in enumerate(self.rows):
             step, own_segments, own_positions = 0, segments[row_number], positions[row_number]
-            for segment, (_, start, stop) in enumerate(row, 1):
+            for segment, (_, _, start, stop, _, _) in enumerate(row, 1):
                 starts.append((row_number, step))
                 own_segments[step : step + stop - start] = segment
                 own_positions[step : step + stop - start] = steps[: stop - start]
@@ -201,6 +233,6 @@ class JoinPack(MakeBatches):
             firsts = [(row, 0) for row in range(len(by_row))]
             return fields.lay_out(by_row, firsts, indices.shape, False, 0, column.path)
 
-        grid = fill_grid(stretches, starts, shape, code.collator, one_for_each_segment)
+        grid = fill_grid(stretches, items, starts, shape, code.collator, one_for_each_segment)
         beside = [fields.oriented(a, grid.swapped, grid.first) for a in (segments, positions)]
         return Batch(Packed(grid.values, *beside), len(stretches), indices.size, indices)

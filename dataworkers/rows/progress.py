@@ -29,6 +29,7 @@ class SplitProgress(Progress):
     steady_rounds: int = 0  # A repeated source gives each split the same shards up to this round.
     latest: LazyMark | None = None  # what has changed since `saved`
     divisions: int = 1  # A large file is divided as if for so many ranks.
+    group: int = 0  # So many of a split's records are read together, and so also read again.
 
     def settled(self) -> SplitProgress:
         """The same, with all its marks worked out."""
@@ -40,7 +41,8 @@ class SplitProgress(Progress):
 
     def after(self, latest: LazyMark) -> SplitProgress:
         same = self.splits, self.sharers, self.own, self.epoch, self.saved
-        return SplitProgress(*same, (), False, self.steady_rounds, latest, self.divisions)
+        rest = self.steady_rounds, latest, self.divisions, self.group
+        return SplitProgress(*same, (), False, *rest)
 
     def mark_of(self, split: int) -> Mark:
         return self.saved.get(split) or {"epoch": self.epoch}
@@ -56,7 +58,8 @@ class SplitProgress(Progress):
             if mark["epoch"] == self.epoch:
                 firsts.append(Ranges(map(tuple, mark.get("done", ()))).first_gap(FIRST_KEY)[1])
                 firsts += [held[3] for held in mark.get("held", ())]
-        return min(firsts, default=0)
+        first = min(firsts, default=0)
+        return first - first % (self.group * self.splits or 1)
 
     def in_epoch(self, epoch: int) -> SplitProgress:
         marks = self.saved.items() if epoch > self.epoch else ()

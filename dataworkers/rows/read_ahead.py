@@ -15,7 +15,7 @@ import numpy as np
 from dataworkers.core.limits import Cost, Limits
 from dataworkers.core.position import ENDLESS, Ranges
 from dataworkers.core.results import Abandoned, Broken, Failure, Origin
-from dataworkers.rows.blocks import Block, Numbers, Provenance, Visit
+from dataworkers.rows.blocks import Block, Notice, Numbers, Provenance, Visit
 from dataworkers.rows.mapping import Fetched, Form, Piece
 from dataworkers.work.tasks import HERE, Future, Pool, Task
 
@@ -23,7 +23,8 @@ from dataworkers.work.tasks import HERE, Future, Pool, Task
 _MOST_LAG = 8192
 PATIENCE = 0.05  # seconds after which a read may be blocked, so that its records are taken early
 _reader_numbers = itertools.count()
-_ROWS_OF_COLUMNS = 32768  # in one request, which costs about as much as a few samples
+# A request costs as much as dozens of cheap records, so those that come in blocks are asked for so.
+_ROWS_OF_COLUMNS, _RECORDS_IN_BULK = 32768, 2048
 
 
 class Access(enum.Enum):
@@ -43,7 +44,7 @@ class Assignment(NamedTuple):
     length: int = ENDLESS  # of all parts together, if that is known
 
 
-class Request(NamedTuple):
+class RecordRequest(NamedTuple):
     visit: Visit
     records: Numbers  # in rising order
     form: Form
@@ -53,6 +54,7 @@ class Request(NamedTuple):
     closes: Sequence[int] = ()  # readers on the same worker that are no longer needed
     generation: int = 0  # Readers of any other are no longer needed either.
     maps: bool = True  # whether the worker that reads them also maps them
+    parts: int = 1  # as in its `Assignment`
 
 
 class Deal(Protocol):
@@ -65,7 +67,7 @@ class Deal(Protocol):
     def assign(self, split: int, round: int, turn: int) -> Assignment | None:
         """What that split reads in that turn, or None if its round has no more."""
 
-    def fetch(self, request: Request) -> Task:
+    def fetch(self, request: RecordRequest) -> Task:
         """A task that gives those records as `Fetched`."""
 
     def origin(self, provenance: Provenance, row: int) -> Origin: ...
@@ -103,6 +105,7 @@ class ReadAhead:
     sources: int = 1
     pending_records: int = 0
     reserve: int = 0  # rows that a split takes at once, to fill a window or a pool
+    group: int = 0  # So many of a split's records are always asked for together.
     is_exact: bool = False  # whether only what is needed now is asked for
     is_async: bool = False
     open: dict[ShardReader, None] = field(default_factory=dict)
@@ -132,17 +135,14 @@ class ReadAhead:
     def note(self, records: int, seconds: float, fetched: Fetched) -> None:
         """Learn what records cost. All readers ask for more once that allows far larger tasks."""
         limits, before = self.limits, self.count
-        self.cost.note(
-            min(records, fetched.rows) if fetched.has_ended else records, seconds, fetched.nbytes
-        )
+        records = min(records, fetched.rows) if fetched.has_ended else records
+        self.cost.note(records, 0 if fetched.is_bulk else seconds, fetched.nbytes)
         self.has_columns |= any(hasattr(piece.values, "schema") for piece in fetched.pieces)
         most = max(self.batch_records * limits.demand, self.reserve)
         if not limits.stated_batches and self.deal.access is Access.IN_ORDER:
-            most = max(most, 256)
-        if self.has_columns:  # They are decoded in large runs, whatever is asked for.
-            self.count = max(int(min(_ROWS_OF_COLUMNS, self.most_records / self.depth)), 1)
-        else:
-            self.count = limits.units_in_task(self.cost, most, self.readers * self.depth)
+            most = max(most, _RECORDS_IN_BULK if fetched.is_bulk else 256)
+        most = _ROWS_OF_COLUMNS if self.has_columns else most
+        self.count = limits.units_in_task(self.cost, most, self.readers * self.depth)
         if self.count >= 4 * before:
             for reader in list(self.open):
                 reader.ask_ahead()
@@ -161,13 +161,12 @@ class Dealt(NamedTuple):
     """One split's rows of a piece."""
 
     block: Block | None  # None if a whole request gave no row
-    has_notices: bool
     since: int  # as of its request, whose records end before `until`
     until: int
 
 
 @dataclass(slots=True, eq=False)
-class Member:
+class ShardPart:
     """One split's share of a shard."""
 
     unwanted: Ranges[int]  # records
@@ -182,11 +181,11 @@ class ShardReader:
     """One reading of one shard, for all the splits of this rank that have a part of it."""
 
     def __init__(
-        self, ahead: ReadAhead, assignment: Assignment, members: dict[int, Member]
+        self, ahead: ReadAhead, assignment: Assignment, members: dict[int, ShardPart]
     ) -> None:
         """`members` are by their parts."""
         self._ahead, self._members = ahead, members
-        self._visit, _, self._parts, self._length = assignment
+        self._visit, _, self.parts, self._length = assignment
         self._checks = {r: crc for member in members.values() for r, crc in member.checks.items()}
         self._pending: deque[Pending] = deque()
         self._pending_records = self._used_records = 0
@@ -245,7 +244,7 @@ class ShardReader:
 
     def _submit(self, pending: Pending) -> None:
         ahead, worker = self._ahead, self._worker
-        request = Request(
+        request = RecordRequest(
             self._visit,
             pending.records,
             ahead.form,
@@ -255,13 +254,14 @@ class ShardReader:
             ahead.workers.closes.pop(worker or 0, ()),
             ahead.workers.generation,
             len(ahead.open) >= ahead.limits.workers,  # If not, the others can help with `map`.
+            self.parts,
         )
         task = ahead.deal.fetch(request)
-        pending.so_far = getattr(task, "so_far", None)
+        pending.so_far = None if ahead.group else getattr(task, "so_far", None)
         pending.future = ahead.pool.submit(task, worker)
 
     def _wanted(self, count: int) -> Numbers:
-        parts, length = self._parts, self._length
+        parts, length = self.parts, self._length
         gaps = {
             part: [range(low + (part - low) % parts, high, parts) for low, high in own]
             for part, member in self._members.items()
@@ -276,8 +276,8 @@ class ShardReader:
         if self._ahead.deal.access is not Access.BY_INDEX:
             # Nothing may be delivered before all that was read last time has been checked.
             stop = max(stop, max(self._checks, default=-1) + 1)
-        if (step := self._ahead.deal.together * parts) > parts:
-            # `__getitems__` must be asked for the same items after a resume.
+        if (step := self._ahead.group * parts) > parts:
+            # The user's code must be given the same groups after a resume.
             first = max(start - start % step, self._next)
             spans = [range(first + (part - first) % parts, length, parts) for part in gaps]
             stop += -stop % step
@@ -322,13 +322,14 @@ class ShardReader:
     def _wait(self, in_order: bool) -> None:
         head, pool = self._pending[0], self._ahead.pool
         pool.wait(lambda: self._ready(in_order), PATIENCE if head.so_far else None)
-        if head.so_far and not self._ready(in_order) and (found := head.so_far()):
-            if early := self._split_off(head, found[0]):
-                early.future = pool.submit(found[1], HERE)
+        found = head.so_far() if head.so_far and not self._ready(in_order) else None
+        if found and (early := self._split_off(head, found[0])):
+            early.future = pool.submit(found[1], HERE)
 
     def _split_off(self, pending: Pending, stop: int) -> Pending | None:
         """Make a request of its own of the records before `stop`, if that is some of them."""
         records: Any = pending.records
+        stop -= stop % (self._ahead.group * self.parts or 1)
         if not 0 < (count := bisect.bisect_left(records, stop)) < len(records):
             return None
         early = Pending(records[:count], pending.since)
@@ -339,8 +340,7 @@ class ShardReader:
     def _ready(self, in_order: bool) -> Pending | None:
         for number, pending in enumerate(self._pending):
             outcome = pending.future and pending.future.outcome
-            is_plain = type(outcome) is Fetched and not (outcome.has_ended or outcome.failure)
-            if outcome is not None and (not number or (is_plain and not _has_notices(outcome))):
+            if outcome is not None and (not number or _may_overtake(outcome)):
                 return pending
             if in_order:
                 break
@@ -363,9 +363,7 @@ class ShardReader:
         for piece in fetched.pieces:
             self._hand_out(piece, pending.since, until)
         if not fetched.pieces and len(self._members) == 1:
-            next(iter(self._members.values())).backlog.append(
-                Dealt(None, False, pending.since, until)
-            )
+            next(iter(self._members.values())).backlog.append(Dealt(None, pending.since, until))
         if fetched.has_ended and self._furthest >= until:
             self._failure = Failure.caught(ValueError(_ROWS_AFTER_THE_END), "joining rows")
         self._furthest = max(self._furthest, until - 1 if fetched.pieces else -1)
@@ -379,14 +377,14 @@ class ShardReader:
         block, members = Block.fetched(piece.values, piece.provenance), self._members
         shares = dict.fromkeys(members, block)
         if len(members) > 1:
-            parts = np.asarray(piece.provenance.records) % self._parts
+            parts = np.asarray(piece.provenance.records) % self.parts
             order = np.argsort(parts.astype(np.uint16), kind="stable")
-            edges = np.searchsorted(parts[order], np.arange(self._parts + 1)).tolist()
+            edges = np.searchsorted(parts[order], np.arange(self.parts + 1)).tolist()
             block = block.take(order)
             shares = {part: block.slice(*edges[part : part + 2]) for part in members}
         for part, own in shares.items():
             if len(own) and (member := members[part]).left_at is None:
-                member.backlog.append(Dealt(own, piece.has_notices, since, until))
+                member.backlog.append(Dealt(own, since, until))
                 member.rows += len(own)
                 if len(members) > 1 and member.rows > self._most_lag():
                     self._leave_behind(member)
@@ -395,7 +393,7 @@ class ShardReader:
         ahead = self._ahead
         return min(_MOST_LAG + ahead.count, 2 * ahead.most_records) + 2 * ahead.reserve
 
-    def _leave_behind(self, member: Member) -> None:
+    def _leave_behind(self, member: ShardPart) -> None:
         member.left_at = self._settled
 
     def _close(self) -> None:
@@ -405,9 +403,12 @@ class ShardReader:
         ahead.open.pop(self, None)
 
 
-def _has_notices(fetched: object) -> bool:
+def _may_overtake(fetched: object) -> bool:
     """A source of unknown length is asked for chunks past its end, whose errors mean nothing."""
-    return isinstance(fetched, Fetched) and any(piece.has_notices for piece in fetched.pieces)
+    if type(fetched) is not Fetched or fetched.has_ended or fetched.failure:
+        return False
+    lists = (piece.values for piece in fetched.pieces if type(piece.values) is list)
+    return not any(Notice in map(type, values) for values in lists)
 
 
 _ROWS_AFTER_THE_END = (

@@ -26,7 +26,7 @@ from dataworkers.rows.blocks import (
 )
 from dataworkers.rows.mapping import Form
 from dataworkers.rows.queue import Mark, Run
-from dataworkers.rows.read_ahead import Access, Assignment, Dealt, Member, ReadAhead, ShardReader
+from dataworkers.rows.read_ahead import Access, Assignment, Dealt, ReadAhead, ShardPart, ShardReader
 from dataworkers.rows.stream_reader import StreamReader
 
 CHANGED = (
@@ -54,7 +54,7 @@ class Remainder:
         yield from sorted(turn for turn in self._held_turns if turn < first)
         yield from range(first, ENDLESS)
 
-    def member(self, turn: int) -> Member:
+    def member(self, turn: int) -> ShardPart:
         whole, partial = [], set()
         for low, high in self.done.spans():
             if low[0] <= turn <= high[0]:
@@ -64,7 +64,7 @@ class Remainder:
         wanted = Ranges[int]().plus(Ranges[int]().plus(whole).gaps(0, ENDLESS))
         wanted = wanted.plus((key[1], key[1] + 1) for key in self.held if key[0] == turn)
         checks = {c[1]: c[2] for c in self._checks if c[0] == turn and c[2] is not None}
-        return Member(Ranges[int]().plus(wanted.gaps(0, ENDLESS)), checks, frozenset(partial))
+        return ShardPart(Ranges[int]().plus(wanted.gaps(0, ENDLESS)), checks, frozenset(partial))
 
     def verify(self, provenance: Provenance) -> None:
         for turn, record, crc, count in self._checks:
@@ -106,11 +106,11 @@ class SourceReaders:
         self.layouts = layouts
         self.remainders = remainders  # by split, as the epoch was resumed
         self._unopened = {split: own.round for split, own in remainders.items()}  # its next round
-        self._promised: dict[tuple[int, int], tuple[ShardReader, Member]] = {}
+        self._promised: dict[tuple[int, int], tuple[ShardReader, ShardPart]] = {}
 
     def open(
-        self, split: int, assignment: Assignment, member: Member
-    ) -> tuple[ShardReader, Member]:
+        self, split: int, assignment: Assignment, member: ShardPart
+    ) -> tuple[ShardReader, ShardPart]:
         deal, (visit, part, parts, _) = self.ahead.deal, assignment
         members = {part: member}
         is_shared = parts > 1 and deal.access is not Access.BY_INDEX
@@ -186,7 +186,7 @@ class Reader:
         if (dealt := self._shard.next(assignment.part, need, in_order)) is not None:
             self._accept(dealt)
         elif (record := self._member.left_at) is not None:
-            rest = Member(self._member.unwanted.plus([(0, record)]), {})
+            rest = ShardPart(self._member.unwanted.plus([(0, record)]), {})
             self._shard, self._member = self._source.open(self._split, assignment, rest)
         else:
             self._open_next()
@@ -205,9 +205,9 @@ class Reader:
             block = Block(self._samples_in(block, provenance), block.ids, block.provenances)
         block = self._left.undelivered(block, provenance)
         if len(block):
-            mark = partial(
-                _mark, self._left.round, self._done, self._checks, since, provenance, block.ids
-            )
+            before = self._left.round, self._done, self._checks, since
+            span = self._source.ahead.group * self._shard.parts
+            mark = partial(_mark, *before, span, provenance, block.ids)
             self._runs.append(Run(block, mark))
             if not self._in_order:
                 after = mark(len(block))
@@ -232,6 +232,7 @@ def _mark(
     done: Ranges[Key],
     checks: Sequence[Sequence[Any]],
     since: Key,
+    span: int,
     provenance: Provenance,
     ids: np.ndarray[Any, Any],
     count: int,
@@ -242,4 +243,8 @@ def _mark(
     rows = len(provenance.rows_of(record)) if after[1] == record else 0
     later = [check for check in checks if tuple(check[:2]) > (turn, record)]
     own = [[turn, record, crc, rows]] if rows or crc is not None else []
+    first = provenance.rows_of(record - record % (span or 1)).start
+    if provenance.records[first] < record and (crc := provenance.checksum(first)) is not None:
+        # A resume reads a whole group again, and can seek only to a record that is checked.
+        own.insert(0, [turn, int(provenance.records[first]), crc, 0])
     return {"round": round, "done": done.plus([(since, after)]).edges, "checks": own + later}

@@ -50,7 +50,7 @@ from dataworkers.rows.blocks import (
     slice_of,
 )
 from dataworkers.rows.mapping import Fetched, Form, MapRecords, Piece, as_list
-from dataworkers.rows.read_ahead import Request
+from dataworkers.rows.read_ahead import RecordRequest
 from dataworkers.rows.reader import CHANGED
 from dataworkers.work.tasks import Result, Task
 from dataworkers.work.user_code import UserCode
@@ -198,7 +198,7 @@ class OpenShards:
 class _Found:
     """What one task has read so far, over all its tries."""
 
-    def __init__(self, request: Request, code: UserCode) -> None:
+    def __init__(self, request: RecordRequest, code: UserCode) -> None:
         self.checks = dict(request.checks)
         self.is_local = not code.memory.is_shared
         self.singles: list[tuple[Any, int, int]] = []  # a value, its record and its checksum
@@ -214,6 +214,10 @@ class _Found:
 
     def add(self, values: Values, records: Any, checksums: Any) -> None:
         self._parts.append((values, records, checksums))
+
+    @property
+    def is_bulk(self) -> bool:
+        return bool(self._parts)
 
     def take_early(self) -> _Found | None:
         """On another thread: what has been read one by one so far, but for the last record."""
@@ -247,7 +251,9 @@ class _Found:
         shard.bad.append(record)
         scope.indices = range(len(shard.bad), ENDLESS)
 
-    def piece(self, request: Request, convert: Callable[[Any], list[Any]] | None) -> Piece | None:
+    def piece(
+        self, request: RecordRequest, convert: Callable[[Any], list[Any]] | None
+    ) -> Piece | None:
         """`convert` turns a table into rows, unless it may stay as it is."""
         with self._lock:
             self._is_finished, singles = True, self.singles[self._taken :]
@@ -278,7 +284,7 @@ class _Found:
             # They come before the record's own rows, in the order of their indices.
             np.insert(0 * records, at, [index - record - 2**30 for index, (record, _) in notices]),
         )
-        return Piece(values, provenance, True)
+        return Piece(values, provenance)
 
 
 def _table(batch: Any) -> Any:
@@ -297,7 +303,7 @@ def _changed(how: str) -> StateError:
 
 @dataclass(slots=True)
 class ReadShard(Task):
-    request: Request
+    request: RecordRequest
     found: _Found | None = None  # while it runs
 
     def so_far(self) -> tuple[int, Task] | None:
@@ -393,10 +399,11 @@ class ReadShard(Task):
         convert = _python_rows if is_users else None if is_plain else samples_of_rows
         if (piece := found.piece(self.request, convert)) is None:
             return result
+        result.is_bulk = found.is_bulk and (form is Form.RECORDS or code.map is None)
         if form is Form.RECORDS or (form is Form.SAMPLES and code.map is None):
             result.add(piece)
             return result
-        return MapRecords(piece, form, result)
+        return MapRecords(piece, form, result, parts=self.request.parts)
 
 
 @dataclass(slots=True)

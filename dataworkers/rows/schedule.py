@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -20,13 +20,14 @@ from dataworkers.assembly.chunk import LayoutCheck
 from dataworkers.batching.buckets import BucketCollator
 from dataworkers.batching.lanes import Lanes
 from dataworkers.batching.pack import Pack
+from dataworkers.core.batched import GROUP, Batched
 from dataworkers.core.limits import Limits
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.position import FIRST_KEY, Edge, Position, Progress
 from dataworkers.core.results import Batch, Broken, Ending, Failure, Notes, Origin, origins_in
 from dataworkers.core.state_format import Json
 from dataworkers.errors import StateError
-from dataworkers.options import Options
+from dataworkers.options import MAX_SPLITS, Options
 from dataworkers.rows import progress
 from dataworkers.rows.blocks import Block, Notice, Provenance
 from dataworkers.rows.buckets import BucketCutter
@@ -49,7 +50,7 @@ from dataworkers.work.tasks import Pool
 from dataworkers.work.user_code import UserCode
 
 _GROWTH, _FEWEST_BY_DEFAULT = 4, 8
-_MOST_GRAIN = 256
+_MOST_GRAIN, _MOST_GRAIN_OF_COLUMNS = 256, 4096
 _EMPTY_SOURCE = (
     "the source {!r} gives some split no sample at all, so it gets less than its weight; check its "
     "files and your filter"
@@ -92,11 +93,14 @@ class RowSchedule:
     may_grow: bool = False  # whether it has more splits than ranks by default
     is_plain: bool = False  # whether each record is one row or chunk, and so may come out of turn
     chunks: ChunkTerms | None = None
+    together: bool = False  # whether a source's `__getitems__` is used
     count: int | None = None  # of the chunks, if each is a batch
     # It gives the records that each of some splits has in an epoch, if those are known.
     count_rows: Callable[[DealTerms, Sequence[int]], list[int] | None] | None = None
 
     def check(self, options: Options) -> None:
+        if options.world_size > MAX_SPLITS:
+            raise ValueError(f"this source is dealt to at most {MAX_SPLITS} ranks")
         if options.buckets or options.index_lists is not None:
             raise ValueError(
                 "this batching gives indices, but the rows are not known until they are read; use "
@@ -141,9 +145,9 @@ class RowSchedule:
     def load(self, options: Options, state: Mapping[str, Any], position: Position) -> Position:
         stored = state["progress"]
         self.mix.check_past(state["weights"], position.total_step)
-        if not progress.has_begun(stored, position.began) and not options.splits:
-            if not self.may_grow or options.world_size > stored["splits"]:
-                return position
+        keeps_splits = options.splits or (self.may_grow and options.world_size <= stored["splits"])
+        if not keeps_splits and not progress.has_begun(stored, position.began):
+            return position
         if options.splits not in (None, stored["splits"]):
             raise StateError(
                 f"the state was saved with splits={stored['splits']}, but this loader has "
@@ -156,16 +160,21 @@ class RowSchedule:
             return position.progress
         world = options.world_size
         each = max(_GROWTH, -(-_FEWEST_BY_DEFAULT // world)) if self.may_grow else 1
+        each = min(each, MAX_SPLITS // world)
         splits = options.splits or each * world
         # Splits that are stated give the same rows on any ranks, so those cannot count here.
         own = range(options.rank, splits, world)
         sharers, divisions = options.splits or each, options.splits or world
         return SplitProgress(splits, sharers, own, position.began, divisions=divisions)
 
+    def items_together(self, options: Options) -> int:
+        return options.block_size * (self.together and not options.calls)
+
     def batches(
         self, options: Options, start: Position, pool: Pool, limits: Limits
     ) -> Iterator[Work | Ending]:
-        known = self.progress_at(options, start).settled()
+        group = GROUP if type(self.code.map) is Batched else self.items_together(options)
+        known = replace(self.progress_at(options, start).settled(), group=group)
         return _Epoch(self, options, start, known, pool, limits).batches()
 
 
@@ -203,7 +212,7 @@ class _Epoch:
         return WindowSize(options.shuffle_buffer, self._known.sharers, len(schedule.sources))
 
     def _choose_form(self) -> Form:
-        """Where `map` changes neither the rows' number nor their turn, it runs as late as it can."""
+        """If `map` changes neither the rows' number nor their turn, it runs as late as it can."""
         options, code, stream = self._options, self._code, self._code.stream
         if self._mix.names or options.batching is not None:
             return Form.TOKENS if self._mix.by == "tokens" else Form.MEASURED
@@ -218,6 +227,7 @@ class _Epoch:
         deal = self._schedule.sources[source].deal(
             DealTerms(options, self._code, self._start, known, source, name)
         )
+        deal.together = self._schedule.items_together(options)
         count, window = len(self._schedule.sources), self._window
         batch_records = 1 if self._schedule.chunks else options.block_size
         ahead = ReadAhead(
@@ -229,7 +239,7 @@ class _Epoch:
             max(len(self._marks), 1) * count,
             batch_records,
         )
-        ahead.is_async, ahead.sources = bool(options.calls), count
+        ahead.is_async, ahead.sources, ahead.group = bool(options.calls), count, known.group
         if not self._schedule.chunks:
             pool = options.pooled_buckets.pool if options.pooled_buckets else 0
             ahead.reserve = (window.of(window.rows) or 1 if window else 0) + (pool or 0) // count
@@ -400,7 +410,7 @@ class _Epoch:
         ahead = self._sources[0].ahead
         if self._mix.names or ahead.is_exact or ahead.deal.access is Access.STREAM:
             return 0
-        return min(ahead.count // 2, _MOST_GRAIN)
+        return min(ahead.count // 2, _MOST_GRAIN_OF_COLUMNS if ahead.has_columns else _MOST_GRAIN)
 
     def _find_model(self) -> Block | None:
         """Filler needs one row to take its form from.

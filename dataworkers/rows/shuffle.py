@@ -11,11 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.chunk import Chunk
-from dataworkers.batching.measured import Measured
 from dataworkers.core.permutation import Permutation
 from dataworkers.errors import StateError
 from dataworkers.rows.blocks import Block, Sample, join_blocks
@@ -90,8 +88,6 @@ def plain_bytes(value: Any) -> int:
     """About what it holds. Unlike `size_of`, this is the same in any process."""
     if type(value) is Sample:
         value = value.value
-    if type(value) is Measured:
-        value = list(value.values)
     if nest.is_array(value):
         return int(value.nbytes)
     if isinstance(value, (str, bytes)):
@@ -106,15 +102,14 @@ def plain_bytes(value: Any) -> int:
 
 def _in_pieces(block: Block, length: int) -> Block:
     """Or the rows of one long sequence would all come together, and in order."""
-    samples, rows = [], []
+    samples, counts = [], np.ones(len(block), np.int64)
     for row, sample in enumerate(block.values):
-        is_long = type(sample) is Sample and sample.length > length
-        starts = range(0, sample.length, length) if is_long else ()
-        pieces = [sample._replace(start=at, stop=min(at + length, sample.length)) for at in starts]
-        samples += pieces or [sample]
-        rows += [row] * (len(pieces) or 1)
-    picked: NDArray[np.int64] = np.array(rows)
-    return Block(samples, block.ids[picked], block.provenances)
+        if type(sample) is Sample and sample.length > length:
+            counts[row] = len(starts := range(0, sample.length, length))
+            samples += [sample.steps(at, min(at + length, sample.length)) for at in starts]
+        else:
+            samples.append(sample)
+    return Block(samples, block.ids.repeat(counts), block.provenances)
 
 
 def _end_of(mark: Mark) -> list[int]:

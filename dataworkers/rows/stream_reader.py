@@ -13,10 +13,10 @@ from dataworkers.rows.read_ahead import (
     Access,
     Assignment,
     Deal,
-    Member,
     Pending,
     ReadAhead,
-    Request,
+    RecordRequest,
+    ShardPart,
     ShardReader,
 )
 from dataworkers.streams.log import StreamLog
@@ -39,14 +39,14 @@ class StreamDeal(Deal):
     def assign(self, split: int, round: int, turn: int) -> Assignment | None:
         return None if turn else Assignment(self._visit, split, self._splits)
 
-    def fetch(self, request: Request) -> MapRecords:
+    def fetch(self, request: RecordRequest) -> MapRecords:
         records, log = as_list(request.records), self.log
         items = list(map(log.items.__getitem__, records))
         checksums = list(map(log.checksums.__getitem__, records))
         indices = items if self.is_sampler else records
         provenance = Provenance(self._visit, records, indices, checksums)
         piece = Piece(None if self.is_sampler else items, provenance)
-        return MapRecords(piece, request.form, together=self.together)
+        return MapRecords(piece, request.form, together=self.together, parts=self._splits)
 
     def origin(self, provenance: Provenance, row: int) -> Origin:
         return Origin(None, None, int(provenance.indices[row]))
@@ -56,7 +56,7 @@ class StreamReader(ShardReader):
     """A request first waits for the log, with no future, and is then given to a worker."""
 
     def __init__(
-        self, ahead: ReadAhead, assignment: Assignment, members: dict[int, Member]
+        self, ahead: ReadAhead, assignment: Assignment, members: dict[int, ShardPart]
     ) -> None:
         super().__init__(ahead, assignment, members)
         assert isinstance(ahead.deal, StreamDeal)
@@ -112,7 +112,7 @@ class StreamReader(ShardReader):
             fetched.has_ended, fetched.failure = True, log.failure
         pending.future = Future(fetched, read.seconds)
         if count:
-            task = self._stream.fetch(Request(self._visit, records[:count], ahead.form, {}))
+            task = self._stream.fetch(RecordRequest(self._visit, records[:count], ahead.form, {}))
             task.read = fetched
             if self._needs_worker:
                 pending.future = ahead.pool.submit(task)
@@ -124,7 +124,7 @@ class StreamReader(ShardReader):
         most_bytes = max(ahead.limits.nbytes, _MOST_LAG_BYTES)
         return min(_MOST_LAG, most_bytes / (ahead.cost.bytes_of_each + 1)) + ahead.reserve
 
-    def _leave_behind(self, member: Member) -> None:
+    def _leave_behind(self, member: ShardPart) -> None:
         """A stream cannot be opened twice, so what one split is behind by has to be held."""
         error = MemoryError(
             "this rank's splits take the stream's items in turn, and one is so far behind another "

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
@@ -36,6 +37,20 @@ class MixTerms:
 
     def at(self, step: int) -> Shares:
         return next(stage for stage in reversed(self.stages) if stage.from_step <= step)
+
+    def joined(self, inner: Mapping[str, MixTerms]) -> MixTerms:
+        """With the sources of each `inner` mix in its place, where they share its weight."""
+        parts = [inner.get(name, MixTerms()) for name in self.names]
+        names = [
+            [f"{name}/{own}" for own in part.names] or [name]
+            for name, part in zip(self.names, parts, strict=True)
+        ]
+        stages = []
+        for step in sorted({stage.from_step for part in (self, *parts) for stage in part.stages}):
+            pairs = zip(self.at(step).weights, (p.at(step).weights for p in parts), strict=True)
+            shares = (weight * share / sum(own) for weight, own in pairs for share in own)
+            stages.append(Shares(step, tuple(shares)))
+        return replace(self, names=tuple(itertools.chain(*names)), stages=tuple(stages))
 
     def past(self, step: int) -> list[Json]:
         """The stages that have had a batch before `step`, as a state holds them."""

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
+from dataworkers.assembly.chunk import read_chunk
+from dataworkers.core.batched import Batched
 from dataworkers.core.checks import check_callable, check_flag
 from dataworkers.core.position import ENDLESS
 from dataworkers.core.results import Origin
 from dataworkers.core.state_format import Json
+from dataworkers.errors import EndOfData
 from dataworkers.options import Options, parse_count
 from dataworkers.rows.blocks import Provenance
 from dataworkers.rows.cutter import ChunkTerms
 from dataworkers.rows.deals import IndexDeal
 from dataworkers.rows.mapping import FetchChunks, as_list
-from dataworkers.rows.read_ahead import Access, Deal, Request
+from dataworkers.rows.read_ahead import Access, Deal, RecordRequest
 from dataworkers.rows.schedule import DealTerms, RowSchedule
 from dataworkers.sources.pipeline import Pipeline, code_for
 from dataworkers.work.tasks import Task
@@ -54,12 +58,45 @@ class Chunks:
         return Pipeline(options, code, schedule, lambda: count, check_more=partial(_check, count))
 
 
+@dataclass(frozen=True)
+class ChunkReader:
+    """Gives the rows of a chunk as samples, so that chunks can stand for shards in a `Mix`."""
+
+    fn: Callable[[int], Any]
+
+    @property
+    def __dataworkers_wrapped__(self) -> object:
+        return self.fn
+
+    def __call__(self, index: int) -> list[Any] | Awaitable[list[Any]]:
+        try:
+            value = self.fn(index)
+        except EndOfData:
+            return []
+        return _awaited_rows(value) if inspect.isawaitable(value) else _rows_in(value)
+
+
+async def _awaited_rows(value: Awaitable[Any]) -> list[Any]:
+    try:
+        return _rows_in(await value)
+    except EndOfData:
+        return []
+
+
+def _rows_in(value: Any) -> list[Any]:
+    if (chunk := read_chunk(value, 0, True, None)) is None:
+        return []
+    return list(map(chunk.layout.structure.build, map(list, zip(*chunk.fields, strict=True))))
+
+
 def check_chunk_options(options: Options, can_be_dealt: bool) -> None:
     if options.sequences or options.pooled_buckets:
         raise ValueError(
             "Buckets, Lanes and Pack take one sequence from each sample, but this source gives "
             "chunks; use an indexed source or a generator function"
         )
+    if type(options.map) is Batched:
+        raise ValueError("map gets a whole chunk from this source already; leave out dw.batched")
     if options.collate is not None:
         raise ValueError("collate joins samples, but this source gives chunks; use transform")
     if not can_be_dealt and (options.splits or options.even):
@@ -105,7 +142,7 @@ class _ChunkDeal(IndexDeal):
         self._in_rows, self._copy = terms.options.batch_size is not None, chunks.copy
         self._promised = chunks.count if terms.options.shuffle else None
 
-    def fetch(self, request: Request) -> Task:
+    def fetch(self, request: RecordRequest) -> Task:
         records, indices = as_list(request.records), as_list(self.indices_of(request))
         in_rows = [self._in_rows or record in request.partial for record in records]
         return FetchChunks(request.visit, records, indices, in_rows, self._copy, self._promised)

@@ -101,7 +101,8 @@ class FetcherSchedule:
 
     def _refuse_state(self, *_: object) -> NoReturn:
         raise StateError(
-            f"a Fetcher's chunks have no fixed order, so it has no state to save or load; {_USE_CHUNKS}"
+            "a Fetcher's chunks have no fixed order, so it has no state to save or load; "
+            + _USE_CHUNKS
         )
 
     identity = save = load = _refuse_state

@@ -37,11 +37,11 @@ def indexed_pipeline(
         pipeline.origin_of = origins_in(dataset)
         return pipeline
     together = not is_dealt and getattr(dataset, "__getitems__", None) is not None
-    rows = (IndexedRows if options.sampler is None else StreamRows)(length, together)
+    rows = (IndexedRows if options.sampler is None else StreamRows)(length)
     may_grow = is_dealt and options.sharded and options.sampler is None
     if is_dealt:
         check = partial(check_shuffle, code.stream)
-    by_rows = RowSchedule(weak, [rows], may_grow=may_grow, is_plain=not is_dealt)
+    by_rows = RowSchedule(weak, [rows], may_grow=may_grow, is_plain=not is_dealt, together=together)
     return Pipeline(options, code, by_rows, length, check_more=check)
 
 

@@ -20,6 +20,7 @@ from dataworkers.options import Options
 from dataworkers.rows.deals import IndexedRows
 from dataworkers.rows.schedule import RowSchedule, RowSource, needs_splits
 from dataworkers.rows.weights import By, MixTerms, Shares, Until, Weights, checked_stages
+from dataworkers.sources.chunks import ChunkReader, Chunks
 from dataworkers.sources.indexed import length_of_source
 from dataworkers.sources.pipeline import Pipeline, code_for, collator_for
 from dataworkers.sources.recognise import indexed_form
@@ -28,7 +29,9 @@ from dataworkers.sources.shards import ADVICE, Shards, collator_for_shards
 
 
 class Mix:
-    """The samples of `sources`, a dict by name of indexed sources and `Shards`.
+    """The samples of `sources`, a dict by name of indexed sources, `Shards` and `Chunks`.
+
+    The sources of a `Mix` among them share its weight, under names such as "web/en".
 
     Args:
         weights: Each source's share of what is delivered, after `map`: a dict by name, or a
@@ -52,10 +55,26 @@ class Mix:
             raise ValueError("sources is empty; Mix needs at least one")
         check_choice("by", by, *get_args(By))
         self.sources = dict(sources)
-        self._members = [_member(name, source) for name, source in sources.items()]
+        self._has_weights, until = weights is not None, _checked_until(until, weights is not None)
+        inner = {name: source for name, source in sources.items() if isinstance(source, Mix)}
+        self._members: list[Any] = []
+        for name, source in sources.items():
+            self._members += source._members if name in inner else [_member(name, source)]
+        for name, mix in inner.items():
+            if mix._has_weights and (
+                weights is None or (mix._terms.by, mix._terms.until) != (by, until)
+            ):
+                raise ValueError(
+                    f"the Mix {name!r} has weights, so the one around it needs some too, with "
+                    f"by={mix._terms.by!r} and until={mix._terms.until!r} as it has"
+                )
         names = tuple(sources)
-        stages = self._by_size() if weights is None else checked_stages(weights, names)
-        self._terms = MixTerms(names, stages, by, _checked_until(until, weights is not None))
+        stages = (
+            (Shares(0, (1.0,) * len(names)),) if weights is None else checked_stages(weights, names)
+        )
+        terms = MixTerms(names, stages, by, until).joined({n: m._terms for n, m in inner.items()})
+        self._terms = replace(terms, stages=self._by_size()) if weights is None else terms
+        names, stages = self._terms.names, self._terms.stages
         for source, (name, member) in enumerate(zip(names, self._members, strict=True)):
             is_used = any(stage.weights[source] for stage in stages)
             if until == "never" and is_used and not isinstance(member, Shards) and not len(member):
@@ -171,10 +190,14 @@ class CountingCollator(Collator):
 def _member(name: str, source: Any) -> Any:
     if isinstance(source, Shards):
         return source
+    if isinstance(source, Chunks):
+        if not source.count:
+            raise ValueError(f"a Mix deals chunks to its splits, so {name!r} needs a count above 0")
+        return Shards(range(source.count), ChunkReader(source.fn))
     member = None if isinstance(source, str) else indexed_form(source)
     if member is None:
         raise TypeError(
-            f"a Mix takes indexed sources and dw.Shards, but {name!r} is a "
+            f"a Mix takes indexed sources, Shards, Chunks and mixes, but {name!r} is a "
             f"{type(source).__name__}; give its files to dw.Shards, with a function that reads one"
         )
     return member

@@ -213,6 +213,7 @@ def _name_of_batching(options: Options, collator: Collator) -> str | None:
         named = f", fields={batching.fields}" if batching.fields else ""
         if isinstance(batching, Lanes):
             return f"Lanes(steps={batching.steps}{named})"
+        named += ", concat=True" * batching.concat
         return f"Pack(length={batching.length}, too_long={batching.too_long!r}{named})"
     return None if batching is None else "lists"
 

@@ -17,7 +17,7 @@ from dataworkers.core.state_format import Json
 from dataworkers.formats.problems import name_of
 from dataworkers.formats.records import Span
 from dataworkers.rows.blocks import Provenance, Visit
-from dataworkers.rows.read_ahead import Access, Assignment, Deal, Request
+from dataworkers.rows.read_ahead import Access, Assignment, Deal, RecordRequest
 from dataworkers.rows.reading import ReadShard, plain_name
 from dataworkers.rows.schedule import DealTerms
 from dataworkers.sources.corpus import WHOLE, Corpus
@@ -146,7 +146,7 @@ class _ShardDeal(Deal):
         visit = Visit(self._epoch, self._source, round, turn, shard, self._name, noun, key)
         return visit if span == WHOLE else visit._replace(span=span, first=0 if is_text else start)
 
-    def fetch(self, request: Request) -> ReadShard:
+    def fetch(self, request: RecordRequest) -> ReadShard:
         return ReadShard(request)
 
     def origin(self, provenance: Provenance, row: int) -> Origin:

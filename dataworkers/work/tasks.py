@@ -15,7 +15,7 @@ from dataworkers.core.scope import Answer, Scope
 from dataworkers.streams.log import StreamLog, Wanted
 from dataworkers.work.user_code import UserCode
 
-# These stand for a worker's id: the one that reads the user's stream, and the schedule's own thread.
+# These stand for a worker's id: the reader of the user's stream, and the schedule's own thread.
 READER, HERE = -1, -2
 
 

@@ -102,9 +102,13 @@ class UserCode:
 
         Each is valid only until the next is drawn.
         """
+        return Items(scope, self.mapped_source(scope, source, private, self.map is not None), keys)
+
+    def mapped_source(self, scope: Scope, source: Any, private: bool, maps: bool) -> Any:
+        """`source` itself, if its items need nothing done to them."""
         unseeded = scope.seeder is None or scope.seeder.skips_items()
-        plain = unseeded and self.map is None and not (self.retries or scope.awaiter or scope.fatal)
-        return Items(scope, source if plain else Mapped(self, scope, source, private), keys)
+        plain = unseeded and not (maps or self.retries or scope.awaiter or scope.fatal)
+        return source if plain else Mapped(self, scope, source, private, maps)
 
     def begin_item(self, scope: Scope, stage: Stage = _FETCH) -> None:
         """Prepare for a call into the source."""
@@ -223,11 +227,14 @@ class Mapped:
     scope: Scope
     source: Any
     private: bool = False
+    maps: bool = True
 
     def __getitem__(self, key: Any) -> Any:
         code, scope = self.code, self.scope
         if scope.seeder is not None or scope.fatal:
             code.begin_item(scope)
+        if not self.maps:
+            return code.retried(scope, code.fetched, scope, operator.getitem, self.source, key)
         if code.retries or scope.answers is not None:
             # `map` may have changed its item before it failed, so each try gets a copy.
             item = code.retried(scope, self._fetch_and_map, key)

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Items, assert_same, optional, through_json
+from support import Items, assert_same, optional, runner_of, through_json
 
 import dataworkers as dw
 from dataworkers.assembly.memory import Recycler
 from dataworkers.assembly.samples import stack_samples
-from dataworkers.sources.arrays import GatherGroup
 
 Pair = namedtuple("Pair", "left right")
 FIELDS = [
@@ -92,21 +91,17 @@ def test_memory_is_reused_only_when_nothing_refers_to_it(keep, no_gc):
     assert recycler.empty(*request).ctypes.data == address
 
 
-def test_gathering_several_batches_at_once_changes_nothing(monkeypatch):
-    runs, run = [], GatherGroup.run
-    monkeypatch.setattr(GatherGroup, "run", lambda *given: runs.append(1) or run(*given))
-
+def test_gathering_several_batches_at_once_changes_nothing():
     def make(**options):
         source = dw.Arrays(x=np.arange(3009.0).reshape(-1, 3), y=np.arange(1003))
         return dw.Loader(source, 5, shuffle=True, workers=1, **options)
 
     expected = list(make(buffer_batches=1))
-    assert not runs
     loader, resumed = make(), make()
     found = list(itertools.islice(loader, 101))
     resumed.load_state_dict(through_json(loader.state_dict()))
     found += resumed
-    assert runs
+    assert runner_of(resumed).totals().usage.tasks < 100
     for batch, wanted in zip(found, expected, strict=True):
         assert_same(batch, wanted)
         assert batch["x"].flags.c_contiguous

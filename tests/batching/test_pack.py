@@ -52,3 +52,25 @@ def test_a_run_of_empty_sequences_shortens_no_batch_but_the_last():
     batches = list(dw.Loader(source, batching=dw.Pack(4, 8), last="keep"))
     assert {len(batch.values) for batch in batches[:-1]} == {4}
     assert sum(batch.values.sum() for batch in batches) == 88
+
+
+@pytest.mark.parametrize(("splits", "shuffle"), [(None, False), (3, False), (3, True)])
+def test_concat_pads_only_the_last_row_and_resumes(splits, shuffle):
+    lengths = [3, 0, 19, 1, 8, 8, 2, 5, 30, 7, 4]
+    documents = np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths)[:-1])
+
+    def make():
+        pack = dw.Pack(2, 8, concat=True)
+        return dw.Loader(documents, batching=pack, splits=splits, shuffle=shuffle)
+
+    batches = list(make())
+    tokens = np.concatenate([batch.values.ravel() for batch in batches])
+    real = tokens[: sum(lengths)].tolist()
+    assert (sorted(real) if splits else real) == list(range(1, sum(lengths) + 1))
+    assert len(tokens) == 96
+    assert splits or batches[0].segments[0].tolist() == [1, 1, 1, 2, 2, 2, 2, 2]
+    for saved in range(1, len(batches)):
+        loader, resumed = make(), make()
+        list(loader.steps(saved))
+        resumed.load_state_dict(loader.state_dict())
+        assert [b.values.tolist() for b in resumed] == [b.values.tolist() for b in batches[saved:]]

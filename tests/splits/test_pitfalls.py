@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from support import PATIENCE, optional, rows
+from support import PATIENCE, Items, optional, rows
 
 import dataworkers as dw
 
@@ -184,3 +184,72 @@ def test_all_shuffle_buffers_fill_side_by_side(gate):
     with dw.Loader(dw.Shards([0, 1], read), 2, shuffle=1000, splits=2, workers=2):
         assert has_filled.wait(PATIENCE)
         gate.open()
+
+
+def test_chunks_whose_keys_change_their_order_keep_their_columns():
+    def chunk(index):
+        columns = {"x": np.full(3, index), "y": np.full(3, -index)}
+        return dict(reversed(columns.items())) if index % 3 else columns
+
+    batches = list(dw.Loader(dw.Chunks(chunk, 300), 4, splits=4, workers=4, backend="thread"))
+    assert len(batches) == 225
+    assert all((batch["x"] >= 0).all() and (batch["y"] == -batch["x"]).all() for batch in batches)
+
+
+@pytest.mark.parametrize("splits", [None, 3])
+def test_chunks_may_end_before_their_count(splits):
+    def chunk(index):
+        if index >= 7:
+            raise dw.EndOfData
+        return np.array([index])
+
+    assert sorted(rows(dw.Loader(dw.Chunks(chunk, 20), 2, splits=splits))) == list(range(7))
+
+
+@pytest.mark.parametrize("deleted", range(25, 40))
+def test_a_resume_notices_any_record_that_was_deleted_just_before_the_save(deleted):
+    def make(records):
+        return dw.Loader(dw.Shards([0], lambda _: records), 10, splits=1, workers=0)
+
+    loader, resumed = make(range(100)), make([n for n in range(100) if n != deleted])
+    list(loader.steps(4))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(dw.StateError, match="have changed"):
+        list(resumed)
+
+
+def test_a_skipped_line_keeps_its_number_to_itself(tmp_path):
+    (tmp_path / "a.jsonl").write_text("0\n1\n{bad\n3\n4\n")
+    loader = dw.Loader(dw.Shards(tmp_path), 8, max_skips=1, splits=1)
+    ((batch, info),) = loader.with_info()
+    assert [origin.record for origin in info.origins] == batch.tolist() == [0, 1, 3, 4]
+    assert [skipped.index for skipped in loader.stats().skipped] == [2]
+
+
+def test_the_default_splits_of_very_many_ranks_keep_to_the_limit():
+    def make(ranks):
+        return dw.Loader(dw.Shards([0], range), 2, shard=(0, ranks), last="keep")
+
+    assert make(20_000).state_dict()["progress"]["splits"] == 60_000
+    with pytest.raises(ValueError, match="at most 65536 ranks"):
+        make(70_000)
+
+
+def test_a_record_that_contains_itself_is_refused_by_the_limit_on_depth():
+    record = {}
+    record["self"] = record
+    with pytest.raises(dw.BatchError, match="deep"):
+        list(dw.Loader(dw.Shards([0], lambda _: [record]), 2))
+
+
+def test_a_pool_of_buckets_counts_against_the_buffer():
+    clips = Items(4000, lambda index: np.zeros(25_000 + index, np.float32))
+    buckets = dw.Buckets(len, 100_000)
+    loader = dw.Loader(clips, batching=buckets, buffer_bytes=2**23, backend="thread")
+    loader.get()
+    assert len(clips.asked) * 100_000 < 2 * 2**23
+
+
+def test_a_batch_that_is_kept_from_arrays_holds_only_its_own_memory():
+    for batch in list(dw.Loader(np.zeros((20_000, 8)), 4, shuffle=True))[::64]:
+        assert (batch if batch.base is None else batch.base).nbytes <= 2 * batch.nbytes

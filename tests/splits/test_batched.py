@@ -1,0 +1,82 @@
+"""`dw.batched`: a `map` of several records at once."""
+
+import itertools
+import json
+
+import pytest
+from support import lists, rows, through_json
+
+import dataworkers as dw
+
+
+def doubled(numbers):
+    return [2 * number if number % 7 else None for number in numbers]
+
+
+def doubled_singly(number):
+    if number % 7:
+        yield 2 * number
+
+
+def with_its_group(numbers):
+    draw = int(dw.rng().integers(10**9))
+    return [[number, sum(numbers), draw] if number % 7 else None for number in numbers]
+
+
+@pytest.fixture(params=["indexed", "stream", "shards", "one shard"])
+def source(request, tmp_path):
+    if request.param in ("indexed", "stream"):
+        return range(700) if request.param == "indexed" else lambda: iter(range(700))
+    count = 1 if request.param == "one shard" else 10
+    for shard in range(count):
+        lines = map(json.dumps, range(shard, 700, count))
+        (tmp_path / f"{shard}.jsonl").write_text("\n".join(lines) + "\n")
+    return dw.Shards(tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["thread", "auto"])
+def test_it_gives_the_batches_of_a_map_of_single_records(source, backend):
+    expected = lists(dw.Loader(source, 16, map=doubled_singly, workers=0))
+    assert lists(dw.Loader(source, 16, map=dw.batched(doubled), backend=backend)) == expected
+
+
+@pytest.mark.parametrize("saved", [3, 25])
+def test_groups_are_the_same_for_any_workers_and_after_a_resume(source, saved):
+    def make(workers):
+        return dw.Loader(
+            source, 16, map=dw.batched(with_its_group), workers=workers, backend="thread"
+        )
+
+    expected, loader, resumed = lists(make(0)), make(3), make(1)
+    assert any(number != total for batch in expected for number, total, _ in batch)
+    batches = iter(loader)
+    found = lists(itertools.islice(batches, saved))
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    assert found + lists(resumed) == expected
+    loader.stop()
+    loader.start()
+    assert found + lists(batches) == expected
+
+
+def test_only_the_records_that_fail_alone_are_skipped():
+    halved = dw.batched(
+        lambda numbers: [number * (number - 5) // (number - 5) for number in numbers]
+    )
+    loader = dw.Loader(range(100), 8, map=halved, max_skips=1)
+    assert rows(loader) == [number for number in range(100) if number != 5]
+    assert [skipped.index for skipped in loader.stats().skipped] == [5]
+    with pytest.raises(ZeroDivisionError, match="gave it 64 records"):
+        list(dw.Loader(range(100), 8, map=halved))
+
+
+@pytest.mark.parametrize(
+    ("fn", "found"), [(lambda rows: rows[1:], "9 samples"), (lambda rows: {"ids": rows}, "a dict")]
+)
+def test_anything_but_a_sample_for_each_record_is_refused(fn, found):
+    with pytest.raises(dw.BatchError, match=f"returned {found} for 10 records"):
+        list(dw.Loader(range(10), 4, map=dw.batched(fn), max_skips=10))
+
+
+def test_chunks_are_batched_already():
+    with pytest.raises(ValueError, match="whole chunk"):
+        dw.Loader(dw.Chunks(range, 3), 4, map=dw.batched(doubled))
