@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from dataworkers.hazards.reach import CONTAINERS, Reach, attributes_of
 _PLACES = 8  # The rows at so many places are read, each with its neighbour.
 _MOST_COLUMNS, _MOST_FIELDS = 32, 16
 _FEWEST_ROWS = 5  # A shorter list could be as long as the dataset by chance.
+_WRAPPED = re.compile(r"\.(dataset|datasets\[\d+\])$")  # as in Subset and ConcatDataset
 
 # What it means when a column is the same in two datasets, or is not.
 ORDER = "order"  # It is a permutation of the rows, so it must be the same.
@@ -37,6 +39,7 @@ class ColumnDigest(NamedTuple):
     rows: int
     checksum: int
     role: str
+    part: str = ""  # the path of the inner dataset whose rows it describes, if it is in one
 
 
 Fingerprint = Mapping[str, Sequence[Any]]  # A `ColumnDigest` for each path, or its form in JSON.
@@ -49,10 +52,12 @@ def difference(one: Fingerprint, other: Fingerprint) -> str | None:
         for path in one
         if path in other
     }
-    confirmed = {own.rows for own, its in pairs.values() if own == its and own.role in (KEY, HINT)}
+    same = {path: own for path, (own, its) in pairs.items() if own[:3] == its[:3]}
+    confirmed = {(own.part, own.rows) for own in same.values() if own.role in (KEY, HINT)}
     for path, (own, its) in pairs.items():
         roles = {own.role, its.role}
-        if own != its and HINT not in roles and (ORDER in roles or own.rows not in confirmed):
+        may_be_noise = ORDER not in roles and (own.part, own.rows) in confirmed
+        if path not in same and HINT not in roles and not may_be_noise:
             return path
     return None
 
@@ -123,7 +128,8 @@ class _CellDigest(NamedTuple):
 
 def _of_dataset(dataset: Any, length: int | None) -> dict[str, ColumnDigest]:
     reach = Reach({"dataset": dataset}, every_attribute=True)
-    sequences, lengths = {"dataset": dataset}, {length}
+    sequences = {"dataset": dataset}
+    parts = {"": length}  # by path, the length of each dataset whose rows are its own
     columns: dict[str, ColumnDigest] = {}
     for path, value, *_ in reach.parts:
         if is_kind_of(type(value), "dataworkers", "Shards"):
@@ -131,17 +137,26 @@ def _of_dataset(dataset: Any, length: int | None) -> dict[str, ColumnDigest]:
             columns[f"{path}.files"] = ColumnDigest(len(value.files), _checksum_of(names), ORDER)
         sequences[path] = value
         sequences |= {f"{path}.{n}": v for n, v in attributes_of(value).items() if type(v) is range}
-        if value is not dataset and _is_dataset(value):  # as in a Subset
+        is_wrapped = _is_sequence(value) and _WRAPPED.search(path)
+        if value is not dataset and (is_wrapped or _is_dataset(value)):
             with contextlib.suppress(Exception):
-                lengths.add(len(value))
+                if len(value) != parts[_part_around(path, parts)]:
+                    parts[path] = len(value)
+    lengths = set(parts.values())
     inner: tuple[str, ...] = ()  # The paths within those that were read begin with these.
     for path, value in sequences.items():
         if len(columns) < _MOST_COLUMNS and _is_sequence(value) and not path.startswith(inner):
             with contextlib.suppress(Exception):  # It has no length, or no data that can be read.
                 if len(value) in lengths and len(value) >= _FEWEST_ROWS:
-                    columns |= _of_sequence(value, path)
+                    columns |= _of_sequence(value, path, _part_around(path, parts))
                     inner += (f"{path}[", f"{path}.")
     return columns
+
+
+def _part_around(path: str, parts: Container[str]) -> str:
+    """The longest of these paths that leads to `path`."""
+    ends = [step.start() for step in re.finditer(r"\W|$", path)]
+    return next((path[:end] for end in reversed(ends) if path[:end] in parts), "")
 
 
 def _is_array(value: Any) -> bool:
@@ -159,7 +174,7 @@ def _is_dataset(value: Any) -> bool:
     return not is_other and hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
 
 
-def _of_sequence(sequence: Any, path: str) -> dict[str, ColumnDigest]:
+def _of_sequence(sequence: Any, path: str, part: str) -> dict[str, ColumnDigest]:
     count = len(sequence)
     places = sorted({(count - 1) * n // _PLACES + m for n in range(_PLACES) for m in (0, 1)})
     columns = {}
@@ -168,7 +183,7 @@ def _of_sequence(sequence: Any, path: str) -> dict[str, ColumnDigest]:
         if len(set(cells)) == len(cells):
             is_index = all(number is not None and 0 <= number < count for number in numbers)
             role = ORDER if is_index and numbers != places else KEY
-        columns[name] = ColumnDigest(count, _checksum_of(cells), role)
+        columns[name] = ColumnDigest(count, _checksum_of(cells), role, part)
     return columns
 
 

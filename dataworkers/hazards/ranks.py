@@ -45,13 +45,14 @@ def check_not_divided_again(name: str) -> None:
 
 def check_same_on_every_rank(given: Any, role: str) -> None:
     """For a stream or sampler of a loader with `shard`."""
-    for part in _parts(given):
-        if (fault := _fault(part, role)) is not None:
+    for path, part, *_ in Reach({"": given}).parts:
+        if (fault := _fault(part, path, role)) is not None:
             raise ValueError(fault)
 
 
-def _fault(part: Any, role: str) -> str | None:
-    if _splits_itself(part):
+def _fault(part: Any, path: str, role: str) -> str | None:
+    # What is divided rightly, such as another loader, may lie within reach and not be read.
+    if _KNOWN_PATH.fullmatch(path) and _splits_itself(part):
         name = getattr(part, "__name__", type(part).__name__)
         return (
             f"the {role} already gives each rank its own part ({name}), so shard would split "
@@ -82,12 +83,6 @@ def _is_unseeded(stage: Any) -> bool:
             return True
     inner = [state.get("ex_iterable"), *state.get("ex_iterables", ())]
     return any(_is_unseeded(part) for part in inner if part is not None)
-
-
-def _parts(given: Any) -> list[Any]:
-    """It, and what it is known to read from."""
-    parts = Reach({"": given}, every_attribute=True).parts
-    return [part.value for part in parts if _KNOWN_PATH.fullmatch(part.path)]
 
 
 def _splits_itself(part: Any) -> bool:

@@ -24,6 +24,7 @@ from dataworkers.environment.mesh import Shard
 from dataworkers.errors import StateError
 from dataworkers.loader import Loader, state_later, stated_shard
 from dataworkers.state.merge import merge_states
+from dataworkers.streams.stream import has_state
 from dataworkers.torch.data import generators
 from dataworkers.torch.data import loader as drop_in
 from dataworkers.torch.data.loader import DataLoader
@@ -105,6 +106,7 @@ class TrainerHooks:
         self._resumed: SavedRank | None = None  # until the first epoch after a resume has begun
         self._is_step_unfinished = False  # whether what follows the saved batch is still to do
         wrap_methods(trainer.strategy, process_dataloader=self._divide, save_checkpoint=self._save)
+        wrap_methods(trainer.strategy, reduce=_reduce)
         wrap_methods(self._loop, _load_combined_loader_states=self._set_up)
         wrap_methods(self._loop, on_run_start=self._begin_training)
         wrap_methods(epoch_loop, on_run_start=self._begin_epoch)
@@ -133,7 +135,7 @@ class TrainerHooks:
         loop = self._loop
         combined, is_resumed = loop._combined_loader, loop._loaded_from_state_dict
         loaders = combined.flattened
-        stateful = [each for each in loaders if _has_state(each)]
+        stateful = [each for each in loaders if has_state(each)]
         self._loaders = stateful if _ours(combined) else []
         if not self._loaders:
             return load()
@@ -338,8 +340,12 @@ class _Unopened:
         return iter(())
 
 
-def _has_state(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+def _reduce(reduce: Callable[..., Any], tensor: Any, *args: Any, **more: Any) -> Any:
+    """`self.log` divides by the ranks' mean count of rows, which it would round down."""
+    is_count = torch.is_tensor(tensor) and not tensor.is_floating_point()
+    if is_count and any(name.endswith(".logger_connector.result") for name, _ in callers()):
+        tensor = tensor.float()
+    return reduce(tensor, *args, **more)
 
 
 def _ours(combined: Any) -> list[Any]:

@@ -15,6 +15,7 @@ from dataworkers.batching.pad import pads_by_itself
 from dataworkers.device import ToTorch
 from dataworkers.environment.mesh import Shard
 from dataworkers.loader import Loader, controller_of, rebuild, stated_shard
+from dataworkers.sources.fetcher import Fetcher
 
 
 def wrap_methods(owner: Any, **wrappers: Callable[..., Any]) -> None:
@@ -29,7 +30,7 @@ def fit_to_trainer(loader: Loader, shard: Shard, *, in_step: bool = True) -> Non
     With `in_step`, all ranks make as many steps, as the trainer has a collective at each. Without
     it, they do if that needs no filler.
     """
-    stated = stated_shard(loader) if controller_of(loader).source.is_divisible else Shard(0, 1)
+    stated = Shard(0, 1) if isinstance(loader.dataset, Fetcher) else stated_shard(loader)
     part = stated if isinstance(stated, Shard) else shard
     if part[:2] not in ((0, 1), shard[:2]):
         raise ValueError(

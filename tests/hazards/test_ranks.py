@@ -37,11 +37,11 @@ def test_a_stream_with_no_seed_is_refused(tmp_path, caplog):
     tars = wds.WebDataset(tar_shards(tmp_path, 2, 4), shardshuffle=False)
 
     class Wrapper(data.IterableDataset):
-        def __init__(self, dataset):
-            self.dataset = dataset
+        def __init__(self, inner):
+            self.inner = inner
 
         def __iter__(self):
-            return iter(self.dataset)
+            return iter(self.inner)
 
     def mixed(seed):
         return datasets.interleave_datasets([stream, stream], [0.5, 0.5], seed=seed)
@@ -49,9 +49,12 @@ def test_a_stream_with_no_seed_is_refused(tmp_path, caplog):
     for source in (stream.shuffle(buffer_size=5).map(dict), mixed(None)):
         with pytest.raises(ValueError, match="without a seed"):
             sharded(source)
-    with pytest.raises(ValueError, match="by the clock"):
-        sharded(Wrapper(tars.shuffle(9)))
-    for source in (stream.shuffle(seed=0), mixed(0), Wrapper(tars)):
+    unread, shuffled = Wrapper(tars), tars.shuffle(9)
+    unread.other = shuffled
+    for source in (Wrapper(shuffled), Wrapper(Wrapper(shuffled)), lambda: iter(shuffled)):
+        with pytest.raises(ValueError, match="by the clock"):
+            sharded(source)
+    for source in (stream.shuffle(seed=0), mixed(0), unread):
         sharded(source)
     assert not caplog.text
 

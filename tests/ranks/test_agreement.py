@@ -75,6 +75,10 @@ def split_at_random():
     return data.random_split(data.TensorDataset(torch.arange(ROWS)), [0.8, 0.2])[0]
 
 
+def joined(*parts):
+    return sharded(data.ConcatDataset(parts))
+
+
 def corpus(numbers):
     return dw.Shards([f"part-{n}" for n in numbers], lambda name: range(int(name[5:]), ROWS, 8))
 
@@ -85,6 +89,15 @@ WRONG = {
     "sliced unevenly": (lambda rank: sharded(range(ROWS + 1)[rank::2]), "their length"),
     "order of a set": (lambda rank: sharded(Files(shuffled(NAMES, rank))), "dataset.names"),
     "random_split": (lambda rank: sharded(split_at_random()), "dataset.indices"),
+    "beside as many rows": (
+        lambda rank: joined(Files(shuffled(NAMES, rank)), Files(NAMES)),
+        "datasets[0].names",
+    ),
+    "joined lists": (lambda rank: joined(NAMES, shuffled(NAMES, rank)), "datasets[1]"),
+    "subset of a list": (
+        lambda rank: sharded(data.Subset(shuffled(NAMES, rank), range(99))),
+        "dataset.dataset",
+    ),
     "seed": (lambda rank: sharded(range(ROWS), shuffle=True, seed=42 + rank), "their seed"),
     "batch size": (lambda rank: sharded(range(ROWS), 10 + rank), "their batch_size"),
     "same part": (lambda rank: sharded(range(ROWS), shard=(0, 2)), "both have shard=(0, 2)"),
@@ -102,6 +115,10 @@ WRONG = {
         lambda rank: sharded(dw.Mix({"a": range(9), "b": np.arange(ROWS)[rank::2]})),
         "their data",
     ),
+    "mix of equal lengths": (
+        lambda rank: sharded(dw.Mix({"a": Files(NAMES), "b": Files(shuffled(NAMES, rank))})),
+        "their data",
+    ),
 }
 
 
@@ -117,6 +134,8 @@ def test_a_hugging_face_dataset_that_differs_by_rank_is_refused(rank):
     dataset = optional("datasets").Dataset.from_dict({"id": range(ROWS)})
     for wrong in (dataset.shard(2, rank), dataset.shard(2, rank, False), dataset.shuffle()):
         assert_refused(sharded(wrong), "their data")
+    other = optional("datasets").Dataset.from_dict({"id": range(100)})
+    assert_refused(joined(dataset.shuffle().select(range(100)), other), "their data")
     loader = sharded(dataset.shuffle(seed=0))
     assert_each_row_once(rows(batch["id"] for batch in loader))
 
@@ -141,6 +160,14 @@ class Caching(Files):
         return self.cache[index]
 
 
+class Numbers(Files):
+    def __init__(self):
+        super().__init__(NAMES)
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0]
+
+
 def pair(number):
     return number, dw.rng().random()
 
@@ -152,6 +179,9 @@ RIGHT = {
     "a seed that orders nothing": lambda rank: sharded(range(ROWS), map=pair, seed=rank),
     "another folder": lambda rank: sharded(Files([f"/node{rank}/{name}" for name in NAMES])),
     "noise beside a key": lambda rank: sharded(with_noise(rank), shuffle=True),
+    "noise beside a dataset": lambda rank: sharded(
+        data.StackDataset(Numbers(), data.TensorDataset(torch.rand(ROWS)))
+    ),
     "a cache of own rows": lambda rank: sharded(Caching(NAMES), shuffle=True),
     "a noisy stream": lambda rank: sharded(lambda: noisy_stream(rank)),
     "a stream's buffer": lambda rank: sharded(Shuffling(0), map=pair, shuffle=50, seed=rank),
@@ -242,6 +272,19 @@ def test_a_resume_of_a_webdataset_with_detshuffle_has_the_next_order(rank):
     first = rows(loader)
     resumed.load_state_dict(through_json(loader.state_dict()))
     assert rows(resumed) == rows(loader) != first
+
+
+@on_ranks(2)
+def test_a_webdataset_that_a_function_shuffles_by_the_clock_is_refused(rank):
+    wds = optional("webdataset")
+    Path(str(rank)).mkdir()
+    paths = tar_shards(Path(str(rank)), 2, 20)
+
+    def labels():
+        stages = wds.SimpleShardList(paths), wds.tarfile_to_samples(), wds.shuffle(20)
+        return (int(sample["cls"]) for sample in wds.DataPipeline(*stages))
+
+    assert_refused(sharded(labels), "source is not")
 
 
 class CountingStore(distributed.Store):

@@ -506,14 +506,16 @@ def trainer_run(kind, folder, resume=None, **changes):
     trainer.train(resume and str(folder / f"checkpoint-{resume}"))
     trainer.accelerator.wait_for_everyone()
     logs = trainer.state.log_history
-    evaluations = [(log["step"], log["eval_loss"]) for log in logs if "eval_loss" in log]
+    evaluations = [
+        (log["step"], log["epoch"], log["eval_loss"]) for log in logs if "eval_loss" in log
+    ]
     return trainer.model.seen, evaluations, trainer.model.weight.item(), taken
 
 
 @each_kind("trainer")
 def every_checkpoint_resumes(kind, folder):
     seen, evaluations, weight, taken = trainer_run(kind, folder / "steps", save_steps=1)
-    first, second = (step for step, _ in evaluations[:2])  # the ends of epochs
+    first, second = (step for step, *_ in evaluations[:2])  # the ends of epochs
     check_each_row_once(kind, seen[: taken[first]])
     check_each_row_once(kind, seen[taken[first] : taken[second]])
     trainer_run(kind, folder / "epoch", save_strategy="epoch")
@@ -643,6 +645,22 @@ def a_loop_that_skips_by_itself_is_refused(kind, folder):
     whole = train(accelerator, loader, folder, 3, every=3)
     accelerator.load_state(folder)
     assert train(accelerator, loader, every=3) == whole[3:]
+
+
+@each_kind("accelerate", ("indexed", "drop-in"))
+def after_a_last_batch_the_loop_may_count_either_epoch(kind, folder):
+    def run(first, save_in=None):
+        accelerator, loader = training_on(kind)
+        if save_in is None:
+            accelerator.load_state(folder)
+        seen = []
+        for epoch in range(first, 4):
+            seen += train(accelerator, loader, folder, 6 if epoch == save_in else None)
+        return seen
+
+    for first, saved in ((0, 0), (1, 2)):
+        rest = run(first, saved)[6 * (saved - first + 1) :]
+        assert run(saved) == run(saved + 1) == rest, (first, saved)
 
 
 @each_kind("accelerate", ("indexed", "drop-in"))

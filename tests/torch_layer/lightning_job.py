@@ -346,6 +346,19 @@ def check_prediction(job):
     assert sorted(x for rank in job.gathered(batches) for b in rank for x in b) == list(range(7))
 
 
+def check_logged_mean(job):
+    """The ranks have 5 and 4 rows, which are no whole batches."""
+
+    def step(batch, index):
+        mean, options = batch.float().mean(), {"on_step": True, "on_epoch": True}
+        model.log("mean", mean, batch_size=len(batch), sync_dist=True, **options)
+
+    model = job.model("indexed")
+    model.validation_step = step
+    (logged,) = job.trainer().validate(model, dw.Loader(np.arange(9), 4, workers=0), verbose=False)
+    assert logged["mean_epoch"] == pytest.approx(4)
+
+
 def check_places(job, kind, places, options):
     job.check_resumes(kind, places, **options)
 

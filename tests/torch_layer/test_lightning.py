@@ -46,6 +46,7 @@ TWO_RANKS = [
     ["check_sigterm", "packed"],
     ["check_own_division"],
     ["check_prediction"],
+    ["check_logged_mean"],
     *(["save_for_one_rank", kind] for kind in ("indexed", "packed")),
 ]
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dataworkers.core import state_format
+from dataworkers.core.callers import loop_counters
 from dataworkers.errors import StateError
 from dataworkers.hazards.peeks import PeekCheck
 
@@ -43,12 +44,13 @@ class PreparedLoader:
     _stride = 0  # the most that those have been at a `backward`
     _peek_check: PeekCheck | None = None
     _untrained: LoopPlace | None = None  # the loaded place, until a `backward` or a skip
+    _counters: dict[str, int] | None = None  # of a loaded state that was saved on a last batch
 
     def __iter__(self) -> Iterator[Any]:
         if (before := self.before_resuming) is not None:
             self.before_resuming = None
             before()
-        if self.rest_is_empty:
+        if self._is_in_saved_epoch() or self.rest_is_empty:
             self.rest_is_empty = False
             self._run_empty_loop()
             return
@@ -77,6 +79,18 @@ class PreparedLoader:
                 self._loop, self.was_left = None, not has_ended
                 self.end()
 
+    def _is_in_saved_epoch(self) -> bool:
+        """Whether the caller has come back to an epoch that was saved on its last batch.
+
+        Some programs save their epoch's number, and others work out the next from their steps.
+        Only the variable of their own loop over epochs tells which.
+        """
+        saved, self._counters = self._counters, None
+        if not saved or self.was_told_to_skip:
+            return False
+        now = {name: count for name, count in loop_counters().items() if name in saved}
+        return bool(now) and now.items() <= saved.items()
+
     def note_backward(self) -> None:
         self.trained = self.trained or self._loop is not None
         if self._loop is not None:
@@ -91,7 +105,11 @@ class PreparedLoader:
         return self.loaded is not None and self.loaded.in_pass and not self.was_left
 
     def state_dict(self) -> dict[str, Any]:
-        return self.state_at(self.place())
+        state = self.state_at(place := self.place())
+        if self._loop is not None and not place.in_pass:
+            numbers = (place.iteration - 1, place.iteration)  # Epochs are counted from 0 or from 1.
+            state["counters"] = {name: n for name, n in loop_counters().items() if n in numbers}
+        return state
 
     def state_at(self, place: LoopPlace) -> dict[str, Any]:
         return {
@@ -116,6 +134,7 @@ class PreparedLoader:
         self._go_to(self._load(place, state))
         self.was_left, self.trained = state.get("was_left", False), state.get("trained")
         self.was_told_to_skip = self.has_run = False
+        self._counters = state.get("counters")
         self.before_resuming, self._stride = None, state.get("stride", 0)
         self._untrained, self._unused = place if self._stride else None, 0
         if self.was_left and self.trained is False:  # An evaluation begins anew after a `break`.

@@ -54,9 +54,13 @@ class TrainerIntegration:
         self._trainer, self._load_draws = trainer, trainer._load_rng_state
         self._forget_run({})
         wrap_methods(trainer, **wrappers)
-        wrap_methods(trainer.callback_handler, on_train_begin=self._begin)
-        wrap_methods(trainer.callback_handler, on_epoch_begin=self._begin_epoch)
-        wrap_methods(trainer.callback_handler, on_epoch_end=self._end_epoch)
+        wrap_methods(
+            trainer.callback_handler,
+            on_train_begin=self._begin,
+            on_epoch_begin=self._begin_epoch,
+            on_step_end=self._end_step,
+            on_epoch_end=self._end_epoch,
+        )
         trainer._load_rng_state = self._load_draws_once
         if hasattr(trainer, "get_resumed_dataloader"):
             wrap_methods(trainer, get_resumed_dataloader=self._skip)
@@ -139,6 +143,15 @@ class TrainerIntegration:
             elif loader.fixed_epoch is not None:
                 loader.fixed_epoch += 1
         self._epoch_began_at = self._trainer.state.global_step
+        return call_back(*arguments, **named)
+
+    def _end_step(self, call_back: Method, *arguments: Any, **named: Any) -> Any:
+        """Give a resumed run the `state.epoch` that the Trainer works out in an unbroken one."""
+        trainer, loader = self._trainer, self._loader
+        if loader is not None and loader.fixed_epoch is not None:
+            in_all = trainer.state.max_steps * trainer.args.gradient_accumulation_steps
+            share = loader.place().steps / (loader.most_steps or in_all)
+            trainer.state.epoch = loader.fixed_epoch + share
         return call_back(*arguments, **named)
 
     def _end_epoch(self, call_back: Method, *arguments: Any, **named: Any) -> Any:
