@@ -45,7 +45,7 @@ def load(given: object, loader: DataLoader[Any]) -> Standing:
     with state_format.refusing_damage():
         standing = Standing(state["epoch"], state["seed"], state["base_seed"])
         standing.draws = _named(state["latest"], loader, own_generators(loader))
-        done = Ranges(state["done"])
+        done = Ranges[int]().plus(state["done"])
     is_iterable = isinstance(dataset, IterableDataset)
     if state["base_seed"] is not None:
         standing.in_pass = True
@@ -81,7 +81,7 @@ def _named(stored: list[str | None], loader: DataLoader[Any], wanted: Generators
 
 
 def _place_sampler(
-    standing: Standing, state: Mapping[str, Any], done: Ranges, loader: DataLoader[Any]
+    standing: Standing, state: Mapping[str, Any], done: Ranges[int], loader: DataLoader[Any]
 ) -> None:
     """Have the sampler replayed up to the last delivered batch, and the gaps before it fetched."""
     sampler = index_sampler(loader)
@@ -93,7 +93,7 @@ def _place_sampler(
     rank, last, digest = state["digest"] or (None, None, None)
     is_comparable = (rank, last) == (job_rank(), drawn - 1)
     standing.sampler = Mark(Snapshot(opening), (drawn,), digest if is_comparable else None)
-    missing = [number for gap in done.gaps(drawn) for number in range(*gap)]
+    missing = [number for gap in done.gaps(0, drawn) for number in range(*gap)]
     count = max(loader.num_workers, 1)
     standing.pending = {number: (number % count, None) for number in missing}
     if held.keys() & opening.keys():
@@ -108,10 +108,10 @@ def _place_sampler(
 
 
 def _place_worker(
-    standing: Standing, state: Mapping[str, Any], done: Ranges, loader: DataLoader[Any]
+    standing: Standing, state: Mapping[str, Any], done: Ranges[int], loader: DataLoader[Any]
 ) -> None:
     """Have one worker replay an iterable dataset up to the first batch that was not delivered."""
-    first = done.prefix
+    first = done.first_gap(0)
     opening = _named(state["opening"] or state["latest"], loader, {})
     standing.workers = {0: Mark(Snapshot(opening), (first,), None)}
     standing.pending = {first + ahead: (0, None) for ahead in range(loader.prefetch_factor or 1)}

@@ -99,7 +99,8 @@ class WorkerTeam:
             mover=_pinner_for(loader),
         )
         self.handovers: dict[int, Handover] = {}  # each goes with its worker's first request
-        self._has_failed, self._process_id = False, os.getpid()
+        self._process_id = os.getpid()
+        self._failure: Failure | None = None  # It has ended the workers, so each read raises it.
         self._code = UserCode(
             name=options.name,
             source=[setup],
@@ -118,7 +119,7 @@ class WorkerTeam:
 
     @property
     def is_usable(self) -> bool:
-        return not self._has_failed and not self.is_inherited
+        return self.runner.running and not self.is_inherited
 
     @property
     def is_inherited(self) -> bool:
@@ -158,14 +159,14 @@ class WorkerTeam:
 
     def receive(self) -> Reply:
         runner, future = self.runner, self._ready() or self._wait()
-        outcome = self._pool.failure or future.outcome
-        if isinstance(outcome, Batches) and outcome.ending is not None:
+        outcome = self._failure or self._pool.failure or future.outcome
+        if isinstance(outcome, Batches) and outcome.ending is not None:  # Pinning has failed.
             outcome = outcome.ending.failure
         if not isinstance(outcome, Batches):
-            self._has_failed = True
             runner.halt()
             if not isinstance(outcome, Failure):
                 raise Stopped(f"the workers of {self.name} were stopped")
+            self._failure = outcome
             add_note(outcome.error, f"dataworkers: raised in {outcome.where}, loader {self.name!r}")
             raise outcome.error.with_traceback(outcome.traceback)
         batch = outcome.made[0]
