@@ -1,6 +1,7 @@
 """The drop-in with backend="thread"."""
 
 import functools
+import gc
 import itertools
 import random
 import threading
@@ -146,6 +147,14 @@ def test_iterators_are_independent_and_end_their_workers():
     next(iter(loader))
     until(lambda: not worker_threads())
     assert loader.stats().batches == 1
+
+
+def test_a_loader_in_a_cycle_ends_its_workers():
+    loader = on_threads(range(50), num_workers=2)
+    loader.batches = iter(loader)
+    del loader
+    gc.collect()
+    until(lambda: not worker_threads())
 
 
 def test_an_init_fn_that_only_draws_is_not_rewound():

@@ -106,12 +106,10 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         return iterator
 
     def _begin_pass(self) -> Pass:
-        log, earlier = self._passes, self._iterator
+        log = self._passes
         standing, team = log.standing, None
         if not log.loaded:
-            if earlier is not None and earlier.team.is_usable and not earlier.is_broken:
-                earlier.abandon()
-                team = earlier.team
+            team = leave_pass(self)
             was_used = standing.delivered > 0 or log.has_ended
             standing = standing.following(team is not None or not self.num_workers)
             standing.epoch = log.standing.epoch + was_used
@@ -222,10 +220,12 @@ def state_later(loader: DataLoader[Any]) -> Callable[[], dict[str, Any]]:
     return partial(position.save, standing_of(loader), loader)
 
 
-def leave_pass(loader: DataLoader[Any]) -> None:
-    """Have persistent workers finish their requests, as they would before the next pass."""
-    if (begun := loader._iterator) is not None and begun.team.is_usable and not begun.is_broken:
-        begun.abandon()
+def leave_pass(loader: DataLoader[Any]) -> WorkerTeam | None:
+    """Have persistent workers finish their requests, and return them if they can go on."""
+    if (begun := loader._iterator) is None or not begun.team.is_usable or begun.is_broken:
+        return None
+    begun.abandon()
+    return begun.team
 
 
 def take_up_loaded(loader: DataLoader[Any], is_over: bool) -> None:
@@ -361,7 +361,8 @@ class BatchIterator(Iterator[Any]):
         log, before = self._log, current.before_step()
         try:
             log.previous, log.is_in_step = before, True
-            batch = current.next()
+            if (batch := current.next()) is not END:
+                self._warn_if_too_long(current.standing.delivered)
             current.after_step(before)
             log.note(current)
         except BaseException as error:
@@ -372,7 +373,6 @@ class BatchIterator(Iterator[Any]):
         if batch is END:
             self._has_ended = True
             raise StopIteration
-        self._warn_if_too_long(current.standing.delivered)
         return batch
 
     def _warn_if_too_long(self, delivered: int) -> None:

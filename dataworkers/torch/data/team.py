@@ -22,7 +22,7 @@ from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.results import Failure, add_note
 from dataworkers.device import Mover, is_plain, pinned_copy
 from dataworkers.engine import lifetime
-from dataworkers.engine.pool import Session
+from dataworkers.engine.pool import Session, WorkerPool
 from dataworkers.engine.runner import Patience, Runner
 from dataworkers.environment.settings import Settings
 from dataworkers.environment.wakeup import Wakeup
@@ -113,9 +113,6 @@ class WorkerTeam:
         self.name, self.replies_taken = options.name, 0
         self.runner = TeamRunner(options, self._code)
         self._unsent: deque[Request] = deque()  # With no workers, each is run when it is awaited.
-        # A finaliser is a root, and a stored error's traceback leads from the runner back to here.
-        dismiss = weakref.WeakMethod(self.runner.dismiss)
-        weakref.finalize(self, lambda: (method := dismiss()) and method()).atexit = False
 
     @property
     def is_usable(self) -> bool:
@@ -143,6 +140,9 @@ class WorkerTeam:
                     stacklevel=2,
                 )
             raise
+        # A finaliser is a root, and a stored error's traceback leads from these back to here.
+        owners = weakref.ref(runner), weakref.ref(self._pool)
+        weakref.finalize(self, _dismiss, *owners, self._process_id).atexit = False
 
     def send(self, request: Request) -> None:
         request.handover = self.handovers.pop(request.worker_id, None)
@@ -204,6 +204,12 @@ class WorkerTeam:
 
     def stop(self) -> None:
         lifetime.stop_all([self.runner], _STOP_SECONDS)
+
+
+def _dismiss(runner: weakref.ref[Runner], pool: weakref.ref[WorkerPool], process_id: int) -> None:
+    """A team in a cycle is collected with its runner, but running workers keep their pool."""
+    if process_id == os.getpid() and (owner := runner() or pool()) is not None:
+        owner.dismiss()
 
 
 def _context_of(loader: DataLoader[Any]) -> Any:
