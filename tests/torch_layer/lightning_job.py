@@ -349,7 +349,7 @@ def check_prediction(job):
 def check_logged_mean(job):
     """The ranks have 5 and 4 rows, which are no whole batches."""
 
-    def step(batch, index):
+    def step(batch, *_):
         mean, options = batch.float().mean(), {"on_step": True, "on_epoch": True}
         model.log("mean", mean, batch_size=len(batch), sync_dist=True, **options)
 

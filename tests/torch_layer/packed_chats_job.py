@@ -1,5 +1,6 @@
-"""Runs examples/packed_chats.py: `killed FOLDER` kills it in mid-run, and `rest FOLDER` goes on."""
+"""Runs examples/packed_chats.py in the given folder, kills it in mid-run, and has it go on."""
 
+import multiprocessing
 import os
 import runpy
 import signal
@@ -10,6 +11,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
+from transformers import Trainer
 
 import dataworkers as dw
 from dataworkers.torch import causal_lm
@@ -17,7 +19,7 @@ from dataworkers.torch.data import integrate
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "packed_chats.py"
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FOLDER = Path(sys.argv[2])
+FOLDER = Path(sys.argv[1])
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 32}
 
 
@@ -33,14 +35,14 @@ def be_killed():
     sizes = SMALL | {"vocab_size": len(tokenizer), "intermediate_size": 16}
     config = transformers.LlamaConfig(**sizes, attention_dropout=0.1)
     transformers.LlamaForCausalLM(config).save_pretrained(FOLDER / "model")
-    training_step = transformers.Trainer.training_step
+    training_step = Trainer.training_step
 
     def step_or_die(trainer, *arguments):
         if trainer.state.global_step == 10:
             os.kill(os.getpid(), signal.SIGKILL)
         return training_step(trainer, *arguments)
 
-    transformers.Trainer.training_step = step_or_die
+    Trainer.training_step = step_or_die
     run_example("killed")
 
 
@@ -66,7 +68,7 @@ def check_the_loss(example):
         answer = alone["labels"][alone["labels"] != -100]
         assert example["tokenizer"].decode(answer) == chat[-1]["content"] + "<|im_end|>\n"
         total, count = total + model(**alone).loss.item() * len(answer), count + len(answer)
-    trainer = transformers.Trainer(model, transformers.TrainingArguments(FOLDER / "loss"))
+    trainer = Trainer(model, transformers.TrainingArguments(FOLDER / "loss"))
     integrate(trainer)
     loader = example["packed"](chats)
     assert trainer.evaluate(loader)["eval_loss"] == pytest.approx(total / count, rel=1e-4)
@@ -93,7 +95,9 @@ def check_that_models_which_leak_are_refused():
         first_batch("lfm2", num_key_value_heads=2, layer_types=["conv", "full_attention"])
 
 
-if sys.argv[1] == "killed":
-    be_killed()
+victim = multiprocessing.get_context("fork").Process(target=be_killed)  # A fork imports nothing.
+victim.start()
+victim.join()
+assert victim.exitcode == -signal.SIGKILL
 check_the_loss(check_the_weights())
 check_that_models_which_leak_are_refused()

@@ -61,13 +61,10 @@ def run_job(folder, ranks, package, checks):
     assert done.returncode == 0, done.stderr.decode()
 
 
-def test_one_rank_resumes_in_mid_epoch_on_a_last_batch_and_at_an_end(tmp_path):
-    run_job(tmp_path, 1, "lightning.pytorch", [*MAIN_KINDS, ["check_changed_lightning"]])
-
-
-@pytest.mark.slow
-def test_other_loaders_save_points_and_options_are_exact_or_refused(tmp_path):
-    run_job(tmp_path, 1, "lightning.pytorch", ONE_RANK)
+def test_one_rank_resumes_in_mid_epoch_on_a_last_batch_and_at_an_end(request, tmp_path):
+    """With --thorough, other loaders, save points and options must be exact or refused too."""
+    more = ONE_RANK * request.config.getoption("thorough")
+    run_job(tmp_path, 1, "lightning.pytorch", [*MAIN_KINDS, ["check_changed_lightning"], *more])
 
 
 @pytest.mark.slow

@@ -1,4 +1,3 @@
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -76,7 +75,6 @@ def test_a_batch_that_is_not_packed_is_refused():
 def test_the_example_has_the_loss_of_single_chats_and_survives_a_kill(tmp_path):
     installed("accelerate", "transformers")
     environment = {name: value for name, value in ENVIRONMENT.items() if name != "HF_HUB_OFFLINE"}
-    for part, status in (("killed", -signal.SIGKILL), ("rest", 0)):
-        command = [sys.executable, Path(__file__).with_name("packed_chats_job.py"), part, tmp_path]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert done.returncode == status, done.stderr[-4000:]
+    command = [sys.executable, Path(__file__).with_name("packed_chats_job.py"), tmp_path]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
