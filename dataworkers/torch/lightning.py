@@ -106,7 +106,7 @@ class TrainerHooks:
         self._resumed: SavedRank | None = None  # until the first epoch after a resume has begun
         self._is_step_unfinished = False  # whether what follows the saved batch is still to do
         wrap_methods(trainer.strategy, process_dataloader=self._divide, save_checkpoint=self._save)
-        wrap_methods(trainer.strategy, reduce=_reduce)
+        trainer.strategy.reduce = _ExactReduce(trainer.strategy.reduce)
         wrap_methods(self._loop, _load_combined_loader_states=self._set_up)
         wrap_methods(self._loop, on_run_start=self._begin_training)
         wrap_methods(epoch_loop, on_run_start=self._begin_epoch)
@@ -340,12 +340,20 @@ class _Unopened:
         return iter(())
 
 
-def _reduce(reduce: Callable[..., Any], tensor: Any, *args: Any, **more: Any) -> Any:
-    """`self.log` divides by the ranks' mean count of rows, which it would round down."""
-    is_count = torch.is_tensor(tensor) and not tensor.is_floating_point()
-    if is_count and any(name.endswith(".logger_connector.result") for name, _ in callers()):
-        tensor = tensor.float()
-    return reduce(tensor, *args, **more)
+class _ExactReduce:
+    """Keeps `self.log` from rounding down the ranks' mean count of rows, by which it divides.
+
+    It is no `partial`, as Lightning would then copy the whole trainer at each call of `log`.
+    """
+
+    def __init__(self, reduce: Callable[..., Any]) -> None:
+        self._reduce = reduce
+
+    def __call__(self, tensor: Any, *args: Any, **more: Any) -> Any:
+        is_count = torch.is_tensor(tensor) and not tensor.is_floating_point()
+        if is_count and any(name.endswith(".logger_connector.result") for name, _ in callers()):
+            tensor = tensor.float()
+        return self._reduce(tensor, *args, **more)
 
 
 def _ours(combined: Any) -> list[Any]:

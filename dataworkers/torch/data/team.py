@@ -206,7 +206,9 @@ class WorkerTeam:
         lifetime.stop_all([self.runner], _STOP_SECONDS)
 
 
-def _dismiss(runner: weakref.ref[Runner], pool: weakref.ref[WorkerPool], process_id: int) -> None:
+def _dismiss(
+    runner: weakref.ref[TeamRunner], pool: weakref.ref[WorkerPool], process_id: int
+) -> None:
     """A team in a cycle is collected with its runner, but running workers keep their pool."""
     if process_id == os.getpid() and (owner := runner() or pool()) is not None:
         owner.dismiss()
