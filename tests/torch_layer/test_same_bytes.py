@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,13 @@ from torch_layer.subjects import draws, plain, seed_all  # noqa: E402
 from dataworkers.torch.data import DataLoader  # noqa: E402
 
 pytestmark = [pytest.mark.filterwarnings("ignore:This DataLoader will"), pytest.mark.timeout(300)]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def brief_joins():
+    """After an error, torch's iterator is in a cycle, and waits this long for each worker."""
+    with mock.patch("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2):
+        yield
 
 
 @st.composite
