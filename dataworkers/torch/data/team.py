@@ -22,7 +22,7 @@ from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.results import Failure, add_note
 from dataworkers.device import Mover, is_plain, pinned_copy
 from dataworkers.engine import lifetime
-from dataworkers.engine.pool import Session
+from dataworkers.engine.pool import Session, WorkerPool
 from dataworkers.engine.runner import Patience, Runner
 from dataworkers.environment.settings import Settings
 from dataworkers.environment.wakeup import Wakeup
@@ -99,7 +99,8 @@ class WorkerTeam:
             mover=_pinner_for(loader),
         )
         self.handovers: dict[int, Handover] = {}  # each goes with its worker's first request
-        self._has_failed, self._process_id = False, os.getpid()
+        self._process_id = os.getpid()
+        self._failure: Failure | None = None  # It has ended the workers, so each read raises it.
         self._code = UserCode(
             name=options.name,
             source=[setup],
@@ -112,13 +113,10 @@ class WorkerTeam:
         self.name, self.replies_taken = options.name, 0
         self.runner = TeamRunner(options, self._code)
         self._unsent: deque[Request] = deque()  # With no workers, each is run when it is awaited.
-        # A finaliser is a root, and a stored error's traceback leads from the runner back to here.
-        dismiss = weakref.WeakMethod(self.runner.dismiss)
-        weakref.finalize(self, lambda: (method := dismiss()) and method()).atexit = False
 
     @property
     def is_usable(self) -> bool:
-        return not self._has_failed and not self.is_inherited
+        return self.runner.running and not self.is_inherited
 
     @property
     def is_inherited(self) -> bool:
@@ -142,6 +140,9 @@ class WorkerTeam:
                     stacklevel=2,
                 )
             raise
+        # A finaliser is a root, and a stored error's traceback leads from these back to here.
+        owners = weakref.ref(runner), weakref.ref(self._pool)
+        weakref.finalize(self, _dismiss, *owners, self._process_id).atexit = False
 
     def send(self, request: Request) -> None:
         request.handover = self.handovers.pop(request.worker_id, None)
@@ -158,14 +159,14 @@ class WorkerTeam:
 
     def receive(self) -> Reply:
         runner, future = self.runner, self._ready() or self._wait()
-        outcome = self._pool.failure or future.outcome
-        if isinstance(outcome, Batches) and outcome.ending is not None:
+        outcome = self._failure or self._pool.failure or future.outcome
+        if isinstance(outcome, Batches) and outcome.ending is not None:  # Pinning has failed.
             outcome = outcome.ending.failure
         if not isinstance(outcome, Batches):
-            self._has_failed = True
             runner.halt()
             if not isinstance(outcome, Failure):
                 raise Stopped(f"the workers of {self.name} were stopped")
+            self._failure = outcome
             add_note(outcome.error, f"dataworkers: raised in {outcome.where}, loader {self.name!r}")
             raise outcome.error.with_traceback(outcome.traceback)
         batch = outcome.made[0]
@@ -203,6 +204,14 @@ class WorkerTeam:
 
     def stop(self) -> None:
         lifetime.stop_all([self.runner], _STOP_SECONDS)
+
+
+def _dismiss(
+    runner: weakref.ref[TeamRunner], pool: weakref.ref[WorkerPool], process_id: int
+) -> None:
+    """A team in a cycle is collected with its runner, but running workers keep their pool."""
+    if process_id == os.getpid() and (owner := runner() or pool()) is not None:
+        owner.dismiss()
 
 
 def _context_of(loader: DataLoader[Any]) -> Any:
