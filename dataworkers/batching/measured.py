@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -31,6 +31,14 @@ class Stretch(Protocol):
     def stop(self) -> int: ...
 
 
+class WithLayout(NamedTuple):
+    """A sample that is slow to take apart, as one with a long list is."""
+
+    sample: Any
+    structure: nest.Structure
+    timed: Container[int]  # the numbers of the fields that are sequences
+
+
 class MeasuringCollator(Collator):
     """Finds the one length that all the sequences of a sample have."""
 
@@ -46,8 +54,10 @@ class MeasuringCollator(Collator):
         if not lengths or min(lengths) != max(lengths):
             if any(map(tables.is_table, nest.structure_of(sample).fields(sample))):
                 sample = fields.with_arrays(sample, self.named, "fields")
-            if not (lengths := _lengths(sample, index, self.named)):
+            structure = nest.structure_of(sample)
+            if not (timed := _lengths(structure, structure.fields(sample), index, self.named)):
                 raise BatchError(fields.no_sequence(index, sample))
+            sample, lengths = WithLayout(sample, structure, timed), list(timed.values())
         length, pack = lengths[0], self._pack
         self.time_axis.note(length)
         if pack is not None and length > pack.length:
@@ -58,9 +68,9 @@ class MeasuringCollator(Collator):
         return Sized(sample, length)
 
 
-def _lengths(sample: Any, item: int, named: Sequence[fields.Field] | None) -> list[int]:
-    structure = nest.structure_of(sample)
-    values = structure.fields(sample)
+def _lengths(
+    structure: nest.Structure, values: Sequence[Any], item: int, named: Sequence[fields.Field] | None
+) -> dict[int, int]:
     lengths = {n: len(value) for n, value in enumerate(values) if fields.is_sequence(value)}
     if named is not None:
         numbers = fields.numbers_of(named, structure, "fields")
@@ -80,7 +90,7 @@ def _lengths(sample: Any, item: int, named: Sequence[fields.Field] | None) -> li
             "equally long, so name the sequences in fields=, or look anything else up through "
             "info.indices"
         )
-    return list(lengths.values())
+    return lengths
 
 
 class Grid(NamedTuple):
@@ -102,7 +112,7 @@ def fill_grid(
     `others` joins the fields that are not sequences.
     """
     assert isinstance(collator, MeasuringCollator)
-    samples = [stretch.value for stretch in stretches]
+    samples = list(map(_cut, stretches))
     # Another process may have measured them, and a stretch may be one step of a longer sequence.
     collator.time_axis.note(max(stretch.length for stretch in stretches))
     collator.time_axis.apply(samples, collator.named, "fields")
@@ -117,7 +127,7 @@ def fill_grid(
         timed = [number in numbers for number in range(len(columns))]
     axes = axis_per_field(collator.axes, structure)
     for column, axis, is_timed, fill in zip(columns, axes, timed, fills, strict=True):
-        arrays = fields.sequences_in(_cut(column, stretches), fill) if is_timed else None
+        arrays = fields.sequences_in(column, fill) if is_timed else None
         if arrays is None:
             values.append(others(column))
         else:
@@ -127,14 +137,17 @@ def fill_grid(
     return Grid(traits.build(structure, values, traits.traits_of_rows(samples)), *sequences[0])
 
 
-def _cut(column: Column, stretches: Sequence[Stretch]) -> Column:
-    values = list(column.values)
-    for row, stretch in enumerate(stretches):
-        if stretch.stop - stretch.start < stretch.length:
-            value, steps = values[row], slice(stretch.start, stretch.stop)
-            if type(value) is list and fields.is_sequence(value[:1]):
-                # Filler has no steps, and an empty list would have no dtype.
-                values[row] = value[steps] or np.asarray(value)[steps]
-            elif fields.is_sequence(value):
-                values[row] = value[steps]
-    return column._replace(values=values)
+def _cut(stretch: Stretch) -> Any:
+    """The sample with only those steps of its sequences."""
+    sample, steps, timed = stretch.value, slice(stretch.start, stretch.stop), None
+    if type(sample) is WithLayout:
+        sample, structure, timed = sample
+    if stretch.stop - stretch.start == stretch.length:
+        return sample
+    structure = nest.structure_of(sample) if timed is None else structure
+    values = list(structure.fields(sample))
+    for number, value in enumerate(values):
+        if fields.is_sequence(value) if timed is None else number in timed:
+            # Filler has no steps, and an empty list would have no dtype.
+            values[number] = (value if stretch.stop or type(value) is not list else np.asarray(value))[steps]
+    return traits.build(structure, values, [traits.traits_of(sample)])

@@ -105,6 +105,7 @@ class ReadAhead:
     sources: int = 1
     pending_records: int = 0
     reserve: int = 0  # rows that a split takes at once, to fill a window or a pool
+    window: int = 0  # those of them that it takes however large they are
     group: int = 0  # So many of a split's records are always asked for together.
     is_exact: bool = False  # whether only what is needed now is asked for
     is_async: bool = False
@@ -206,7 +207,7 @@ class ShardReader:
             return
         # A source that a mix seldom draws on is not read far ahead.
         depth, reserve = ahead.depth, ahead.reserve * len(self._members)
-        count = ahead.count if ahead.cost.units else max(reserve // depth, 1)
+        count = ahead.count if ahead.cost.units else max(ahead.window * len(self._members) // depth, 1)
         if not ahead.has_columns:
             count = min(count, max(self._used_records // depth, reserve, 1))
         # Each reader has one request before any has more than its share.

@@ -242,7 +242,8 @@ class _Epoch:
         ahead.is_async, ahead.sources, ahead.group = bool(options.calls), count, known.group
         if not self._schedule.chunks:
             pool = options.pooled_buckets.pool if options.pooled_buckets else 0
-            ahead.reserve = (window.of(window.rows) or 1 if window else 0) + (pool or 0) // count
+            ahead.window = window.of(window.rows) or 1 if window else 0
+            ahead.reserve = ahead.window + (pool or 0) // count
         # A stream may wait for the loop, which must not hold up the only worker.
         is_alone = not limits.workers or (limits.workers == 1 and limits.first_worker_reads)
         ahead.is_exact = is_alone and deal.access is not Access.IN_ORDER

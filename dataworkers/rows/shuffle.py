@@ -14,6 +14,7 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.chunk import Chunk
+from dataworkers.batching.measured import WithLayout
 from dataworkers.core.permutation import Permutation
 from dataworkers.errors import StateError
 from dataworkers.rows.blocks import Block, Sample, join_blocks
@@ -88,6 +89,8 @@ def plain_bytes(value: Any) -> int:
     """About what it holds. Unlike `size_of`, this is the same in any process."""
     if type(value) is Sample:
         value = value.value
+    if type(value) is WithLayout:
+        value = value.sample
     if nest.is_array(value):
         return int(value.nbytes)
     if isinstance(value, (str, bytes)):

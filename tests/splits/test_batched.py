@@ -34,10 +34,10 @@ def source(request, tmp_path):
     return dw.Shards(tmp_path)
 
 
-@pytest.mark.parametrize("backend", ["thread", "auto"])
-def test_it_gives_the_batches_of_a_map_of_single_records(source, backend):
+@pytest.mark.parametrize("where", ["thread", "auto"])
+def test_it_gives_the_batches_of_a_map_of_single_records(source, where):
     expected = lists(dw.Loader(source, 16, map=doubled_singly, workers=0))
-    assert lists(dw.Loader(source, 16, map=dw.batched(doubled), backend=backend)) == expected
+    assert lists(dw.Loader(source, 16, map=dw.batched(doubled), backend=where)) == expected
 
 
 @pytest.mark.parametrize("saved", [3, 25])
