@@ -207,9 +207,9 @@ MUTANTS = [
     ),
     Mutant(
         "shards-keep-one-order",
-        "sources/shards.py",
-        "self._key = (options.seed, epoch, source)",
-        "self._key = (options.seed, 0, source)",
+        "sources/shard_deal.py",
+        "self._key = (options.seed, start.began, self._source)",
+        "self._key = (options.seed, 0, self._source)",
         "sources/test_shard_files.py",
     ),
     Mutant(

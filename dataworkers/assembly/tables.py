@@ -74,6 +74,18 @@ def batch_of_table(table: Table | RecordBatch) -> dict[str, Any]:
     return _converted_columns(table, copy=True)
 
 
+def joined_by_name(parts: list[Table]) -> Table:
+    """Return one table of rows whose columns differ, with nulls where a part lacks one."""
+    arrow = sys.modules["pyarrow"]
+    try:
+        return arrow.concat_tables(parts, promote_options="permissive")
+    except arrow.ArrowException as error:
+        raise BatchError(
+            f"two files give a column types that cannot be joined ({error}); leave it out of "
+            "columns, or for CSV state its type in formats.csv's option types"
+        ) from None
+
+
 def samples_of_table(table: Table | RecordBatch) -> list[dict[str, Any]]:
     """Return the rows of `batch_of_table(table)`. Their arrays may be read-only views of it."""
     return _rows(_converted_columns(table, copy=False), len(table))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pyarrow import ChunkedArray, DataType, Table
 
 _HEAD_BYTES = 2**20
+_SCANNED_BYTES = 2**16  # So few stay in the processor's cache.
 _GROUPED = r"\d{1,3}(([,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?|(\.\d{3})+,\d+)"
 _NUMBER = rf"^\s*[+-]?({_GROUPED}|\d*[.,]?\d+([eE][+-]?\d+)?)\s*$"
 _DECIMAL_COMMA = r"^\s*[+-]?(0?,\d|\d{4,},|\d+,(\d\d?|\d{4,})(\D|$))"  # as in no "1,234"
@@ -236,6 +237,11 @@ class _CsvParser:
 
 def _may_be_padded(data: bytes, delimiter: bytes) -> bool:
     """Whether some cell may begin with a zero and a digit, which is far quicker than parsing."""
-    codes = np.frombuffer(data, np.uint8)
-    zeros = np.flatnonzero((codes[:-1] == ord("0")) & (codes[1:] - ord("0") < 10))
-    return bool(np.isin(codes[zeros - 1], list(delimiter + b'\r\n" ')).any())
+    whole = np.frombuffer(data, np.uint8)
+    for start in range(0, len(whole), _SCANNED_BYTES):
+        codes = whole[start : start + _SCANNED_BYTES + 2]
+        # Line breaks, spaces and quotes all sort before the comma.
+        begins = (codes[:-2] < ord(",")) | (codes[:-2] == delimiter[0])
+        if (begins & (codes[1:-1] == ord("0")) & (codes[2:] - ord("0") < 10)).any():
+            return True
+    return data[:1] == b"0"

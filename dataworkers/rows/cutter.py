@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -256,7 +255,7 @@ class JoinRows(MakeBatches):
                 samples = [_as_sample(value) for value in values]
                 return Batch(batch_of_records(samples, range(slots)), rows, slots, None)
             own = [table.slice(row, 1) for table, row in values]
-            values = sys.modules["pyarrow"].concat_tables(own, promote_options="permissive")
+            values = tables.joined_by_name(own)
         elif slots > rows:
             values = values.take(np.arange(slots) % rows)
         return Batch(tables.batch_of_table(values), rows, slots, None)

@@ -60,7 +60,9 @@ class Shards:
             raise TypeError("columns and fill are for dw.formats; do the same in your own read")
         given: str | os.PathLike[str] = ""
         if isinstance(files, (str, os.PathLike)):
-            given, files = files, list_files(files, storage_options)
+            # Only the user's own `read` needs a `Path` for each file, which is slow to make.
+            given = os.fspath(files) if read is None else files
+            files = list_files(given, storage_options)
         elif not isinstance(files, Sequence) or isinstance(files, bytes):
             # A set or `Path.glob` may have another order on each rank, which would lose samples.
             raise TypeError(

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_same, in_thread, through_json
+from support import PATIENCE, assert_same, in_thread, optional, through_json
 
 import dataworkers as dw
 
@@ -167,3 +167,15 @@ def test_several_ranks_need_a_group():
 def test_a_one_shot_iterator_is_refused(on_ranks):
     with pytest.raises(ValueError, match="one-shot"):
         dw.Loader(iter(range(4)), 2, shard=(0, 2), last="even")
+
+
+def test_len_is_that_of_the_longest_rank(on_ranks, tmp_path):
+    pa, pq = optional("pyarrow"), optional("pyarrow.parquet")
+    for number, rows in enumerate((9, 30)):
+        pq.write_table(pa.table({"n": range(rows)}), tmp_path / f"{number}.parquet")
+
+    def job(rank):
+        loader = dw.Loader(dw.Shards(tmp_path), 4, shard=(rank, 2), last="even")
+        return len(loader), sum(1 for _ in loader)
+
+    assert on_ranks(2, job) == [(8, 8)] * 2

@@ -51,6 +51,13 @@ def test_files_whose_columns_differ_are_joined_by_name(kind, tmp_path):
     assert loader_of(shards, 1, collate=list).get() == [{"age": -1, "s": "x"}]
 
 
+def test_types_that_cannot_be_joined_are_named(tmp_path):
+    write(tmp_path / "a.csv", {"id": ["007"]}), write(tmp_path / "b.csv", {"id": ["120"]})
+    with pytest.raises(dw.BatchError, match=r"Field id .* option types"):
+        batch_of(tmp_path)
+    assert batch_of(tmp_path, partial(dw.formats.csv, types={"id": "string"}))["id"][1] == "120"
+
+
 def test_files_of_several_formats_share_a_batch(tmp_path):
     for number, kind in enumerate(KINDS):
         write(tmp_path / f"{number}.{kind}", {"n": [number], kind: [1]})

@@ -4,6 +4,8 @@ import gzip
 import random
 
 import pytest
+from http_server import FileServer
+from support import optional
 from table_files import loader_of, numbers, resumed, small_sections, state_of, write
 
 import dataworkers as dw
@@ -46,6 +48,16 @@ def test_several_large_files_give_each_row_once(files, world, tmp_path):
         write(tmp_path / f"{number}.jsonl", {"n": ALL[number::files]})
     ranks = [loader_of(dw.Shards(tmp_path), 64, n, world, shuffle=True) for n in range(world)]
     assert sorted(n for loader in ranks for n in numbers(loader)) == ALL
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_span_on_a_server(ranges, tmp_path):
+    optional("aiohttp")
+    path = write(tmp_path / "a.csv", {"n": ALL})
+    with FileServer(tmp_path) as server:
+        server.ranges = ranges
+        found = numbers(loader_of(dw.Shards([server.url("a.csv")]), 64, 1, 2))
+    assert found == numbers(loader_of(dw.Shards(path), 64, 1, 2)) == ALL[found[0] :]
 
 
 CELLS = ['"\n1,x\n"', '"\n"', '""', '"a""\n2,""b"', '5"', 'a"b"c', "x", '",\n3,"', '"""\n"']
@@ -138,20 +150,14 @@ def test_a_state_that_has_whole_paths_and_no_divisions_goes_on(path, is_mixed, m
     assert sorted(found + [n for one in ranks() for n in numbers(resumed(one, state))]) == ALL
 
 
-@pytest.mark.parametrize("last", ["keep", "drop", "even"])
+@pytest.mark.parametrize("last", ["keep", "drop", "pad"])
 @pytest.mark.parametrize(("kind", "files"), [("parquet", 1), ("arrow", 3), ("parquet", 13)])
 def test_len_is_exact(kind, files, last, tmp_path):
     for number in range(files):
         write(tmp_path / f"{number}.{kind}", {"n": range(200 // files + 7 * number)}, 20)
     ranks = [loader_of(dw.Shards(tmp_path), 16, n, 2, last=last, shuffle=True) for n in range(2)]
     for _ in range(2):
-        lengths = list(map(len, ranks))
-        if last == "even":  # Ranks that are in no job cannot agree on their end.
-            counts = [sum(1 for _ in one.steps(len(one))) for one in ranks]
-            keep = [loader_of(dw.Shards(tmp_path), 16, n, 2, shuffle=True) for n in range(2)]
-            assert counts == lengths == [max(map(len, keep))] * 2
-            return
-        assert lengths == [sum(1 for _ in loader) for loader in ranks]
+        assert list(map(len, ranks)) == [sum(1 for _ in loader) for loader in ranks]
 
 
 def test_there_is_no_len_where_rows_are_unknown(tmp_path):
