@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from dataworkers.formats.columnar import Columnar, blocks_of, first_row, open_columnar
 from dataworkers.formats.problems import File, check_columns, checked_names, damaged
-from dataworkers.formats.records import Blocks, Extent, Query, Records
+from dataworkers.formats.records import Blocks, FileExtent, Query, Records
 
 if TYPE_CHECKING:
     from pyarrow import RecordBatch
@@ -23,13 +23,13 @@ def arrow(file: File, columns: Sequence[str] | None = None) -> Records:
     return Records(read, partial(_measure, file), is_columnar=True)
 
 
-def _measure(file: File) -> Extent:
+def _measure(file: File) -> FileExtent:
     with open_columnar(file, "Arrow") as opened:
         if not opened.head.startswith(_FILE_START):
-            return Extent()
+            return FileExtent()
         lengths = _lengths(opened)
         schema = sys.modules["pyarrow"].ipc.open_file(opened.source).schema
-        return Extent(sum(lengths), opened.nbytes, len(lengths), schema)
+        return FileExtent(sum(lengths), opened.nbytes, len(lengths), schema)
 
 
 def _lengths(opened: Columnar) -> list[int]:

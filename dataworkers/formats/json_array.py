@@ -11,7 +11,7 @@ import numpy as np
 from dataworkers.formats.files import open_content
 from dataworkers.formats.json_lines import jsonl
 from dataworkers.formats.problems import File
-from dataworkers.formats.records import Blocks, Extent, Query, RecordBlock, Records
+from dataworkers.formats.records import Blocks, FileExtent, Query, RecordBlock, Records
 
 
 def json(file: File, compression: str | None = None) -> Records:
@@ -21,8 +21,8 @@ def json(file: File, compression: str | None = None) -> Records:
     read as that. `compression` is a suffix such as "gz", for a file whose name lacks it.
     """
 
-    def measure() -> Extent:
-        return jsonl(file, compression).measure() if _has_lines(file, compression) else Extent()
+    def measure() -> FileExtent:
+        return jsonl(file, compression).measure() if _has_lines(file, compression) else FileExtent()
 
     return Records(lambda query: _read(file, compression, query), measure)
 

@@ -22,7 +22,7 @@ from dataworkers.core.reading import skip_or_raise
 from dataworkers.errors import StateError
 from dataworkers.formats.files import Content, compression_of, open_content, stored_bytes
 from dataworkers.formats.problems import File, name_of
-from dataworkers.formats.records import Blocks, Extent, Query, RecordBlock
+from dataworkers.formats.records import Blocks, FileExtent, Query, RecordBlock
 
 if TYPE_CHECKING:
     from pyarrow import RecordBatch
@@ -78,11 +78,11 @@ class LineFile:
                 content = content._replace(file=io.BufferedReader(recoded))
             yield content
 
-    def measure(self) -> Extent:
+    def measure(self) -> FileExtent:
         if self.encoding or compression_of(self.file, self.compression):
-            return Extent()
+            return FileExtent()
         sections = -(-(size := stored_bytes(self.file)) // SECTION_BYTES)
-        return Extent(sections, size, sections)
+        return FileExtent(sections, size, sections)
 
     def where(self, offset: int) -> str:
         """Name the line that has this byte, which takes a reading of all before it."""

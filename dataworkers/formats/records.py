@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _ROWS_AT_ONCE = 1024  # Python values take many times the memory of their columns.
 
 
-Span = tuple[int, int]  # a range of a file, in the units of its `Extent`
+Span = tuple[int, int]  # a range of a file, in the units of its `FileExtent`
 
 
 class RecordBlock(NamedTuple):
@@ -44,7 +44,7 @@ class Query(NamedTuple):
     columns: Sequence[str] | None = None
 
 
-class Extent(NamedTuple):
+class FileExtent(NamedTuple):
     """How a file can be divided."""
 
     length: int = 0  # in rows if it has a schema, and otherwise in sections
@@ -59,7 +59,7 @@ class Records(Iterator[Any]):
     def __init__(
         self,
         read: Callable[[Query], Blocks],
-        measure: Callable[[], Extent] = Extent,
+        measure: Callable[[], FileExtent] = FileExtent,
         *,
         is_columnar: bool = False,
     ) -> None:

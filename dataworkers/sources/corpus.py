@@ -20,7 +20,7 @@ from dataworkers.core.position import ENDLESS
 from dataworkers.core.reading import reading_alone
 from dataworkers.formats.partitions import Partitions, folder_of
 from dataworkers.formats.problems import name_of
-from dataworkers.formats.records import Blocks, Extent, Query, RecordBlock, Records, Span
+from dataworkers.formats.records import Blocks, FileExtent, Query, RecordBlock, Records, Span
 from dataworkers.formats.remote import with_options
 from dataworkers.formats.tables import Read
 from dataworkers.sources.selection import Selection
@@ -60,7 +60,7 @@ class Corpus:
 
     # Looking at files
 
-    def measure(self, shard: int) -> Extent:
+    def measure(self, shard: int) -> FileExtent:
         with reading_alone():
             return self._records(shard).measure()
 

@@ -2,6 +2,7 @@
 
 import gzip
 import random
+from unittest import mock
 
 import pytest
 from http_server import FileServer
@@ -10,8 +11,8 @@ from table_files import loader_of, numbers, resumed, small_sections, state_of, w
 
 import dataworkers as dw
 from dataworkers.core.state_format import sealed
-from dataworkers.formats import json_lines, lines
-from dataworkers.sources.shard_deal import described
+from dataworkers.formats import json_lines
+from dataworkers.sources import shard_deal
 
 KINDS = ["parquet", "arrow", "csv", "jsonl"]
 COUNT = 600
@@ -135,18 +136,17 @@ def test_a_url_may_be_signed_anew():
 
 
 @pytest.mark.parametrize("is_mixed", [False, True])
-def test_a_state_that_has_whole_paths_and_no_divisions_goes_on(path, is_mixed, monkeypatch):
+def test_a_state_that_has_whole_paths_and_no_divisions_goes_on(path, is_mixed):
     def ranks():
         source = dw.Mix({"a": dw.Shards(path)}) if is_mixed else dw.Shards(path)
         return [loader_of(source, 16, rank, 2) for rank in range(2)]
 
-    with small_sections(2**20):  # Its ranks took the records in turn.
+    with mock.patch.object(shard_deal, "SPAN_BYTES", 2**30):  # Ranks took the records in turn.
         loaders = ranks()
         found = [n for loader in loaders for n in numbers(loader.steps(5))]
         state = dw.merge_states(list(map(state_of, loaders)))
     del state["checksum"], state["progress"]["divisions"]
-    state = sealed({**state, "data": [{"files": described([str(path)])}]}, 2)
-    monkeypatch.setattr(lines, "SECTION_BYTES", 2**20)
+    state = sealed({**state, "data": [{"files": shard_deal.described([str(path)])}]}, 2)
     assert sorted(found + [n for one in ranks() for n in numbers(resumed(one, state))]) == ALL
 
 
