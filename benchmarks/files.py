@@ -31,8 +31,10 @@ FORMATS = ("csv", "parquet", "jsonl")
 def some_rows() -> pa.Table:
     rng = np.random.default_rng(0)
     columns = {f"x{n}": rng.normal(size=ROWS_AT_ONCE).round(5) for n in range(6)}
-    columns |= {f"n{n}": rng.integers(0, 10**6, ROWS_AT_ONCE) for n in range(3)}
-    return pa.table({**columns, "city": rng.choice(["Oslo", "Lima, Peru", "Pune"], ROWS_AT_ONCE)})
+    counts = {f"n{n}": rng.integers(0, 10**6, ROWS_AT_ONCE) for n in range(3)}
+    return pa.table(
+        {**columns, **counts, "city": rng.choice(["Oslo", "Lima, Peru", "Pune"], ROWS_AT_ONCE)}
+    )
 
 
 def write(path: Path, nbytes: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +20,7 @@ from dataworkers.formats.problems import File, damaged, name_of
 from dataworkers.formats.records import Blocks, Query, RecordBlock
 
 if TYPE_CHECKING:
-    from pyarrow import RecordBatch
+    from pyarrow import DataType, RecordBatch
 
 _TAIL_BYTES = 2**14
 
@@ -73,9 +74,25 @@ def blocks_of(batches: Iterator[tuple[int, RecordBatch]], query: Query, stamp: b
         if start < stop:
             own = batch.slice(start - first, stop - start)
             _check_text(own)
+            if "_view" in own.schema.to_string():
+                arrow = sys.modules["pyarrow"]
+                own = own.cast(arrow.schema(_without_views(arrow.struct(own.schema))))
             yield RecordBlock(start - low, own, np.broadcast_to(checksum, len(own)), start)
         if stop == high:
             return
+
+
+def _without_views(kind: DataType) -> DataType:
+    """polars writes text as views, whose rows pyarrow cannot reorder."""
+    arrow = sys.modules["pyarrow"]
+    fields = [kind.field(number) for number in range(kind.num_fields)]
+    fields = [field.with_type(_without_views(field.type)) for field in fields]
+    if arrow.types.is_struct(kind):
+        return arrow.struct(fields)
+    if arrow.types.is_list(kind) or arrow.types.is_large_list(kind):
+        return arrow.large_list(fields[0])
+    plain = {"string_view": arrow.large_string(), "binary_view": arrow.large_binary()}
+    return plain.get(str(kind), kind)
 
 
 def _check_text(batch: RecordBatch) -> None:

@@ -74,7 +74,7 @@ def read_table(
     pyarrow, name = require("pyarrow", "formats", "Reading tables"), name_of(file)
     file, columns = with_options(file, storage_options), checked_names("columns", columns)
     read = reader_of(file)
-    records = read(file, columns) if read in (csv, parquet, arrow) else read(file)  # type: ignore[call-arg]
+    records = read(file, columns) if read in (csv, parquet, arrow) else read(file)
     try:
         parts = [block.records for block in records.blocks(0)]
     except LateTypeError:  # The file is to be held whole, so all of it can decide on the types.

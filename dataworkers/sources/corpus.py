@@ -84,6 +84,7 @@ class Corpus:
 
     def types_of(self, names: Sequence[str]) -> dict[str, DataType | None]:
         """Look for these columns at the start of a few files, and refuse one that is in none."""
+        found: dict[str, DataType | None]
         found = {key: _type_of(values) for key, values in self._partition_values().items()}
         count = len(self.files)
         for shard in sorted({(count - 1) * n // _MOST_SEARCHED for n in range(_MOST_SEARCHED + 1)}):
@@ -121,7 +122,7 @@ class Corpus:
     def kept(self, shard: int, place: int, records: list[Any] | RecordBatch) -> NDArray[np.bool_]:
         salt = checksum(self.names[shard])
         kept = [selection.keeps(salt, place, records) for selection in self.selections]
-        return np.all(kept, axis=0)
+        return np.asarray(np.all(kept, axis=0))
 
     def _blocks(self, shard: int, span: Span | None, query: Query) -> Blocks:
         keys = [selection.by for selection in self.selections if selection.by is not None]

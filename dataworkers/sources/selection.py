@@ -48,7 +48,7 @@ def _words_of_column(records: list[Any] | RecordBatch, name: str) -> NDArray[np.
         column = column.dictionary_decode()
     coded = column.dictionary_encode(null_encoding="encode")
     words = np.array(list(map(_word_of, coded.dictionary.to_pylist())), np.uint64)
-    return words[np.asarray(coded.indices)]
+    return words.take(np.asarray(coded.indices, np.int64))
 
 
 def _word_of(key: Any) -> int:

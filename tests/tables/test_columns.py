@@ -58,6 +58,14 @@ def test_types_that_cannot_be_joined_are_named(tmp_path):
     assert batch_of(tmp_path, partial(dw.formats.csv, types={"id": "string"}))["id"][1] == "120"
 
 
+def test_text_as_polars_writes_it(tmp_path):
+    rows = [{"s": str(n) * n, "tags": [{"t": "a"}] * n} for n in range(20)]
+    tags = pa.list_(pa.struct({"t": pa.string_view()}))
+    table = pa.Table.from_pylist(rows, pa.schema({"s": pa.string_view(), "tags": tags}))
+    batch = loader_of(dw.Shards(write(tmp_path / "a.arrow", table)), 20).get()
+    assert batch == table.to_pydict()
+
+
 def test_files_of_several_formats_share_a_batch(tmp_path):
     for number, kind in enumerate(KINDS):
         write(tmp_path / f"{number}.{kind}", {"n": [number], kind: [1]})
