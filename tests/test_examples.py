@@ -120,15 +120,6 @@ def test_the_language_model_learns_from_lanes():
 
 
 @pytest.mark.slow
-def test_the_recommender_learns_from_a_table_larger_than_its_memory():
-    installed("pyarrow")
-    output = run_example("recommender.py")
-    assert numbers_after("accuracy", output)[0] > numbers_after("baseline", output)[0] + 0.1
-    (table,), (cap,), (held,) = (numbers_after(word, output) for word in ("table", "cap", "held"))
-    assert held < cap < table / 2
-
-
-@pytest.mark.slow
 def test_the_forecaster_beats_the_last_value_and_writes_its_predictions_in_order(tmp_path):
     installed("torch", "pyarrow")
     baseline, *_, reached = numbers_after("error", run_example("forecast.py", tmp_path))
@@ -147,6 +138,15 @@ def test_pretraining_finds_the_file_behind_its_loss_spike(tmp_path):
     file, offset = re.search(r"worst row: (\S+) at token (\d+)", output).groups()
     assert Path(file).name == "005.bin"
     assert 2000 - 64 < int(offset) < 2200
+
+
+@pytest.mark.slow
+def test_the_recommender_learns_from_a_table_larger_than_its_memory():
+    installed("pyarrow")
+    output = run_example("recommender.py")
+    assert numbers_after("accuracy", output)[0] > numbers_after("baseline", output)[0] + 0.1
+    (table,), (cap,), (held,) = (numbers_after(word, output) for word in ("table", "cap", "held"))
+    assert held < cap < table / 2
 
 
 def test_the_jax_step_learns_and_compiles_once():
