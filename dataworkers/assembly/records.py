@@ -59,7 +59,7 @@ def _of_lists(rows: Sequence[list[Any] | None], path: tables.Path) -> Any:
         return [row and batch_of_records(row, (), path) for row in rows]
     lengths = [None if row is None else len(row) for row in rows]
     if len(set(lengths)) == 1:
-        return values.reshape(len(rows), lengths[0], *values.shape[1:])
+        return values.reshape(len(rows), len(members) // len(rows), *values.shape[1:])
     end = 0
     return [None if length is None else values[end : (end := end + length)] for length in lengths]
 
