@@ -1,4 +1,4 @@
-"""Learns who clicks on what, from a partitioned Parquet table that is larger than its memory cap."""
+"""Learns who clicks on what, from a partitioned Parquet table larger than its memory cap."""
 
 import tempfile
 from pathlib import Path

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from dataworkers.core.libraries import require
 from dataworkers.formats.columnar import Columnar, blocks_of, first_row, open_columnar
 from dataworkers.formats.problems import File, check_columns, checked_names, damaged
-from dataworkers.formats.records import Blocks, Extent, Query, Records
+from dataworkers.formats.records import Blocks, FileExtent, Query, Records
 
 if TYPE_CHECKING:
     from pyarrow import RecordBatch
@@ -40,11 +40,11 @@ def _sizes(reader: ParquetFile) -> list[tuple[int, int]]:
     return [(group.num_rows, group.total_byte_size) for group in groups]
 
 
-def _measure(file: File) -> Extent:
+def _measure(file: File) -> FileExtent:
     with open_columnar(file, "Parquet") as opened:
         reader = _reader(opened)
         rows = sum(rows for rows, _ in _sizes(reader))
-        return Extent(rows, opened.nbytes, reader.num_row_groups, reader.schema_arrow)
+        return FileExtent(rows, opened.nbytes, reader.num_row_groups, reader.schema_arrow)
 
 
 def _read(file: File, columns: list[str] | None, query: Query) -> Blocks:

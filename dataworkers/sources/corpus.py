@@ -20,7 +20,7 @@ from dataworkers.core.position import ENDLESS
 from dataworkers.core.reading import reading_alone
 from dataworkers.formats.partitions import Partitions, folder_of
 from dataworkers.formats.problems import name_of
-from dataworkers.formats.records import Blocks, Extent, Query, RecordBlock, Records, Span
+from dataworkers.formats.records import Blocks, FileExtent, Query, RecordBlock, Records, Span
 from dataworkers.formats.remote import with_options
 from dataworkers.formats.tables import Read
 from dataworkers.sources.selection import Selection
@@ -60,7 +60,7 @@ class Corpus:
 
     # Looking at files
 
-    def measure(self, shard: int) -> Extent:
+    def measure(self, shard: int) -> FileExtent:
         with reading_alone():
             return self._records(shard).measure()
 
@@ -84,6 +84,7 @@ class Corpus:
 
     def types_of(self, names: Sequence[str]) -> dict[str, DataType | None]:
         """Look for these columns at the start of a few files, and refuse one that is in none."""
+        found: dict[str, DataType | None]
         found = {key: _type_of(values) for key, values in self._partition_values().items()}
         count = len(self.files)
         for shard in sorted({(count - 1) * n // _MOST_SEARCHED for n in range(_MOST_SEARCHED + 1)}):
@@ -121,7 +122,7 @@ class Corpus:
     def kept(self, shard: int, place: int, records: list[Any] | RecordBatch) -> NDArray[np.bool_]:
         salt = checksum(self.names[shard])
         kept = [selection.keeps(salt, place, records) for selection in self.selections]
-        return np.all(kept, axis=0)
+        return np.asarray(np.all(kept, axis=0))
 
     def _blocks(self, shard: int, span: Span | None, query: Query) -> Blocks:
         keys = [selection.by for selection in self.selections if selection.by is not None]
