@@ -22,12 +22,15 @@ _BOOLEANS = {bool, np.bool_}
 
 def batch_of_records(records: Sequence[Any], indices: Indices, path: tables.Path = ()) -> Any:
     """Return a column for each key that any of these dicts has, or the values as one column."""
-    present = [value for value in records if value is not None]
-    kinds = set(map(type, present))
+    kinds, present = set(map(type, records)), records
+    if type(None) in kinds:
+        kinds, present = kinds - {type(None)}, [value for value in records if value is not None]
     if kinds == {dict}:
-        dicts = [record or {} for record in records]
+        dicts = records if present is records else [record or {} for record in records]
         return {
-            key: batch_of_records([record.get(key) for record in dicts], indices, (*path, key))
+            key: batch_of_records(
+                list(map(dict.get, dicts, itertools.repeat(key))), indices, (*path, key)
+            )
             for key in dict.fromkeys(itertools.chain.from_iterable(present))
         }
     if kinds and all(issubclass(kind, (int, float, np.number, np.bool_)) for kind in kinds):

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dataworkers.assembly import nest
 from dataworkers.assembly.column import EXACT_IN_FLOAT64, refuse_masked, refuse_rounding
 from dataworkers.assembly.kinds import is_arrow, warn_once
+from dataworkers.assembly.table_rows import TableRows
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.errors import BatchError
 
@@ -57,14 +58,18 @@ def columns_of_frame(frame: Any) -> dict[Any, NDArray[Any]]:
 
 
 def _column_names(frame: Any) -> list[Any]:
-    names = list(frame.schema.names if hasattr(type(frame), "column_names") else frame.columns)
+    names = list(
+        frame.schema.names
+        if hasattr(type(frame), "column_names") or type(frame) is TableRows
+        else frame.columns
+    )
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
         raise BatchError(f"the data frame has several columns named {repeated!r}; rename them")
     return names
 
 
-def batch_of_table(table: Table | RecordBatch) -> dict[str, Any]:
+def batch_of_table(table: Table | RecordBatch | TableRows) -> dict[str, Any]:
     """Return Arrow columns as a batch that shares no memory with them.
 
     Numbers keep their dtype, and other values come in lists. A struct is a dict of columns. Lists
@@ -100,13 +105,15 @@ def _rows(columns: dict[str, Any], count: int) -> list[dict[str, Any]]:
     return rows
 
 
-def _converted_columns(table: Table | RecordBatch, copy: bool) -> dict[str, Any]:
+def _converted_columns(table: Table | RecordBatch | TableRows, copy: bool) -> dict[str, Any]:
     named = zip(_column_names(table), table.columns, strict=True)
     return {name: _converted(column, (name,), copy) for name, column in named}
 
 
 def _converted(column: Array | ChunkedArray, path: Path, copy: bool) -> Any:
     """Return an Arrow column as an array, a list of its rows, or a dict of such columns."""
+    if type(column) is np.ndarray:
+        return column.copy() if copy else column
     arrow = sys.modules["pyarrow"]
     if isinstance(column, arrow.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -69,7 +69,10 @@ class MeasuringCollator(Collator):
 
 
 def _lengths(
-    structure: nest.Structure, values: Sequence[Any], item: int, named: Sequence[fields.Field] | None
+    structure: nest.Structure,
+    values: Sequence[Any],
+    item: int,
+    named: Sequence[fields.Field] | None,
 ) -> dict[int, int]:
     lengths = {n: len(value) for n, value in enumerate(values) if fields.is_sequence(value)}
     if named is not None:
@@ -149,5 +152,7 @@ def _cut(stretch: Stretch) -> Any:
     for number, value in enumerate(values):
         if fields.is_sequence(value) if timed is None else number in timed:
             # Filler has no steps, and an empty list would have no dtype.
-            values[number] = (value if stretch.stop or type(value) is not list else np.asarray(value))[steps]
+            values[number] = (
+                value if stretch.stop or type(value) is not list else np.asarray(value)
+            )[steps]
     return traits.build(structure, values, [traits.traits_of(sample)])

@@ -38,7 +38,8 @@ class Ranges(Generic[K]):
 
     def gaps(self, start: K, stop: K) -> Iterator[tuple[K, K]]:
         """The ranges from `start` to `stop` that are missing."""
-        for low, high in [*self.spans(), (stop, stop)]:
+        spans: list[tuple[K, K]] = [*self.spans(), (stop, stop)]
+        for low, high in spans:
             if start < min(low, stop):
                 yield start, min(low, stop)
             start = max(start, high)

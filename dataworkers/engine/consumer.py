@@ -42,23 +42,17 @@ class Consumer:
                 controller.follow_changes()
             if now >= runner.monitor.due:
                 controller.tune(now, 0.0)
-            prefetcher, pool, outcome = (
-                (loop or controller.epochs.current).prefetcher,
-                runner.pool,
-                None,
-            )
+            prefetcher, pool = (loop or controller.epochs.current).prefetcher, runner.pool
+            outcome: Batch | Ending | Failure | list[Skip] | None = None
             if prefetcher is not None and pool is not None and pool.failure is None:
-                for _ in range(
-                    len(pool.reader.jobs) if pool.reader and prefetcher.has_batch else 0
-                ):
-                    self._read_for_workers(
-                        pool
-                    )  # They must have enough to do while the loop is away.
+                if pool.reader is not None and prefetcher.has_batch:
+                    # The workers must have enough to do while the loop is away.
+                    for _ in range(len(pool.reader.jobs)):
+                        self._read_for_workers(pool)
                 outcome = prefetcher.take(self._peeks)
             if type(outcome) is not Batch:
-                outcome = self._wait(
-                    loop, stops, timeout, outcome if type(outcome) is list else None
-                )
+                skips = outcome if type(outcome) is list else None
+                outcome = self._wait(loop, stops, timeout, skips)
             if type(outcome) is Batch:
                 if (mover := controller.pipeline.code.mover) is not None:
                     outcome.value = mover.hand_over(outcome.value)

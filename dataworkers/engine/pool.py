@@ -341,11 +341,10 @@ class WorkerPool:
         if isinstance(step, Task):
             job.task, job.worker = step, job.worker if step is job.task else None
             self.put(job, first=True)
-        else:
+        elif isinstance(step, Outcome):
             is_interrupt = type(step) is Failure and isinstance(step.error, KeyboardInterrupt)
-            self._finish(
-                job, Abandoned() if is_interrupt and self.running[job].thread is None else step
-            )  # type: ignore[arg-type]
+            is_given_up = is_interrupt and self.running[job].thread is None
+            self._finish(job, Abandoned() if is_given_up else step)
 
     def _finish(self, job: Job, outcome: Outcome) -> None:
         self.running.pop(job, None)
@@ -401,7 +400,11 @@ class WorkerPool:
         reader = self.reader
         if reader is None or reader.thread is not None or not reader.jobs:
             return False
-        return self.as_worker(reader, lambda: (job := _pop(reader.jobs)) and self.run(reader, job))
+        return self.as_worker(reader, partial(self._run_next, reader))
+
+    def _run_next(self, worker: Worker) -> None:
+        if (job := _pop(worker.jobs)) is not None:
+            self.run(worker, job)
 
     # Stopping
 

@@ -199,13 +199,11 @@ class Prefetcher:
         made = future.outcome
         if self.session.is_cancelled or (isinstance(made, Abandoned) and self._pool.inline):
             return
-        if not isinstance(made, Batches):
-            made = Batches(
-                [],
-                ending=Ending(
-                    Notes(), made if isinstance(made, Failure) else Failure.caught(made, "a task")
-                ),
-            )  # type: ignore[arg-type]
+        if isinstance(made, Abandoned):
+            made = Failure.caught(made, "a task")
+        if isinstance(made, Failure):
+            made = Batches([], ending=Ending(Notes(), made))
+        assert isinstance(made, Batches)
         if made.made is not entry.batches:
             for number, batch in enumerate(made.made, len(entry.batches)) if entry.annotate else ():
                 entry.annotate(batch, number)  # type: ignore[misc]

@@ -256,7 +256,8 @@ class AwaitingExecutor(LocalExecutor):
         return None
 
     def run(self, task: Task, code: UserCode) -> Step:
-        return self._unless_lost(None) or self._unless_lost(super().run(task, code))
+        step: Step = self._unless_lost(None) or self._unless_lost(super().run(task, code))
+        return step
 
     def _unless_lost(self, step: Any) -> Any:
         if (cause := self._calls.context.lost_by) is None:

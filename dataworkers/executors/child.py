@@ -39,7 +39,7 @@ class PublicScope(Board, Scope):
 
     @property
     def stage(self) -> Stage:
-        return self.own_stage  # type: ignore[no-any-return]
+        return self.own_stage
 
     @stage.setter
     def stage(self, stage: Stage) -> None:

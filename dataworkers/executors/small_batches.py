@@ -38,7 +38,7 @@ def reduce_batches(batches: Batches) -> Any:
     if not fields or not all(map(_are_alike, fields)) or first.indices is None:
         return NotImplemented
     stacked = [np.concatenate(field).reshape(len(made), *field[0].shape) for field in fields]
-    indices = np.concatenate([batch.indices for batch in made]).reshape(len(made), -1)  # type: ignore[arg-type]
+    indices = np.concatenate([batch.indices for batch in made]).reshape(len(made), -1)
     rest = batches.rows, batches.nbytes, batches.ending, batches.rest
     return _rebuild, (kind, keys, stacked, indices, first.rows, rest)
 

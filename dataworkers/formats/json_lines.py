@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import io
 import json
-import os
 import re
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 from zlib import crc32
 
@@ -15,12 +17,8 @@ from dataworkers.formats.lines import LineFile, Parsed
 from dataworkers.formats.problems import File
 from dataworkers.formats.records import Blocks, Query, Records
 
-_PARSED_BYTES = 2**16  # The copies of so much text stay in the processor's cache.
+_PARSED_BYTES = 2**16  # One odd line slows down only so much text.
 
-# Lines are joined by a number that no file holds. If all of these come out at the top level, with
-# one value between each two, then no value spanned two lines and no line held two values.
-_MARK = int.from_bytes(os.urandom(7))
-_SEPARATOR = b",%d," % _MARK
 _parse = json.JSONDecoder().raw_decode
 
 _BLANK = " \t\r\n\ufeff"  # a byte-order mark can begin any of several files that were joined
@@ -96,25 +94,19 @@ class _JsonParser:
 
 def _parse_plain(lines: list[bytes]) -> list[Any] | None:
     """Return the value of each line quickly, or None if any of them needs care."""
-    if not lines[-1].endswith(b"\n"):
-        return None
     try:
-        # One parse is the fastest, unless a wide character would widen the text of all lines.
-        if all(map(bytes.isascii, lines)):
-            items: list[Any] = json.loads((b"[%b]" % _SEPARATOR.join(lines)).decode())
-            is_plain = (
-                len(items) == 2 * len(lines) - 1 and items[1::2].count(_MARK) == len(lines) - 1
-            )
-            return items[::2] if is_plain else None
-        values = []
-        for text in map(bytes.decode, lines):
-            value, end = _parse(text)
-            if text[end:] not in ("\n", "\r\n"):
-                return None
-            values.append(value)
+        return list(map(_quick_parser(), lines)) if lines[-1].endswith(b"\n") else None
     except (ValueError, RecursionError):
         return None
-    return values
+
+
+@cache
+def _quick_parser() -> Callable[[bytes], Any]:
+    """msgspec is several times faster. It refuses NaN, and otherwise agrees with `json`."""
+    if find_spec("msgspec") is None:
+        return lambda line: json.loads(line.decode())
+    decode: Callable[[bytes], Any] = import_module("msgspec.json").decode
+    return decode
 
 
 def _parse_with_care(line: bytes) -> list[Any]:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import sys
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.assembly.chunk import Chunk, join_chunks
+from dataworkers.assembly.table_rows import TableRows, interleaved, turn_order
 from dataworkers.core.position import BEFORE, Key
 from dataworkers.core.results import Skip
 from dataworkers.core.scope import Scope, Stage
 
-Values = Any  # a list of samples, a `Chunk` or an Arrow table
+Values = Any  # a list of samples, a `Chunk` or `TableRows`
 Numbers = Sequence[int] | NDArray[np.int64]
 _ROW_BITS = 32
 _serials = itertools.count()
@@ -38,11 +40,11 @@ class Visit(NamedTuple):
     first: int = 0  # the index of the span's first record, if that is known
 
     def begin(self, scope: Scope, records: Numbers, indices: Numbers) -> None:
-        scope.begin(self.epoch, Stage.FETCH, records, indices, self.noun, self.key)  # type: ignore[arg-type]
+        scope.begin(self.epoch, Stage.FETCH, records, indices, self.noun, self.key)
         scope.source = self.name
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Provenance:
     """Where the rows that were fetched together came from. It holds none of their values."""
 
@@ -52,6 +54,10 @@ class Provenance:
     checksums: Numbers | None = None  # of each record, with all before it if it is in a shard
     outputs: Numbers | None = None  # which of its record's rows each is, if there may be several
     serial: int = field(default=0, init=False)
+
+    @cached_property
+    def listed_indices(self) -> list[int]:
+        return np.asarray(self.indices).tolist()  # type: ignore[no-any-return]
 
     def key(self, row: int) -> Key:
         output = 0 if self.outputs is None else int(self.outputs[row])
@@ -91,7 +97,7 @@ class Sample(NamedTuple):
 
     @property
     def index(self) -> int:  # type: ignore[override]
-        return int(self.provenance.indices[self.row])
+        return self.provenance.listed_indices[self.row]
 
 
 class Notice(NamedTuple):
@@ -103,7 +109,7 @@ class Notice(NamedTuple):
 class TableRow(NamedTuple):
     """One row of a table, among rows that have other columns."""
 
-    table: Any
+    table: TableRows
     row: int
 
 
@@ -135,6 +141,12 @@ class Block:
     def take(self, rows: NDArray[np.int64]) -> Block:
         return Block(rows_of(self.values, rows), self.ids[rows], self.provenances)
 
+    def indices(self) -> list[int]:
+        """Those of its rows, as the user knows them."""
+        serials, rows = (self.ids >> _ROW_BITS).tolist(), row_numbers(self.ids).tolist()
+        known = {serial: self.provenances[serial].listed_indices for serial in set(serials)}
+        return list(map(operator.getitem, map(known.__getitem__, serials), rows))
+
     def sources(self) -> Iterator[tuple[Provenance, int]]:
         """The provenance of each row, and its row there."""
         return sources_of(self.ids, self.provenances)
@@ -152,9 +164,7 @@ def sources_of(
 
 
 def slice_of(values: Values, start: int, stop: int) -> Values:
-    if type(values) is list:
-        return values[start:stop]
-    return values.slice(start, stop if type(values) is Chunk else stop - start)
+    return values[start:stop] if type(values) is list else values.slice(start, stop)
 
 
 def rows_of(values: Values, rows: NDArray[np.int64]) -> Values:
@@ -169,12 +179,14 @@ def join_values(parts: Sequence[Values]) -> Values:
         return first
     if type(first) is Chunk:
         return join_chunks(parts)
-    if not any(type(part) is list for part in parts) and all(
-        part.schema.equals(first.schema) for part in parts
-    ):
-        return sys.modules["pyarrow"].concat_tables(parts)
+    if _are_one_table(parts):
+        return TableRows.joined(parts)
     # Tables with other columns stay apart, so that only a batch's own rows decide on its dtypes.
     return list(itertools.chain.from_iterable(map(_as_list, parts)))
+
+
+def _are_one_table(parts: Sequence[Values]) -> bool:
+    return all(type(part) is TableRows and part.schema.equals(parts[0].schema) for part in parts)
 
 
 def _as_list(values: Values) -> list[Any]:
@@ -189,3 +201,13 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
         provenances |= block.provenances
     ids = np.concatenate([block.ids for block in blocks])
     return Block(join_values([block.values for block in blocks]), ids, provenances)
+
+
+def interleave_blocks(blocks: Sequence[Block]) -> Block:
+    """A row of each in turn. They must be equally long."""
+    if len(blocks) == 1 or not _are_one_table(values := [block.values for block in blocks]):
+        joined = join_blocks(blocks)
+        return joined if len(blocks) == 1 else joined.take(turn_order(len(blocks), len(blocks[0])))
+    provenances = {serial: own for block in blocks for serial, own in block.provenances.items()}
+    ids = interleaved([block.ids for block in blocks])
+    return Block(TableRows.interleaved(values), ids, provenances)

@@ -181,15 +181,15 @@ class Rows(NamedTuple):
     def of(cls, blocks: Sequence[Block], with_records: bool) -> Rows:
         if any(type(block.values) is not list for block in blocks):
             return cls([block.values for block in blocks])
-        values, sources = [], []
+        values, indices = list[Any](), list[int]()
         for block in blocks:
             values += block.values
-            sources += block.sources()
+            indices += block.indices()
         if type(values[0]) is Sample:
             values = [sample.value for sample in values]
-        indices = [int(provenance.indices[row]) for provenance, row in sources]
         if not with_records:
             return cls([values], indices)
+        sources = [source for block in blocks for source in block.sources()]
         records = [int(provenance.records[row]) for provenance, row in sources]
         return cls([values], indices, records, [provenance.visit for provenance, _ in sources])
 
@@ -234,7 +234,7 @@ class JoinRows(MakeBatches):
 
     def _of_chunks(self, code: UserCode, scope: Scope, parts: list[Chunk], step: int) -> Batch:
         labels = list(dict.fromkeys(part.label for part in parts if type(part.label) is int))
-        scope.begin(self.epoch, Stage.COLLATE, (step,), labels, "chunk")  # type: ignore[arg-type]
+        scope.begin(self.epoch, Stage.COLLATE, (step,), labels, "chunk")
         chunk, are_copies = parts[0], self.chunks is None or self.chunks.are_copies
         # A view of our own copy would keep the whole chunk alive for as long as the batch.
         is_own = len(parts) == 1 and not (chunk.is_view and are_copies) and not self.is_borrowed
@@ -254,15 +254,17 @@ class JoinRows(MakeBatches):
             if any(type(value) is not TableRow for value in values):
                 samples = [_as_sample(value) for value in values]
                 return Batch(batch_of_records(samples, range(slots)), rows, slots, None)
-            own = [table.slice(row, 1) for table, row in values]
+            own = [table.slice(row, row + 1).as_table() for table, row in values]
             values = tables.joined_by_name(own)
         elif slots > rows:
             values = values.take(np.arange(slots) % rows)
-        return Batch(tables.batch_of_table(values), rows, slots, None)
+        return Batch(tables.batch_of_table(values), rows, slots, None, values.nbytes)
 
 
 def _as_sample(value: Any) -> Any:
-    return value.table.slice(value.row, 1).to_pylist()[0] if type(value) is TableRow else value
+    if type(value) is not TableRow:
+        return value
+    return value.table.slice(value.row, value.row + 1).as_table().to_pylist()[0]
 
 
 def _with_their_keys(scope: Scope, visits: Sequence[Visit]) -> Iterator[int]:

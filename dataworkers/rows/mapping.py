@@ -91,7 +91,7 @@ class MapRecords(Task):
         given.visit.begin(scope, given.records, indices)
         if scope.awaiter and scope.answers is None and (values is None or code.awaits_map):
             return awaited(self, scope, lambda row: _wanted(source[keys[row]]))
-        result, made = replace(self.read, pieces=[], rows=0, nbytes=0), []
+        result, made = replace(self.read, pieces=[], rows=0, nbytes=0), list[Any]()
         if self.together:
             results = self._looked_up_together(code, scope, source, indices)
         else:
@@ -179,7 +179,8 @@ def _in_groups(
 ) -> Iterator[Any]:
     """A record's number decides on its group, so the groups are the same in any run."""
     for _, own in itertools.groupby(range(len(records)), lambda n: records[n] // (GROUP * parts)):
-        values, groups = dict(zip(own, fetched, strict=False)), defaultdict(dict)
+        values = dict(zip(own, fetched, strict=False))
+        groups: dict[int, dict[int, Any]] = defaultdict(dict)
         for row, value in values.items():
             if type(value) is not Notice:
                 groups[records[row] % parts][row] = value
@@ -225,7 +226,7 @@ def _measured(code: UserCode, scope: Scope, results: Iterator[Any], form: Form) 
 
 def _piece_of(results: list[Any], given: Provenance, are_lists: bool) -> Piece:
     """The rows of the first records of `given`."""
-    rows, outputs = np.arange(len(results)), 0
+    rows, outputs = np.arange(len(results)), np.zeros(len(results), np.int64)
     if are_lists:
         lists = [[result] if type(result) is Notice else result for result in results]
         counts = np.array(list(map(len, lists)), np.int64)
@@ -234,7 +235,7 @@ def _piece_of(results: list[Any], given: Provenance, are_lists: bool) -> Piece:
     records, indices = np.asarray(given.records)[rows], np.asarray(given.indices)[rows]
     checksums = None if given.checksums is None else np.asarray(given.checksums)[rows]
     # Several bad records may stand before a good one, and each has an output below 0.
-    outputs += 0 * rows if given.outputs is None else np.asarray(given.outputs)[rows]
+    outputs += 0 if given.outputs is None else np.asarray(given.outputs)[rows]
     return Piece(results, Provenance(given.visit, records, indices, checksums, outputs))
 
 

@@ -73,8 +73,8 @@ class Mixer:
         self._queues |= {n: self._open_round(n, None) for n in used if n not in self._queues}
 
     def read(self, need: int) -> Run | None:
-        before = (self._marks.copy(), self._from_step, self._counts.copy(), self._rows)
-        samples, trail = [], []
+        before = (self._marks.copy(), self._from_step, self._counts.tolist(), self._rows)
+        samples, trail = list[Sample](), list[_Taken]()
         try:
             while len(samples) < need and (sample := self._next()) is not None:
                 source = sample.provenance.visit.source

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from dataworkers.assembly.table_rows import TableRows
 from dataworkers.core.limits import Cost, Limits
 from dataworkers.core.position import ENDLESS, Ranges
 from dataworkers.core.results import Abandoned, Broken, Failure, Origin
@@ -104,6 +105,7 @@ class ReadAhead:
     batch_records: int  # about how many records make a batch
     sources: int = 1
     pending_records: int = 0
+    used_records: int = 0
     reserve: int = 0  # rows that a split takes at once, to fill a window or a pool
     window: int = 0  # those of them that it takes however large they are
     group: int = 0  # So many of a split's records are always asked for together.
@@ -112,7 +114,7 @@ class ReadAhead:
     open: dict[ShardReader, None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.cost, self.count, self.has_columns = Cost(), 1, False
+        self.cost, self.count, self.has_columns, self.is_bulk = Cost(), 1, False, False
 
     @property
     def depth(self) -> int:
@@ -121,7 +123,9 @@ class ReadAhead:
         if self.is_async and self.deal.access is Access.IN_ORDER:
             return 1
         is_careful = limits.stated_batches or not self.cost.units
-        return -(-(max(limits.workers, 1) if is_careful else limits.tasks) // self.readers)
+        depth = -(-(max(limits.workers, 1) if is_careful else limits.tasks) // self.readers)
+        # One worker reads a shard, so more would only help others to map its records.
+        return min(depth, 2) if self.is_bulk else depth
 
     @property
     def most_records(self) -> float:
@@ -137,11 +141,12 @@ class ReadAhead:
         """Learn what records cost. All readers ask for more once that allows far larger tasks."""
         limits, before = self.limits, self.count
         records = min(records, fetched.rows) if fetched.has_ended else records
-        self.cost.note(records, 0 if fetched.is_bulk else seconds, fetched.nbytes)
-        self.has_columns |= any(hasattr(piece.values, "schema") for piece in fetched.pieces)
+        self.is_bulk |= fetched.is_bulk
+        self.cost.note(records, 0 if self.is_bulk else seconds, fetched.nbytes)
+        self.has_columns |= any(type(piece.values) is TableRows for piece in fetched.pieces)
         most = max(self.batch_records * limits.demand, self.reserve)
         if not limits.stated_batches and self.deal.access is Access.IN_ORDER:
-            most = max(most, _RECORDS_IN_BULK if fetched.is_bulk else 256)
+            most = max(most, _RECORDS_IN_BULK if self.is_bulk else 256)
         most = _ROWS_OF_COLUMNS if self.has_columns else most
         self.count = limits.units_in_task(self.cost, most, self.readers * self.depth)
         if self.count >= 4 * before:
@@ -189,7 +194,7 @@ class ShardReader:
         self._visit, _, self.parts, self._length = assignment
         self._checks = {r: crc for member in members.values() for r, crc in member.checks.items()}
         self._pending: deque[Pending] = deque()
-        self._pending_records = self._used_records = 0
+        self._pending_records = 0
         self._next = 0  # No earlier record is left to ask for.
         self._settled = 0  # No earlier record is left to come.
         self._has_asked_all = False
@@ -203,13 +208,15 @@ class ShardReader:
 
     def ask_ahead(self) -> None:
         ahead = self._ahead
-        if ahead.is_exact or not ahead.limits.workers:
+        if ahead.is_exact or not ahead.limits.workers or self._has_asked_all:
             return
         # A source that a mix seldom draws on is not read far ahead.
         depth, reserve = ahead.depth, ahead.reserve * len(self._members)
-        count = ahead.count if ahead.cost.units else max(ahead.window * len(self._members) // depth, 1)
+        count = (
+            ahead.count if ahead.cost.units else max(ahead.window * len(self._members) // depth, 1)
+        )
         if not ahead.has_columns:
-            count = min(count, max(self._used_records // depth, reserve, 1))
+            count = min(count, max(ahead.used_records // len(ahead.open) // depth, reserve, 1))
         # Each reader has one request before any has more than its share.
         while ahead.has_room(count) and (
             not self._pending
@@ -356,7 +363,7 @@ class ShardReader:
             fetched = Fetched(failure=fetched)
         assert isinstance(fetched, Fetched)
         self._count(-len(pending.records))
-        self._used_records += len(pending.records)
+        self._ahead.used_records += len(pending.records)
         self._settled, self._failure = until, fetched.failure
         self._ahead.note(len(pending.records), pending.future.seconds, fetched)
         if fetched.checksum is not None:  # in case another worker has to open the shard again

@@ -7,7 +7,6 @@ import copy
 import inspect
 import logging
 import os
-import sys
 import threading
 import weakref
 from collections.abc import (
@@ -30,6 +29,7 @@ from dataworkers.assembly import tables
 from dataworkers.assembly.checksums import record_checksum
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.records import samples_of_rows
+from dataworkers.assembly.table_rows import TableRows
 from dataworkers.batching.pad import pads_by_itself
 from dataworkers.core.functions import is_async
 from dataworkers.core.position import ENDLESS
@@ -47,7 +47,6 @@ from dataworkers.rows.blocks import (
     Visit,
     join_values,
     rows_of,
-    slice_of,
 )
 from dataworkers.rows.mapping import Fetched, Form, MapRecords, Piece, as_list
 from dataworkers.rows.read_ahead import RecordRequest
@@ -145,11 +144,7 @@ class OpenShard:
                 is_slice = len(own) == end - start and (
                     is_whole or type(values) is list or into.is_local
                 )
-                values = (
-                    slice_of(values, start - first, end - first)
-                    if is_slice
-                    else rows_of(values, rows)
-                )
+                values = values[start - first : end - first] if is_slice else rows_of(values, rows)
                 into.add(values, own, np.asarray(checksums)[rows])
             self.record, self.checksum = (
                 end,
@@ -251,17 +246,17 @@ class _Found:
         shard.bad.append(record)
         scope.indices = range(len(shard.bad), ENDLESS)
 
-    def piece(
+    def pieces(
         self, request: RecordRequest, convert: Callable[[Any], list[Any]] | None
-    ) -> Piece | None:
-        """`convert` turns a table into rows, unless it may stay as it is."""
+    ) -> Iterator[Piece]:
+        """One in all, or one for each table if there is no `convert` to turn those into rows."""
         with self._lock:
             self._is_finished, singles = True, self.singles[self._taken :]
         found = self._parts + [tuple(map(list, zip(*singles, strict=True)))] * bool(singles)
         if not found and not self._skips:
-            return None
+            return
         parts = [
-            own if type(own) is list else convert(own) if convert else _table(own)
+            own if type(own) is list else convert(own) if convert else TableRows.of(own)
             for own, _, _ in found
         ]
         records, checksums = (
@@ -271,7 +266,13 @@ class _Found:
         indices = records + np.searchsorted(bad, records, "right") if bad else records
         indices = indices + request.visit.first
         if not self._skips:
-            return Piece(join_values(parts), Provenance(request.visit, records, indices, checksums))
+            stop = 0
+            for values in parts if type(parts[0]) is TableRows else [join_values(parts)]:
+                own = slice(stop, stop := stop + len(values))
+                yield Piece(
+                    values, Provenance(request.visit, records[own], indices[own], checksums[own])
+                )
+            return
         values, notices = join_values([[], *parts]), self._skips.items()
         at = np.searchsorted(records, [record for _, (record, _) in notices])
         for row, (_, (_, skip)) in reversed(list(zip(at.tolist(), notices, strict=True))):
@@ -284,11 +285,7 @@ class _Found:
             # They come before the record's own rows, in the order of their indices.
             np.insert(0 * records, at, [index - record - 2**30 for index, (record, _) in notices]),
         )
-        return Piece(values, provenance)
-
-
-def _table(batch: Any) -> Any:
-    return sys.modules["pyarrow"].Table.from_batches([batch])
+        yield Piece(values, provenance)
 
 
 def _array(numbers: Any) -> Any:
@@ -397,13 +394,12 @@ class ReadShard(Task):
         is_users |= code.collate is not None and not pads_by_itself(code.collate)
         is_plain = form is Form.SAMPLES and code.collate is None and code.collator.axes == 0
         convert = _python_rows if is_users else None if is_plain else samples_of_rows
-        if (piece := found.piece(self.request, convert)) is None:
-            return result
         result.is_bulk = found.is_bulk and (form is Form.RECORDS or code.map is None)
-        if form is Form.RECORDS or (form is Form.SAMPLES and code.map is None):
+        for piece in found.pieces(self.request, convert):
+            if form is not Form.RECORDS and (form is not Form.SAMPLES or code.map is not None):
+                return MapRecords(piece, form, result, parts=self.request.parts)
             result.add(piece)
-            return result
-        return MapRecords(piece, form, result, parts=self.request.parts)
+        return result
 
 
 @dataclass(slots=True)

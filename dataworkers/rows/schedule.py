@@ -29,7 +29,7 @@ from dataworkers.core.state_format import Json
 from dataworkers.errors import StateError
 from dataworkers.options import MAX_SPLITS, Options
 from dataworkers.rows import progress
-from dataworkers.rows.blocks import Block, Notice, Provenance
+from dataworkers.rows.blocks import Block, Notice, Provenance, Sample
 from dataworkers.rows.buckets import BucketCutter
 from dataworkers.rows.cutter import ChunkTerms, Cutter, CutterTerms, RowCutter
 from dataworkers.rows.lanes import LaneCutter
@@ -295,7 +295,8 @@ class _Epoch:
 
     def _restore(self, cutter: SequenceCutter, split: int) -> None:
         """Fetch again the samples that the cutter held."""
-        listed, found = self._marks[split].get("held", ()), {}
+        listed = self._marks[split].get("held", ())
+        found: dict[tuple[int, ...], Sample | Notice] = {}
         for source, round in sorted({(held[0], held[1]) for held in listed}):
             self._rows_of(split, source, None)
             reader = self._readers[split, source]

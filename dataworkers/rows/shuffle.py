@@ -80,7 +80,9 @@ class Shuffle:
         if type(values) is Chunk:
             nbytes = plain_bytes(values.fields)
         else:
-            nbytes = sum(map(plain_bytes, values if type(values) is list else values.to_pylist()))
+            nbytes = sum(
+                map(plain_bytes, values if type(values) is list else values.as_table().to_pylist())
+            )
         most = _MOST_SAMPLES if type(values) is list else _MOST_ROWS_OF_COLUMNS
         return max(min(_DEFAULT_BYTES * len(values) // (nbytes + 1), most), _SIZED)
 

@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
-import numpy as np
-
-from dataworkers.rows.blocks import join_blocks
+from dataworkers.rows.blocks import interleave_blocks, join_blocks
 from dataworkers.rows.queue import LazyMark, Mark, RowQueue, Run
 
 T = TypeVar("T")
@@ -73,9 +71,7 @@ class Turns:
         queues, waiting = [self.queues[split] for split in splits], tuple(self.waiting)
         marks = [queue.marks() for queue in queues]
         mark = partial(_mark, self.marks.copy(), splits, marks, waiting, tuple(self.queues))
-        block = join_blocks([block for queue in queues for block in queue.take(rounds)])
-        if rounds > 1 and len(queues) > 1:
-            block = block.take(np.arange(len(block)).reshape(-1, rounds).T.ravel())
+        block = interleave_blocks([join_blocks(queue.take(rounds)) for queue in queues])
         self.marks |= {split: queue.mark for split, queue in zip(splits, queues, strict=True)}
         while self.waiting and self.waiting[0] <= splits[-1]:
             self.waiting.popleft()

@@ -160,7 +160,7 @@ class _CallLog:
         with self.lock:
             for number, chunk in self.chunks.items():
                 if type(chunk) is list and chunk and type(chunk[0]) is Notice:
-                    chunk = chunk[0].skip.failure
+                    chunk = chunk[0].skip and chunk[0].skip.failure
                 if type(chunk) is Failure and chunk.error is failure.error:
                     self.chunks[number] = []
                     return True
@@ -312,7 +312,7 @@ class _CallFetcher(Task):
         scope.begin(self.epoch, _FETCH, (self.call,), (), "chunk", self.worker_id)
         scope.worker_id, call = self.worker_id, (code.source[0], self.worker_id, self.batch_size)
         if scope.awaiter is not None and scope.answers is None:
-            return awaited(self, scope, lambda _: partial(*call)())
+            return awaited(self, scope, lambda _: call[0](*call[1:]))
         try:
             scope.check_fatal()
             try:

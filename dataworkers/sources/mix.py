@@ -41,6 +41,8 @@ class Mix:
             others go on, and with "never" it is repeated. It must be stated with `weights`.
     """
 
+    _terms: MixTerms
+
     def __init__(
         self,
         sources: Mapping[str, Any],

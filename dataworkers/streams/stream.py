@@ -90,7 +90,7 @@ class Stream:
     def let_go(self) -> Callable[[], None] | None:
         """Leave the latest pass to the thread that is stuck in it. The result closes it."""
         latest, self._latest = self._latest, None
-        return latest and latest.close
+        return None if latest is None else latest.close
 
     def open(self, epoch: int, isolation: Isolation, state: Any = None) -> tuple[Iteration, bool]:
         """A pass for `epoch`, moved to `state` if given, and whether its iterator is a used one."""

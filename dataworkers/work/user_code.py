@@ -32,8 +32,8 @@ from dataworkers.hazards.reach import Reach
 from dataworkers.streams.stream import Stream
 
 _FETCH, _MAP, _COLLATE = Stage.FETCH, Stage.MAP, Stage.COLLATE
-_LOCAL = ("mover", "settings", "stream", "keeps_rows", "logs", "memory", "alerts", "likely_layout")
-_LOCAL += ("open_shards", "layouts")
+_LOCAL = {"mover", "settings", "stream", "keeps_rows", "logs", "memory", "alerts", "likely_layout"}
+_LOCAL |= {"open_shards", "layouts"}
 _AFTER_SOURCE = ("map", "collate", "transform", "batching")
 _LAZY = frozenset({GeneratorType, CoroutineType, AsyncGeneratorType})
 

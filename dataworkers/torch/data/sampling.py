@@ -20,7 +20,7 @@ from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END, Passes, Snapshotter
 
 if TYPE_CHECKING:
-    from dataworkers.torch.data.loader import DataLoader
+    from torch.utils.data import DataLoader
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
