@@ -137,15 +137,14 @@ class OpenShard:
             own = wanted[bisect.bisect_left(wanted, start) : bisect.bisect_left(wanted, end)]
             if kept is not None:
                 own = _array(own)[kept[_array(own) - first]]
-            if len(own):
-                rows = _array(own) - first
-                is_whole = len(own) == len(values)
-                # A slice of a table would take all of it along to another process.
-                is_slice = len(own) == end - start and (
-                    is_whole or type(values) is list or into.is_local
-                )
-                values = values[start - first : end - first] if is_slice else rows_of(values, rows)
-                into.add(values, own, np.asarray(checksums)[rows])
+            rows = slice(start - first, end - first)
+            # A slice of a table would take all of it along to another process.
+            is_free = type(values) is list or into.is_local or len(own) == len(values)
+            if len(own) and len(own) == end - start and is_free:
+                into.add(values[rows], own, np.asarray(checksums[rows]))
+            elif len(own):
+                picked = _array(own) - first
+                into.add(rows_of(values, picked), own, np.asarray(checksums)[picked])
             self.record, self.checksum = (
                 end,
                 int(checksums[end - first - 1]) if end > first else None,
@@ -253,39 +252,40 @@ class _Found:
         with self._lock:
             self._is_finished, singles = True, self.singles[self._taken :]
         found = self._parts + [tuple(map(list, zip(*singles, strict=True)))] * bool(singles)
-        if not found and not self._skips:
-            return
-        parts = [
-            own if type(own) is list else convert(own) if convert else TableRows.of(own)
-            for own, _, _ in found
-        ]
+        if convert is None and not self._skips and found and type(found[0][0]) is not list:
+            for table, records, checksums in found:
+                yield Piece(TableRows.of(table), self._provenance(request, records, checksums))
+        elif found or self._skips:
+            yield self._piece(request, found, convert or TableRows.of)
+
+    def _provenance(self, request: RecordRequest, records: Any, checksums: Any) -> Provenance:
+        indices = records = _array(records)
+        if (bad := self.shard.bad) or request.visit.first:
+            indices = records + np.searchsorted(bad, records, "right") + request.visit.first
+        return Provenance(request.visit, records, indices, checksums)
+
+    def _piece(self, request: RecordRequest, found: Any, convert: Callable[[Any], Values]) -> Piece:
+        values = join_values(
+            [[], *(own if type(own) is list else convert(own) for own, _, _ in found)]
+        )
         records, checksums = (
             np.concatenate([_array([]), *(_array(part[n]) for part in found)]) for n in (1, 2)
         )
-        bad = self.shard.bad
-        indices = records + np.searchsorted(bad, records, "right") if bad else records
-        indices = indices + request.visit.first
-        if not self._skips:
-            stop = 0
-            for values in parts if type(parts[0]) is TableRows else [join_values(parts)]:
-                own = slice(stop, stop := stop + len(values))
-                yield Piece(
-                    values, Provenance(request.visit, records[own], indices[own], checksums[own])
-                )
-            return
-        values, notices = join_values([[], *parts]), self._skips.items()
+        provenance, notices = self._provenance(request, records, checksums), self._skips.items()
+        if not notices:
+            return Piece(values, provenance)
         at = np.searchsorted(records, [record for _, (record, _) in notices])
         for row, (_, (_, skip)) in reversed(list(zip(at.tolist(), notices, strict=True))):
             values.insert(row, Notice(skip))
         provenance = Provenance(
             request.visit,
             np.insert(records, at, [record for _, (record, _) in notices]),
-            np.insert(indices, at, list(self._skips)),
+            np.insert(provenance.indices, at, list(self._skips)),
             np.insert(checksums, at, 0),
             # They come before the record's own rows, in the order of their indices.
             np.insert(0 * records, at, [index - record - 2**30 for index, (record, _) in notices]),
         )
-        yield Piece(values, provenance)
+        return Piece(values, provenance)
 
 
 def _array(numbers: Any) -> Any:

@@ -50,7 +50,7 @@ from dataworkers.work.tasks import Pool
 from dataworkers.work.user_code import UserCode
 
 _GROWTH, _FEWEST_BY_DEFAULT = 4, 8
-_MOST_GRAIN, _MOST_GRAIN_OF_COLUMNS = 256, 4096
+_MOST_GRAIN, _MOST_GRAIN_OF_COLUMNS = 256, 2048
 _EMPTY_SOURCE = (
     "the source {!r} gives some split no sample at all, so it gets less than its weight; check its "
     "files and your filter"
