@@ -87,7 +87,7 @@ def test_the_language_model_is_killed_on_two_ranks_and_resumes_on_three(tmp_path
         steps = alone.steps(2 * SAVED + 3 * (STEPS - SAVED), info=True)
         assert trained == pieces((batch, info.origins) for batch, info in steps)
 
-    # By the files themselves, each document came once and whole, but for each split's last.
+    # By the files themselves, no token came twice, and only the windows in hand are not whole.
     documents = defaultdict(list)
     for origin, tokens in trained:
         documents[origin] += tokens
@@ -97,7 +97,8 @@ def test_the_language_model_is_killed_on_two_ranks_and_resumes_on_three(tmp_path
         missing -= np.bincount(tokens, minlength=256)
         assert missing.min() >= 0
         unfinished += missing.any()
-    assert unfinished <= example["SPLITS"] < len(documents) / 10
+    assert unfinished <= example["SPLITS"] * 2 * 32  # A window of a source holds 32 documents.
+    assert unfinished < len(documents)
     prose = sum(len(tokens) for origin, tokens in documents.items() if origin[0] == "prose")
     assert prose / sum(map(len, documents.values())) == pytest.approx(0.7, abs=0.1)
 

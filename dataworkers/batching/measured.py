@@ -37,6 +37,7 @@ class WithLayout(NamedTuple):
     sample: Any
     structure: nest.Structure
     timed: Container[int]  # the numbers of the fields that are sequences
+    traits: traits.Traits
 
 
 class MeasuringCollator(Collator):
@@ -57,7 +58,8 @@ class MeasuringCollator(Collator):
             structure = nest.structure_of(sample)
             if not (timed := _lengths(structure, structure.fields(sample), index, self.named)):
                 raise BatchError(fields.no_sequence(index, sample))
-            sample, lengths = WithLayout(sample, structure, timed), list(timed.values())
+            sample = WithLayout(sample, structure, timed, traits.traits_of(sample))
+            lengths = list(timed.values())
         length, pack = lengths[0], self._pack
         self.time_axis.note(length)
         if pack is not None and length > pack.length:
@@ -142,17 +144,19 @@ def fill_grid(
 
 def _cut(stretch: Stretch) -> Any:
     """The sample with only those steps of its sequences."""
-    sample, steps, timed = stretch.value, slice(stretch.start, stretch.stop), None
-    if type(sample) is WithLayout:
-        sample, structure, timed = sample
+    known = stretch.value
     if stretch.stop - stretch.start == stretch.length:
-        return sample
-    structure = nest.structure_of(sample) if timed is None else structure
-    values = list(structure.fields(sample))
+        return known.sample if type(known) is WithLayout else known
+    if type(known) is not WithLayout:
+        structure = nest.structure_of(known)
+        timed = [n for n, own in enumerate(structure.fields(known)) if type(own) is np.ndarray]
+        known = WithLayout(known, structure, timed, {})
+    values = list(known.structure.fields(known.sample))
     for number, value in enumerate(values):
-        if fields.is_sequence(value) if timed is None else number in timed:
+        if number in known.timed:
             # Filler has no steps, and an empty list would have no dtype.
-            values[number] = (
-                value if stretch.stop or type(value) is not list else np.asarray(value)
-            )[steps]
-    return traits.build(structure, values, [traits.traits_of(sample)])
+            is_filler = type(value) is list and not stretch.stop
+            values[number] = (np.asarray(value) if is_filler else value)[
+                stretch.start : stretch.stop
+            ]
+    return traits.build(known.structure, values, [known.traits])

@@ -300,6 +300,7 @@ class Controller:
                     and not self.options.even
                 ):
                     self.epochs.early, run.prefetcher = prefetcher, None
+                    self.placement.forgive_setbacks()
                 else:
                     self._free(run)
         self.runner.consumers.wake()

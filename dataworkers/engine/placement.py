@@ -197,6 +197,10 @@ class Placement:
         self.has_moved = True
         return True
 
+    def forgive_setbacks(self) -> None:
+        """A change between epochs drops only a head start, which is no cause to give up."""
+        self._setbacks = 0
+
     def _is_one_setback_too_many(self) -> bool:
         self._setbacks = self._setbacks + 1 if self._looks <= _FEW_LOOKS else 1
         return self._setbacks >= _MOST_SETBACKS

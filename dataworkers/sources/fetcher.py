@@ -217,8 +217,9 @@ class _ChunkReader:
             log.calling.clear()
 
     def read(self, need: int) -> Run | None:
-        log, workers = self._log, range(max(self._limits.workers, 1))
+        log = self._log
         while True:
+            workers = range(max(count := self._limits.workers, 1))
             self._has_news, has_ended = False, log.retired.issuperset(workers)
             if self._chunk < log.count:
                 if run := self._next_run():
@@ -232,7 +233,10 @@ class _ChunkReader:
                 with log.lock:
                     ends = [end for n, (_, end) in log.backoff.items() if n not in log.calling]
                 timeout = max(min(ends) - time.monotonic(), 0) if ends else None
-                self._pool.wait(lambda: self._has_news or self._chunk < log.count, timeout)
+                self._pool.wait(partial(self._may_go_on, count), timeout)
+
+    def _may_go_on(self, workers: int) -> bool:
+        return self._has_news or self._chunk < self._log.count or self._limits.workers != workers
 
     def _next_run(self) -> Run | None:
         number, row, values = self._chunk, self._row, self._log.chunks[self._chunk]

@@ -97,7 +97,7 @@ def test_nets_of_one_source_share_its_rows(sizes):
         with core.NameScope(f"gpu_{device}"):
             init_data_input_workers(net, ["data", "label"], fetch, size)
     global_coordinator.start()
-    assert (len(worker_threads()), len(global_coordinator._coordinators)) == (6, 1)
+    assert (len(worker_threads()), len(global_coordinator._coordinators)) == (6 + 1, 1)
 
     def drain(device):
         blobs, found = dw.Workspace(), []
@@ -121,7 +121,7 @@ def test_joining_a_live_pool(model):
     init_data_input_workers(dw.Net(), ["a", "b"], pairs(), 4, 1).start()
     workspace.RunNet(model)
     assert workspace.FetchBlob("a").tolist() == [0, 1, 2, 3]
-    assert len(worker_threads()) == 2
+    assert len(worker_threads()) == 2 + 1  # The schedule has one too.
     global_coordinator.stop()
     init_data_input_workers(dw.Net(), ["c"], pairs(), 4)  # the name is free again
 

@@ -11,7 +11,7 @@ def test_it_starts_reports_stops_and_forgets_what_it_owns():
     other = dw.Loader(range(99), workers=1)
     other.start()
     with coordinator:
-        assert len(worker_threads()) == 4
+        assert len(worker_threads()) == 4 + 3  # Each loader's schedule has one too.
         train.get()
         assert {name: stats.rows for name, stats in coordinator.stats().items()} == {
             "train": 2,
@@ -19,7 +19,7 @@ def test_it_starts_reports_stops_and_forgets_what_it_owns():
         }
     coordinator.start()
     assert coordinator.stats() == {}
-    assert len(worker_threads()) == 1
+    assert len(worker_threads()) == 2
 
 
 def test_one_sources_failure_or_stop_leaves_the_others_running():
@@ -52,7 +52,7 @@ def test_the_global_one_knows_running_loaders_without_keeping_them(no_gc):
     dropped.start()
     assert list(dw.global_coordinator.stats()) == ["same", "same#2"]
     del dropped
-    until(lambda: len(worker_threads()) == 1)
+    until(lambda: len(worker_threads()) == 2)
     assert dw.global_coordinator.stop()
     assert not worker_threads()
 
