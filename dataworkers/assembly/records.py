@@ -49,7 +49,7 @@ def batch_of_records(records: Sequence[Any], indices: Indices, path: tables.Path
     return list(records)
 
 
-def _is_of_numbers(lists: list[Any]) -> bool:
+def _is_of_numbers(lists: Sequence[Any]) -> bool:
     while (kinds := set(map(type, lists)) - {type(None)}) == {list}:
         lists = list(itertools.chain.from_iterable(filter(None, lists)))
     return kinds <= {bool, int, float} and (bool(kinds) or not lists)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from pyarrow import Array, ChunkedArray, RecordBatch, Schema, Table
 
-    AnyColumn = NDArray[Any] | Array | ChunkedArray
+    AnyColumn: TypeAlias = NDArray[Any] | Array | ChunkedArray
 
 
 @dataclass(slots=True, eq=False)

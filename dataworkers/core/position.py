@@ -38,8 +38,8 @@ class Ranges(Generic[K]):
 
     def gaps(self, start: K, stop: K) -> Iterator[tuple[K, K]]:
         """The ranges from `start` to `stop` that are missing."""
-        spans: list[tuple[K, K]] = [*self.spans(), (stop, stop)]
-        for low, high in spans:
+        edges = (*self.edges, stop, stop)
+        for low, high in zip(edges[::2], edges[1::2], strict=True):
             if start < min(low, stop):
                 yield start, min(low, stop)
             start = max(start, high)
