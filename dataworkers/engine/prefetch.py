@@ -169,7 +169,8 @@ class Prefetcher:
         else:
             ending, start = work if isinstance(work, NextEpoch) else (work, None)
             self._epoch_starts += [start] if start else []
-            self._entries.append(Entry(ending=ending, is_released=True))  # type: ignore[arg-type]
+            entry = Entry(weight=0, ending=ending, is_released=True)  # type: ignore[arg-type]
+            self._entries.append(entry)
             self._pool.consumers.wake()
 
     def _forget(self) -> None:

@@ -128,6 +128,11 @@ class ReadAhead:
         return min(depth, 2) if self.is_bulk else depth
 
     @property
+    def is_last_in_buffer(self) -> bool:
+        """Whether the batch in hand fills a stated `buffer_batches`, which splits may exceed."""
+        return bool(self.limits.stated_batches) and self.limits.room == self.readers == 1
+
+    @property
     def most_records(self) -> float:
         """That one reader may hold within its share of the buffer's bytes."""
         return self.limits.nbytes / 2 / self.readers / (self.cost.bytes_of_each + 1)
@@ -149,7 +154,7 @@ class ReadAhead:
             most = max(most, _RECORDS_IN_BULK if self.is_bulk else 256)
         most = _ROWS_OF_COLUMNS if self.has_columns else most
         self.count = limits.units_in_task(self.cost, most, self.readers * self.depth)
-        if self.count >= 4 * before:
+        if self.count >= 4 * before and not self.is_last_in_buffer:
             for reader in list(self.open):
                 reader.ask_ahead()
 
@@ -313,8 +318,10 @@ class ShardReader:
             if not self._pending and not self._ask(count):
                 self._close()
                 return None
+            if is_last := ahead.is_last_in_buffer:  # No request may take this one's place.
+                self.ask_ahead()
             self._deal(self._arrival(in_order))
-            if self._failure is None:
+            if self._failure is None and not is_last:
                 self.ask_ahead()
         dealt = member.backlog.popleft()
         member.rows -= len(dealt.block or ())

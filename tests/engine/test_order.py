@@ -77,6 +77,23 @@ def test_the_buffer_fills_to_its_bound_with_nobody_reading(kind):
 
 @pytest.mark.threads
 @pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
+def test_one_worker_keeps_exactly_the_stated_batches_ahead_even_across_epochs(kind):
+    options = {"workers": 1, "buffer_batches": 3, "prefetch_next_epoch": True}
+    loader = dw.Loader(source_of(kind, 6), 1, **options)
+    for delivered, _ in enumerate(loader.steps(8), 1):
+        wait_until_idle(loader)
+        assert loader.stats().fetched_rows == delivered + 3
+
+
+@pytest.mark.threads
+def test_the_smallest_buffer_still_keeps_every_worker_busy():
+    together = threading.Barrier(3, timeout=20)
+    source = source_of("chunks", 9, lambda index: (together.wait(), index)[1])
+    assert rows(dw.Loader(source, 1, workers=3, buffer_batches=1)) == list(range(9))
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("kind", ["indexed", "chunks", "stream"])
 def test_bytes_are_bounded_and_one_larger_item_still_passes(kind):
     sizes = [1000, 20 * 2**20, 2**20, 5 * 2**20] * 10 + [100 * 2**20, 1000]
     made = []
