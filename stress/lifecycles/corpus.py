@@ -16,17 +16,32 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 
 import dataworkers as dw
 
 Record = tuple[int, int, int]  # its source, shard and number
 TOKEN = 2**32 - 1  # the bits of a value that name its token. Those above hold a draw.
 MOST_RANKS = 6
+NOTES = ["plain", 'a "quote"', "two,\nlines", '"\n"']  # which CSV has to quote
 _chance = random.SystemRandom().random  # faults must not repeat when the same call is made again
 
 
 class Damaged(Exception):
     pass
+
+
+def _first_token(record: Record) -> int:
+    source, shard, number = record
+    return (source + 1) << 24 | shard << 16 | number << 8
+
+
+def _record_of(row: Record | dict[str, Any]) -> Record:
+    if not isinstance(row, dict):
+        return row
+    return (row["id"] >> 24) - 1, row["id"] >> 16 & 255, row["id"] >> 8 & 255
 
 
 @dataclass(frozen=True)
@@ -48,12 +63,11 @@ class Corpus:
 
     def samples(self, record: Record) -> list[range] | None:
         """The tokens of each that it becomes, or None if it is bad."""
-        source, shard, number = record
+        source, first = record[0], _first_token(record)
         luck = hash((self.seed, *record)) >> 8
         if self.has_bad_records and source and not luck % 23:
             return None
         count = (luck >> 8) % 3 + (not source) if self.expands else 1
-        first = (source + 1) << 24 | shard << 16 | number << 8
         starts = range(first, first + 64 * count, 64)
         return [range(at, at + 1 + (luck >> 16 ^ at >> 6) % self.longest) for at in starts]
 
@@ -87,13 +101,20 @@ class Corpus:
 
     def _in_shard(self, file: Any) -> Iterator[Any]:
         if isinstance(file, Path):
-            return map(tuple, dw.formats.jsonl(file))
+            return map(_record_of, dw.formats.jsonl(file))
         return (record for record in self.records(file[0]) if record[1] == file[1])
 
-    def write(self, source: int, shard: int, folder: Path) -> Path:
-        path = folder / f"{source}-{shard}.jsonl.gz"
-        lines = "\n".join(map(json.dumps, self._in_shard((source, shard))))
-        path.write_bytes(gzip.compress(lines.encode()))
+    def write(self, source: int, shard: int, folder: Path, suffix: str) -> Path:
+        path = folder / f"{source}-{shard}{suffix}"
+        records = self._in_shard((source, shard))
+        rows = [{"id": _first_token(each), "note": NOTES[each[2] % 4]} for each in records]
+        if suffix == ".parquet":
+            pa.parquet.write_table(pa.Table.from_pylist(rows), path, row_group_size=7)
+        elif suffix == ".csv":
+            pa.csv.write_csv(pa.Table.from_pylist(rows), path)
+        else:
+            lines = "\n".join(map(json.dumps, rows)).encode()
+            path.write_bytes(gzip.compress(lines) if suffix.endswith(".gz") else lines)
         return path
 
     def chunk(self, shard: int) -> Any:
@@ -107,7 +128,7 @@ class Corpus:
     # Mapping
 
     def _made_of(self, record: Record) -> list[Any]:
-        if (samples := self.samples(record)) is None:
+        if (samples := self.samples(_record_of(record))) is None:
             if self.bad_records_kill:
                 os.kill(os.getpid(), signal.SIGKILL)
             raise Damaged(record)
@@ -128,6 +149,9 @@ class Corpus:
 
     def convert(self, record: Record) -> Any:
         return self._made_of(record)[0]
+
+    def convert_all(self, records: list[Record]) -> list[Any]:
+        return list(map(self.convert, records))
 
     async def convert_async(self, record: Record) -> Any:
         await self.wait_async()

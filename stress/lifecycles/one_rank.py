@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import dataworkers as dw
-from lifecycles.troubles import Troubles
+from lifecycles.troubles import Troubles, choose_workers
 
 
 class Damaged(Exception):
@@ -26,13 +27,13 @@ class Data:
 
     def __init__(self, rng: random.Random, kind: str, backend: str) -> None:
         self.kind, self.seed = kind, rng.getrandbits(32)
-        large = kind in ("arrays", "chunks", "fetcher") and rng.random() < 0.1
+        large = kind in ("arrays", "windows", "chunks", "fetcher") and rng.random() < 0.1
         self.scale = 500 if large else 1
-        items = rng.randrange(60)
+        items = rng.randrange(kind == "windows", 60)
         sizes = [rng.randrange(8 * self.scale) for _ in range(items)]
         chunked = kind in ("chunks", "fetcher")
         self.edges = np.cumsum([0, *sizes]) if chunked else np.arange(items * self.scale + 1)
-        troubled = kind != "arrays" and rng.random() < 0.3
+        troubled = kind not in ("arrays", "windows") and rng.random() < 0.3
         self.bad = set(rng.sample(range(items), min(items, 3))) if troubled else set()
         self.kills = backend in ("process", "fork") and kind != "fetcher" and rng.random() < 0.5
         self.slow = rng.random() < 0.3
@@ -61,6 +62,9 @@ class Data:
 
     def source(self) -> tuple[Any, Any]:
         """With its `map`."""
+        if self.kind == "windows":  # Window i of these two series begins with i.
+            edges = itertools.pairwise([0, self.seed % len(self), len(self)])
+            return dw.SlidingWindows([np.arange(low, high + 2) for low, high in edges], 3), None
         return {
             "arrays": (np.arange(len(self)), None),
             "indexed": (self, None),
@@ -79,9 +83,8 @@ class Data:
 class Lifecycle:
     def __init__(self, rng: random.Random, troubles: Troubles) -> None:
         self.rng, self.troubles, self.totals = rng, troubles, troubles.totals
-        kind = rng.choice(["arrays", "indexed", "chunks", "stream", "fetcher"])
-        shares = {"thread": 89, "fork": 10.7, "process": 0.3, "ray": 0.3 * troubles.ray}
-        (self.backend,) = rng.choices(list(shares), list(shares.values()))
+        kind = rng.choice(["arrays", "windows", "indexed", "chunks", "stream", "fetcher"])
+        self.backend = troubles.choose_backend(rng)
         self.data = data = Data(rng, kind, self.backend)
         self.size = rng.randint(1, 9) * data.scale
         self.fatal = bool(data.bad) and rng.random() < 0.3
@@ -95,13 +98,12 @@ class Lifecycle:
             "max_skips": 0 if self.fatal else len(data.bad),
         }
         self.loader = self.build()
-        self.found: list[Any] = [np.zeros(0, int)]
+        self.found: list[Any] = []
         self.spare = 0  # the most rows that Ctrl-C caught between the loader and this program
         self.short = False
 
     def build(self) -> dw.Loader:
-        thread = self.backend == "thread"
-        workers: Any = self.rng.choice([0, 1, 2, 3, 8, "auto"] if thread else [1, 2])
+        workers = choose_workers(self.rng, self.backend)
         self.workers = workers = 2 if workers == "auto" and self.data.kind == "fetcher" else workers
         self.data.workers = workers or 1
         source, mapper = self.data.source()
@@ -147,8 +149,8 @@ class Lifecycle:
     def read(self) -> None:
         # With no workers, Ctrl-C strikes user code, which a Fetcher cannot undo.
         safe = self.workers != 0 or self.data.kind != "fetcher"
-        position = self.loader._controller.epochs.current.position
-        step = position.step
+        run = self.loader._controller.epochs.current
+        step = run.position.step
         delay = self.rng.uniform(1e-6, 3e-4) if safe and self.rng.random() < 0.05 else None
         try:
             with self.troubles.ctrl_c(delay):
@@ -162,19 +164,22 @@ class Lifecycle:
         except KeyboardInterrupt:
             if self.loader.epoch and not self.fatal:  # it struck after the end was taken
                 raise dw.EndOfData from None
-            if position.step != step:
+            if run.position.step != step:
                 assert not self.troubles.struck_a_wait, "Ctrl-C during the wait lost a batch"
                 self.totals["Ctrl-Cs after a batch was taken"] += 1
                 self.spare += self.size
 
     def check(self, ended: bool, failed: bool) -> None:
-        data, found = self.data, np.concatenate(self.found)
+        data, found = self.data, np.concatenate([np.zeros(0, int), *map(_numbers, self.found)])
         items = np.arange(len(data))
-        if self.options["shuffle"] and len(data):
+        order = {name: self.options[name] for name in ("shuffle", "seed")}
+        if order["shuffle"] and len(data):
             source = (lambda: iter(range(len(data)))) if data.kind == "stream" else items
-            order = {name: self.options[name] for name in ("shuffle", "seed")}
             items = dw.Loader(source, len(data), workers=0, **order).get()
         expected = data.good_rows(items)
+        if is_mixed := order["shuffle"] and data.kind == "chunks" and len(expected):
+            source = dw.Chunks(lambda index: data.good_rows([index]), len(data))
+            expected = dw.Loader(source, len(expected), workers=0, **order).get()
         places = np.full(data.edges[-1], -1)
         places[expected] = np.arange(len(expected))
         places = places[found]
@@ -188,7 +193,8 @@ class Lifecycle:
         elif self.options["ordered"]:
             assert (np.diff(places) > 0).all(), "rows came out of order"
             assert places.max(initial=-1) < len(found) + self.spare, "a row was passed"
-            if failed and not data.kills:  # a killed worker takes its whole task with it
+            # A killed worker takes its whole task with it, and a failure its window of a shuffle.
+            if failed and not data.kills and not is_mixed:
                 before = data.good_rows(items[: np.isin(items, list(data.bad)).argmax()])
                 missing = len(before) - len(found)
                 assert 0 <= missing < self.size + self.spare, "a failure came out of turn"
@@ -196,7 +202,14 @@ class Lifecycle:
         self.totals["with items that kill"] += bool(data.kills and data.bad)
 
 
+def _numbers(batch: Any) -> Any:
+    if batch.ndim == 1:
+        return batch
+    assert (np.diff(batch) == 1).all(), "a window has steps of another"
+    return batch[:, 0]
+
+
 def run(rng: random.Random, troubles: Troubles) -> str:
     lifecycle = Lifecycle(rng, troubles)
     lifecycle.run()
-    return lifecycle.backend
+    return lifecycle.loader.stats().backend

@@ -6,6 +6,7 @@ those of an undisturbed run with no workers.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import random
@@ -17,28 +18,38 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import dataworkers as dw
-from lifecycles.corpus import MOST_RANKS, TOKEN, AsyncIndexed, Corpus, Indexed
-from lifecycles.troubles import Troubles
+from dataworkers.formats import lines
+from dataworkers.sources import shard_deal
+from lifecycles.corpus import MOST_RANKS, NOTES, TOKEN, AsyncIndexed, Corpus, Indexed
+from lifecycles.troubles import Troubles, choose_workers
 
 _WIDTH = 6  # of a row of Pack, and the longest that Buckets takes
 _GLOBAL_ROWS = 12
 _MOST_BATCHES = 20_000
-_BACKENDS = {"thread": 79, "fork": 10.4, "process": 0.3, "auto": 10}
+_SECTION_BYTES = lines.SECTION_BYTES
 
 
 class Job:
     """What is the same for all the loaders of a lifecycle."""
 
-    def __init__(self, rng: random.Random, ray: bool, folder: Path) -> None:
-        shares = _BACKENDS | {"ray": 0.3 * ray}
-        (self.backend,) = rng.choices(list(shares), list(shares.values()))
-        self.kind = kind = rng.choice(["shards", "mix", "mix", "indexed", "chunks", "stream"])
-        self.batching = "rows" if kind == "chunks" else rng.choice(["rows", "rows", "pack", "pack"])
-        if kind != "chunks" and rng.random() < 0.3:
+    def __init__(self, rng: random.Random, backend: str, folder: Path) -> None:
+        self.backend = backend
+        kinds = ["shards", "table", "mix", "mix", "indexed", "chunks", "stream"]
+        self.kind = kind = rng.choice(kinds)
+        self.has_sequences = kind not in ("chunks", "table")  # or else a row is one token
+        self.batching = rng.choice(["rows", "pack"]) if self.has_sequences else "rows"
+        if self.has_sequences and rng.random() < 0.3:
             self.batching = rng.choice(["lanes", "buckets"])
         count = rng.randint(2, 3) if kind == "mix" else 1
-        self.sharded = [kind == "shards" or (kind == "mix" and rng.random() < 0.6)] * count
-        self.sharded[-1] &= kind == "shards" or rng.random() < 0.7
+        self.sharded = [kind in ("shards", "table") or (count > 1 and rng.random() < 0.6)] * count
+        self.sharded[-1] &= count == 1 or rng.random() < 0.7
+        # With this, the shards are files that the library reads by itself.
+        self.suffix = rng.choice([".parquet", ".csv", ".jsonl"])
+        self.suffix *= kind == "table" or (self.sharded[0] and rng.random() < 0.3)
+        # Small files count as large, so that they are divided and a resume seeks in them.
+        is_divided = backend not in ("process", "ray") and rng.random() < 0.7  # Those import anew.
+        lines.SECTION_BYTES = 64 if is_divided else _SECTION_BYTES
+        shard_deal.SPAN_BYTES = 3 * lines.SECTION_BYTES
         self.until = rng.choice([None, "all", "never"]) if kind == "mix" else None
         self.by = rng.choice(["rows", "tokens"]) if self.until else "rows"
         self.has_splits = (
@@ -49,10 +60,12 @@ class Job:
             or rng.random() < 0.4
         )
         self.corpus = self._new_corpus(rng, count)
-        self.is_async = self.backend == "thread" and rng.random() < 0.25
+        self.concat = self.has_splits and rng.random() < 0.4
+        self.is_batched = self.has_splits and not self.corpus.expands and rng.random() < 0.5
+        self.is_async = backend in ("thread", "auto") and not self.is_batched and rng.random() < 0.2
         self.async_parts = {p for p in ("source", "map") if self.is_async and rng.random() < 0.7}
         self.cache_bytes = rng.choice([None, None, 1500, 2**20])
-        self.folder = folder if rng.random() < 0.25 else None  # for real files, and for the cache
+        self.folder = folder if self.suffix or rng.random() < 0.25 else None  # for files or a cache
         self.weights = [rng.choice([1, 3, 0.25]) for _ in range(count)]
         self.ordered = self.has_splits or rng.random() < 0.8 or self.until == "never"
         self.shuffle = self._new_shuffle(rng)
@@ -68,13 +81,15 @@ class Job:
     def _new_corpus(self, rng: random.Random, count: int) -> Corpus:
         shards = rng.randint(MOST_RANKS, 9) if self.kind == "chunks" else rng.randint(1, 7)
         sizes = [[rng.randint(MOST_RANKS, 9) for _ in range(shards)]]
+        if self.suffix:
+            sizes = [[rng.randint(30, 50) for _ in range(rng.randint(1, 2))]]
         sizes += [rng.choices([1, 2, 9], k=rng.randint(1, 5)) for _ in range(count - 1)]
         has_bad_records = count > 1 and rng.random() < 0.4
         return Corpus(
             tuple(map(tuple, sizes)),
             rng.getrandbits(32),
             longest=15 if self.has_splits and self.batching != "buckets" else _WIDTH,
-            expands=self.has_splits and self.kind != "chunks" and rng.random() < 0.6,
+            expands=self.has_splits and self.has_sequences and rng.random() < 0.6,
             has_bad_records=has_bad_records,
             bad_records_kill=self.backend == "fork" and self.until != "never",
             flakiness=rng.choice([0, 0, 0, 0.003]),
@@ -118,8 +133,9 @@ class Job:
             return self._cached((AsyncIndexed if is_async else Indexed)(corpus, source), source)
         files: list[Any] = [(source, shard) for shard in range(len(corpus.sizes[source]))]
         if self.folder is not None:
-            files = [corpus.write(*file, self.folder) for file in files]
-        return dw.Shards(files, corpus.read_async if is_async else corpus.read)
+            files = [corpus.write(*file, self.folder, self.suffix or ".jsonl.gz") for file in files]
+        read = corpus.read_async if is_async else corpus.read
+        return dw.Shards(files, None if self.suffix else read)
 
     def _cached(self, source: Any, number: int) -> Any:
         if self.cache_bytes is None:
@@ -129,7 +145,8 @@ class Job:
     def undisturbed(self) -> Job:
         twin = object.__new__(Job)
         calm = dataclasses.replace(self.corpus, bad_records_kill=False, flakiness=0, is_slow=False)
-        vars(twin).update(vars(self), corpus=calm, async_parts=(), cache_bytes=None, folder=None)
+        vars(twin).update(vars(self), corpus=calm, async_parts=(), cache_bytes=None)
+        twin.folder = self.folder if self.suffix else None
         twin.source = twin._new_source()
         return twin
 
@@ -138,14 +155,17 @@ class Job:
         rows = rows if self.has_splits or self.batching == "rows" else 3  # a state holds those
         name = "expand" if corpus.expands else "convert"
         mapper = getattr(corpus, name + "_async" * ("map" in self.async_parts))
+        mapper = dw.batched(corpus.convert_all) if self.is_batched else mapper
+        too_long = "split" if self.has_splits else "error"
         layout = {
             "rows": {"batch_size": rows, "collate": dw.Pad(), "last": "pad"},
-            "pack": {"batching": dw.Pack(rows, _WIDTH, "split" if self.has_splits else "error")},
+            "pack": {"batching": dw.Pack(rows, _WIDTH, too_long, concat=self.concat)},
             "lanes": {"batching": dw.Lanes(rows, 3)},
             "buckets": {"batching": dw.Buckets(len, 2 * _WIDTH, pool=4)},
         }[self.batching]
-        if self.kind == "chunks":
-            mapper, layout = corpus.with_draw, {"batch_size": rows, "last": "pad"}
+        if not self.has_sequences:
+            mapper = corpus.with_draw if self.kind == "chunks" else None
+            layout = {"batch_size": rows, "last": "pad"}
         return dw.Loader(
             self.source,
             map=mapper,
@@ -162,7 +182,11 @@ class Job:
 
     def rows_of(self, batch: Any, info: dw.Info) -> list[tuple[int, ...]]:
         """The values of each row that is not filler."""
-        if self.kind == "chunks":
+        if self.kind == "table":
+            notes = [NOTES[(value >> 8) % 4] for value in batch["id"].tolist()]
+            assert list(batch["note"]) == notes, "a row has the columns of two"
+            batch = batch["id"]
+        if not self.has_sequences:
             return [(value,) for value in batch[info.mask].tolist()]
         real = batch.segments > 0 if self.batching == "pack" else batch.mask
         if self.batching in ("rows", "buckets"):
@@ -172,7 +196,7 @@ class Job:
 
     def tokens(self) -> Counter[int]:
         tokens = self.corpus.tokens()
-        return Counter(t for t in tokens if not t & 255) if self.kind == "chunks" else tokens
+        return tokens if self.has_sequences else Counter(t for t in tokens if not t & 255)
 
 
 class Delivery(NamedTuple):
@@ -186,16 +210,16 @@ class Rank:
     def __init__(self, run: Run, number: int, world: int, state: Any) -> None:
         self.run, self.number, self.world = run, number, world
         self.latest_epoch = -1  # of its batches
+        self.peeked: dict[int, Delivery] = {}  # by total_step
         self.build(state)
 
     def build(self, state: Any) -> None:
         rng, job = self.run.rng, self.run.job
-        counts = [0, 1, 2, 3, 8, "auto"] if job.backend == "thread" else [1, 2]
         self.loader = job.loader(
             self.number,
             self.world,
             backend=job.backend,
-            workers=rng.choice(counts),
+            workers=choose_workers(rng, job.backend),
             buffer_batches=rng.choice([None, None, 1, 3]),
             buffer_bytes=rng.choice([2**30, 2**30, 64]),
             timeout=rng.choice([30, 30, 30, 1e-3]),
@@ -237,7 +261,20 @@ class Rank:
                 self._go_on_after(error)
             else:
                 self.latest_epoch = info.epoch
-                return Delivery(self.number, info.epoch, info.total_step, job.rows_of(batch, info))
+                found = self._delivery(batch, info)
+                assert self.peeked.pop(info.total_step, found) == found, "peek gave another batch"
+                return found
+
+    def _delivery(self, batch: Any, info: dw.Info) -> Delivery:
+        rows = self.run.job.rows_of(batch, info)
+        return Delivery(self.number, info.epoch, info.total_step, rows)
+
+    def peek(self) -> None:
+        ahead = 0 if self.run.job.kind == "stream" else self.run.rng.randrange(4)
+        with contextlib.suppress(dw.FetchTimeout):
+            found = self._delivery(*self.loader.peek(self.state()["total_step"] + ahead))
+            self.peeked[found.total_step] = found
+            self.run.totals["peeks"] += 1
 
     def _go_on_after_ctrl_c(self, before: Any) -> None:
         if self.state()["total_step"] != before["total_step"]:
@@ -308,6 +345,8 @@ class Run:
             self.totals["resumes"] += 1
         elif chance < 0.2 and job.is_elastic:
             self._change_world(self._merged())
+        elif chance < 0.26 and job.ordered and not (job.corpus.flakiness or self.has_killed):
+            rank.peek()
         elif chance > 2.8:  # so only with processes. With max_skips, a kill would be a skip.
             may_kill = not job.corpus.has_bad_records and rng.random() < 0.7
             self.has_killed |= self.troubles.signal_a_worker(rng, may_kill)
@@ -362,7 +401,7 @@ _NO_GLOBAL_STEPS = {("never", "buckets"), ("never", "lanes")}
 
 def run(rng: random.Random, troubles: Troubles) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        job = Job(rng, troubles.ray, Path(folder))
+        job = Job(rng, troubles.choose_backend(rng), Path(folder))
         try:
             lifecycle = Run(rng, troubles, job)
             lifecycle.deliver()
@@ -370,9 +409,11 @@ def run(rng: random.Random, troubles: Troubles) -> str:
         except BaseException as error:
             error.add_note(f"the job was {vars(job)}")
             raise
+        backend = lifecycle.ranks[0].loader.stats().backend
         lifecycle.ranks.clear()
     is_cached = job.cache_bytes and job.kind != "stream" and not all(job.sharded)
     features = {"async": job.async_parts, "a cache": is_cached, "shards": any(job.sharded)}
     features |= {"a mix": job.kind == "mix", "packing": job.batching == "pack"}
+    features |= {"files of a format": job.suffix, "batched": job.is_batched and job.has_sequences}
     troubles.totals.update(f"with {name}" for name, is_used in features.items() if is_used)
-    return job.backend
+    return backend

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import dataworkers as dw
 
@@ -29,6 +30,11 @@ def children() -> list[int]:
     return found
 
 
+def choose_workers(rng: random.Random, backend: str) -> Any:
+    others = {"thread": [0, 3, 8, "auto"], "auto": [1, 2, 3, 0, "auto"]}
+    return rng.choice([1, 2, *others.get(backend, ())])
+
+
 class Troubles:
     def __init__(self, ray: bool) -> None:
         self.ray = ray
@@ -38,6 +44,10 @@ class Troubles:
         self._armed = False
         signal.signal(signal.SIGINT, self._strike)
         signal.signal(signal.SIGALRM, lambda *call: signal.getsignal(signal.SIGINT)(*call))
+
+    def choose_backend(self, rng: random.Random) -> str:
+        shares = {"auto": 50, "thread": 35, "fork": 14.7, "process": 0.3, "ray": 0.3 * self.ray}
+        return rng.choices(list(shares), list(shares.values()))[0]
 
     @contextlib.contextmanager
     def ctrl_c(self, delay: float | None) -> Iterator[None]:
