@@ -287,7 +287,7 @@ class _Epoch:
             )
             pack = options.batching
             cut_at = pack.length if isinstance(pack, Pack) and pack.too_long == "split" else 0
-            stage = Shuffle(rows, self._window, key, left.mark, cut_at).read
+            stage = Shuffle(rows, self._window, key, left.mark, cut_at, self._notices).read
         queue = RowQueue(stage if chunks and self._window else without(stage), left.mark)
         if round is None:
             self._readers[split, source], self._queues[split, source] = reader, queue

@@ -16,8 +16,10 @@ from dataworkers.assembly import nest
 from dataworkers.assembly.chunk import Chunk
 from dataworkers.batching.measured import WithLayout
 from dataworkers.core.permutation import Permutation
+from dataworkers.core.results import Notes
 from dataworkers.errors import StateError
 from dataworkers.rows.blocks import Block, Sample, join_blocks
+from dataworkers.rows.notices import Notices
 from dataworkers.rows.queue import LazyMark, Mark, RowQueue, Run
 from dataworkers.rows.reader import CHANGED
 from dataworkers.state.migrations import rest_of_old_shuffle
@@ -41,10 +43,17 @@ class WindowSize(NamedTuple):
 
 class Shuffle:
     def __init__(
-        self, rows: RowQueue, size: WindowSize, key: Callable[[int], int], mark: Mark, cut_at: int
+        self,
+        rows: RowQueue,
+        size: WindowSize,
+        key: Callable[[int], int],
+        mark: Mark,
+        cut_at: int,
+        notices: Notices,
     ) -> None:
         """`key` gives that of a window by its number. Longer rows than `cut_at` go in as pieces."""
         self._rows, self._size, self._key, self._cut_at = rows, size, key, cut_at
+        self._notices = notices
         self._saved: dict[str, Any] = mark.get("window", {})
         self._number: int = self._saved.get("number", 0)
 
@@ -69,7 +78,10 @@ class Shuffle:
             else:
                 order = Permutation(len(block), self._key(self._number)).take(0, len(block))
             self._saved, self._number = {}, self._number + 1
-            if len(order := order[saved.get("taken", 0) :]):
+            order = order[saved.get("taken", 0) :]
+            if saved:  # A chunk that failed before a delivered row has been counted.
+                self._notices.add_to(Notes(), np.delete(block.ids, order).tolist())
+            if len(order):
                 return Run(block.take(order), partial(_mark, before, rows.mark, window, len(order)))
 
     def _default_rows(self) -> int:

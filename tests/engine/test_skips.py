@@ -33,6 +33,20 @@ def test_damaged_items_are_skipped_listed_and_bounded(kind, workers, caplog):
     assert all(f"bad {n}" in caught.value.__notes__[0] for n in (10, 20, 30, 40, 50))
 
 
+@pytest.mark.parametrize("saved", range(1, 5))
+def test_a_chunk_that_failed_within_a_shuffle_counts_once_across_a_resume(saved):
+    source = source_of("chunks", 12, failing_at({2, 5, 9}))
+    first, second = (dw.Loader(source, 2, shuffle=True, max_skips=3, workers=0) for _ in range(2))
+    found = rows(first.steps(saved))
+    second.load_state_dict(first.state_dict())
+    assert len(found + rows(second)) == 9
+    assert sorted(skip.index for skip in first.stats().skipped + second.stats().skipped) == [
+        2,
+        5,
+        9,
+    ]
+
+
 def test_the_budget_is_for_each_epoch_and_survives_a_resume():
     loader = dw.Loader(Items(10, failing_at({1})), 2, max_skips=1)
     assert len(rows(loader)) == len(rows(loader)) == 9
