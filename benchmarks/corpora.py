@@ -87,8 +87,9 @@ def encode_records(folder: Path, records: list[Any]) -> np.ndarray:
     return encode(folder, [record["text"] for record in records])
 
 
-def encode_record(folder: Path, record: Any) -> np.ndarray:
-    return encode(folder, [record["text"]])
+def encode_each(folder: Path, records: list[Any]) -> list[np.ndarray]:
+    encodings = tokenizer(folder).encode_batch_fast([record["text"] for record in records])
+    return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
 
 def encode_columns(folder: Path, columns: Any) -> np.ndarray:
@@ -110,18 +111,11 @@ def one_thread(folder: Path) -> int:
 
 
 def ours(backend: str, folder: Path) -> int:
-    shards = dw.Shards(files(folder, "plain"), dw.formats.jsonl)
-    collate = partial(encode_records, folder)
-    return count(dw.Loader(shards, ROWS, collate=collate, workers=WORKERS, backend=backend))
-
-
-def ours_packed(backend: str, folder: Path) -> int:
     loader = dw.Loader(
         dw.Shards(files(folder, "plain"), dw.formats.jsonl),
-        map=partial(encode_record, folder),
+        map=dw.batched(partial(encode_each, folder)),
         batching=dw.Pack(8, 2048, too_long="split"),
         shuffle=10_000,
-        workers=WORKERS,
         backend=backend,
     )
     return sum(np.count_nonzero(batch.segments) for batch in loader)
@@ -173,10 +167,8 @@ def with_zephon(runner: str, folder: Path) -> int:
 def tokenising_ways(folder: Path) -> dict[str, Way]:
     ways: dict[str, Way] = {
         "bare loop, one thread": one_thread,
-        "dataworkers, threads": partial(ours, "thread"),
-        "dataworkers": partial(ours, "auto"),
-        "dataworkers, threads, also shuffled and packed": partial(ours_packed, "thread"),
-        "dataworkers, also shuffled and packed": partial(ours_packed, "auto"),
+        "dataworkers, also shuffled and packed": partial(ours, "auto"),
+        "the same on threads": partial(ours, "thread"),
         "Hugging Face streaming, under torch's loader": hugging_face,
         "WebDataset (tar), under torch's loader": web_dataset,
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import statistics
 import tempfile
@@ -115,6 +116,21 @@ def shuffle_quality() -> None:
         print(f"| {name} | {np.mean([len(set(batch.tolist())) for batch in loader]):.0f} |")
 
 
+def shuffle_on_ranks() -> None:
+    """Unshuffled, the next row of a file comes from 1 further on."""
+    shards = dw.Shards(range(4096), lambda file: range(file * 10**6, file * 10**6 + 5000))
+    print("\n| ranks | shuffle | median leap within a file | files in a batch | state, kB |")
+    print("|---|---|---|---|---|")
+    for ranks, shuffle in itertools.product((1, 8, 64, 1024), (True, 1000)):
+        options = {"shard": (0, ranks), "last": "drop", "backend": "thread"}
+        with dw.Loader(shards, 256, shuffle=shuffle, **options) as loader:
+            rows = np.concatenate(list(loader.steps(60)))
+            size = len(json.dumps(loader.state_dict())) / 1000
+        leap = np.median(np.abs(np.diff(rows[np.argsort(rows // 10**6, kind="stable")])))
+        files = len(set(rows[:256] // 10**6))
+        print(f"| {ranks} | {shuffle} | {leap:.0f} | {files} | {size:.1f} |")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         start_up(Path(name))
@@ -123,6 +139,7 @@ def main() -> None:
         bytes_of_a_rank(files[:64])
         resuming(files)
     shuffle_quality()
+    shuffle_on_ranks()
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import random
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,6 +94,25 @@ def _restore(states: States) -> None:
         set_state(generator, state)
 
 
+class _SetAside:
+    """Keeps the program's generators as they are, while others draw from them."""
+
+    def __init__(self, held: Iterable[Any] = ()) -> None:
+        self._states = _states_of([*global_generators(), *held])
+        # Seeding NumPy's would leave a mark that says that the program had done so.
+        self._bits = np.random.get_bit_generator()
+        np.random.set_bit_generator(_spare_bits(type(self._bits)))
+
+    def put_back(self) -> None:
+        np.random.set_bit_generator(self._bits)
+        _restore(self._states)
+
+
+@cache
+def _spare_bits(kind: Callable[[], np.random.BitGenerator]) -> np.random.BitGenerator:
+    return kind()
+
+
 def _torch_state() -> States:
     return _states_of(global_generators()[2:])
 
@@ -158,19 +178,19 @@ class CallerSeeder:
 
     def __init__(self, seeding: Seeding) -> None:
         self._seeding = seeding
-        self._saved: States = []
+        self._saved: _SetAside | None = None
 
     def seed(self, scope: Scope, refetchable: bool) -> None:
-        if not self._saved:
-            self._saved = _states_of([*global_generators(), *self._seeding.held])
+        self._saved = self._saved or _SetAside(self._seeding.held)
         self._seeding.seed(scope.draw_key())
 
     def skips_items(self) -> bool:
         return False
 
     def restore(self) -> None:
-        _restore(self._saved)
-        self._saved = []
+        if self._saved is not None:
+            self._saved.put_back()
+        self._saved = None
 
 
 class OwnDraws:
@@ -182,10 +202,9 @@ class OwnDraws:
     def __init__(self, key: bytes) -> None:
         self._key = key
         self._own: States = []
-        self._outer: States = []
 
     def __enter__(self) -> None:
-        self._outer = _states_of(global_generators())
+        self._outer = _SetAside()
         _restore(self._own)
         if not self._own:
             self.restart()
@@ -196,4 +215,4 @@ class OwnDraws:
 
     def __exit__(self, *exc_info: object) -> None:
         self._own = _states_of(global_generators())
-        _restore(self._outer)
+        self._outer.put_back()

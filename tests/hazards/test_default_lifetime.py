@@ -213,3 +213,16 @@ def test_in_a_notebook(tmp_path, monkeypatch):
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     until(lambda: not is_running(int(worker)))
+
+
+def test_a_loader_in_the_loops_thread_does_not_make_numpy_look_seeded():
+    program = """
+import random
+import dataworkers as dw
+
+list(dw.Loader(lambda: iter(range(3)), map=lambda n: n, workers=0))
+random.seed(1)
+print(dw.Loader(range(3), map=lambda _: random.random(), workers=0).get())
+"""
+    first, second = (subprocess.check_output([sys.executable, "-c", program]) for _ in range(2))
+    assert first == second
