@@ -74,7 +74,7 @@ class Loader(Generic[B]):
         map: Runs on each item of the source. A generator function may yield any number of samples.
         collate: Turns a list of samples into a batch; see `Pad`.
         transform: Runs on each batch.
-        shuffle: True for a new order each epoch, or the size of a shuffle buffer.
+        shuffle: True for a new order each epoch, or how many rows a rank shuffles at a time.
         seed: Keys the shuffle and all random draws. None keys them as 0 does, and lets other
             generators than `rng()` follow the program's own seeding too.
         sampler: An iterable of indices, in place of `shuffle`.

@@ -32,7 +32,7 @@ ADVICE = "Each split reads one shard at a time, so more workers may also need mo
 class Shards:
     """The records of `files`, read in parallel.
 
-    `shuffle=True` permutes the files each epoch, and `shuffle=N` also mixes their samples.
+    `shuffle` permutes the files each epoch, and then their samples within windows.
 
     Args:
         files: A list of anything, or a glob or a folder, whose matches are taken in sorted order.
