@@ -267,7 +267,7 @@ def parse_shuffle_buffer(shuffle: object) -> int:
     """Its size, or 0 for True and False."""
     if isinstance(shuffle, (bool, np.bool_)):
         return 0
-    return whole_number("shuffle", shuffle, 1, " (a buffer's size), or True or False")
+    return whole_number("shuffle", shuffle, 1, " (the rows of a window), or True or False")
 
 
 def parse_shard(shard: object) -> Shard | None:

@@ -118,3 +118,26 @@ def test_loops_have_a_length_for_progress_bars():
     with pytest.raises(TypeError, match="no len"):
         len(loader.steps())
     assert len(list(dw.Loader(iter(range(10)), 4).with_info())) == 3
+
+
+@pytest.mark.parametrize("name", ["indexed", "shards"])
+@pytest.mark.parametrize("change", ["break", "batch_size"])
+def test_steps_since_a_change_are_found_and_earlier_ones_refused(name, change):
+    loader = LOADERS[name]()
+    list(itertools.islice(loader, 2))
+    if change == "break":
+        loader.set_epoch(1)
+    else:
+        loader.batch_size = 3
+    found = lists(loader.steps(10))
+    assert [loader.peek(step)[0].tolist() for step in range(2, 12)] == found
+    with pytest.raises(ValueError, match="batch size has changed"):
+        loader.peek(1)
+
+
+def test_a_step_before_a_state_of_another_batch_size_is_refused():
+    loader, resumed = dw.Loader(range(40), 4), dw.Loader(range(40), 2)
+    list(loader.steps(2))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="batch size has changed"):
+        resumed.peek(1)

@@ -106,7 +106,7 @@ def _refuse(value: object) -> NoReturn:
 def _too_large() -> StateError:
     return StateError(
         f"the state is over the limit of {MOST_BYTES >> 20} MiB; have a stream's state_dict() hold "
-        "a place in the data rather than rows, keep shuffle=N small, or set fewer splits"
+        "a place in the data rather than rows, or set fewer splits"
     )
 
 

@@ -399,7 +399,7 @@ class Controller:
                 )
             was_working = current.prefetcher is not None
             self.pause()
-            self.pipeline.options = options
+            self.pipeline.options, self.epochs.changed_at = options, self.epochs.position()
             if was_working:
                 self._serve()
 
@@ -447,6 +447,7 @@ class Controller:
         with self._lock:
             self.pause()
             self.epochs.current, self._worker_failure = EpochRun(position), None
+            self.epochs.changed_at = None if position.is_loaded else position
             self._settings_due, self._was_moved, self._peek_check = True, True, None
 
     # Reports

@@ -47,6 +47,8 @@ class Epochs:
     def __init__(self, pipeline: Pipeline) -> None:
         self.current = EpochRun(Position.first())
         self.early: Prefetcher | None = None  # of an epoch that has ended, as it reads the next
+        # The latest place at which it left the run of whole epochs at one batch size, since a load.
+        self.changed_at: Position | None = None
         self._first_opening = self.current.rest.opening
         self._pipeline = pipeline
 
@@ -81,6 +83,8 @@ class Epochs:
             # After a whole epoch a stream goes on from its end, and otherwise from its start.
             edge = position.closing if current.ended else position.opening
             self.current = EpochRun(position.start_of(epoch, edge))
+            if not current.ended or epoch != position.epoch + 1:
+                self.changed_at = self.current.rest
         elif pipeline.drop_failure is None:
             # What was read cannot be had again, so the same rows go on under a new number.
             current.rest = position._replace(epoch=epoch)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import time
 
-from dataworkers.core.position import Position
+from dataworkers.core.position import Edge, Position
 from dataworkers.core.results import Batch
 from dataworkers.engine.consumer import Consumer
 from dataworkers.engine.controller import Controller
@@ -35,7 +35,7 @@ def peek(controller: Controller, given: Options, step: int | None) -> Batch:
     try:
         twin.load(controller.save())
         if step is not None and step < now:
-            _go_back(twin, step)
+            twin.resume(_start_before(step, twin, controller.epochs.changed_at))
         return _read_on(twin, now if step is None else step)
     finally:
         twin.halt()
@@ -53,22 +53,31 @@ def _next_in_queue(controller: Controller) -> Batch:
     raise EndOfData(f"{controller.name} has no further batch")
 
 
-def _go_back(twin: Controller, step: int) -> None:
-    """To the start of an epoch that begins at or before that step."""
-    start = twin.epochs.start()
-    if step < start.earlier_steps:
-        position = Position.first()._replace(progress=start.progress and start.progress.in_epoch(0))
-        with contextlib.suppress(TypeError):  # Without a length, it cannot be checked.
-            end = position
-            while end.epoch < start.epoch and end.earlier_steps <= start.earlier_steps:
-                end = end._replace(step=twin.pipeline.schedule.steps(twin.options, end)).following()
-            if end.earlier_steps != start.earlier_steps:
-                raise ValueError(
-                    f"step {step} was in an earlier epoch, and those did not all run whole, in "
-                    "turn and at this batch_size; load a state from before that step, and peek"
-                )
-        start = position
-    twin.resume(start)
+def _start_before(step: int, twin: Controller, changed_at: Position | None) -> Position:
+    """A place from which the loader got to that step. What came before a load is only checked."""
+    start, now = twin.epochs.start(), twin.epochs.current.position
+    schedule, options = twin.pipeline.schedule, twin.options
+    if changed_at is not None:
+        is_known = step >= changed_at.total_step
+        if not changed_at.total_step <= start.total_step <= step:
+            start = changed_at._replace(closing=Edge())
+    else:
+        is_known = not isinstance(schedule, IndexSchedule) or schedule.is_regular(options, now)
+        if step < start.total_step:
+            first = Position.first()._replace(
+                progress=start.progress and start.progress.in_epoch(0)
+            )
+            start, end, wanted = first, first, start
+            with contextlib.suppress(TypeError):  # It has no length.
+                while end.epoch < wanted.epoch and end.total_step <= wanted.total_step:
+                    end = end._replace(step=schedule.steps(options, end)).following()
+                is_known = end.total_step == wanted.total_step
+    if not is_known:
+        raise ValueError(
+            f"since step {step}, the batch size has changed or the epochs did not all run whole "
+            "and in turn; load a state from before that step, and then peek"
+        )
+    return start
 
 
 def _read_on(twin: Controller, step: int) -> Batch:

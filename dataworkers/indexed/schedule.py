@@ -110,11 +110,15 @@ class IndexSchedule:
         sampler.epochs.set(position.began)  # Its length may depend on that.
         return len(sampler.origin)
 
+    def is_regular(self, options: Options, position: Position) -> bool:
+        """False if that epoch cannot have got there at this batch size."""
+        taken, width = _progress_at(position).done.first_gap(0), _width(options)
+        return (position.step - 1) * width < taken <= position.step * width or _closes_gaps(options)
+
     def skip(self, options: Options, position: Position, count: int) -> Position:
         """Where up to `count` steps lead, as far as that can be told without fetching."""
         if _closes_gaps(options):
             return position
-        width = options.world_size * (options.batch_size or 1)
         while True:
             progress, stages = _progress_at(position), self._stages(options, position)
             order = self._order(options, position, IndexProgress(stages=stages))
@@ -127,7 +131,7 @@ class IndexSchedule:
             position, count = position._replace(length=len(self.code.source[0])), count - steps
         # With `spreads`, the last step may take rows from the one before.
         count = max(min(count, steps - 1 - options.spreads), 0) * (len(progress.done.edges) <= 2)
-        done = progress.done.plus([(first, first + count * width)])
+        done = progress.done.plus([(first, first + count * _width(options))])
         return position._replace(
             step=position.step + count, progress=IndexProgress(done, None, stages)
         )
@@ -340,6 +344,11 @@ def _after(
 
 def _progress_at(position: Position) -> IndexProgress:
     return position.progress if isinstance(position.progress, IndexProgress) else IndexProgress()
+
+
+def _width(options: Options) -> int:
+    """The places that one step of all ranks takes."""
+    return options.world_size * (options.batch_size or 1)
 
 
 def _closes_gaps(options: Options) -> bool:

@@ -54,7 +54,7 @@ def length_of_source(code: UserCode, source: int) -> int:
 
 def _check_order(code: UserCode, options: Options) -> None:
     if options.shuffle_buffer:
-        raise ValueError("an indexed source is shuffled whole, with no buffer: use shuffle=True")
+        raise ValueError("an indexed source is shuffled whole, not in windows: use shuffle=True")
     if options.sampler is not None and not (options.batching is None or options.sequences):
         raise ValueError("this batching gives the order itself; leave out sampler")
     if code.stream is not None and options.shuffle:

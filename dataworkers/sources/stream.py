@@ -27,7 +27,7 @@ def stream_pipeline(options: Options, origin: Any) -> Pipeline:
 def check_shuffle(stream: Stream | None, options: Options) -> None:
     if stream is not None and options.shuffle and not options.shuffle_buffer:
         raise ValueError(
-            f"the {stream.role} gives the order, which only a buffer can shuffle: give its size, "
+            f"the {stream.role} gives the order, so it is shuffled in windows: give their size, "
             "as in shuffle=1000"
         )
 
