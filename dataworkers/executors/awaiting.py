@@ -90,12 +90,12 @@ class LoopCalls(Awaiter):
 
     async def _gather(self, answers: list[Answer], fetch: Callable[[int], Any]) -> list[Answer]:
         calls: list[asyncio.Task[None]] = []
-        failed: list[Answer] = []  # unless those can be skipped
+        failed: list[Answer] = []
         try:
             async with self._turn:  # so that the earliest batch is the first to be ready
                 for answer in answers:
                     await self._slots.acquire()
-                    if failed:
+                    if failed and not self._code.max_skips:
                         self._slots.release()
                         break
                     calls.append(asyncio.create_task(self._call(answer, fetch, failed)))
@@ -136,7 +136,7 @@ class LoopCalls(Awaiter):
             answer.error = reportable(error, scope)
         finally:
             del self.running[scope]
-            failed += [answer] * (answer.error is not None and not code.max_skips)
+            failed += [answer] * (answer.error is not None)
 
     async def _awaited(self, scope: Scope, given: Any, again: Callable[[], Any]) -> Any:
         failures = 0

@@ -465,6 +465,26 @@ def test_a_dropped_loader_ends_its_threads_and_calls(no_gc):
     until(lambda: not worker_threads() and not stuck.waiting)
 
 
+def test_a_call_that_outlives_its_dropped_loader_ends_in_silence(caplog):
+    begun, is_gone = threading.Event(), threading.Event()
+
+    async def slow_to_end(number):
+        try:
+            begun.set()
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.to_thread(is_gone.wait, PATIENCE)
+
+    loader = dw.Loader(dw.Chunks(slow_to_end, 1))
+    loader.start()
+    assert begun.wait(PATIENCE)
+    weakref.finalize(loader._controller.pipeline.code, is_gone.set)
+    del loader
+    until(lambda: not worker_threads())
+    gc.collect()
+    assert is_gone.is_set() and not caplog.text
+
+
 def test_idle_workers_keep_no_user_object_alive():
     class Trainer:
         def __init__(self):
