@@ -105,7 +105,7 @@ class Prefetcher:
         self._unfinished = self._arrived_bytes = 0
         self._epoch_starts: deque[Position] = deque()  # of those after the present one
         self._has_ended = self._is_closed = False
-        self._skips: list[Skip] = []  # of this epoch, as far as they were delivered here
+        self._skips: deque[Skip] = deque(maxlen=_MOST_LISTED_SKIPS)  # the latest of this epoch
         self._forgetting = Budget()
         self._work = begin(self.session)
 
@@ -378,7 +378,7 @@ class Prefetcher:
             self._head = Head(
                 self._epoch_starts.popleft(), Entry(is_released=True), self._head.freed
             )
-            self._skips = []
+            self._skips.clear()
         self.session.wake()
 
     def close(self) -> Position:

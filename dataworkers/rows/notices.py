@@ -25,7 +25,8 @@ class Notices:
         return partial(self._read, stage, self._waiting.setdefault(owner, []))
 
     def _read(self, stage: Stage, waiting: list[Notice], need: int) -> Run | None:
-        while sum(notice.skip is not None for notice in waiting) <= self._max_skips:
+        most = self._max_skips
+        while len(waiting) <= most or sum(notice.skip is not None for notice in waiting) <= most:
             if (run := stage(need)) is None:
                 return None
             block, values = run.block, run.block.values

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from support import Items, failing_at, lists, rows, source_of
@@ -45,6 +48,20 @@ def test_a_chunk_that_failed_within_a_shuffle_counts_once_across_a_resume(saved)
         5,
         9,
     ]
+
+
+@pytest.mark.threads
+def test_the_errors_of_many_skips_are_not_kept_with_what_their_frames_hold():
+    held = weakref.WeakSet()
+
+    def fails_if_odd(number):
+        held.add(sample := Items(0))
+        return 1 // (1 - number % 2) + len(sample)
+
+    loader = dw.Loader(range(1000), 2, map=fails_if_odd, max_skips=500, workers=0)
+    list(loader.steps(200))
+    gc.collect()
+    assert len(held) < 150
 
 
 def test_the_budget_is_for_each_epoch_and_survives_a_resume():
