@@ -34,7 +34,7 @@ from pytest import raises
 import dataworkers as dw
 
 MIB, GIB = 2**20, 2**30
-WORKERS, SPLITS, PIXELS = 4096, 65_536, 178_956_970
+WORKERS, PROCESSES, SPLITS, PIXELS = 4096, 256, 65_536, 178_956_970
 CAPS = {}  # each case's function, MiB of resident memory, and seconds of CPU
 WAITING = 5  # a case may take this many times its CPU seconds on the clock
 
@@ -91,6 +91,16 @@ def workers_on_shards():
     shards = dw.Shards([range(n, n + 2) for n in range(0, 2 * WORKERS, 2)], iter)
     with dw.Loader(shards, 64, workers=WORKERS, splits=WORKERS) as loader:
         assert sorted(rows(loader)) == list(range(2 * WORKERS))
+
+
+@case(200, 30)
+def processes():
+    make = partial(dw.Loader, range(4 * PROCESSES), 1, map=lambda n: -n)
+    with make(workers=PROCESSES) as loader:
+        assert rows(loader) == list(range(0, -4 * PROCESSES, -1))
+        assert (loader.stats().backend, loader.stats().workers) == ("fork", PROCESSES)
+    with raises(ValueError, match="at most 256"):
+        make(workers=PROCESSES + 1)
 
 
 @case(200, 30)
@@ -253,7 +263,7 @@ def line():
     assert (first, len(long), long.count("x"), last) == (1, 256 * MIB - 2, 256 * MIB - 2, 2)
 
 
-@case(400, 30)
+@case(500, 30)
 def line_past():
     Path("holes").write_bytes(b"1\n")
     os.truncate("holes", 100 * GIB)
@@ -266,6 +276,20 @@ def line_past():
     ]:
         with raises(ValueError, match=f"{file}, line 2, is longer than the limit"):
             read(file, dw.formats.jsonl)
+    for reader in (dw.formats.text, dw.formats.csv):
+        with raises(ValueError, match="line 2, is longer than the limit"):
+            read(packed("far.gz", b"name\n", b"x", 10_000), reader)
+
+
+@case(400, 20)
+def quoted_cell():
+    cell = "x\n" * (MIB // 2 - 1)
+    for before in (1, MIB // 4, MIB // 2 - 3, MIB // 2 - 2):
+        Path("a.csv").write_text("name\n" + "a\n" * before + f'"{cell}"\nb\n')
+        *_, batch = dw.Loader(dw.Shards(["a.csv"]), MIB, splits=1, workers=0)
+        assert list(batch["name"][-3:]) == ["a", cell, "b"]
+    with raises(ValueError, match="line 2, has a quote that is not closed within 1,048,576"):
+        read(packed("a.gz", b'name\n"', b"x\n", 5_000, b'"\n'), dw.formats.csv)
 
 
 def header(size, kind=tarfile.REGTYPE, format=tarfile.GNU_FORMAT):
@@ -288,7 +312,7 @@ def tar_member_past():
         header(2**80, format=tarfile.PAX_FORMAT),
         header(GIB + 1, tarfile.GNUTYPE_LONGNAME),
     ]:
-        with raises(ValueError, match=r"a.bin in a.tgz has .* bytes, which is over the limit"):
+        with raises(ValueError, match=r" in a.tgz has .* bytes, which is over the limit"):
             read(packed("a.tgz", head, b"x", 2048), dw.formats.tar)
 
 
@@ -393,7 +417,7 @@ def resume_with(extra):
     assert rows(resumed) == [4, 5, 6, 7, 8, 9] and stream.extra == extra
 
 
-@case(100, 10)
+@case(500, 10)  # The survey of the stream makes a path to each of its 10,000 levels.
 def nested_state():
     for wrap in WRAPS:
         resume_with(nested(63, wrap))  # the state's own dict is a level
@@ -543,10 +567,11 @@ def block(index):
 
 def fill_buffer(source, **options):
     """The consumer rests until the workers do, and then takes 2 GiB."""
-    with dw.Loader(source, 1, workers=2, buffer_batches=10**6, **options) as loader:
+    options |= {"workers": 2, "backend": "thread"}  # All memory is then this process's.
+    with dw.Loader(source, 1, buffer_batches=10**6, **options) as loader:
         fetched = 0
         while fetched != (fetched := loader.stats().fetched_rows) or not fetched:
-            time.sleep(1)
+            time.sleep(0.5)
         assert [batch.max() for batch in loader] == list(range(2048))
 
 
@@ -566,6 +591,14 @@ def buffer_bytes_with_splits():
 @case(1150, 30)
 def buffer_bytes_by_default():
     fill_buffer(Items(2048, block))
+
+
+@case(400, 30)
+def shuffle_by_default():
+    """Its windows have about 64 MiB in all."""
+    shards = dw.Shards([range(n, 2048, 8) for n in range(8)], partial(map, block))
+    with dw.Loader(shards, 1, shuffle=True, backend="thread", buffer_bytes=64 * MIB) as loader:
+        assert sorted(batch.max() for batch in loader) == list(range(2048))
 
 
 @case(260, 30)
@@ -590,7 +623,8 @@ def cached_index():
 
 @case(200, 30)
 def skips_in_stats():
-    loader = dw.Loader(range(50_001), 9, map=lambda n: 1 // (n // 50_000), max_skips=50_000)
+    options = {"max_skips": 50_000, "backend": "thread"}
+    loader = dw.Loader(range(50_001), 9, map=lambda n: 1 // (n // 50_000), **options)
     assert rows(loader) == [1]
     assert [skip.index for skip in loader.stats().skipped] == list(range(40_000, 50_000))
 

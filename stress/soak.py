@@ -11,6 +11,7 @@ Its kind, number and the seed fix all but its timing, so `--only NUMBER` repeats
 from __future__ import annotations
 
 import argparse
+import ctypes
 import faulthandler
 import gc
 import importlib
@@ -24,6 +25,7 @@ import time
 import traceback
 from pathlib import Path
 
+import pyarrow
 from lifecycles.troubles import Troubles, children
 
 import dataworkers as dw
@@ -41,6 +43,8 @@ def resources() -> dict[str, int]:
         if thread.name.startswith("dataworkers"):
             thread.join(max(deadline - time.monotonic(), 0))
     gc.collect()
+    pyarrow.default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)  # or RSS would count what the allocator keeps for later
     return {
         "threads": sum(thread.name.startswith("dataworkers") for thread in threading.enumerate()),
         "processes": len(children()),

@@ -55,6 +55,18 @@ def test_unordered_delivery_goes_past_a_slow_item(kind, gate):
 
 
 @pytest.mark.threads
+def test_ordered_delivery_waits_for_a_slow_item(gate):
+    loader = dw.Loader(Items(4, holding_at(0, gate)), 1, workers=2)
+    loader.start()
+    gate.wait_for()
+    wait_until_idle(loader, held=1)
+    with pytest.raises(dw.FetchTimeout):
+        loader.get(0)
+    gate.open()
+    assert rows(loader) == [0, 1, 2, 3]
+
+
+@pytest.mark.threads
 @pytest.mark.parametrize("make", [int, lambda index: 1 / 0])
 def test_ordered_delivery_runs_ahead_only_to_its_bound(gate, make):
     source = Items(1000, lambda index: holding_at(0, gate)(0) if not index else make(index))

@@ -58,6 +58,14 @@ def test_groups_are_the_same_for_any_workers_and_after_a_resume(source, saved):
     assert found + lists(batches) == expected
 
 
+def test_groups_are_the_same_on_any_ranks(source):
+    def groups(rank, world):
+        options = {"shard": (rank, world), "splits": 2, "last": "keep", "workers": 0}
+        return rows(dw.Loader(source, 16, map=dw.batched(with_its_group), **options))
+
+    assert sorted(groups(0, 2) + groups(1, 2)) == sorted(groups(0, 1))
+
+
 def test_only_the_records_that_fail_alone_are_skipped():
     halved = dw.batched(
         lambda numbers: [number * (number - 5) // (number - 5) for number in numbers]

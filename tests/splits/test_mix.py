@@ -110,6 +110,19 @@ def test_tokens_that_are_cut_count_for_no_share():
     assert loader.get().values.mean() == 0.5
 
 
+def test_a_resume_keeps_the_counts_of_tokens_and_the_pool_of_buckets():
+    def make():
+        mix = dw.Mix({"a": A, "b": B}, {"a": 3, "b": 1}, by="tokens", until="never")
+        buckets = dw.Buckets(len, 16, pool=4)
+        return dw.Loader(mix, map=lambda n: [n] * (1 + n % 7), batching=buckets, workers=0)
+
+    loader, resumed = make(), make()
+    list(loader.steps(21))
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    for batch, expected in zip(resumed.steps(30), loader.steps(30), strict=True):
+        assert batch.values.tolist() == expected.values.tolist()
+
+
 def test_tokens_need_a_sequence():
     with pytest.raises(dw.BatchError, match="holds no sequence"):
         list(dw.Loader(dw.Mix({"a": A}, {"a": 1}, by="tokens", until="all")))
