@@ -17,8 +17,8 @@ from dataworkers.errors import WorkerError
 from dataworkers.executors import wire
 from dataworkers.executors.host import Host
 from dataworkers.executors.payload import Payload, PayloadStore
+from dataworkers.executors.process_settings import environment
 from dataworkers.executors.remote import Lost, Setup
-from dataworkers.executors.surroundings import environment
 from dataworkers.stats import Usage
 
 # Enough to keep off nodes that offer no CPU, such as a trainer's, and so little that a
@@ -32,7 +32,7 @@ _LOSSES = (
 )
 
 
-class FarWorker:
+class RayActor:
     def __init__(self, setup: Setup, path: list[str], argv: list[str]) -> None:
         sys.argv[:] = argv
         sys.path += [folder for folder in path if folder not in sys.path and os.path.exists(folder)]
@@ -65,7 +65,7 @@ def _failed_to_start(error: Exception) -> bool:
     return in_environment or bool(getattr(error, "actor_init_failed", False))
 
 
-class ActorLink:
+class RayWorker:
     def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None:
         if not ray.is_initialized():
             raise RuntimeError(
@@ -78,7 +78,7 @@ class ActorLink:
         self._memory = Recycler()
         self._job = _current_job()
         self._actor: Any = (
-            ray.remote(FarWorker)
+            ray.remote(RayActor)
             .options(
                 num_cpus=_CPU_SHARE,
                 scheduling_strategy="SPREAD",

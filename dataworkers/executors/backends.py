@@ -67,22 +67,22 @@ class Executors:
             return [CallerExecutor(scope, seeding) for scope in scopes]
         if store is None:
             return list(map(LocalExecutor, scopes))
-        from dataworkers.executors.remote import Launcher, OnDemand, RemoteExecutor
+        from dataworkers.executors.remote import Launcher, OnDemandLauncher, RemoteExecutor
 
         launcher: Launcher
         if options.backend == "fork":
-            from dataworkers.executors.related import RelatedLauncher
+            from dataworkers.executors.multiprocessing_worker import MultiprocessingLauncher
 
-            launcher = RelatedLauncher(options, store, self._quiet)
+            launcher = MultiprocessingLauncher(options, store, self._quiet)
             launcher.start(worker_ids, code)
         elif options.backend == "ray":
-            from dataworkers.executors.actor import ActorLink
+            from dataworkers.executors.actor import RayWorker
 
-            launcher = OnDemand(ActorLink, store, replaceable=True)
+            launcher = OnDemandLauncher(RayWorker, store, replaceable=True)
         else:
-            from dataworkers.executors.process import ProcessLink
+            from dataworkers.executors.process import ProcessWorker
 
-            launcher = OnDemand(ProcessLink, store, replaceable=False)
+            launcher = OnDemandLauncher(ProcessWorker, store, replaceable=False)
         return [RemoteExecutor(n, options, code, store, launcher) for n in worker_ids]
 
 

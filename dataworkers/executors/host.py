@@ -20,7 +20,7 @@ from dataworkers.executors import wire
 from dataworkers.executors.guard import Guard
 from dataworkers.executors.imports import when_imported
 from dataworkers.executors.local import LocalExecutor, Step
-from dataworkers.executors.surroundings import Adopter, Surroundings
+from dataworkers.executors.process_settings import ProcessSettings, SettingsAdopter
 from dataworkers.work.tasks import Phase, Task
 from dataworkers.work.user_code import UserCode
 
@@ -34,7 +34,7 @@ loading = False  # true while this process imports the user's modules as a worke
 class Prepare(NamedTuple):
     """Takes over the consumer's settings, and for new objects enters their `worker_context`."""
 
-    surroundings: Surroundings
+    settings: ProcessSettings
     objects_are_new: bool
 
 
@@ -50,17 +50,17 @@ class Host:
         code: UserCode | None = None,
         dead_end: DeadEnd | None = None,
     ) -> None:
-        """A worker that is given its `code` is related to the loader's process; see `wire`."""
+        """A worker that is given its `code` shares the classes of the loader's process."""
         self._executor = LocalExecutor(scope)
         self._memory = memory
         self._dead_end = dead_end
         self._code: UserCode  # unless it is given, the first request is a `load`
-        self._adopter = Adopter()
+        self._adopter = SettingsAdopter()
         self._seeder: WorkerSeeder | None = None
         self._guard: Guard | None = None
         self._unfit: Failure | None = None  # once there is one, no later task can be trusted
-        self._pickler = wire.Pickler if code is None else wire.RelatedPickler
-        self._code_pickler = wire.CodePickler if code is None else wire.RelatedPickler
+        self._pickler = wire.Pickler if code is None else wire.SharedClassPickler
+        self._code_pickler = wire.CodePickler if code is None else wire.SharedClassPickler
         if code is not None:
             self._take_on(code)
 

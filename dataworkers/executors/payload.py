@@ -22,7 +22,7 @@ from dataworkers.core.libraries import is_users_module
 from dataworkers.environment import memory_file
 from dataworkers.environment.settings import Settings
 from dataworkers.executors import wire
-from dataworkers.executors.surroundings import Surroundings
+from dataworkers.executors.process_settings import ProcessSettings
 from dataworkers.hazards.alerts import Alerts
 from dataworkers.hazards.reach import Reach
 from dataworkers.work.user_code import UserCode
@@ -125,14 +125,14 @@ class PayloadStore:
         self._alerts = alerts
         self._shared = shared
         self.latest = Payload(b"", [], False)  # it stays empty if workers start with their code
-        self.surroundings = Surroundings({}, {}, [])
+        self.settings = ProcessSettings({}, {}, [])
         # For each worker of a Fetcher that has run: its objects as it left them, if they came back.
         self.left_by: dict[int, Payload | None] = {}
 
     def put_settings(self, settings: Settings, alerts: Alerts) -> None:
-        latest = Surroundings.of_this_thread(settings, alerts)
-        if latest != self.surroundings:  # workers tell a change by identity
-            self.surroundings = latest
+        latest = ProcessSettings.of_this_thread(settings, alerts)
+        if latest != self.settings:  # workers tell a change by identity
+            self.settings = latest
 
     def put(self, code: UserCode) -> None:
         """Workers keep their copy, and whatever it has cached, unless something has changed."""

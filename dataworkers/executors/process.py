@@ -26,8 +26,8 @@ from dataworkers.executors import wire
 from dataworkers.executors.arena import Borrower
 from dataworkers.executors.channel import NO_STAGE, Board, Channel, Ends
 from dataworkers.executors.payload import Payload, PayloadStore
+from dataworkers.executors.process_settings import environment
 from dataworkers.executors.remote import Deadlocked, Lost, Setup
-from dataworkers.executors.surroundings import environment
 from dataworkers.stats import Usage
 
 _LOOKS_AT_DEADLOCK = 4  # half a second apart
@@ -40,7 +40,7 @@ main(*numbers)"""
 
 
 class Process(Protocol):
-    """As much of `subprocess.Popen` as a link needs."""
+    """As much of `subprocess.Popen` as a worker needs."""
 
     @property
     def pid(self) -> int: ...
@@ -70,7 +70,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_near_ends)
 
 
-class ProcessLink:
+class ProcessWorker:
     def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None:
         self._cpu_reported = self._cpu_of_loading = 0.0
         self._in_a_task = False
@@ -193,7 +193,7 @@ class ProcessLink:
         self._stacks.close()
         if self._arena is not None:
             self._arena.close()
-        del self._channel  # which refers to this link
+        del self._channel  # which refers to this worker
 
     @property
     def usage(self) -> Usage:

@@ -1,4 +1,4 @@
-"""A worker's near end: it sends user code to a `Link`, and deals with the loss of one."""
+"""The executor that sends tasks to a `RemoteWorker`, and deals with the loss of one."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dataworkers.errors import WorkerError
 from dataworkers.executors import host, wire
 from dataworkers.executors.local import LocalExecutor, Step, moved
 from dataworkers.executors.payload import Payload, PayloadStore
-from dataworkers.executors.surroundings import Surroundings
+from dataworkers.executors.process_settings import ProcessSettings
 from dataworkers.options import Options
 from dataworkers.stats import Usage
 from dataworkers.work.tasks import Task
@@ -46,7 +46,7 @@ class Deadlocked(Lost):
     """It was killed, as it waited for a lock or a thread that it does not have."""
 
 
-class Link(Protocol):
+class RemoteWorker(Protocol):
     """A process or an actor. Calls block, asking `overdue` now and then, and may raise `Lost`."""
 
     def load(self, payload: Payload) -> Failure | None: ...
@@ -75,23 +75,23 @@ class Link(Protocol):
 
 
 class Launcher(Protocol):
-    """Makes the links of one loader. Any thread may call it."""
+    """Makes the workers of one loader. Any thread may call it."""
 
     replaceable: bool  # whether a loss is more likely the machine's fault than the item's
     pickler: type[wire.Pickler] = wire.Pickler  # for tasks
 
-    def launch(self, setup: Setup, code: UserCode, overdue: Callable[[], bool]) -> Link: ...
+    def launch(self, setup: Setup, code: UserCode, overdue: Callable[[], bool]) -> RemoteWorker: ...
 
 
 @dataclass(frozen=True)
-class OnDemand(Launcher):
+class OnDemandLauncher(Launcher):
     """Starts an empty far end when a worker needs one, which is then sent the user's objects."""
 
-    kind: Callable[[Setup, PayloadStore, Callable[[], bool]], Link]
+    kind: Callable[[Setup, PayloadStore, Callable[[], bool]], RemoteWorker]
     store: PayloadStore
     replaceable: bool
 
-    def launch(self, setup: Setup, code: UserCode, overdue: Callable[[], bool]) -> Link:
+    def launch(self, setup: Setup, code: UserCode, overdue: Callable[[], bool]) -> RemoteWorker:
         return self.kind(setup, self.store, overdue)
 
 
@@ -110,7 +110,7 @@ class RemoteExecutor(LocalExecutor):
                 'that code under `if __name__ == "__main__":`'
             )
         super().__init__(Scope(worker_id, options.seed, options.rank))
-        self._link: Link | None = None
+        self._worker: RemoteWorker | None = None
         self._far_task: tuple[str, str] | None = None  # its noun, and its items in words
         self._setup = Setup.of(worker_id, options)
         self._store = store
@@ -118,7 +118,7 @@ class RemoteExecutor(LocalExecutor):
         self._max_skips = options.max_skips
         self._keeps_a_place = code.stateful
         self._loaded: Payload | None = None
-        self._sent: Surroundings | None = None
+        self._sent: ProcessSettings | None = None
         self._deadline: float | None = None
         self._earlier = Usage()
 
@@ -146,21 +146,21 @@ class RemoteExecutor(LocalExecutor):
             except Exception as error:
                 return unfit(f"{items} cannot be pickled for a worker ({error})", ON_THREADS, items)
             try:
-                link, failure = self._ready_link(code)
+                worker, failure = self._ready_worker(code)
                 if failure is not None or task is None:
                     return failure
                 self._far_task = (noun, items)
-                outcome: Step = link.run(*request)
+                outcome: Step = worker.run(*request)
                 return outcome
             except Lost as lost:
-                progress = self._link.progress() if self._link and self._far_task else None
+                progress = self._worker.progress() if self._worker and self._far_task else None
                 between = not self._far_task or (
                     progress is None and not self._launcher.replaceable
                 )
                 where = f"worker {scope.worker_id}" if between else self.describe()
                 when = "while it had no task" if between else f"in {where}"
                 message = f"worker {scope.worker_id} {lost} {when}"
-                self._drop_link()
+                self._drop_worker()
                 losses += 1
                 if self._overdue():
                     return Abandoned()
@@ -187,79 +187,79 @@ class RemoteExecutor(LocalExecutor):
             finally:
                 self._far_task = None
 
-    def _ready_link(self, code: UserCode) -> tuple[Link, Failure | None]:
+    def _ready_worker(self, code: UserCode) -> tuple[RemoteWorker, Failure | None]:
         scope, payload = self.scope, self._store.latest
-        link = self._link
-        if link is None:
-            link = self._link = self._launcher.launch(self._setup, code, self._overdue)
-            link.abandon(scope.abandoned)
+        worker = self._worker
+        if worker is None:
+            worker = self._worker = self._launcher.launch(self._setup, code, self._overdue)
+            worker.abandon(scope.abandoned)
         if self._keeps_a_place:
             payload = self._loaded or self._store.payload_left_for(scope.worker_id)
-        surroundings, is_new = self._store.surroundings, self._loaded is not payload
-        if is_new or self._sent is not surroundings:
+        settings, is_new = self._store.settings, self._loaded is not payload
+        if is_new or self._sent is not settings:
             stage, scope.stage = scope.stage, Stage.WORKER_CONTEXT
-            failure = link.load(payload) if is_new and payload.pickled else None
-            failure = failure or link.run(*wire.dumps((host.Prepare(surroundings, is_new), {})))
+            failure = worker.load(payload) if is_new and payload.pickled else None
+            failure = failure or worker.run(*wire.dumps((host.Prepare(settings, is_new), {})))
             if failure is not None:
-                return link, failure
-            self._loaded, self._sent, scope.stage = payload, surroundings, stage
-        return link, None
+                return worker, failure
+            self._loaded, self._sent, scope.stage = payload, settings, stage
+        return worker, None
 
     def _overdue(self) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline
 
-    def _drop_link(self) -> None:
-        link, self._link, self._loaded = self._link, None, None
-        if link is not None:
-            self._earlier = self._earlier.plus(link.usage)._replace(process_ids=())
-            link.close()
+    def _drop_worker(self) -> None:
+        worker, self._worker, self._loaded = self._worker, None, None
+        if worker is not None:
+            self._earlier = self._earlier.plus(worker.usage)._replace(process_ids=())
+            worker.close()
 
     def close(self) -> None:
         self.scope.stage = Stage.WORKER_CONTEXT
-        link = self._link
+        worker = self._worker
         try:
-            if link is not None and self._keeps_a_place and self._loaded is not None:
-                left = link.run(*wire.dumps((host.ReturnObjects(), {})))
+            if worker is not None and self._keeps_a_place and self._loaded is not None:
+                left = worker.run(*wire.dumps((host.ReturnObjects(), {})))
                 if type(left) is tuple:
                     self._store.left_by[self.scope.worker_id] = Payload(left[0], left[1], False)
-            failure = None if link is None else link.exit()
+            failure = None if worker is None else worker.exit()
         except Lost:
             failure = None
         finally:
-            self._drop_link()
+            self._drop_worker()
         if failure is not None:
             raise failure.error
 
     def abandon(self, abandoned: bool) -> None:
         super().abandon(abandoned)
-        if (link := self._link) is not None:
-            link.abandon(abandoned)
+        if (worker := self._worker) is not None:
+            worker.abandon(abandoned)
 
     def describe(self) -> str:
-        link, task = self._link, self._far_task
-        if link is None or task is None:
+        worker, task = self._worker, self._far_task
+        if worker is None or task is None:
             return super().describe()
-        stage, index = link.progress() or (None, None)
+        stage, index = worker.progress() or (None, None)
         if stage is None:
             return f"work on {task[1]}"
         return f"{stage.label} of {task[1] if index is None else f'{task[0]} {index}'}"
 
     def remote_usage(self) -> Usage:
-        link = self._link
-        return self._earlier if link is None else self._earlier.plus(link.usage)
+        worker = self._worker
+        return self._earlier if worker is None else self._earlier.plus(worker.usage)
 
     def stack(self, thread_id: int) -> str:
-        scope, link = self.scope, self._link
+        scope, worker = self.scope, self._worker
         far = self._far_task is not None or scope.stage is Stage.WORKER_CONTEXT
-        return link.stack() if link is not None and far else super().stack(thread_id)
+        return worker.stack() if worker is not None and far else super().stack(thread_id)
 
     def dismiss(self) -> None:
         self._deadline = time.monotonic() + _GRACE
 
     def give_up_at(self, deadline: float) -> None:
         self._deadline = deadline
-        if self._overdue() and (link := self._link) is not None:
-            link.kill()
+        if self._overdue() and (worker := self._worker) is not None:
+            worker.kill()
 
 
 _SKIPPABLE = (Stage.FETCH, Stage.MAP, Stage.GETITEMS)

@@ -87,7 +87,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return arrays.reduce_array(array)
 
 
-class RelatedPickler(Pickler):
+class SharedClassPickler(Pickler):
     """Between processes that share their classes, by a fork or by importing the same script."""
 
     def _reduce_code(self, value: Any) -> Any:

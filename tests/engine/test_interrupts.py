@@ -16,7 +16,7 @@ from support import PATIENCE, counting_fetcher, in_thread, rows, run_script, wai
 
 import dataworkers as dw
 from dataworkers.engine import lifetime
-from dataworkers.executors import related
+from dataworkers.executors import multiprocessing_worker
 
 # Python prints and drops what is raised in a generator that it is freeing.
 pytestmark = [
@@ -249,8 +249,8 @@ def test_a_stack_that_nobody_reads_does_not_block_its_worker(monkeypatch):
     loader = dw.Loader(range(99), 1, workers=1, backend="fork", buffer_batches=1)
     started_deep(80)  # the fork's stack then has more lines than its socket holds
     wait_until_idle(loader)
-    send_signal = related._AsPopen.send_signal
+    send_signal = multiprocessing_worker._AsPopen.send_signal
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(related._AsPopen, "send_signal", interrupt)
-        loader._controller.runner.pool.workers[0].executor._link.stack()
+        patch.setattr(multiprocessing_worker._AsPopen, "send_signal", interrupt)
+        loader._controller.runner.pool.workers[0].executor._worker.stack()
     assert [loader.get(PATIENCE).item() for _ in range(3)] == [1, 2, 3]

@@ -86,7 +86,7 @@ def test_a_loader_never_starts_a_cluster_and_a_set_up_error_is_named(cluster):
             def call(self, *_):
                 pass
 
-        actor.FarWorker = Broken
+        actor.RayActor = Broken
         try:
             dw.Loader(range(9), workers=1, backend="ray").get()
         except dw.WorkerError as error:

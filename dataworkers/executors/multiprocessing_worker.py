@@ -1,7 +1,7 @@
 """Worker processes that `multiprocessing` starts, and that have the user's objects from the start.
 
-Such a worker is related to the loader's process: it is a fork, or it imports the same main script.
-So it shares the loader's classes, and any locks, queues and shared tensors among those objects.
+Such a worker is a fork of the loader's process, or it imports the same main script. So it shares
+the loader's classes, and any locks, queues and shared tensors among those objects.
 """
 
 from __future__ import annotations
@@ -32,8 +32,8 @@ from dataworkers.environment.interrupts import ctrl_c_deferred
 from dataworkers.executors import arena, child, wire
 from dataworkers.executors.channel import Ends
 from dataworkers.executors.payload import PayloadStore
-from dataworkers.executors.process import Process, ProcessLink, near_ends
-from dataworkers.executors.remote import Launcher, Link, Setup
+from dataworkers.executors.process import Process, ProcessWorker, near_ends
+from dataworkers.executors.remote import Launcher, RemoteWorker, Setup
 from dataworkers.options import Options
 from dataworkers.work.user_code import UserCode
 
@@ -55,14 +55,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_in_child)
 
 
-class RelatedLauncher(Launcher):
+class MultiprocessingLauncher(Launcher):
     """Starts workers on the consumer's thread, where the user's objects are at rest.
 
     Only a worker that has died is replaced from another thread.
     """
 
     replaceable = False
-    pickler = wire.RelatedPickler
+    pickler = wire.SharedClassPickler
 
     def __init__(
         self,
@@ -76,7 +76,9 @@ class RelatedLauncher(Launcher):
         self._context = options.process_context or multiprocessing.get_context("fork")
         self._store = store
         self._quiet = quiet
-        self._unclaimed: dict[int, RelatedLink] = {}  # by worker; whoever pops one owns it
+        self._unclaimed: dict[
+            int, MultiprocessingWorker
+        ] = {}  # by id; whoever pops one owns it
         weakref.finalize(self, _close_all, self._unclaimed, os.getpid()).atexit = False
 
     def start(self, worker_ids: Iterable[int], code: UserCode) -> None:
@@ -93,18 +95,18 @@ class RelatedLauncher(Launcher):
                         # Python and JAX warn at every fork, whether or not it will deadlock.
                         warnings.filterwarnings("ignore", r".*fork\(\).*deadlock")
                         setup = self._setup._replace(worker_id=worker_id)
-                        link = RelatedLink(setup, self._store, context, code, origin)
-                        self._unclaimed[worker_id] = link
+                        worker = MultiprocessingWorker(setup, self._store, context, code, origin)
+                        self._unclaimed[worker_id] = worker
         except BaseException:
             _close_all(self._unclaimed, os.getpid())
             raise
 
-    def launch(self, setup: Setup, code: UserCode, overdue: Callable[[], bool]) -> Link:
+    def launch(self, setup: Setup, code: UserCode, overdue: Callable[[], bool]) -> RemoteWorker:
         if setup.worker_id not in self._unclaimed:
             self.start([setup.worker_id], code)
-        link = self._unclaimed.pop(setup.worker_id)
-        link.overdue = overdue
-        return link
+        worker = self._unclaimed.pop(setup.worker_id)
+        worker.overdue = overdue
+        return worker
 
 
 class _ForkOrigin(NamedTuple):
@@ -114,14 +116,14 @@ class _ForkOrigin(NamedTuple):
     keeps_device: bool  # torch's default one, as a plain loop and torch's own workers do
 
 
-def _close_all(links: dict[int, RelatedLink], process_id: int) -> None:
-    for worker_id in list(links) if process_id == os.getpid() else ():
+def _close_all(workers: dict[int, MultiprocessingWorker], process_id: int) -> None:
+    for worker_id in list(workers) if process_id == os.getpid() else ():
         with ctrl_c_deferred():  # nobody else would close it
-            if (link := links.pop(worker_id, None)) is not None:
-                link.close()
+            if (worker := workers.pop(worker_id, None)) is not None:
+                worker.close()
 
 
-class RelatedLink(ProcessLink):
+class MultiprocessingWorker(ProcessWorker):
     def __init__(
         self,
         setup: Setup,

@@ -50,7 +50,7 @@ Pickled = tuple[bytes, list[bytes]]
 Filter = tuple[str, Pickled]  # the module of its category, and the arguments of `filterwarnings`
 
 
-class Surroundings(NamedTuple):
+class ProcessSettings(NamedTuple):
     """Each value is pickled apart, so that a worker imports no library merely to set it up."""
 
     values: dict[str, bytes]
@@ -58,7 +58,7 @@ class Surroundings(NamedTuple):
     filters: list[Filter]
 
     @classmethod
-    def of_this_thread(cls, given: settings.Settings, alerts: Alerts) -> Surroundings:
+    def of_this_thread(cls, given: settings.Settings, alerts: Alerts) -> ProcessSettings:
         values = {n: pickle.dumps(v) for n, v in settings.read(settings.FOR_PROCESSES).items()}
         found = {}
         for variable, value in given.variables.items():
@@ -105,15 +105,15 @@ def _filter(action: str, message: Any, category: Any, module: Any, line: int) ->
     return category.__module__, _pickled(arguments)
 
 
-class Adopter:
+class SettingsAdopter:
     """The worker's side. It leaves what has not changed, as `worker_context` may have set it."""
 
     def __init__(self) -> None:
-        self._known = Surroundings({}, {}, [])
+        self._known = ProcessSettings({}, {}, [])
         self._tokens: dict[variables.Address, Token[Any]] = {}
 
-    def adopt(self, given: Surroundings, afresh: bool) -> None:
-        known, self._known = Surroundings({}, {}, []) if afresh else self._known, given
+    def adopt(self, given: ProcessSettings, afresh: bool) -> None:
+        known, self._known = ProcessSettings({}, {}, []) if afresh else self._known, given
         for name, value in given.values.items():
             if known.values.get(name) != value:
                 setting = settings.FOR_PROCESSES[name]
