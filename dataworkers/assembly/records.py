@@ -12,6 +12,7 @@ import numpy as np
 
 from dataworkers.assembly import tables
 from dataworkers.assembly.column import Column, numbers_to_array, stack
+from dataworkers.assembly.nest import Path
 from dataworkers.core.scope import Indices
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _BOOLEANS = {bool, np.bool_}
 
 
-def batch_of_records(records: Sequence[Any], indices: Indices, path: tables.Path = ()) -> Any:
+def batch_of_records(records: Sequence[Any], indices: Indices, path: Path = ()) -> Any:
     """Return a column for each key that any of these dicts has, or the values as one column."""
     kinds, present = set(map(type, records)), records
     if type(None) in kinds:
@@ -55,7 +56,7 @@ def _is_of_numbers(lists: Sequence[Any]) -> bool:
     return kinds <= {bool, int, float} and (bool(kinds) or not lists)
 
 
-def _of_lists(rows: Sequence[list[Any] | None], path: tables.Path) -> Any:
+def _of_lists(rows: Sequence[list[Any] | None], path: Path) -> Any:
     members = list(itertools.chain.from_iterable(filter(None, rows)))
     values = batch_of_records(members, (), path) if members else np.zeros(0)
     if type(values) is list:  # The inner lists differ, though perhaps not within each row.

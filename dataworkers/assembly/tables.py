@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 from dataworkers.assembly import nest
 from dataworkers.assembly.column import EXACT_IN_FLOAT64, refuse_masked, refuse_rounding
 from dataworkers.assembly.kinds import is_arrow, warn_once
+from dataworkers.assembly.nest import Path
 from dataworkers.assembly.table_rows import TableRows
 from dataworkers.core.libraries import is_kind_of
 from dataworkers.errors import BatchError
 
 if TYPE_CHECKING:
     from pyarrow import Array, ChunkedArray, DataType, RecordBatch, Table
-
-Path = tuple[Any, ...]
 
 _FRAMES = (("pandas", "DataFrame"), ("pyarrow", "Table", "RecordBatch"), ("polars", "DataFrame"))
 _SERIES = (
@@ -86,8 +85,8 @@ def joined_by_name(parts: list[Table]) -> Table:
         return arrow.concat_tables(parts, promote_options="permissive")
     except arrow.ArrowException as error:
         raise BatchError(
-            f"two files give a column types that cannot be joined ({error}); leave it out of "
-            "columns, or for CSV state its type in formats.csv's option types"
+            f"two tables give a column types that cannot be joined ({error}); give it one type, "
+            "for CSV by formats.csv's option types, or leave it out of columns"
         ) from None
 
 

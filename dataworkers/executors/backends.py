@@ -51,7 +51,7 @@ class Executors:
     def send_settings(self, options: Options) -> None:
         """On the consumer's thread, whose settings the code has just taken."""
         if (store := self._pickling_store(options)) and self._code.settings is not None:
-            store.put_settings(self._code.settings, self._code.alerts)
+            store.put_settings(self._code.settings)
 
     def make(self, options: Options, worker_ids: range) -> list[LocalExecutor]:
         """Forks are made here, on the caller's thread, where the user's objects are at rest."""

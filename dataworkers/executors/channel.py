@@ -41,10 +41,8 @@ class Board(ctypes.Structure):
         ("is_fetching", ctypes.c_bool),
         ("earlier_calls", ctypes.c_int64),
         ("stage_value", ctypes.c_int64),
-        (
-            "listed",
-            ctypes.c_int64,
-        ),  # how many of `listed_indices` hold, or -1 if a row is its index
+        # How many of `listed_indices` hold, or -1 if a row is its index.
+        ("listed", ctypes.c_int64),
         ("listed_indices", ctypes.c_int64 * _MOST_INDICES),
     )
 

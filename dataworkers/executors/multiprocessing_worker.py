@@ -76,9 +76,7 @@ class MultiprocessingLauncher(Launcher):
         self._context = options.process_context or multiprocessing.get_context("fork")
         self._store = store
         self._quiet = quiet
-        self._unclaimed: dict[
-            int, MultiprocessingWorker
-        ] = {}  # by id; whoever pops one owns it
+        self._unclaimed: dict[int, MultiprocessingWorker] = {}  # by id; whoever pops one owns it
         weakref.finalize(self, _close_all, self._unclaimed, os.getpid()).atexit = False
 
     def start(self, worker_ids: Iterable[int], code: UserCode) -> None:

@@ -129,8 +129,8 @@ class PayloadStore:
         # For each worker of a Fetcher that has run: its objects as it left them, if they came back.
         self.left_by: dict[int, Payload | None] = {}
 
-    def put_settings(self, settings: Settings, alerts: Alerts) -> None:
-        latest = ProcessSettings.of_this_thread(settings, alerts)
+    def put_settings(self, settings: Settings) -> None:
+        latest = ProcessSettings.of_this_thread(settings, self._alerts)
         if latest != self.settings:  # workers tell a change by identity
             self.settings = latest
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dataworkers.core.libraries import require
 from dataworkers.formats.arrow_rows import arrow
@@ -17,7 +17,6 @@ from dataworkers.formats.lines import LineFile
 from dataworkers.formats.parquet_rows import parquet
 from dataworkers.formats.problems import File, check_columns, checked_names, name_of
 from dataworkers.formats.records import Query, Records
-from dataworkers.formats.remote import with_options
 from dataworkers.formats.tar_samples import tar
 from dataworkers.formats.text_lines import text
 
@@ -65,15 +64,10 @@ def is_format(read: object) -> bool:
     return any(function is own for own in (by_extension, *READERS.values()))
 
 
-def read_table(
-    file: File,
-    columns: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Table:
+def read_table(file: File, columns: Sequence[str] | None = None) -> Table:
     """Return all rows of a file, whose extension picks the reader."""
     pyarrow, name = require("pyarrow", "formats", "Reading tables"), name_of(file)
-    file, columns = with_options(file, storage_options), checked_names("columns", columns)
-    read = reader_of(file)
+    read, columns = reader_of(file), checked_names("columns", columns)
     records = read(file, columns) if read in (csv, parquet, arrow) else read(file)
     try:
         parts = [block.records for block in records.blocks(0)]

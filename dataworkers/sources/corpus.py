@@ -50,9 +50,8 @@ class Corpus:
         return with_options(self.files[shard], self.storage_options)
 
     def span_of(self, shard: int) -> Span:
-        return 0 if shard else self.rows[0], ENDLESS if shard + 1 < len(self.files) else self.rows[
-            1
-        ]
+        low, high = self.rows
+        return 0 if shard else low, ENDLESS if shard + 1 < len(self.files) else high
 
     def _records(self, shard: int) -> Records:
         assert self.read is not None
@@ -151,10 +150,8 @@ class Corpus:
                     if record.setdefault(name, value) is None and name in self.fill:
                         record[name] = copy.deepcopy(self.fill[name])
             return records
-        arrow, columns = (
-            sys.modules["pyarrow"],
-            dict(zip(records.schema.names, records.columns, strict=True)),
-        )
+        arrow = sys.modules["pyarrow"]
+        columns = dict(zip(records.schema.names, records.columns, strict=True))
         for name, value in added.items():
             if name not in columns or columns[name].type == arrow.null():
                 columns[name] = arrow.repeat(

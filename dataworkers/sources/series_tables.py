@@ -76,7 +76,6 @@ def _listed(names: Names) -> list[str]:
 
 
 def _joined(names: Sequence[Any], parts: Sequence[Table], wanted: list[str]) -> Table:
-    arrow = _arrow()
     for name, part in zip(names, parts, strict=True):
         if len(part) and (missing := [n for n in wanted if n not in part.column_names]):
             raise ValueError(
@@ -85,13 +84,7 @@ def _joined(names: Sequence[Any], parts: Sequence[Table], wanted: list[str]) -> 
             )
     if not (parts := [part.select(wanted) for part in parts if len(part)]):
         raise ValueError("the tables have no rows, so there is no window")
-    try:
-        return arrow.concat_tables(parts, promote_options="permissive")
-    except arrow.ArrowException as error:
-        raise TypeError(
-            f"the tables cannot be joined ({error}); give that column one type in all of them, "
-            "or leave it out of columns"
-        ) from None
+    return tables.joined_by_name(parts)
 
 
 def _as_table(frame: Any, partitions: Partitions, wanted: list[str] | None) -> Table:
