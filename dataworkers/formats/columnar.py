@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from pyarrow import DataType, RecordBatch
 
 _TAIL_BYTES = 2**14
+_AWKWARD_TYPE = re.compile(r"_view|indices=u?int(8|16)")
 
 
 class Columnar(NamedTuple):
@@ -74,19 +76,25 @@ def blocks_of(batches: Iterator[tuple[int, RecordBatch]], query: Query, stamp: b
         if start < stop:
             own = batch.slice(start - first, stop - start)
             _check_text(own)
-            if "_view" in own.schema.to_string():
+            if _AWKWARD_TYPE.search(own.schema.to_string()):
                 arrow = sys.modules["pyarrow"]
-                own = own.cast(arrow.schema(_without_views(arrow.struct(own.schema))))
+                own = own.cast(arrow.schema(_reorderable(arrow.struct(own.schema))))
             yield RecordBlock(start - low, own, np.broadcast_to(checksum, len(own)), start)
         if stop == high:
             return
 
 
-def _without_views(kind: DataType) -> DataType:
-    """polars writes text as views, whose rows pyarrow cannot reorder."""
+def _reorderable(kind: DataType) -> DataType:
+    """Return a type for the same values, in which pyarrow can join and reorder any rows.
+
+    polars writes text as views, which it cannot reorder. pandas gives categories the narrowest
+    codes that fit, which overflow when those of several files are joined.
+    """
     arrow = sys.modules["pyarrow"]
+    if arrow.types.is_dictionary(kind) and kind.bit_width < 32:
+        return arrow.dictionary(arrow.int32(), kind.value_type, kind.ordered)
     fields = [kind.field(number) for number in range(kind.num_fields)]
-    fields = [field.with_type(_without_views(field.type)) for field in fields]
+    fields = [field.with_type(_reorderable(field.type)) for field in fields]
     if arrow.types.is_struct(kind):
         return arrow.struct(fields)
     if arrow.types.is_list(kind) or arrow.types.is_large_list(kind):

@@ -36,6 +36,16 @@ def test_a_folder_from_spark_is_read_as_pyarrow_reads_it(prefix, tmp_path):
     assert batch_of(root / "day=01")["lang"] == pq.read_table(root / "day=01")["lang"].to_pylist()
 
 
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_files_may_have_more_categories_together_than_their_codes_can_count(kind, tmp_path):
+    labels = [f"label {number}" for number in range(200)]
+    for first in (0, 100):
+        codes = pa.array(range(100), pa.int8())
+        column = pa.DictionaryArray.from_arrays(codes, labels[first : first + 100])
+        write(tmp_path / f"{first}.{kind}", {"label": column}, group=100)
+    assert loader_of(dw.Shards(tmp_path), 200, splits=1).get() == {"label": labels}
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_files_whose_columns_differ_are_joined_by_name(kind, tmp_path):
     write(tmp_path / f"a.{kind}", {"n": [1, 2], "s": ["x", "y"]})
