@@ -78,6 +78,8 @@ class Mix:
         self._terms = replace(terms, stages=self._by_size()) if weights is None else terms
         names, stages = self._terms.names, self._terms.stages
         for source, (name, member) in enumerate(zip(names, self._members, strict=True)):
+            if name in names[:source]:
+                raise ValueError(f"an inner Mix makes a second source {name!r}; rename one")
             is_used = any(stage.weights[source] for stage in stages)
             if until == "never" and is_used and not isinstance(member, Shards) and not len(member):
                 raise ValueError(f"the source {name!r} is empty, so it cannot repeat; give it 0")

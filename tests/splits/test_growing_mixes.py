@@ -47,6 +47,8 @@ def test_an_inner_mix_shares_its_weight(as_shards):
     assert counts == pytest.approx({"web/en": 600, "web/de": 200, "code": 200}, abs=8)
     with pytest.raises(ValueError, match="until='never' as it has"):
         dw.Mix({"web": inner, "code": code}, {"web": 1, "code": 1}, until="first")
+    with pytest.raises(ValueError, match="a second source 'web/en'"):
+        dw.Mix({"web/en": code, "web": dw.Mix(sources)})
 
 
 def chunk(index):
