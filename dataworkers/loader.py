@@ -251,7 +251,7 @@ class Loader(Generic[B]):
         return self._next_batch(timeout).value  # type: ignore[no-any-return]
 
     def __dataworkers_get_with_info__(self) -> tuple[B, Info]:
-        """For a net's queue op."""
+        """Return the next `(batch, info)`, for a net's queue op."""
         batch = self._next_batch(None)
         return batch.value, self._describe(batch)
 
@@ -363,12 +363,12 @@ class Loader(Generic[B]):
 
     @property
     def __dataworkers_world_size__(self) -> int:
-        """So that another loader can refuse to shard this one again."""
+        """The number of ranks, so that another loader can refuse to shard this one again."""
         return self._controller.options.world_size
 
     @property
     def __dataworkers_holds__(self) -> dict[str, object]:
-        """So that a worker process notices if user code reads its copy of this loader."""
+        """What to watch, so that a worker process notices if user code reads its copy."""
         return {"running": self._controller.running}
 
     def __reduce__(self) -> Never:
@@ -379,7 +379,7 @@ class Loader(Generic[B]):
 
 
 def controller_of(loader: Loader) -> Controller:
-    """For the library's other layers."""
+    """Return a loader's controller, for the library's other layers."""
     return loader._controller
 
 

@@ -130,7 +130,7 @@ class Options:
             raise ValueError("batching takes the place of batch_size; leave that out")
 
     def without_code(self) -> Options:
-        """For a schedule, whose thread must not keep the owner of a loader alive."""
+        """Return a copy without the user's objects, which a schedule must not keep alive."""
         plain = copy.copy(self)
         for name in ("dataset", "map", "collate", "transform", "sampler", "worker_context"):
             object.__setattr__(plain, name, None)
@@ -181,7 +181,7 @@ class Options:
 
     @property
     def axis_of_rows(self) -> int | None:
-        """Of every field of a batch, if that is known."""
+        """The batch axis of every field, if that is known."""
         keeps_rows = self.transform is None and self.collate is None
         return self.batch_axes if keeps_rows and isinstance(self.batch_axes, int) else None
 
@@ -264,7 +264,7 @@ def parse_workers(workers: object, backend: Backend) -> tuple[int, bool]:
 
 
 def parse_shuffle_buffer(shuffle: object) -> int:
-    """Its size, or 0 for True and False."""
+    """Return the size of the shuffle buffer, or 0 for True and False."""
     if isinstance(shuffle, (bool, np.bool_)):
         return 0
     return whole_number("shuffle", shuffle, 1, " (a buffer's size), or True or False")

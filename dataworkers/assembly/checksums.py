@@ -35,7 +35,10 @@ _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
 def record_checksum(record: Any, start: int = 0) -> int:
-    """For what a source has just given. One that contains itself is refused when it is copied."""
+    """Continue a checksum over a record that a source has just given.
+
+    One that contains itself adds nothing, and is refused when it is copied.
+    """
     try:
         return checksum(record, start)
     except RecursionError:

@@ -69,7 +69,7 @@ def _of_lists(rows: Sequence[list[Any] | None], path: Path) -> Any:
 
 
 def samples_of_rows(table: Table) -> list[dict[str, Any]]:
-    """As `tables.samples_of_table`, but a null makes no floats of the integers in other rows."""
+    """Return `tables.samples_of_table`, but with integers kept beside other rows' nulls."""
     gaps = {}
     for number, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
         if column.null_count and sys.modules["pyarrow"].types.is_integer(column.type):

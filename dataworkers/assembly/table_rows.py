@@ -36,7 +36,7 @@ class TableRows:
 
     @classmethod
     def joined(cls, parts: Sequence[TableRows]) -> TableRows:
-        """They must have one schema."""
+        """Put parts that have one schema end to end."""
         columns = zip(*(part.columns for part in parts), strict=True)
         return cls(parts[0].schema, list(map(_joined, columns)), sum(map(len, parts)))
 

@@ -58,7 +58,7 @@ def _traits_of_array(value: Any, path: Path) -> Traits:
 
 
 def _given_attributes(value: Any) -> dict[str, Any]:
-    """Its attributes without cached properties, which are true of a row and not of a batch."""
+    """Return the attributes without cached properties, which hold for a row and not a batch."""
     kind = type(value)
     return {n: held for n, held in attributes(value).items() if not is_cached_property(kind, n)}
 

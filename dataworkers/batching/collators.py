@@ -27,7 +27,7 @@ class Sized(NamedTuple):
 
 
 class Collator:
-    """This base stacks each field along its batch axis."""
+    """Joins samples into a batch. This base class stacks each field along its batch axis."""
 
     def __init__(self, axes: Axes) -> None:
         self.axes = axes
@@ -50,7 +50,7 @@ class Collator:
 
 
 def length_of(sample: Any) -> int | None:
-    """That of its first sequence that is not empty, or of a sample that is text."""
+    """Return the length of a sample's first sequence that is not empty, or of its text."""
     if isinstance(sample, (str, bytes)) or fields.is_sequence(sample):
         return len(sample)
     if (lengths := plain_lengths(sample)) is None:
@@ -60,7 +60,7 @@ def length_of(sample: Any) -> int | None:
 
 
 def plain_lengths(sample: Any) -> list[int] | None:
-    """Those of its arrays, if it is flat and holds only numbers and text besides. This is quick."""
+    """Quickly list the lengths of a flat sample's arrays. None if it holds other objects."""
     kind, lengths = type(sample), []
     for value in sample.values() if kind is dict else sample if kind is tuple else [sample]:
         if type(value) is np.ndarray and value.ndim:

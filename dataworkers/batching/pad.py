@@ -89,7 +89,10 @@ def padded_width(pad: Pad, longest: int, first: bool = True) -> int:
 def pad_samples(
     pad: Pad, samples: Sequence[Any], indices: Indices, axes: Axes, strict: bool = True
 ) -> Any:
-    """Rows with the index -1 are filler. Unless `strict`, a row may exceed the last edge."""
+    """Join samples into a padded batch.
+
+    Rows with the index -1 are filler. Unless `strict`, a row may exceed the last edge.
+    """
     structure, columns = columns_of(samples, indices)
     if any(tables.is_table(column.values[0]) for column in columns):
         samples = [with_arrays(sample, pad.fields, "Pad") for sample in samples]

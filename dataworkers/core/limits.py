@@ -28,7 +28,10 @@ class Cost:
 
 
 class Limits:
-    """Any thread may read it. Its costs are estimates, so a lost update does no harm."""
+    """The bounds on one loader's work ahead, and what that work has lately cost.
+
+    Any thread may read it. Its costs are estimates, so a lost update does no harm.
+    """
 
     def __init__(self, workers: int, stated_batches: int | None, nbytes: int, local: bool) -> None:
         """The workers are `local` if they are threads, which are handed a task more cheaply."""

@@ -28,7 +28,7 @@ def skip_or_raise(error: Exception) -> None:
 
 @contextmanager
 def reading_alone() -> Iterator[list[None]]:
-    """For a look at a file that delivers nothing. The list gets an entry for each bad record."""
+    """Let a file be read outside a loader. The list gets an entry for each bad record."""
     bad: list[None] = []
     outer, current.scope = current.scope, Scope(0, 0, 0)
     current.scope.reading = Reading(OWN_RETRIES, lambda _: bad.append(None))

@@ -44,7 +44,10 @@ _GAVE_UP = "dataworkers: every one of the retries failed too"
 def retrying(
     scope: Scope, retries: int, call: Callable[[], T], progress: Callable[[], int] = int
 ) -> T:
-    """Each time that `progress` has risen, the call has all its retries again."""
+    """Make a call, and repeat it after errors that may pass.
+
+    Each time that `progress` has risen, the call has all its retries again.
+    """
     failures, reached = 0, progress()
     while True:
         try:
@@ -63,7 +66,7 @@ def retrying(
 
 
 def pause_before_retry(error: BaseException, failures: int, retries: int) -> float | None:
-    """In seconds, or None if it is time to give up."""
+    """Return the seconds to wait before the next try, or None if it is time to give up."""
     if not retries or not _may_pass(error):
         return None
     if failures > retries:

@@ -75,7 +75,7 @@ def check_intact(state: object) -> Mapping[str, Any]:
 
 @contextmanager
 def refusing_damage() -> Iterator[None]:
-    """For reading the fields of an intact state, which may still be of another kind."""
+    """Turn errors in reading a state's fields into `StateError`."""
     try:
         yield
     except StateError:

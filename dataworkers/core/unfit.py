@@ -38,5 +38,8 @@ class Doubts:
         return self.is_on and failure.in_process
 
     def of_skip(self, failure: Failure) -> bool:
-        """One of each class is tried again, or every bad item would start the workers anew."""
+        """Whether the loop's thread must try a skipped item again.
+
+        One of each class is tried again, or every bad item would start the workers anew.
+        """
         return self.of_failure(failure) and type(failure.error) not in self.real_errors

@@ -22,7 +22,7 @@ class OpenFile(NamedTuple):
 
 
 def open_files(guarded: bool) -> list[OpenFile]:
-    """Those that a fork must not share. The parent lists them, as it may move on after a fork.
+    """List the files that a fork must not share. Call it in the parent, before the fork.
 
     A file that is only added to stays shared, so that the workers' lines do not overwrite.
     A `guarded` fork may not write into any other, as a library keeps its own idea of what that
@@ -45,7 +45,7 @@ def open_files(guarded: bool) -> list[OpenFile]:
 
 
 def _descriptors() -> Iterator[tuple[int, os.stat_result]]:
-    """All but the standard three and their copies, which everyone prints to."""
+    """Yield the open descriptors, but for the standard three and their copies."""
     standard = []
     for descriptor in map(int, os.listdir(_LISTING) if os.path.isdir(_LISTING) else ()):
         with contextlib.suppress(OSError):  # it was the listing's own
@@ -75,7 +75,7 @@ class DeadEnd:
         os.dup2(self._near.fileno(), descriptor, inheritable=False)
 
     def forget_writes(self) -> None:
-        """For after code that sets a worker up, which may close a connection with a goodbye."""
+        """Ignore what was written so far, as setting a worker up may close a connection."""
         with contextlib.suppress(OSError):
             self._far.recv(2**20)
 
@@ -111,7 +111,7 @@ def part_from_parent(files: list[OpenFile], kept: Container[int]) -> DeadEnd | N
 
 
 def _is_connection(descriptor: int) -> bool:
-    """Datagrams, as of a system log, arrive whole from any number of senders."""
+    """Whether a socket is no datagram socket, which any number of senders can share."""
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(None)  # or the parent's socket would be made non-blocking
     opened = socket.socket(fileno=descriptor)
@@ -121,7 +121,7 @@ def _is_connection(descriptor: int) -> bool:
 
 
 def _reopen(file: OpenFile) -> bool:
-    """False if it is still shared."""
+    """Open a file anew under the same descriptor. Return False if it is still shared."""
     try:
         if not os.path.samestat(os.fstat(file.descriptor), file.status):
             return True

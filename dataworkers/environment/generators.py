@@ -14,7 +14,7 @@ _KINDS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 def global_generators() -> list[Any]:
-    """Those behind `random`, `np.random` and, if it is imported, torch."""
+    """Return the generators behind `random`, `np.random` and, if it is imported, torch."""
     found = [getattr(draw, "__self__", None) for draw in (random.seed, np.random.random)]
     of_torch = getattr(sys.modules.get("torch"), "default_generator", None)
     return found if of_torch is None else [*found, of_torch]
@@ -55,7 +55,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def seed(generator: Any, number: int) -> None:
-    """`number` has up to 64 bits."""
+    """Seed a generator with a number of up to 64 bits."""
     if isinstance(generator, random.Random):
         generator.seed(number)
     elif isinstance(generator, np.random.RandomState):

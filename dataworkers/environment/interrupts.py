@@ -15,7 +15,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def ctrl_c_deferred(once: bool = False) -> Iterator[None]:
-    """For short work that cannot be left half done. `Thread.start` could keep a lock for good.
+    """Put off Ctrl-C until the end of short work that cannot be left half done.
 
     For user code, which may hang, it is deferred only `once`, and a second one strikes at once.
     """
@@ -63,7 +63,10 @@ def _sigaction() -> Any:
 
 
 def release_leaked(*locks: threading.RLock) -> None:
-    """For a thread that should hold none. In Python 3.14, Ctrl-C can strike `with` as it enters."""
+    """Release any of these locks that this thread still holds.
+
+    In Python 3.14, Ctrl-C can strike `with` as it enters.
+    """
     for lock in locks:
         with contextlib.suppress(RuntimeError):
             while True:

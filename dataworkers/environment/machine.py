@@ -26,7 +26,10 @@ def usable_cores() -> int:
 
 
 def threads_beside_event_loop() -> int:
-    """For code that is not async. Even few cores get several, as that code may block."""
+    """Return how many threads run the ordinary code of a loader that has async code.
+
+    Even few cores get several, as that code may block.
+    """
     return max(usable_cores(), 8)
 
 

@@ -31,7 +31,10 @@ def _checked(result: int) -> int:
 
 
 def create(label: str) -> int:
-    """Its descriptor. Straight from the C library, as conda's Pythons lack `os.memfd_create`."""
+    """Make a file in memory, and return its descriptor.
+
+    It calls the C library, as conda's Pythons lack `os.memfd_create`.
+    """
     function = getattr(_libc(), "memfd_create", None) if os.name == "posix" else None
     if function is None:
         raise OSError("this system has no memfd_create")
@@ -40,14 +43,20 @@ def create(label: str) -> int:
 
 
 def _fill_standard_descriptors() -> None:
-    """If one was closed, the file would get its number, and a worker's `print` would change it."""
+    """Open any closed standard descriptor on the null device.
+
+    Otherwise a new file would get its number, and a worker's `print` would change that.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
 
 
 def map_shared(descriptor: int, size: int) -> int:
-    """Its address. Python's `mmap` would hold a descriptor, and cannot be unmapped in parts."""
+    """Map a file, and return its address.
+
+    Python's `mmap` would hold a descriptor, and cannot be unmapped in parts.
+    """
     return _checked(_libc().mmap(None, size, _READ_WRITE, mmap.MAP_SHARED, descriptor, 0))
 
 
@@ -57,7 +66,10 @@ def replace_with_private(address: int, size: int) -> None:
 
 
 def free_pages(address: int, size: int) -> None:
-    """Where the system cannot, as under gVisor, the pages stay until the file ends."""
+    """Give pages back to the system.
+
+    Where the system cannot, as under gVisor, the pages stay until the file ends.
+    """
     _libc().madvise(address, size, mmap.MADV_REMOVE)
 
 

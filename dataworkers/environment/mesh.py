@@ -64,7 +64,7 @@ def _live_meshes() -> list[Any]:
 
 
 def _along_data(mesh: Any, rank: int) -> Shard | None:
-    """None unless each of its dimensions is known to be of the data or of the model."""
+    """Return this rank's part of the data, or None if a dimension's purpose is not known."""
     names = [name.lower() for name in mesh.mesh_dim_names or ()]
     if not names or not all(_OF_DATA.match(name) or _OF_MODEL.match(name) for name in names):
         return None

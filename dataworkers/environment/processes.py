@@ -25,7 +25,7 @@ def _threads(process_id: int) -> list[str]:
 
 
 def deadlock_of(process_id: int) -> object | None:
-    """None unless each thread waits for a lock that only that process could free.
+    """Return a value if each thread waits for a lock that only that process could free.
 
     The result is equal to a later one if it has hardly run in between, as when it polls a lock.
     """

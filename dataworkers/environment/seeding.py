@@ -52,7 +52,10 @@ class Seeding:
             self.salts = Salts(_digest(seeded or everyone[:1]), _digest(seeded or self.held))
 
     def key_of_pass(self, seed: int, world_size: int, epoch: int) -> bytes:
-        """For a stream or sampler. Ranks must see one order, however each of them was seeded."""
+        """Return the seed of one epoch of a stream or sampler.
+
+        Ranks must see one order, however each of them was seeded.
+        """
         salt = self.salts.of_globals if self.salts and world_size == 1 else 0
         return struct.pack("<3Q", seed, epoch, salt)
 
@@ -66,7 +69,7 @@ class Seeding:
 
 
 def _digest(found: Sequence[Any]) -> int:
-    """It has 48 bits, so that any reader of JSON keeps it exact."""
+    """Digest the generators' states in 48 bits, which any reader of JSON keeps exact."""
     return int.from_bytes(hashlib.blake2b(generators.marks_of(found), digest_size=6).digest())
 
 
@@ -130,7 +133,7 @@ class WorkerSeeder:
         return not self._seeds_items
 
     def seed_torch(self) -> None:
-        """For when user code has only just imported it."""
+        """Seed torch for the call in hand, which has only just imported it."""
         if self._torch_seed is not None:
             global_generators()[2].manual_seed(self._torch_seed)
             self._torch_state = _torch_state()

@@ -157,7 +157,7 @@ def changed(before: Values, after: Values) -> Values:
 
 
 class Settings:
-    """Those of the thread that makes it, at that moment."""
+    """The settings and context variables of the thread that makes it, at that moment."""
 
     def __init__(self) -> None:
         self.values = read(FOR_THREADS)
@@ -175,7 +175,7 @@ class Settings:
         return variables
 
     def forget_devices(self) -> None:
-        """In a forked child, which cannot use the accelerator of its parent."""
+        """Drop the settings of devices, since a fork cannot use its parent's accelerator."""
         self.values = {name: value for name, value in self.values.items() if name in FOR_PROCESSES}
 
     def differs_from(self, other: Settings) -> bool:
@@ -189,7 +189,7 @@ class Settings:
         )
 
     def autograd_has_changed(self) -> bool:
-        """On the thread that made it. Cheap enough to ask for every batch."""
+        """Whether the thread that made it has another grad mode now. This is cheap."""
         if self._autograd is None or threading.get_ident() != self.thread:
             return False
         torch = sys.modules["torch"]
@@ -199,7 +199,10 @@ class Settings:
 def changed_variables(
     before: contextvars.Context, after: contextvars.Context
 ) -> list[tuple[contextvars.ContextVar[Any], Any]]:
-    """By identity, since comparing a user's values may run any code."""
+    """List the variables that are new in `after`, or have another value.
+
+    Values are compared by identity, since a user's `==` may run any code.
+    """
     return [
         (var, value)
         for var, value in after.items()

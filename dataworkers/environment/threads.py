@@ -65,7 +65,10 @@ def end_computing_threads(patient_until: float) -> None:
 
 
 def _interrupt(threads: list[threading.Thread]) -> None:
-    """It may strike in a finaliser or as a thread ends, where Python would print a traceback."""
+    """Raise `Abandoned` in these threads, silently.
+
+    It may strike in a finaliser or as a thread ends, where Python would print a traceback.
+    """
     unraisable, uncaught = sys.unraisablehook, threading.excepthook
     sys.unraisablehook = lambda error: error.exc_type is Abandoned or unraisable(error)
     threading.excepthook = lambda error: error.exc_type is Abandoned or uncaught(error)
@@ -76,7 +79,7 @@ def _interrupt(threads: list[threading.Thread]) -> None:
 
 
 def _cpu_seconds(threads: list[threading.Thread]) -> float:
-    """Of these threads where that can be had, since the user's own may be busy too."""
+    """Return the CPU time of these threads, or off Linux that of the whole process."""
     if sys.platform != "linux":
         return time.process_time()
     total = 0.0

@@ -102,7 +102,10 @@ class RayWorker:
         return self._call("exit", (b"", []))
 
     def _check_connected(self) -> None:
-        """After `ray.shutdown()`, almost any call of Ray's would start a new cluster."""
+        """Raise `Lost` if the cluster has been left.
+
+        After `ray.shutdown()`, almost any call of Ray's would start a new cluster.
+        """
         if _current_job() != self._job:
             raise Lost("was lost by ray.shutdown()")
 

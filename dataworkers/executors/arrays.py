@@ -50,7 +50,7 @@ def _as_subclass(array: Any, kind: type, state: dict[str, Any]) -> Any:
 
 
 def reduce_tensor(tensor: Any) -> Any:
-    """As an array where possible: torch's own pickle is slow, and copies a view's whole storage."""
+    """Pickle a tensor as an array if possible. torch is slow, and copies a view's whole storage."""
     torch = sys.modules["torch"]
     if type(tensor) is not torch.Tensor or vars(tensor):
         return _reduce_decorated_tensor(tensor)

@@ -41,14 +41,14 @@ def is_pending(value: Any) -> bool:
 
 
 async def settled(given: Any) -> Any:
-    """What it gives. The caller copies that before any other call can refill the same buffer."""
+    """Await a result. The caller must copy it before another call can refill the same buffer."""
     if isinstance(given, AsyncIterator):
         return [snapshot(sample) async for sample in given]
     return await given if is_pending(given) else given
 
 
 def reportable(error: BaseException, scope: Scope) -> BaseException:
-    """In an async program, the consumer would take a `CancelledError` for its own."""
+    """Wrap a `CancelledError`, which an async consumer would take for its own."""
     if not isinstance(error, asyncio.CancelledError):
         return error
     wrapped = WorkerError(f"{scope.describe()} was cancelled, but not by its loader")
@@ -67,7 +67,10 @@ class LoopCalls(Awaiter):
         self._slots, self._turn = asyncio.Semaphore(most_calls), asyncio.Lock()
 
     def gather(self, scope: Scope, fetch: Callable[[int], Any]) -> Awaitable[list[Answer]]:
-        """A source that is not async is called here, where it may block."""
+        """Make the calls for the rows of `scope`, and return an awaitable of their answers.
+
+        A source that is not async is called here, where it may block.
+        """
         answers: list[Answer] = []
         try:
             for row in range(len(scope.indices) or self._code.stateful):
@@ -161,7 +164,10 @@ class LoopCalls(Awaiter):
         variables: contextvars.Context | None,
         done: Callable[[Any, BaseException | None], None],
     ) -> Callable[[], None]:
-        """`done` gets its result or its error, on the loop. The function returned cancels it."""
+        """Run an awaitable on the event loop.
+
+        `done` gets its result or its error, on the loop. The function returned cancels it.
+        """
         loop, tasks = self.context.loop, list[asyncio.Task[None]]()
 
         async def answer() -> None:
@@ -215,7 +221,7 @@ def _fetch(fetch: Callable[[int], Any], answer: Answer) -> Any:
 
 
 def _map(function: Callable[[Any], Any], answer: Answer) -> Any:
-    """On a copy, as a call that is cancelled must leave its item as it was."""
+    """Call `map` on a copy, as a call that is cancelled must leave its item as it was."""
     answer.scope.restart_draws()
     return function(copy_for_map(answer.item))
 

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class Executors:
-    """What remote workers need is imported only once a loader has some."""
+    """Makes one loader's executors, and sends remote workers its code and settings.
+
+    What remote workers need is imported only once a loader has some.
+    """
 
     def __init__(
         self, options: Options, code: UserCode, quiet: Callable[[], AbstractContextManager[None]]
@@ -49,12 +52,15 @@ class Executors:
             store.put(self._code)
 
     def send_settings(self, options: Options) -> None:
-        """On the consumer's thread, whose settings the code has just taken."""
+        """Pass the consumer's settings on to remote workers. Call it on the consumer's thread."""
         if (store := self._pickling_store(options)) and self._code.settings is not None:
             store.put_settings(self._code.settings)
 
     def make(self, options: Options, worker_ids: range) -> list[LocalExecutor]:
-        """Forks are made here, on the caller's thread, where the user's objects are at rest."""
+        """Make an executor for each of these workers.
+
+        Forks are made here, on the caller's thread, where the user's objects are at rest.
+        """
         code, store = self._code, self._store
         scopes = (Scope(worker_id, options.seed, options.rank) for worker_id in worker_ids)
         if options.calls:

@@ -52,7 +52,10 @@ class Board(ctypes.Structure):
 
 
 class Channel:
-    """Each side sends one message, and then waits for the other's. A closed one raises OSError."""
+    """Messages over a socket.
+
+    Each side sends one message, and then waits for the other's. A closed one raises OSError.
+    """
 
     def __init__(self, connection: socket.socket, waiting: Callable[[], None]) -> None:
         """`waiting` is called whenever the socket's timeout passes."""

@@ -54,7 +54,10 @@ class LoopReply:
 
 
 class _ThreadPerCall(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. A pool has few threads, which stay and can hold up the exit."""
+    """Runs each call of `asyncio.to_thread` on a thread of its own.
+
+    A pool has few threads, which stay and can hold up the exit.
+    """
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **named: Any) -> Future[T]:
         future: Future[T] = Future()
@@ -107,7 +110,7 @@ class SharedLoop:
                 self._loop.call_soon_threadsafe(self._loop.stop)
 
     def ask(self, question: Callable[[], T]) -> T | None:
-        """Its answer on the loop's thread, or None if that is blocked, which is waited for once."""
+        """Call `question` on the loop's thread. Return None if that is blocked, after one wait."""
         if self._loop is None or (self._unanswered and not self._unanswered.is_set):
             return None
         reply = LoopReply()

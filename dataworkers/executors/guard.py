@@ -15,7 +15,10 @@ from dataworkers.work.user_code import UserCode
 
 
 class Guard:
-    """A worker has copies of the user's objects, so whatever a task leaves in them is lost."""
+    """Watches the user's objects for changes that a task makes.
+
+    A worker has copies of the user's objects, so whatever a task leaves in them is lost.
+    """
 
     def __init__(self, code: UserCode, reach: Reach, seeder: WorkerSeeder) -> None:
         self._code, self._seeder = code, seeder
@@ -37,11 +40,14 @@ class Guard:
         return self._watch.change()
 
     def hidden_change(self, run_again: Callable[[], bool]) -> str | None:
-        """The same for what a watch cannot see. `run_again` says whether the last task ended."""
+        """Return the path to a change that a watch cannot see.
+
+        `run_again` repeats the last task, and says whether that ended.
+        """
         return self._new_generator() or self._moved_file(run_again) or self._kept_draw(run_again)
 
     def _new_generator(self) -> str | None:
-        """One that is made on first use would be made alike in every worker."""
+        """Find a generator that was made on first use, and so would be alike in every worker."""
         if not self._is_first and not self._watch.found_handle:
             return None
         seeding, reach = self._code.seeding, Reach(self._code.parts)
@@ -53,7 +59,10 @@ class Guard:
         return next((part.path for part in reach.parts if id(part.value) in new), None)
 
     def _moved_file(self, run_again: Callable[[], bool]) -> str | None:
-        """A task that seeks ends at the same place each time, and one that reads on does not."""
+        """Find a file in which tasks read on from each other.
+
+        A task that seeks ends at the same place each time, and one that reads on does not.
+        """
         for path, file in self._files.items():
             if path in self._sought or (after := position_in(file)) == self._positions.get(path):
                 continue
@@ -66,7 +75,7 @@ class Guard:
         return None
 
     def _kept_draw(self, run_again: Callable[[], bool]) -> str | None:
-        """Each worker would keep another result of a function that draws under `lru_cache`."""
+        """Find a function that draws under `lru_cache`, whose results would differ by worker."""
         for path, (memo, misses) in list(self._memos.items()):
             if self._seeder.may_draw and memo.cache_info().misses != misses:
                 del self._memos[path]

@@ -74,7 +74,7 @@ class Host:
             self._survey(code)
 
     def _survey(self, code: UserCode) -> None:
-        """After the `worker_context`, which may set the user's objects up."""
+        """Set up seeding and the guard. Call it after `worker_context`, which may add objects."""
         if self._dead_end is not None:
             self._dead_end.forget_writes()
         if code.seeded:
@@ -178,7 +178,7 @@ class Host:
 
 
 def _seed_apart() -> None:
-    """After the imports, as a module may have given every worker the same seed."""
+    """Seed the global generators anew, as an import may have seeded every worker alike."""
     random.seed()
     np.random.seed()
     if "torch" in sys.modules:

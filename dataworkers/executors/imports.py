@@ -41,7 +41,10 @@ _finder = _Finder()
 
 
 def when_imported(module: str, purpose: object, callback: Callable[[], None]) -> None:
-    """It takes the place of a callback that is still waiting for the same `purpose`."""
+    """Call `callback` once `module` is imported, or now if it already is.
+
+    It takes the place of a callback that is still waiting for the same `purpose`.
+    """
     if module in sys.modules:
         callback()
         return

@@ -24,7 +24,7 @@ Step = Outcome | Task | Awaitable[Task]  # what comes of running a task once
 
 
 def moved(step: Step, mover: Mover | None) -> Step:
-    """The same, with any batches on the loader's device."""
+    """Return `step` with any batches in it on the loader's device."""
     for number, batch in enumerate(step.made) if mover and type(step) is Batches else ():
         try:
             batch.value = mover.move(batch.value)  # type: ignore[union-attr]
@@ -43,7 +43,10 @@ def _how_to_wrap(given: object) -> str:
 
 
 class LocalExecutor:
-    """It keeps no user object, or an idle worker would keep that alive."""
+    """Runs one worker's tasks on the calling thread.
+
+    It keeps no user object, or an idle worker would keep that alive.
+    """
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
@@ -97,7 +100,7 @@ class LocalExecutor:
             self._adopt(given)
 
     def run(self, task: Task, code: UserCode) -> Step:
-        """It raises nothing that the task raises, but returns that as a `Failure`."""
+        """Run a task once. What it raises is returned as a `Failure`."""
         step = self._attempt(task, code)
         return step if code.mover is None else moved(step, code.mover)
 
@@ -146,7 +149,7 @@ class LocalExecutor:
         return self.scope.describe()
 
     def remote_usage(self) -> Usage:
-        """Of the processes or the event loop that work for it."""
+        """Return the usage of the processes or the event loop that work for it."""
         return Usage()
 
     def give_up_at(self, deadline: float) -> None:

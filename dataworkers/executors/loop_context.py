@@ -70,7 +70,7 @@ class LoopContext:
         return task
 
     async def _hold(self, lifetime: _ContextLifetime) -> None:
-        """One task both enters and leaves the `worker_context`, as anyio demands."""
+        """Enter the `worker_context` and later leave it, within one task, as anyio demands."""
         _holding.add(task := asyncio.current_task())
         self._cpu_before, self.cpu_seconds = time.thread_time(), 0.0
         before, failure = contextvars.copy_context(), None
@@ -105,7 +105,10 @@ class LoopContext:
 
 
 async def _generators_closed() -> None:
-    """asyncio closes each that was dropped in a task of its own, and the loop may stop next."""
+    """Wait until the async generators that were dropped have been closed.
+
+    asyncio closes each that was dropped in a task of its own, and the loop may stop next.
+    """
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_CLOSING_SECONDS):
             while True:
@@ -121,7 +124,7 @@ def _closes_a_generator(task: asyncio.Task[Any]) -> bool:
 
 
 class _ContextLifetime:
-    """From the first worker's `join` to the last one's `leave`."""
+    """One use of a `worker_context`, from the first worker's `join` to the last one's `leave`."""
 
     def __init__(self, make_context: MakeContext | None) -> None:
         self.entered, self.leaving, self.left = LoopReply(), asyncio.Event(), LoopReply()

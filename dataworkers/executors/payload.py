@@ -33,7 +33,7 @@ _PIECE = 2**18
 
 
 def pack(code: UserCode) -> tuple[bytes, list[memoryview]]:
-    """One pickle for all of it, so that objects which the functions share stay shared."""
+    """Pickle the user's objects together, so that what their functions share stays shared."""
     try:
         with _own_modules_by_value(code):
             return wire.dumps(code, wire.CodePickler)
@@ -47,7 +47,7 @@ def pack(code: UserCode) -> tuple[bytes, list[memoryview]]:
 
 @contextlib.contextmanager
 def _own_modules_by_value(code: UserCode) -> Iterator[None]:
-    """Under a guard, workers get the user's modules as they are now, and not as imported."""
+    """Under a guard, pickle the user's modules as they are now, and not by their names."""
     values = Reach(code.parts).values if code.guarded else []
     names = {v.__name__ if type(v) is ModuleType else getattr(v, "__module__", "") for v in values}
     names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
@@ -135,7 +135,10 @@ class PayloadStore:
             self.settings = latest
 
     def put(self, code: UserCode) -> None:
-        """Workers keep their copy, and whatever it has cached, unless something has changed."""
+        """Pickle the user's objects for the workers.
+
+        Workers keep their copy, and whatever it has cached, unless something has changed.
+        """
         pickled, buffers = pack(code)
         try:
             if not self.latest.holds(pickled, buffers):
@@ -145,7 +148,10 @@ class PayloadStore:
             self.latest = Payload(pickled, buffers, False)
 
     def payload_left_for(self, worker_id: int) -> Payload:
-        """A Fetcher may keep its place in the data, so a new worker goes on from the last one."""
+        """Return the objects that the last worker with this id left behind.
+
+        A Fetcher may keep its place in the data, so a new worker goes on from the last one.
+        """
         left = self.left_by.get(worker_id, self.latest)
         self.left_by[worker_id] = None
         if left is None:

@@ -40,7 +40,7 @@ main(*numbers)"""
 
 
 class Process(Protocol):
-    """As much of `subprocess.Popen` as a worker needs."""
+    """The part of `subprocess.Popen` that a `ProcessWorker` needs."""
 
     @property
     def pid(self) -> int: ...
@@ -233,14 +233,17 @@ class ProcessWorker:
         return text.decode(errors="replace").rstrip()
 
     def _discard_stack(self) -> None:
-        """One that came too late, or after Ctrl-C, can fill the socket and so block the worker."""
+        """Read away a stack that nobody waits for, which could fill the socket and block it."""
         with contextlib.suppress(OSError):
             self._stacks.settimeout(0.01)
             while self._stacks.recv(2**16):
                 pass
 
     def kill(self) -> None:
-        """With the programs that it started. Once it is reaped, its id may be another's."""
+        """Kill it and the programs that it started.
+
+        Nothing is done once it is reaped, as its id may then be another's.
+        """
         if self._process.returncode is None:
             try:
                 os.killpg(self._process.pid, signal.SIGKILL)

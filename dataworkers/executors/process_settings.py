@@ -51,7 +51,10 @@ Filter = tuple[str, Pickled]  # the module of its category, and the arguments of
 
 
 class ProcessSettings(NamedTuple):
-    """Each value is pickled apart, so that a worker imports no library merely to set it up."""
+    """The consumer's settings, context variables and warning filters, for a worker process.
+
+    Each value is pickled apart, so that a worker imports no library merely to set it up.
+    """
 
     values: dict[str, bytes]
     variables: dict[variables.Address, Pickled]
@@ -86,7 +89,10 @@ class ProcessSettings(NamedTuple):
 
 
 def _warning_filters() -> list[Any]:
-    """From Python 3.14 on, `catch_warnings` may leave `warnings.filters` as it is."""
+    """Return the warning filters that are in force.
+
+    From Python 3.14 on, `catch_warnings` may leave `warnings.filters` as it is.
+    """
     return list(getattr(warnings, "_get_filters", lambda: warnings.filters)())
 
 
@@ -106,7 +112,10 @@ def _filter(action: str, message: Any, category: Any, module: Any, line: int) ->
 
 
 class SettingsAdopter:
-    """The worker's side. It leaves what has not changed, as `worker_context` may have set it."""
+    """Applies `ProcessSettings` in a worker.
+
+    It leaves what has not changed, as `worker_context` may have set it.
+    """
 
     def __init__(self) -> None:
         self._known = ProcessSettings({}, {}, [])

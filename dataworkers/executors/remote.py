@@ -43,7 +43,7 @@ class Lost(Exception):
 
 
 class Deadlocked(Lost):
-    """It was killed, as it waited for a lock or a thread that it does not have."""
+    """The worker was killed, as it waited for a lock or a thread that it does not have."""
 
 
 class RemoteWorker(Protocol):

@@ -14,7 +14,7 @@ _FEWEST = 3
 
 
 def reduce_batches(batches: Batches) -> Any:
-    """For batches that are alike: each an array, or a tuple, list or dict of arrays."""
+    """Pickle batches together if they are alike: arrays, or tuples, lists or dicts of arrays."""
     made = batches.made
     if len(made) < _FEWEST or batches.nbytes > LARGE * len(made):
         return NotImplemented

@@ -88,7 +88,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class SharedClassPickler(Pickler):
-    """Between processes that share their classes, by a fork or by importing the same script."""
+    """Pickles between processes that share their classes, by a fork or by importing one script."""
 
     def _reduce_code(self, value: Any) -> Any:
         if isinstance(value, (type, FunctionType)) and _look_up(value) is value:
@@ -127,7 +127,7 @@ def _inherited_class(address: int, name: str, by_value: bytes | None) -> type:
 
 
 class CodePickler(Pickler):
-    """For the user's objects: files stay files, and a loader among them stays behind."""
+    """Pickles the user's objects. Files stay files, and a loader among them stays behind."""
 
     for_workers = True
 

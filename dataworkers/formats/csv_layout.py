@@ -71,7 +71,7 @@ def _usual_width(rows: list[CsvRow]) -> tuple[int, int]:
 
 
 def _find_delimiter(name: str, head: bytes, start: int) -> bytes:
-    """It is the one that gives the most rows the same number of cells."""
+    """Return the delimiter that gives the most rows the same number of cells."""
     usual = {own: _usual_width(_sample(head, own, start)) for own in _DELIMITERS if own in head}
     counts = {own: count for own, (count, width) in usual.items() if width > 1}
     best = [own for own, count in counts.items() if count == max(counts.values())]
@@ -84,7 +84,7 @@ def _find_delimiter(name: str, head: bytes, start: int) -> bytes:
 
 
 def _find_header(name: str, head: bytes, rows: list[CsvRow]) -> CsvRow:
-    """It is the first row that is as wide as the table, and is no title with empty cells."""
+    """Return the first row that is as wide as the table, and is no title with empty cells."""
     width = _usual_width(rows)[1]
     wide = [row for row in rows if len(row.cells) == width]
     used = len({number for row in wide for number in row.filled})

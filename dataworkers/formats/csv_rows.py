@@ -93,7 +93,7 @@ def read_csv(lines: LineFile, options: CsvOptions, query: Query) -> Blocks:
 
 
 class _CsvParser:
-    """It learns all from the start of the file, so any part of the file is read alike."""
+    """Parses any part of a CSV file alike, by what it has learnt from the file's start."""
 
     def __init__(self, lines: LineFile, options: CsvOptions, needed: Sequence[str] | None) -> None:
         self._arrow = require("pyarrow", "formats", "Reading CSV")

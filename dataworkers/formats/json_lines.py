@@ -85,7 +85,10 @@ class _JsonParser:
             yield records, crcs
 
     def _is_one_array(self, records: list[Any]) -> bool:
-        """Only its name can tell a file of one record that is a list from an array of records."""
+        """Whether the file is one array of records.
+
+        Only its name can tell a file of one record that is a list from an array of records.
+        """
         match records:
             case [[dict(), *_]] if extension_of(self._file.file) not in ("jsonl", "ndjson"):
                 return not self._content.file.peek().strip()

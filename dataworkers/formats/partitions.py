@@ -21,7 +21,7 @@ def folder_of(file: File) -> str:
 
 
 def find_partitions(files: Iterable[File], given: File) -> Partitions:
-    """As in pyarrow, a key whose values are all whole numbers has numbers.
+    """Read the values in the files' folders. As in pyarrow, a key of whole numbers has ints.
 
     Folders that are spelt out in `given`, which is the folder or glob of the files, do not count.
     """

@@ -22,7 +22,10 @@ def checked_names(option: str, names: Sequence[str] | None) -> list[str] | None:
 
 
 def check_columns(name: str, found: Sequence[str], wanted: Iterable[str]) -> None:
-    """pyarrow ignores an unknown column, and a dict would hide one that has another's name."""
+    """Refuse a wanted column that is missing or repeated.
+
+    pyarrow ignores an unknown column, and a dict would hide one that has another's name.
+    """
     for column in wanted:
         if found.count(column) > 1:
             raise ValueError(f"{name} has several columns called {column!r}; rename them")
@@ -31,12 +34,12 @@ def check_columns(name: str, found: Sequence[str], wanted: Iterable[str]) -> Non
 
 
 def damaged(name: str, evidence: str) -> ValueError:
-    """It is no `OSError`, because to try again would not help."""
+    """Return the error for a damaged file. It is no `OSError`, as a retry would not help."""
     return ValueError(f"{name} is truncated or damaged: {evidence}. Copy or write it again")
 
 
 def changed(name: str) -> ValueError:
-    """To read on would join the start of one file to the end of another."""
+    """Return the error for a file that was replaced while it was being read."""
     return ValueError(
         f"{name} changed on the server while it was being read. Give new data a new name"
     )

@@ -27,7 +27,7 @@ _kept_for_forks: dict[int, object] = {}
 
 
 class _UrlWithOptions(str):
-    """It takes the options for its store through any reader, even the user's own around ours."""
+    """A URL that takes its store's options through any reader, even the user's around ours."""
 
     options: Mapping[str, Any]
 

@@ -37,7 +37,7 @@ def new_loader_key() -> str:
 
 
 class Agreement:
-    """One loader's side of it."""
+    """Compares one loader with its counterparts on the other ranks."""
 
     def __init__(self, name: str, key: str, shard: Shard) -> None:
         self._name, self._key, self._shard = name, key, shard

@@ -74,7 +74,7 @@ class ChangeWatch:
 
     @property
     def next_look(self) -> float:
-        """From when another look would keep within its share of the time."""
+        """The time from which another look would keep within its share of the time."""
         return self._quick_budget.due
 
     def change(self, thorough: bool = False) -> str | None:

@@ -72,7 +72,7 @@ class StreamEpochs:
         self._at_start = dict(list(self._at_start.items())[-1:]) | {epoch: counts}
 
     def counts(self, epoch: int) -> Mapping[str, int]:
-        """Those with which that epoch began, or will begin."""
+        """Return the pass counts with which that epoch began, or will begin."""
         now = {path: counter.count for path, counter in self._counters.items()}
         return self._at_start.get(epoch, now)
 

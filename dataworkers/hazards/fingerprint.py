@@ -75,7 +75,10 @@ class DatasetCheck:
         return {path: column for path, column in found.items() if path in self._first}
 
     def for_state(self) -> list[Fingerprint]:
-        """A loop may reorder the data, and a resumed program may do so before it loads or after."""
+        """Return the first fingerprint, and the present one if that differs.
+
+        A loop may reorder the data, and a resumed program may do so before it loads or after.
+        """
         now = self.now()
         return [self._first] if now == self._first else [self._first, now]
 
@@ -164,7 +167,10 @@ def _part_around(path: str, parts: Container[str]) -> str:
 
 
 def _is_array(value: Any) -> bool:
-    """This asks the type, as `isinstance` would run the code of a proxy such as NumPy's BagObj."""
+    """Whether it is an array or a tensor.
+
+    This asks the type, as `isinstance` would run the code of a proxy such as NumPy's BagObj.
+    """
     return issubclass(type(value), np.ndarray) or is_kind_of(type(value), "torch", "Tensor")
 
 
@@ -202,7 +208,7 @@ def _row(sequence: Any, place: int) -> Any:
 
 
 def _cells_of(row: Any, path: str) -> dict[str, _CellDigest]:
-    """Its first fields, by their paths."""
+    """Digest the first fields of a row, by their paths."""
     fields = [(path, row)]
     for _ in range(2):
         fields = [inner for field in fields for inner in _members(*field)][:_MOST_FIELDS]

@@ -23,7 +23,7 @@ _KNOWN_PATH = re.compile(r"(\.(dataset|sampler|batch_sampler)|\.(pipeline|datase
 
 
 def check_shard_is_stated(name: str) -> None:
-    """For a loader with no `shard`. Its rows may still be divided by whatever is reading them."""
+    """Refuse a loader with no `shard` in a job of several ranks, unless its reader divides it."""
     size = job_size()
     if size > 1 and not is_called_by("accelerate.data_loader", "dataworkers.sources"):
         raise ValueError(
@@ -34,7 +34,7 @@ def check_shard_is_stated(name: str) -> None:
 
 
 def check_not_divided_again(name: str) -> None:
-    """For a loader that gives one rank's part."""
+    """Refuse to let Accelerate divide a loader that already gives one rank's part."""
     if is_called_by("accelerate.data_loader"):
         raise ValueError(
             f"{name} gives only this rank's rows, and Accelerate would divide those again. Call "
@@ -44,7 +44,7 @@ def check_not_divided_again(name: str) -> None:
 
 
 def check_same_on_every_rank(given: Any, role: str) -> None:
-    """For a stream or sampler of a loader with `shard`."""
+    """Refuse a stream or sampler that would differ between the ranks that divide it."""
     for path, part, *_ in Reach({"": given}).parts:
         if (fault := _fault(part, path, role)) is not None:
             raise ValueError(fault)

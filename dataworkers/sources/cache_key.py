@@ -177,7 +177,7 @@ def _contents(value: Any) -> tuple[list[Any], dict[str, Any]]:
 
 
 def _code_of(value: Any) -> list[Any]:
-    """Its name and bytecode. Neither its file nor its line numbers count, so it may be moved."""
+    """Describe code by its name and bytecode, and not its file or lines, so that it may move."""
     found = [getattr(value, "__qualname__", None)]
     if isinstance(value, ModuleType):
         found.append(value.__name__)

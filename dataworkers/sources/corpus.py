@@ -179,7 +179,7 @@ class Corpus:
 
 
 def _type_of(values: list[int | str | None]) -> str:
-    """That of a partition's column, as pyarrow gives it."""
+    """Return the type that pyarrow gives a partition's column with these values."""
     if any(type(value) is str for value in values):
         return "string"
     return "int32" if all(abs(int(value or 0)) < 2**31 for value in values) else "int64"

@@ -275,7 +275,10 @@ class _ChunkReader:
         self._pool.submit(call, worker, partial(log.accept, worker))
 
     def _arrived(self, worker: int, rows: int) -> None:
-        """On that worker's thread. A lost update only makes one call more or less."""
+        """Keep a worker calling, or wake the schedule, as one of its calls ends.
+
+        It runs on that worker's thread. A lost update only makes one call more or less.
+        """
         self._lacking -= rows
         self._spare -= self._lacking <= 0
         if rows and self._limits.workers and (self._lacking > 0 or self._spare >= 0):

@@ -85,7 +85,7 @@ class Mix:
                 raise ValueError(f"the source {name!r} is empty, so it cannot repeat; give it 0")
 
     def _by_size(self) -> tuple[Shares]:
-        """So that the sources run out together, as far as can be told without reading them."""
+        """Weigh the sources so that they run out together, as far as is known without reading."""
         members = self._members
         sizes = [len(member.files if isinstance(member, Shards) else member) for member in members]
         are_alike = len({isinstance(member, Shards) for member in members}) == 1

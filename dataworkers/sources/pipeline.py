@@ -87,7 +87,7 @@ class Pipeline:
         return self.stream.role if self.stream and self.stream.used_up else None
 
     def _fit_to_async_code(self) -> None:
-        """If it has any, `workers` counts calls, and the engine needs enough tasks to make them."""
+        """With async code, make `workers` count calls, and allow enough tasks to make them."""
         options = self.options
         if is_async(options.collate) or is_async(options.transform):
             raise TypeError("collate and transform cannot be async; do the awaiting in map")
@@ -206,7 +206,7 @@ def collator_for(options: Options) -> Collator:
 
 
 def _name_of_batching(options: Options, collator: Collator) -> str | None:
-    """For a state. It is the same for a user's subclass, and for any number of rows."""
+    """Name the batching for a state, alike for a user's subclass and for any number of rows."""
     if isinstance(collator, BucketCollator):
         return collator.identity
     if isinstance(batching := options.batching, (Lanes, Pack)):

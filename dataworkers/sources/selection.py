@@ -19,7 +19,7 @@ _WHOLE = re.compile(r"-?[0-9]{1,20}")
 
 
 class Selection(NamedTuple):
-    """It keeps the records whose draw, a number from 0 to 1, is in its range."""
+    """Keeps the records whose draw, a number from 0 to 1, is in its range."""
 
     low: float
     high: float
@@ -52,7 +52,7 @@ def _words_of_column(records: list[Any] | RecordBatch, name: str) -> NDArray[np.
 
 
 def _word_of(key: Any) -> int:
-    """One file may have 7 where another has 7.0 or "7", and they must not be parted."""
+    """Turn a key into a number. 7, 7.0 and "7" give the same, as files may differ in that."""
     if isinstance(key, (float, np.floating)) and float(key).is_integer():
         key = int(key)
     text = "" if key is None else str(key)

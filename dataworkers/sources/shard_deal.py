@@ -79,7 +79,7 @@ class ShardRows:
 
 
 class _ShardDeal(Deal):
-    """Each split has every `splits`-th file, and too few files are shared.
+    """Gives each split every `splits`-th file. If there are too few, splits share one.
 
     A large one is then divided into a span for each rank. Splits that are left to share a file or
     a span take its records in turn.

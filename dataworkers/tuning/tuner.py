@@ -28,12 +28,18 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 
 
 def most_workers(cores: int, tasks_that_fit: float = math.inf) -> int:
-    """Each worker holds its task's rows, so there are many only if the buffer could take those."""
+    """Return the highest worker count to try.
+
+    Each worker holds its task's rows, so there are many only if the buffer could take those.
+    """
     return max(int(min(_MOST_WORKERS, tasks_that_fit)), _MOST_UNTRIED, 2 * cores)
 
 
 def most_processes(cores: int, bytes_of_each: int) -> int:
-    """There are more than one for each core only while they take little memory."""
+    """Return the highest count of processes to try.
+
+    There are more than one for each core only while they take little memory.
+    """
     return max(cores, min(_MOST_PROCESSES, _MOST_BYTES_OF_PROCESSES // (bytes_of_each + 1)))
 
 
