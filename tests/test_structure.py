@@ -69,7 +69,7 @@ def test_protocols_are_small():
         if "Protocol" in map(ast.unparse, node.bases)
     }
     # Five of a link's are for other threads, which watch and end its process.
-    assert [name for name, size in sizes.items() if size > 6] == ["Link"]
+    assert [name for name, size in sizes.items() if size > 6] == ["RemoteWorker"]
 
 
 def test_pure_logic_knows_nothing_of_threads():
