@@ -142,11 +142,14 @@ def as_arrays(column: Column) -> list[Any] | None:
     kind = _kind(values[first])
     for row in typed_rows:
         if _kind(values[row]) != kind:
+            fix = "return the same kind of value in every item"
+            if values[first] is None or values[row] is None:
+                fix = "replace the None, as the option fill of dw.Shards does for a file's nulls"
             column.refuse(
                 (first, row),
                 f"is {_in_words(values[first])}",
                 _in_words(values[row]),
-                "return the same kind of value in every item, or pass your own collate",
+                f"{fix}, or pass your own collate",
             )
     if kind == "a nest":
         # The structure came from row 0, so that row is an empty list, which counted as a field.

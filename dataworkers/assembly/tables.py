@@ -82,12 +82,21 @@ def joined_by_name(parts: list[Table]) -> Table:
     """Return one table of rows whose columns differ, with nulls where a part lacks one."""
     arrow = sys.modules["pyarrow"]
     try:
-        return arrow.concat_tables(parts, promote_options="permissive")
+        return arrow.concat_tables(map(without_categories, parts), promote_options="permissive")
     except arrow.ArrowException as error:
         raise BatchError(
             f"two tables give a column types that cannot be joined ({error}); give it one type, "
             "for CSV by formats.csv's option types, or leave it out of columns"
         ) from None
+
+
+def without_categories(table: Table) -> Table:
+    """Return the table with the values of its categories in place of their codes."""
+    for number, kind in enumerate(table.schema.types):
+        if sys.modules["pyarrow"].types.is_dictionary(kind):
+            name = table.field(number).name
+            table = table.set_column(number, name, table[number].cast(kind.value_type))
+    return table
 
 
 def samples_of_table(table: Table | RecordBatch) -> list[dict[str, Any]]:

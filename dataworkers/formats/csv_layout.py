@@ -14,6 +14,9 @@ _SAMPLED_ROWS = 200
 _FEWEST_BELOW = 5  # So many rows of numbers show that text above them is no data.
 _is_number = re.compile(rb"\s*[+-]?\d*[.,]?\d+([eE][+-]?\d+)?\s*").fullmatch
 _is_missing = re.compile(rb"\s*(|#?N/?A|NaN|NULL|-?inf)\s*", re.IGNORECASE).fullmatch
+_is_date = re.compile(rb"\s*\d+[-/.:]\d+[-/.:]\d").match
+_is_year = re.compile(rb"(19|20)\d\d").fullmatch
+ONE_COLUMN = '. For one column with decimal commas, give delimiter=";" and decimal=","'
 
 
 class CsvRow(NamedTuple):
@@ -30,6 +33,10 @@ class CsvLayout(NamedTuple):
     delimiter: bytes
     names: list[str]
     start: int  # the offset of the first row of data
+
+
+def is_number_or_gap(cell: bytes) -> bool:
+    return bool(_is_number(cell) or _is_missing(cell))
 
 
 def rows_in(data: bytes, delimiter: bytes, start: int = 0) -> Iterator[CsvRow]:
@@ -92,8 +99,7 @@ def _find_header(name: str, head: bytes, rows: list[CsvRow]) -> CsvRow:
     below = [row.cells for row in wide if row.start > header.start]
     numbers = [cell for cell in header.cells if _is_number(cell)]
     if (at := rows.index(header)) == 0:
-        is_counting = numbers == [b"%d" % number for number in range(len(numbers))]
-        is_doubtful = len(numbers) == len(header.filled) and not is_counting
+        is_doubtful = _may_be_data(header, numbers, below)
     else:
         is_set_apart = rows[at - 1].end < header.start
         has_numbers = any(_is_number(cell) for cells in below for cell in cells)
@@ -103,8 +109,29 @@ def _find_header(name: str, head: bytes, rows: list[CsvRow]) -> CsvRow:
             f"it is not clear that line {len(head[: header.start].splitlines()) + 1} of {name} is "
             "its header, with only data below. Give formats.csv the line above the data as "
             "header=, and names=[...] if no such line names the columns; or check delimiter="
+            + ONE_COLUMN
+            * (len(rows[0].cells) == 1 and width == 2)
         )
     return header
+
+
+def _may_be_data(first: CsvRow, numbers: list[bytes], below: list[list[bytes]]) -> bool:
+    """Whether a first row has a number, a date or a text that recurs, and no word above numbers.
+
+    Numbers that count up are names: pandas' own, or years. Beside text, a few may do so by chance.
+    """
+    columns = [(top, rest) for top, *rest in zip(first.cells, *below, strict=True) if top.strip()]
+    for top, rest in columns:
+        is_word = top.strip()[:1].isalpha() and not _is_missing(top)
+        if is_word and all(map(is_number_or_gap, rest)) and any(map(_is_number, rest)):
+            return False
+    if numbers:
+        start = int(numbers[0]) if len(numbers) > 1 and _is_year(numbers[0]) else 0
+        is_counting = numbers == [b"%d" % (start + number) for number in range(len(numbers))]
+        return not (is_counting and (start or len(numbers) >= min(len(columns), 3)))
+    return any(
+        top in rest or (_is_date(top) and not any(map(_is_number, rest))) for top, rest in columns
+    )
 
 
 def _has_second_header(below: list[list[bytes]]) -> bool:

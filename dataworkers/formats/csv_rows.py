@@ -14,7 +14,7 @@ import numpy as np
 
 from dataworkers.core.checks import check_choice, whole_number
 from dataworkers.core.libraries import require
-from dataworkers.formats.csv_layout import find_layout, rows_in
+from dataworkers.formats.csv_layout import ONE_COLUMN, find_layout, rows_in
 from dataworkers.formats.lines import LineFile, Parsed, quoting
 from dataworkers.formats.problems import File, check_columns, checked_names, name_of
 from dataworkers.formats.records import Blocks, Query, Records
@@ -42,7 +42,6 @@ class CsvOptions(NamedTuple):
     header: int | None = None
     names: list[str] | None = None
     types: Mapping[str, Any] = {}
-    head_bytes: int = _HEAD_BYTES  # from which the types come, or -1 for all
 
 
 def csv(
@@ -80,11 +79,11 @@ def csv(
         types or {},
     )
     lines = LineFile(file, compression, encoding)
-    return Records(partial(read_csv, lines, options), lines.measure)
+    return Records(partial(_read, lines, options), lines.measure)
 
 
-def read_csv(lines: LineFile, options: CsvOptions, query: Query) -> Blocks:
-    parser = _CsvParser(lines, options, query.columns)
+def _read(lines: LineFile, options: CsvOptions, query: Query) -> Blocks:
+    parser = _CsvParser(lines, options, query)
     if parser.layout.names:
         with lines.open() as content:
             yield from replace(lines, delimiter=parser.layout.delimiter).blocks(
@@ -95,14 +94,15 @@ def read_csv(lines: LineFile, options: CsvOptions, query: Query) -> Blocks:
 class _CsvParser:
     """Parses any part of a CSV file alike, by what it has learnt from the file's start."""
 
-    def __init__(self, lines: LineFile, options: CsvOptions, needed: Sequence[str] | None) -> None:
+    def __init__(self, lines: LineFile, options: CsvOptions, query: Query) -> None:
         self._arrow = require("pyarrow", "formats", "Reading CSV")
         self._csv = require("pyarrow.csv", "formats", "Reading CSV")
         self._compute = require("pyarrow.compute", "formats", "Reading CSV")
         self._lines, self._name = lines, name_of(lines.file)
+        needed, head_bytes = query.columns, -1 if query.is_held else _HEAD_BYTES
         with lines.open() as content:
-            head = content.file.read(options.head_bytes)
-        if is_cut := len(head) == options.head_bytes:
+            head = content.file.read(head_bytes)
+        if is_cut := len(head) == head_bytes:
             head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
         if b"\0" in head[:4] or head.decode(errors="ignore").encode() != head:
             raise ValueError(f"{self._name} {_NOT_UTF8}")
@@ -212,6 +212,7 @@ class _CsvParser:
             value = cause.rpartition("invalid value")[2].strip() if "'" in cause else "a value"
             self._refuse_type(offset, data, int(row) - 1, self._names[int(column)], value)
         advice = "Mend or remove it, or give formats.csv the right delimiter= and header="
+        advice += ONE_COLUMN * (len(self._names) == 1 and self.layout.delimiter == b",")
         self._refuse(offset, data, int(row) - 1, f"does not fit the header ({cause}). {advice}")
 
     def _refuse_type(self, offset: int, data: bytes, row: int, name: str, value: str) -> NoReturn:

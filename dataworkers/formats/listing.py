@@ -8,11 +8,10 @@ have an apostrophe or have no quotes.
 from __future__ import annotations
 
 import glob
-import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from html.parser import HTMLParser
@@ -32,8 +31,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-log = logging.getLogger("dataworkers")
-
+_MOST_LOOKED_AT = 1000  # paths of a list, as each look may wait for a disk
 _UNFINISHED = "/_temporary/"  # Spark leaves copies of rows there, which a glob would find.
 # The brackets of an IPv6 host are no wildcard.
 _GLOB = re.compile(r"(?P<folder>(\w+://[^/]*/)?+([^*?\[/]*/)*)(?P<rest>.*[*?\[].*)")
@@ -54,8 +52,25 @@ def list_files(
         names = [name for name in names if _UNFINISHED not in name]
     if not names:
         hint = "; braces are not expanded, so use * or a list" if "{" in pattern else ""
-        raise FileNotFoundError(f"Shards found no files at {name_of(given)!r}{hint}")
+        raise FileNotFoundError(f"found no files at {name_of(given)!r}{hint}")
     return names if isinstance(given, str) else [Path(name) for name in names]
+
+
+def expand_listed(
+    given: Sequence[Any], storage_options: Mapping[str, Any] | None = None
+) -> list[Any]:
+    """Put the files of each folder or glob of a list in its place.
+
+    A folder needs a last "/" if it is a URL, or is in a long list that begins with a file.
+    """
+    names = [os.fspath(each) if isinstance(each, (str, os.PathLike)) else "" for each in given]
+    looks = len(names) <= _MOST_LOOKED_AT or os.path.isdir(os.path.expanduser(names[0]))
+    files: list[Any] = []
+    for each, name in zip(given, names, strict=True):
+        is_folder = name.endswith("/") or (looks and os.path.isdir(os.path.expanduser(name)))
+        is_glob = "*" in name.partition("?")[0]
+        files += list_files(each, storage_options) if is_folder or is_glob else [each]
+    return files
 
 
 def _files_below(folder: str) -> Iterator[str]:
@@ -72,7 +87,7 @@ def _files_below(folder: str) -> Iterator[str]:
 def _check_readable(folder: str) -> None:
     if not os.access(folder, os.R_OK | os.X_OK):
         raise PermissionError(
-            f"Shards cannot read {folder}; allow that, or narrow the glob to leave it out"
+            f"cannot read {folder}; allow that, or narrow the glob to leave it out"
         )
 
 
@@ -116,11 +131,11 @@ def _list_url(url: str) -> list[str]:
     # The readers would each drop this listing, and fsspec's cache is not safe for threads.
     filesystem.invalidate_cache()
     folders = {one for one in paths if one.endswith("/")}
-    if folders and "**" not in segments:
-        log.warning(
-            "the URL matches %d folders, such as %s, whose files are left out; end it in /**/* to "
-            "read those too, or narrow it to the files that you want",
-            *(len(folders), min(folders).split("/")[-2]),
+    lost = [name for one in folders if not (name := one.split("/")[-2]).startswith("_")]
+    if lost and "**" not in segments:
+        raise IsADirectoryError(
+            f"{name_of(url)} matches the folder {min(lost)}, whose files would be left out; end it "
+            "in /**/* to read those too, or narrow it to the files that you want"
         )
     if is_web(url):
         return sorted(paths - folders)

@@ -42,6 +42,7 @@ class Query(NamedTuple):
     checksum: int | None = None  # that the record `start` had, which may tell where it lies
     span: Span | None = None
     columns: Sequence[str] | None = None
+    is_held: bool = False  # If the file is to be held whole, all of it may decide on the types.
 
 
 class FileExtent(NamedTuple):
@@ -75,13 +76,14 @@ class Records(Iterator[Any]):
         checksum: int | None = None,
         span: Span | None = None,
         columns: Sequence[str] | None = None,
+        is_held: bool = False,
     ) -> Blocks:
         """Read the file in consecutive blocks, the first of which may begin before `start`.
 
         A bad record ends the block before it, and goes to `skip_or_raise` when the next block is
         asked for. Each call reads the file anew, whatever has been iterated.
         """
-        self._passes.append(self._read(Query(start, checksum, span, columns)))
+        self._passes.append(self._read(Query(start, checksum, span, columns, is_held)))
         return self._passes[-1]
 
     def __next__(self) -> Any:

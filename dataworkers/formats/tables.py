@@ -5,18 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dataworkers.core.libraries import require
 from dataworkers.formats.arrow_rows import arrow
-from dataworkers.formats.csv_rows import CsvOptions, LateTypeError, csv, read_csv
+from dataworkers.formats.csv_rows import LateTypeError, csv
 from dataworkers.formats.files import extension_of
 from dataworkers.formats.json_array import json
 from dataworkers.formats.json_lines import jsonl
-from dataworkers.formats.lines import LineFile
 from dataworkers.formats.parquet_rows import parquet
 from dataworkers.formats.problems import File, check_columns, checked_names, name_of
-from dataworkers.formats.records import Query, Records
+from dataworkers.formats.records import Records
 from dataworkers.formats.tar_samples import tar
 from dataworkers.formats.text_lines import text
 
@@ -66,14 +65,21 @@ def is_format(read: object) -> bool:
 
 def read_table(file: File, columns: Sequence[str] | None = None) -> Table:
     """Return all rows of a file, whose extension picks the reader."""
-    pyarrow, name = require("pyarrow", "formats", "Reading tables"), name_of(file)
     read, columns = reader_of(file), checked_names("columns", columns)
     records = read(file, columns) if read in (csv, parquet, arrow) else read(file)
-    try:
-        parts = [block.records for block in records.blocks(0)]
-    except LateTypeError:  # The file is to be held whole, so all of it can decide on the types.
-        blocks = read_csv(LineFile(file), CsvOptions(columns, head_bytes=-1), Query())
-        parts = [block.records for block in blocks]
+    return table_of(name_of(file), records, columns)
+
+
+def table_of(name: str, records: Iterable[Any], columns: Sequence[str] | None = None) -> Table:
+    """Return all the records of the file `name`."""
+    pyarrow = require("pyarrow", "formats", "Reading tables")
+    if not isinstance(records, Records):
+        parts = [list(records)]
+    else:
+        try:
+            parts = [block.records for block in records.blocks(0)]
+        except LateTypeError:
+            parts = [block.records for block in records.blocks(0, is_held=True)]
     if not parts:
         return pyarrow.table({column: [] for column in columns or ()})
     if type(parts[0]) is not list:

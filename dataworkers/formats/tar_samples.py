@@ -20,6 +20,7 @@ _log = logging.getLogger("dataworkers")
 MAX_MEMBER_BYTES = 2**30
 
 _METADATA = re.compile(r"__[^/]*__($|/)|__MACOSX/")  # WebDataset's own names, and a Mac's
+_NOTES = re.compile(r"(?i)\.|(README|LICEN[CS]E|COPYING|NOTICE|AUTHORS|VERSION|\w+SUMS)$")
 _BLOCK = tarfile.BLOCKSIZE
 _ZeroHeaderError = tarfile.EOFHeaderError  # type: ignore[attr-defined]
 _HEADER_BYTES = 4 * _BLOCK  # enough for padding, and a header with its pax preface
@@ -32,8 +33,8 @@ def tar(file: File, compression: str | None = None) -> Records:
     """A dict for each sample, with its `"__key__"` and the bytes of its files by extension.
 
     The key is the path up to the first dot of the file's name, and the extension is the rest in
-    lower case: `a/b.seg.PNG` is `"seg.png"` of `"a/b"`. A sample that has a link or repeats an
-    extension is a `ValueError`, and a loader can skip it under `max_skips`.
+    lower case: `a/b.seg.PNG` is `"seg.png"` of `"a/b"`. A sample with a link, or a missing or
+    repeated extension, is a `ValueError`, and a loader can skip it under `max_skips`.
     `compression` is a suffix such as "gz", for a file whose name lacks it.
     """
     return Records(lambda query: _read(file, compression))
@@ -79,6 +80,8 @@ def _blocks(stream: _TarStream, block: BlockBuilder) -> Blocks:
 
 def _fault_of(member: tarfile.TarInfo) -> str | None:
     """Return why the data of a member cannot be had, if it cannot."""
+    if "." not in member.name.rpartition("/")[2]:
+        return "has no extension, so it is no field of a sample. Name it key.extension"
     if member.issparse():
         return "is a sparse file. Write the archive without --sparse"
     if member.issym() or member.islnk():
@@ -103,14 +106,13 @@ def _named(
         if not is_file or is_metadata or member.isdir() or member.type == b"D":
             continue
         stem, dot, extension = base.partition(".")
-        if stem and dot:
+        if (stem and dot) or not _NOTES.match(base):
             yield member, folder + slash + stem, extension.lower()
         elif not has_warned:
             has_warned = True
             _log.warning(
-                "%s in %s is left out, as is any other file there whose name is not of the form "
-                "key.extension", member.name, name,
-            )  # fmt: skip
+                "%s in %s is left out, as are other notes and hidden files", member.name, name
+            )
 
 
 def _check_grouping(

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice, product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 WHOLE: Span = (0, ENDLESS)
 _MOST_SEARCHED = 16  # files, for a column that the first lacks
+_TYPED_RECORDS = 1000
 _MEASURED_AT_ONCE = 16  # files, as each may wait for a store
 
 
@@ -112,6 +114,24 @@ class Corpus:
                 schema = first.schema
         return dict(zip(schema.names, schema.types, strict=True))
 
+    def number_keys(self) -> set[str]:
+        """The keys that have a number in the first records, if the first file states no types."""
+        with reading_alone(), closing(self._records(0)) as records:
+            first = islice(records, 0 if records.is_columnar else _TYPED_RECORDS)
+            dicts = (one for one in first if type(one) is dict)
+            return {key for one in dicts for key in one if type(one[key]) in (int, float)}
+
+    def keeps_any(self) -> bool:
+        """Read until a record is kept. Files may be sorted, so all their starts go first."""
+        keys = [selection.by for selection in self.selections if selection.by is not None]
+        narrow = replace(self, columns=keys or self.columns)
+        shards = np.random.default_rng(0).permutation(len(self.files)).tolist()
+        for most, shard in product((1, None), shards):
+            with reading_alone(), closing(narrow.open(shard, self.span_of(shard))) as records:
+                if any(np.any(block.kept) for block in islice(records.blocks(0), most)):
+                    return True
+        return False
+
     # Reading
 
     def open(self, shard: int, span: Span | None) -> Records:
@@ -130,7 +150,7 @@ class Corpus:
         added |= dict.fromkeys(next(iter(self.partitions.values()), ()))
         added |= self.partitions.get(folder_of(self.files[shard]), {}) if self.partitions else {}
         with closing(self._records(shard)) as whole:
-            for block in whole.blocks(query.start, query.checksum, span, needed):
+            for block in whole.blocks(query.start, query.checksum, span, needed, query.is_held):
                 first, records, _, place, kept = block
                 if added:
                     records = self._completed(shard, records, added)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +11,21 @@ import numpy as np
 
 from dataworkers.assembly import tables
 from dataworkers.core.libraries import is_kind_of, require
+from dataworkers.formats.csv_layout import is_number_or_gap
 from dataworkers.formats.partitions import Partitions, folder_of
-from dataworkers.formats.tables import read_table
+from dataworkers.formats.problems import name_of
+from dataworkers.formats.tables import read_table, table_of
+from dataworkers.sources.corpus import WHOLE
 from dataworkers.sources.series import Array, JoinedSeries
+from dataworkers.sources.shards import Shards
 
 if TYPE_CHECKING:
-    from pyarrow import ChunkedArray, Table
+    from pyarrow import ChunkedArray, DataType, Table
 
 Names = str | Sequence[str] | None
+
+_is_saved_index = re.compile(r"|Unnamed: 0|__index_level_\d+__").fullmatch  # as pandas names it
+_OPTIONS = "SlidingWindows takes such options as dw.Shards(files, partial(dw.formats.csv, ...))"
 
 
 def _arrow(module: str = "pyarrow") -> Any:
@@ -39,8 +47,9 @@ def series_of_tables(
     wanted = list(dict.fromkeys([*placing, *_listed(columns)]))
     parts = [_as_table(each, partitions, None if columns is None else wanted) for each in given]
     if columns is None:
-        wanted = list(dict.fromkeys([*wanted, *(n for part in parts for n in part.column_names)]))
-    table = _joined(names, parts, wanted)
+        others = (n for part in parts for n in part.column_names if not _is_saved_index(n))
+        wanted = list(dict.fromkeys([*wanted, *others]))
+    table = _joined(names, parts, wanted, ids)
     keys = wanted[len(placing) :] if columns is None else _listed(columns)
     if not keys:
         raise ValueError(f"no column is left for the windows; name some of {wanted} in columns")
@@ -71,20 +80,64 @@ def series_of_tables(
     return JoinedSeries(names, lengths, [np.stack(fields, 1)]), None
 
 
+def tables_of_shards(shards: Shards) -> list[Table]:
+    corpus, found = shards.corpus, []
+    if corpus.selections or corpus.rows != WHOLE:
+        raise ValueError(
+            "these Shards are a part of a split; pass the whole, and split the windows"
+        )
+    for shard, file in enumerate(corpus.files):
+        name = name_of(file) if isinstance(file, (str, os.PathLike)) else f"shard {shard}"
+        records = corpus.open(shard, None) if corpus.read else shards.read(corpus.address(shard))
+        found.append(table_of(name, records))
+    return found
+
+
 def _listed(names: Names) -> list[str]:
     return [] if names is None else [names] if isinstance(names, str) else list(names)
 
 
-def _joined(names: Sequence[Any], parts: Sequence[Table], wanted: list[str]) -> Table:
+def _joined(
+    names: Sequence[Any], parts: Sequence[Table], wanted: list[str], ids: list[str]
+) -> Table:
     for name, part in zip(names, parts, strict=True):
         if len(part) and (missing := [n for n in wanted if n not in part.column_names]):
             raise ValueError(
                 f"table {name!r} has no column {missing[0]!r}, only {part.column_names}; name in "
                 "by, time and columns only what every table has"
             )
-    if not (parts := [part.select(wanted) for part in parts if len(part)]):
+    if not (named := [(name, part) for name, part in zip(names, parts, strict=True) if len(part)]):
         raise ValueError("the tables have no rows, so there is no window")
+    parts = [part.select(wanted) for _, part in named]
+    for number, key in enumerate(wanted):
+        kinds = {part[key].type: name for name, part in named}
+        for old, new in _casts_for(key, kinds, key in ids).items():
+            parts = [
+                own.set_column(number, key, own[key].cast(new)) if own[key].type == old else own
+                for own in parts
+            ]
     return tables.joined_by_name(parts)
+
+
+def _casts_for(key: str, kinds: dict[DataType, Any], is_id: bool) -> dict[DataType, DataType]:
+    """The casts that let a column be joined. `kinds` has each of its types, with a table's name."""
+    arrow = _arrow()
+    casts: dict[DataType, DataType] = {}
+    # In a CSV file by itself, times at midnight look like dates, and the id "100" like a number.
+    if any(arrow.types.is_timestamp(kind) and kind.tz is None for kind in kinds):
+        casts |= dict.fromkeys(filter(arrow.types.is_date, kinds), arrow.timestamp("s"))
+    if is_id and any("string" in str(kind) for kind in kinds):
+        casts |= dict.fromkeys(filter(arrow.types.is_integer, kinds), arrow.string())
+    schemas = [arrow.schema({key: casts.get(kind, kind)}) for kind in kinds]
+    try:
+        arrow.unify_schemas(schemas, promote_options="permissive")
+    except arrow.ArrowException:
+        found = " and ".join(f"{kind} in table {name!r}" for kind, name in kinds.items())
+        raise ValueError(
+            f"column {key!r} cannot be joined, as it is {found}; leave it out of columns, or give "
+            f"it one type, for CSV by formats.csv's option types. {_OPTIONS}"
+        ) from None
+    return casts
 
 
 def _as_table(frame: Any, partitions: Partitions, wanted: list[str] | None) -> Table:
@@ -92,16 +145,18 @@ def _as_table(frame: Any, partitions: Partitions, wanted: list[str] | None) -> T
     arrow = _arrow()
     if isinstance(frame, (str, os.PathLike)):
         in_folders = partitions.get(folder_of(frame), {})
-        frame = read_table(frame, wanted and [name for name in wanted if name not in in_folders])
+        try:
+            frame = read_table(frame, wanted and [n for n in wanted if n not in in_folders])
+        except ValueError as error:
+            if "formats.csv" in str(error):
+                raise ValueError(f"{error}. {_OPTIONS}") from None
+            raise
         for name in [name for name in in_folders if name not in frame.column_names]:
             frame = frame.append_column(name, arrow.repeat(in_folders[name], len(frame)))
     elif is_kind_of(type(frame), "pandas", "DataFrame"):
         frame = arrow.Table.from_pandas(frame, preserve_index=False)
     table = frame.to_arrow() if hasattr(type(frame), "to_arrow") else arrow.table(frame)
-    for number, field in enumerate(table.schema):
-        if arrow.types.is_dictionary(field.type):
-            table = table.set_column(number, field.name, table[number].cast(field.type.value_type))
-    return table
+    return tables.without_categories(table)
 
 
 def _refuse_nulls(table: Table, names: list[str]) -> None:
@@ -141,9 +196,15 @@ def _values(table: Table, name: str, dtype: np.dtype[Any] | None) -> Array:
                 raise arrow.ArrowInvalid("it has nulls, which only floats can hold")
             return np.asarray(column.cast(arrow.from_numpy_dtype(dtype), safe=dtype.kind != "f"))
         except arrow.ArrowException as error:
+            # One mark for a gap keeps a column text, and pyarrow may then blame a decimal comma.
+            texts = column.drop_null().unique().to_pylist() if "string" in str(column.type) else []
+            odd = (
+                f"{text!r} is no number" for text in texts if not is_number_or_gap(text.encode())
+            )
             raise TypeError(
-                f"column {name!r} of {column.type} cannot become {dtype} ({error}); leave it out "
-                "of columns, or leave out dtype to get a dict of columns"
+                f"column {name!r} of {column.type} cannot become {dtype} ({next(odd, error)}); "
+                "make any gaps empty cells, leave it out of columns, or leave out dtype to get a "
+                "dict of columns"
             ) from None
     if not (arrow.types.is_nested(column.type) or arrow.types.is_integer(column.type)):
         return tables.exact_array(column, (name,))

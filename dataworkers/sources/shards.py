@@ -15,7 +15,7 @@ from dataworkers.batching.pad import pads_by_itself
 from dataworkers.batching.records import RecordCollator
 from dataworkers.core.checks import check_callable
 from dataworkers.core.permutation import Use, make_key
-from dataworkers.formats.listing import list_files
+from dataworkers.formats.listing import expand_listed, list_files
 from dataworkers.formats.partitions import find_partitions
 from dataworkers.formats.problems import checked_names
 from dataworkers.formats.tables import by_extension, check_extensions, is_format
@@ -69,6 +69,8 @@ class Shards:
                 f"files must be a list, a glob or a folder, not {type(files).__name__}; "
                 "pass sorted(files)"
             )
+        elif is_ours:
+            files = expand_listed(files, storage_options)
         if not files:
             raise ValueError("files is empty; Shards needs at least one")
         if read is None:
@@ -117,10 +119,23 @@ class Shards:
             )
         else:
             parts = _consecutive_parts(corpus, edges)
+        for part, fraction in zip(parts, fractions, strict=True):
+            if _is_empty(part):
+                units = "rows" if by is None else "keys"
+                raise ValueError(
+                    f"a part of {fraction} would be empty, as the {units} are too few; raise its "
+                    "fraction, or try another seed"
+                )
         twins = [copy.copy(self) for _ in parts]
         for twin, part in zip(twins, parts, strict=True):
             twin._adopt(part)
         return twins
+
+
+def _is_empty(part: Corpus) -> bool:
+    if part.selections:  # The user's own `read` runs only in a loader.
+        return part.read is not None and not part.keeps_any()
+    return len(part.files) == 1 and part.rows[0] >= part.rows[1]
 
 
 def _consecutive_parts(corpus: Corpus, edges: Sequence[float]) -> list[Corpus]:
@@ -144,7 +159,8 @@ def _consecutive_parts(corpus: Corpus, edges: Sequence[float]) -> list[Corpus]:
 def collator_for_shards(options: Options, sources: Sequence[object]) -> Collator:
     """Records that only our code has touched are joined as the columns of a table are."""
     usual, pad = collator_for(options), options.collate
-    are_ours = all(isinstance(source, Shards) and source.corpus.read for source in sources)
+    ours = [one.corpus for one in sources if isinstance(one, Shards) and one.corpus.read]
+    are_ours, finders = len(ours) == len(sources), [corpus.number_keys for corpus in ours]
     if not are_ours or options.map or options.batching is not None or options.batch_axes != 0:
         return usual
-    return RecordCollator(usual, pad) if pad is None or pads_by_itself(pad) else usual
+    return RecordCollator(usual, pad, finders) if pad is None or pads_by_itself(pad) else usual

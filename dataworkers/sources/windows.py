@@ -20,7 +20,7 @@ from dataworkers.assembly.memory import Recycler
 from dataworkers.core.checks import whole_number
 from dataworkers.core.results import Origin
 from dataworkers.formats.files import extension_of
-from dataworkers.formats.listing import list_files
+from dataworkers.formats.listing import expand_listed, list_files
 from dataworkers.formats.partitions import find_partitions
 from dataworkers.formats.problems import File, name_of
 from dataworkers.formats.tables import READERS
@@ -35,7 +35,8 @@ from dataworkers.sources.series import (
     mapped_file,
     series_of_arrays,
 )
-from dataworkers.sources.series_tables import Names, series_of_tables
+from dataworkers.sources.series_tables import Names, series_of_tables, tables_of_shards
+from dataworkers.sources.shards import Shards
 from dataworkers.sources.split import assign_parts, cuts_of, numbered
 
 _GUESSES_PER_SERIES = 8
@@ -49,6 +50,7 @@ class SlidingWindows:
     Args:
         series: An array with time on axis 0, a data frame, a list of either, or files: tables,
             `.npy`, or raw numbers. The last two are mapped. Without `by`, each is one series.
+            Give tables as `dw.Shards` to choose how they are read.
         by: The column, or columns, with the id of each row's series.
         time: The column by which each series is sorted.
         columns: Those in a window, by default all but `by` and `time`. A window is a dict of
@@ -207,9 +209,14 @@ def _read(
     series: Any, by: Names, time: str | None, columns: Names, dtype: np.dtype[Any] | None
 ) -> tuple[JoinedSeries | SeparateSeries, list[str] | None]:
     """The series, and the keys of their fields if a window is a dict."""
+    if isinstance(series, Shards):
+        read = tables_of_shards(series)
+        return series_of_tables(series.files, read, {}, by, time, columns, dtype)
     given: File = ""
     if isinstance(series, (str, os.PathLike)):
         given, series = series, list_files(series)
+    elif isinstance(series, (list, tuple)) and series and isinstance(series[0], (str, os.PathLike)):
+        series = expand_listed(series)
     if not isinstance(series, (list, tuple)) or (series and isinstance(series[0], Number)):
         series = [series]
     if not series:

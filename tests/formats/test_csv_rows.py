@@ -51,6 +51,18 @@ def test_compression_and_columns(save):
         (b'a,b\n"1,5",x\n', "line 2, has '1,5'.*types=", {"types": {"a": "string"}}, ["1,5", "x"]),
         (b"a,b;c\n1,5;2\n", "both ',' and ';'.*delimiter=", {"delimiter": ";"}, [1.5, 2]),
         (b"1,2.5\n3,4.5\n", "line 1 .* names=", {"names": ["a", "b"]}, [3, 4.5]),
+        (
+            b"north,2024-01-01,1.5\n",
+            "line 1 .* names=",
+            {"names": ["a", "b", "c"], "types": {"b": "string"}},
+            ["north", "2024-01-01", 1.5],
+        ),
+        (b"x,0,1\ny,1,1\n", "line 1 .* names=", {"names": ["a", "b", "c"]}, ["y", 1, 1]),
+        (b"1/2/24,x\n2/2/24,y\n", "line 1 .* names=", {"names": ["a", "b"]}, ["2/2/24", "y"]),
+        (b"ham,x\nspam,y\nham,z\n", "line 1 .* names=", {"names": ["a", "b"]}, ["ham", "z"]),
+        (b"gene,17,4\nx,1,2\n", "line 1 .* header=", {"header": 1}, ["x", 1, 2]),
+        (b"t\n1,5\n2,25\n", "line 2 .* decimal=", {"delimiter": ";", "decimal": ","}, [2.25]),
+        (b"t\n1\n2\n3,5\n", "line 4, .* decimal=", {"delimiter": ";", "decimal": ","}, [3.5]),
         (b"Title\na,b\nx,y\n", "line 2 .* header=", {"header": 2}, ["x", "y"]),
         (b"a\nx;y\nz;w\n", "line 2 .* delimiter=", {"delimiter": ","}, ["z;w"]),
         (b"a,b\ns,V\n" + b"1,2\n" * 5, "line 1 .*", {"header": 2, "names": ["a", "b"]}, [1, 2]),
@@ -103,3 +115,19 @@ def test_no_rows(data, save):
 def test_an_unknown_column(options, save):
     with pytest.raises(ValueError, match=r"has no column 'c'; its columns are \['a', 'b'\]"):
         list(formats.csv(save("a", b"a,b\n1,2\n"), **options))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "land,2019,2020\nx,1,2",
+        "id,17,4\n9,1,2",
+        "land,2024-01-31,2024-02-29\nx,1,2",
+        ",0,1\n0,0,1",
+        "0,1,2,label\n0,1,2,x",
+        "kind,n\nkind,1",
+    ],
+)
+def test_names_that_look_like_data(text, save):
+    (row,) = formats.csv(save("a", text.encode()))
+    assert ",".join(row) == text.split()[0]

@@ -75,16 +75,16 @@ def test_a_truncated_shard_is_never_skipped(save):
 
 @pytest.mark.parametrize("pattern", ["*", "*.jsonl"])
 @pytest.mark.parametrize("place", ["server", "store"])
-def test_a_folder_that_a_url_matches_is_warned_of(place, pattern, save, tmp_path, caplog):
+def test_a_folder_that_a_url_matches_is_refused(place, pattern, save, tmp_path):
     optional("aiohttp")
     save("a.jsonl", b'{"n": 0}\n'), save("b.jsonl/part-0.jsonl", b'{"n": 1}\n')
     with FileServer(tmp_path) as server:
         root = server.url("") if place == "server" else f"file://{tmp_path}/"
         assert batches(root + "**/*", formats.jsonl, splits=1) == [[0, 1]]
         assert batches(root, formats.jsonl, splits=1) == [[0, 1]]
-        assert not caplog.text
-        assert batches(root + pattern, formats.jsonl, splits=1) == [[0]]
-    assert "such as b.jsonl, whose files are left out" in caplog.text
+        assert batches([root + "b.jsonl/", root + "a*"], formats.jsonl, splits=1) == [[1, 0]]
+        with pytest.raises(IsADirectoryError, match=r"the folder b\.jsonl, whose files would be"):
+            batches(root + pattern, formats.jsonl)
 
 
 def test_parquet_is_not_skipped_as_bad_lines_of_json(save):
@@ -95,5 +95,5 @@ def test_parquet_is_not_skipped_as_bad_lines_of_json(save):
 
 def test_a_glob_in_a_list_is_explained(tmp_path):
     with pytest.raises(FileNotFoundError) as caught:
-        batches([tmp_path / "*.jsonl"], formats.jsonl)
+        batches([tmp_path / "*.jsonl"], lambda file: formats.jsonl(file))
     assert "a glob in a list is not expanded" in str(caught.value.__notes__)

@@ -4,6 +4,7 @@ import math
 import tracemalloc
 
 import pytest
+from support import optional
 
 from dataworkers import formats
 from dataworkers.formats import lines as line_files
@@ -43,6 +44,38 @@ def test_values_are_those_of_the_standard_library(save):
     assert list(formats.jsonl(save("a", lines))) == expected
     assert list(formats.jsonl(save("a", b"[1, 2]"))) == [[1, 2]]
     assert list(formats.jsonl(save("a", b""))) == []
+
+
+ODD_LINES = [
+    *(
+        b"%d" % (sign * 2**bits + n)
+        for sign in (1, -1)
+        for bits in (63, 64, 200)
+        for n in (-1, 0, 1)
+    ),
+    *b"NaN -Infinity 1e400 -1e400 1e-400 -0 -0.0 -0e0 1E2 5e-324 2.2250738585072011e-308".split(),
+    *b"0.1000000000000000055511151231257827 9007199254740993.0 01 1. +1 [1,] nul".split(),
+    *rb'"\ud800" "\udc00\ud800" "\ud83d\ude00" "\ud800a" "\u0000" "\/" "\x41"'.split(),
+    *(b'"%b"' % text for text in (b"\0", b"\t", b"\x1f", b"\x7f", b"\xed\xa0\x80", b"\xc0\x80")),
+    b'{"a": 1, "b": 2, "a": 3}',
+    b"\x0c1",
+    b"9" * 5000,
+    b"[" * 200 + b"]" * 200,
+    b"[" * 200_000 + b"]" * 200_000,
+]
+
+
+@pytest.mark.parametrize("line", ODD_LINES, ids=range(len(ODD_LINES)))
+def test_msgspec_changes_no_value_and_accepts_no_more(line, save):
+    optional("msgspec")
+    records = formats.jsonl(save("a.jsonl", line + b"\n"))
+    try:
+        expected = json.loads(line.decode())
+    except (ValueError, RecursionError):
+        with pytest.raises(ValueError, match="line 1, is not"):
+            list(records)
+    else:
+        assert repr(list(records)) == repr([expected])  # This tells 0 from 0.0 and -0.0.
 
 
 @pytest.mark.parametrize(

@@ -52,3 +52,12 @@ def test_encrypted_parquet_is_not_called_damaged(save):
     optional("pyarrow")
     with pytest.raises(ValueError, match=r"a\.parquet is encrypted"):
         list(formats.parquet(save("a.parquet", b"PARE" + bytes(20) + b"\4\0\0\0PARE")))
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+def test_a_data_frame_is_not_taken_for_one_record(orient, save):
+    data = optional("pandas").DataFrame({"a": [1, 2], "b": 3}).to_json(orient=orient).encode()
+    with pytest.raises(ValueError, match=r'a\.json is a whole table.*orient="records"'):
+        list(formats.json(path := save("a.json", data)))
+    assert len(list(formats.jsonl(path))) == 1
+    assert len(list(formats.json(save("b.json", data + b"\n" + data)))) == 2

@@ -82,8 +82,8 @@ def test_listing(save, tmp_path):
     def found(pattern):
         return [url.removeprefix(f"{root}/") for url in list_files(root + pattern)]
 
-    assert found("/*") == ["a.jsonl", "b.jsonl", "c[1].txt"]
-    assert found("") == found("/") == [*found("/*"), "link/d.jsonl", "sub/d.jsonl"]
+    assert found("/*.*") == ["a.jsonl", "b.jsonl", "c[1].txt"]
+    assert found("") == found("/") == [*found("/*.*"), "link/d.jsonl", "sub/d.jsonl"]
     assert found("/**/*.jsonl") == ["a.jsonl", "b.jsonl", "link/d.jsonl", "sub/d.jsonl"]
     assert found("/.*/?.jsonl") == found("/.old") == [".old/d.jsonl"]
     assert found("/c[1].txt") == ["c[1].txt"]
@@ -118,7 +118,7 @@ def test_the_dot_that_begins_an_archives_paths_is_not_hidden(tmp_path):
 
 def test_the_marker_of_a_folder_is_no_file(objects):
     objects |= dict.fromkeys(["b/d/", "b/d/a", "b/d/e/", "b/d/e/f", "b/d/.g/h"], b"")
-    assert list_files("bucket://b/*/*") == ["bucket://b/d/a"]
+    assert list_files("bucket://b/*/*/*") == ["bucket://b/d/e/f"]
     assert list_files("bucket://b/d") == list_files("bucket://b/**")
     assert list_files("bucket://b/**") == ["bucket://b/d/a", "bucket://b/d/e/f"]
 

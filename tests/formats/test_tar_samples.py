@@ -67,7 +67,15 @@ def test_what_macos_adds_splits_no_sample(save, caplog):
     assert caplog.messages == []
 
 
-def test_files_with_no_extension_are_left_out_with_one_warning(save, caplog):
+def test_data_with_no_extension_is_a_bad_sample(save, as_loader):
+    path = save("a.tar", archive("a.x", "v1.2/49960", "b.x"))
+    with pytest.raises(ValueError, match=r"v1\.2/49960 in .* has no extension.*max_skips"):
+        list(formats.tar(path))
+    skipped = as_loader()
+    assert list(formats.tar(path)) == [sample("a", "x"), sample("b", "x")] and len(skipped) == 1
+
+
+def test_notes_are_left_out_with_one_warning(save, caplog):
     path = save("a.tar", archive("v1.2/README", "a.x", "LICENSE", "a.y"))
     assert list(formats.tar(path)) == [sample("a", "x", "y")]
     assert [text.split(" is left out")[0] for text in caplog.messages] == [f"v1.2/README in {path}"]

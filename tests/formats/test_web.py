@@ -274,8 +274,8 @@ def test_listing(faults, server, save):
     def found(pattern):
         return [url.removeprefix(server.url()) for url in list_files(server.url(pattern))]
 
-    assert found("d") == found("d/") == [*found("d/*"), "d/sub/e.jsonl"]
-    assert found("d/*") == ["d/a%201.jsonl", "d/b.jsonl", "d/c%5B1%5D.txt"]
+    assert found("d") == found("d/") == [*found("d/*.*"), "d/sub/e.jsonl"]
+    assert found("d/*.*") == ["d/a%201.jsonl", "d/b.jsonl", "d/c%5B1%5D.txt"]
     assert found("*/[ab]*.jsonl") == ["d/a%201.jsonl", "d/b.jsonl"]
     assert found("**/[be].jsonl") == ["d/b.jsonl", "d/sub/e.jsonl"]
     assert found("d/c[1].txt") == ["d/c[1].txt"]

@@ -6,6 +6,7 @@ import tempfile
 import tracemalloc
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -271,6 +272,40 @@ def test_a_series_is_joined_from_unsorted_files_whose_types_differ(tmp_path):
     assert [Path(origin.shard).name for origin in info.origins] == ["a.csv", "b.csv"]
 
 
+def test_dates_join_times_and_ids_join_padded_ones(tmp_path):
+    optional("pyarrow")
+    (tmp_path / "a.csv").write_text("id,when,x\n100,2024-01-02,2\n")
+    (tmp_path / "b.csv").write_text("id,when,x\n007,2024-01-01 23:00,0\n100,2024-01-01 23:00,1\n")
+    source = dw.SlidingWindows(tmp_path, 2, by="id", time="when", columns="x")
+    batch, info = next(iter(dw.Loader(source, 2).with_info()))
+    assert batch.tolist() == [[1, 2]] and info.origins == [(None, "100", 0)]
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_the_index_that_pandas_saves_is_no_feature(kind, tmp_path):
+    optional("pyarrow")
+    frame = optional("pandas").DataFrame({"x": [1, 2, 3]}, index=[7, 5, 6])
+    getattr(frame, f"to_{kind}")(tmp_path / f"a.{kind}")
+    assert dw.SlidingWindows(tmp_path, 3, dtype="float32")[0].tolist() == [[1], [2], [3]]
+    index = "" if kind == "csv" else "__index_level_0__"
+    assert dw.SlidingWindows(tmp_path, 3, time=index)[0]["x"].tolist() == [2, 3, 1]
+
+
+def test_shards_bring_their_options(tmp_path, monkeypatch):
+    optional("pyarrow")
+    (tmp_path / "a.csv").write_text("t;x;y;z\n2;1,500;1;a\n1;;0,5;b\n")
+    read = partial(dw.formats.csv, decimal=",")
+    shards = dw.Shards(tmp_path, read, columns=["t", "x", "y"], fill={"x": -1})
+    monkeypatch.setattr("dataworkers.formats.csv_rows._HEAD_BYTES", 22)  # y's type shows late.
+    with pytest.raises(ValueError, match=r"decimal=.* dw\.Shards\(files, partial"):
+        dw.SlidingWindows(tmp_path, 2)
+    assert dw.SlidingWindows(shards, 2, time="t", dtype="f4")[0].tolist() == [[-1, 0.5], [1.5, 1]]
+    own = dw.Shards([2, 3], lambda count: ({"x": n} for n in range(count)))
+    assert dw.SlidingWindows(own, 2, columns="x").values().tolist() == [0, 1, 0, 1, 2]
+    with pytest.raises(ValueError, match="split the windows"):
+        dw.SlidingWindows(dw.split(own, [0.5, 0.5])[0], 2)
+
+
 @pytest.mark.parametrize("columns", [None, ["x"]])
 def test_the_id_may_be_in_the_names_of_folders(columns, tmp_path):
     table = optional("pyarrow").table({"id": list("abab"), "t": [2, 1, 1, 2], "x": [2, 3, 1, 4]})
@@ -325,7 +360,7 @@ def test_a_frame_is_sorted_by_several_ids_and_by_instants():
         ([{"x": [1]}, {"y": [1]}], {}, "table 0 has no column 'y'"),
         ([{"x": [1]}], {"time": "x"}, "no column is left"),
         ([{"x": []}], {}, "no rows"),
-        ([{"x": [1]}, {"x": ["a"]}], {}, "cannot be joined .* x "),
+        ([{"x": [1]}, {"x": ["a"]}], {}, "'x' cannot be .* int64 in table 0 and string in table 1"),
         ([{"x": [1, 2], "t": [1, 1]}], {"time": "t"}, "several rows whose 't' is 1.* by"),
         ([{"x": [1, 2], "t": [1, None]}], {"time": "t"}, "'t' is null in 1 rows"),
         ([{"x": [1, 2], "id": [1, np.nan]}], {"by": "id"}, "'id' is null in 1 rows"),
@@ -333,6 +368,7 @@ def test_a_frame_is_sorted_by_several_ids_and_by_instants():
         ([{"x": [1, 2], "t": ["2024-01", "NaT"]}], {"time": "t"}, "'t' holds text"),
         ([{"x": [1, 2], "id": ["a", ""]}], {"by": "id"}, "'id' is null in 1 rows"),
         ([{"x": ["a"]}], {"dtype": "float32"}, "'x' of string cannot become float32"),
+        ([{"x": ["1,5", "NA", "-", "2,5"]}], {"dtype": "float32"}, "'-' is no number"),
         ([{"x": [1, None]}], {"dtype": "int64"}, "it has nulls"),
         ([{"x": [300]}], {"dtype": "uint8"}, "cannot become uint8"),
         ([{"x": [2**60 + 1, None]}], {}, "would round"),

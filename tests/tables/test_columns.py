@@ -170,3 +170,32 @@ def test_storage_options_reach_the_store(kind, tmp_path):
     loader = loader_of(shards, world=2)
     assert numbers(loader) == [1]
     assert "secret" not in repr((loader.state_dict(), shards.corpus))
+
+
+def test_categories_are_joined_with_plain_text(tmp_path):
+    write(tmp_path / "a.parquet", {"c": ["a", "b"]})
+    write(tmp_path / "b.parquet", {"c": pa.array(["c", None]).dictionary_encode()})
+    assert batch_of(tmp_path) == {"c": ["a", "b", "c", None]}
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"collate": dw.Pad("ids")}])
+def test_a_batch_of_only_null_numbers_is_an_array(options, tmp_path):
+    columns = {"x": [None, None, 1.5, None], "s": [None, None, "a", "b"], "ids": [[1]] * 4}
+    shards = dw.Shards(write(tmp_path / "a.jsonl", columns))
+    first, _ = dw.Loader(shards, 2, splits=1, **options)
+    assert first["x"].dtype == float and np.isnan(first["x"]).all() and first["s"] == [None] * 2
+
+
+@pytest.mark.parametrize("ages", [[1, None], [None, 1]])
+def test_a_null_that_comes_through_map_is_told_of_fill(ages, tmp_path):
+    shards = dw.Shards(write(tmp_path / "a.parquet", {"age": ages}))
+    with pytest.raises(dw.BatchError, match=r"'age' .* fill of dw\.Shards"):
+        loader_of(shards, 2, map=dict, splits=1).get()
+
+
+def test_a_list_may_hold_folders_and_globs(tmp_path):
+    for number, name in enumerate(["jan/a", "jan/b", "feb.parquet/a", "mar/a", "apr/a"]):
+        write(tmp_path / f"{name}.parquet", {"n": [number]})
+    files = [tmp_path / name for name in ("jan", "feb.parquet", "mar/*.parquet", "apr/a.parquet")]
+    assert batch_of(files)["n"].tolist() == [0, 1, 2, 3, 4]
+    assert dw.SlidingWindows(files, 1, columns="n").values().tolist() == [0, 1, 2, 3, 4]

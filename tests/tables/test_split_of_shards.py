@@ -75,3 +75,27 @@ def test_what_cannot_be_exact_is_refused(tmp_path):
         dw.split(shards, [0.5, 0.5], shuffle=False)
     with pytest.raises(ValueError, match="by needs shuffle=True"):
         dw.split(shards, [0.5, 0.5], shuffle=False, by="n")
+
+
+@pytest.mark.parametrize("kind", ["parquet", "csv", "jsonl"])
+def test_an_empty_part_is_refused(kind, tmp_path):
+    shards = dw.Shards(write(tmp_path / f"a.{kind}", {"n": ALL, "geo": ["US"] * 599 + ["FR"]}, 10))
+    sizes = set()
+    with small_sections():
+        for seed in range(6):
+            try:
+                parts = dw.split(shards, [0.5, 0.5], by="geo", seed=seed)
+            except ValueError as error:
+                assert "would be empty, as the keys are too few" in str(error)
+                sizes.add(0)
+            else:
+                sizes |= {len(members(part)) for part in parts}
+    assert sizes == {0, 1, 599}
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("fractions", [[0.999, 0.001], [0.001, 0.999]])
+def test_too_few_rows_for_a_part(fractions, shuffle, tmp_path):
+    write(tmp_path / "a.parquet", {"n": [1]}), write(tmp_path / "b.parquet", {"n": [2]})
+    with pytest.raises(ValueError, match=r"0\.001 would be empty"):
+        dw.split(dw.Shards(tmp_path), fractions, shuffle=shuffle)
