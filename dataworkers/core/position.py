@@ -38,11 +38,12 @@ class Ranges(Generic[K]):
 
     def gaps(self, start: K, stop: K) -> Iterator[tuple[K, K]]:
         """The ranges from `start` to `stop` that are missing."""
-        edges = (*self.edges, stop, stop)
-        for low, high in zip(edges[::2], edges[1::2], strict=True):
-            if start < min(low, stop):
-                yield start, min(low, stop)
-            start = max(start, high)
+        for number in range(0, len(self.edges), 2):
+            if start < (end := min(self.edges[number], stop)):
+                yield start, end
+            start = max(start, self.edges[number + 1])
+        if start < stop:
+            yield start, stop
 
     def first_gap(self, start: K) -> K:
         """The first that is missing, of a set that begins at `start` or later."""

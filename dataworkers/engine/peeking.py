@@ -25,7 +25,12 @@ def peek(controller: Controller, given: Options, step: int | None) -> Batch:
                 "a stream, sampler or Fetcher has only one place, so peek can give only the next "
                 "step; for another, read on in a second loader"
             )
-        return _next_in_queue(controller)
+        is_stopped = controller.stops and not controller.running
+        try:
+            return _next_in_queue(controller)
+        finally:
+            if is_stopped:
+                controller.halt()
     workers = 0 if pipeline.shares_steps and not options.calls else given.workers
     changes = {"workers": workers, "tuned": False, "ordered": True, "prefetch_next_epoch": False}
     twin = Controller(

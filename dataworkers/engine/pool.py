@@ -325,9 +325,10 @@ class WorkerPool:
             self._count(worker, job, step, began, ended)
             if inspect.isawaitable(step) and code is not None:
                 job.cancel_await = _nothing  # so that no worker leaves before it is back
-                job.cancel_await = executor.begin_awaiting(step, code, partial(self._go_on, job))
+                cancel = executor.begin_awaiting(step, code, partial(self._go_on, job))
+                job.cancel_await = cancel
                 if job.session.is_cancelled and not job.must_finish:
-                    job.cancel_await()
+                    cancel()
             else:
                 self._go_on(job, step)
         if (

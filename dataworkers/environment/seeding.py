@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import mtrand
 
 from dataworkers.core.scope import Scope
 from dataworkers.environment import generators
@@ -103,11 +104,11 @@ class _SetAside:
     def __init__(self, held: Iterable[Any] = ()) -> None:
         self._states = _states_of([*global_generators(), *held])
         # Seeding NumPy's would leave a mark that says that the program had done so.
-        self._bits = np.random.get_bit_generator()
-        np.random.set_bit_generator(_spare_bits(type(self._bits)))
+        self._bits = mtrand.get_bit_generator()
+        mtrand.set_bit_generator(_spare_bits(type(self._bits)))
 
     def put_back(self) -> None:
-        np.random.set_bit_generator(self._bits)
+        mtrand.set_bit_generator(self._bits)
         _restore(self._states)
 
 

@@ -104,6 +104,7 @@ class StreamRows:
             progress.first_needed, progress.splits, progress.own, known * start.is_checked
         )
         log = log_of(code, start, wanted, options.workers > 0)
-        return StreamDeal(
-            log, start.began, progress.splits, bool(self.length), code.map is not None
-        )
+        is_sampler = self.length is not None
+        deal = StreamDeal(log, start.began, progress.splits, is_sampler, code.map is not None)
+        deal.may_drop = code.map_yields and not is_sampler
+        return deal

@@ -228,7 +228,8 @@ def _piece_of(results: list[Any], given: Provenance, are_lists: bool) -> Piece:
     """The rows of the first records of `given`."""
     rows, outputs = np.arange(len(results)), np.zeros(len(results), np.int64)
     if are_lists:
-        lists = [[result] if type(result) is Notice else result for result in results]
+        # A notice with no skip stands for an item that an earlier run has dropped.
+        lists = [[own] * bool(own.skip) if type(own) is Notice else own for own in results]
         counts = np.array(list(map(len, lists)), np.int64)
         results, rows = list(itertools.chain.from_iterable(lists)), rows.repeat(counts)
         outputs = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]

@@ -187,6 +187,9 @@ class PackCutter(SequenceCutter):
         while room and (part := self.turns.take(partial(self._next_steps, room))):
             row += part
             room -= sum(sample.stop - sample.start for sample in part)
+        if room and self.terms.last == "drop":
+            self.notes.dropped_rows += len(row)
+            return None
         return _empty_last(row) or None
 
     def _next_steps(self, count: int, split: int) -> list[Sample] | None:

@@ -293,7 +293,7 @@ class ShardReader:
         if len(spans) == 1:
             return spans[0]
         total, last = sum(map(len, spans)), max(span[-1] for span in spans if span)
-        if total == last + 1 - start:
+        if total == last + 1 - (start := min(span.start for span in spans if span)):
             return range(start, last + 1)
         return np.sort(np.concatenate([np.arange(s.start, s.stop, parts) for s in spans]))
 
@@ -370,6 +370,10 @@ class ShardReader:
             self._checks = {until - 1: fetched.checksum}
         for piece in fetched.pieces:
             self._hand_out(piece, pending.since, until)
+        # Only now, as a split that is left behind reads on from the end of the whole request.
+        for member in self._members.values() if len(self._members) > 1 else ():
+            if member.left_at is None and member.rows > self._most_lag():
+                self._leave_behind(member)
         if not fetched.pieces and len(self._members) == 1:
             next(iter(self._members.values())).backlog.append(Dealt(None, pending.since, until))
         if fetched.has_ended and self._furthest >= until:
@@ -394,8 +398,6 @@ class ShardReader:
             if len(own) and (member := members[part]).left_at is None:
                 member.backlog.append(Dealt(own, since, until))
                 member.rows += len(own)
-                if len(members) > 1 and member.rows > self._most_lag():
-                    self._leave_behind(member)
 
     def _most_lag(self) -> float:
         ahead = self._ahead

@@ -256,7 +256,7 @@ class _Found:
             for table, records, checksums in found:
                 yield Piece(TableRows.of(table), self._provenance(request, records, checksums))
         elif found or self._skips:
-            yield self._piece(request, found, convert or TableRows.of)
+            yield self._piece(request, found, convert or _python_rows)
 
     def _provenance(self, request: RecordRequest, records: Any, checksums: Any) -> Provenance:
         indices = records = _array(records)

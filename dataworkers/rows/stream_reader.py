@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 from typing import Any
 
+from dataworkers.assembly.sizes import size_of
 from dataworkers.core.results import Abandoned, Failure, Origin
-from dataworkers.rows.blocks import Provenance, Visit
+from dataworkers.rows.blocks import Notice, Provenance, Visit
 from dataworkers.rows.mapping import Fetched, Form, MapRecords, Piece, as_list
 from dataworkers.rows.read_ahead import (
     PATIENCE,
@@ -29,6 +30,7 @@ class StreamDeal(Deal):
     """Each split has every `splits`-th item. A sampler's are looked up in the source."""
 
     access = Access.STREAM
+    may_drop = False  # whether `map` may give no sample for one of its items
 
     def __init__(
         self, log: StreamLog, epoch: int, splits: int, is_sampler: bool, maps: bool
@@ -65,7 +67,9 @@ class StreamReader(ShardReader):
             ahead.deal.maps or ahead.form is not Form.SAMPLES
         )
         self._checks = {}  # The log has them.
+        self._next = self._log.forgotten  # A larger group than before cannot begin earlier.
         self._reads: dict[Pending, Future] = {}
+        self._dropped_bytes = 0
 
     def _submit(self, pending: Pending) -> None:
         if self._log.stop >= (stop := int(pending.records[-1]) + 1):  # The reader may be blocked.
@@ -118,6 +122,21 @@ class StreamReader(ShardReader):
                 pending.future = ahead.pool.submit(task)
             else:
                 fetched.add(task.records)
+
+    def _deal(self, pending: Pending) -> None:
+        """Free the items that `map` dropped once they add up, though a restart would map them."""
+        super()._deal(pending)
+        fetched, items = pending.future and pending.future.outcome, self._log.items
+        if type(fetched) is not Fetched or fetched.failure or not self._stream.may_drop:
+            return
+        span = self._ahead.group * self.parts or 1
+        kept = {
+            int(record) // span for piece in fetched.pieces for record in piece.provenance.records
+        }
+        dropped = [n for n in as_list(pending.records) if n // span not in kept and n in items]
+        self._dropped_bytes += len(dropped) and len(dropped) * size_of(items[dropped[0]])
+        if self._dropped_bytes > self._ahead.limits.nbytes / 2:
+            items |= dict.fromkeys(dropped, Notice(None))
 
     def _most_lag(self) -> float:
         ahead = self._ahead

@@ -61,7 +61,7 @@ class StreamLog:
         self._turn = threading.RLock() if stream.is_function else stream.turn
         self._isolation = stream.isolation(start.began, on_workers)
         self._length = start.length or 0
-        self._forgotten = max(wanted.first, wanted.head)
+        self.forgotten = max(wanted.first, wanted.head)
         self._unconfirmed: deque[Bookmark] = deque()
         self._takes_bookmarks = stream.role == "source"
         self._reader: Scope | None = None
@@ -79,10 +79,10 @@ class StreamLog:
 
     def forget(self, before: int) -> None:
         """Free the items before this one, which have been delivered."""
-        for number in range(self._forgotten, before := min(before, self.stop)):
+        for number in range(self.forgotten, before := min(before, self.stop)):
             self.items.pop(number, None)
             self.checksums.pop(number, None)
-        self._forgotten = max(self._forgotten, before)
+        self.forgotten = max(self.forgotten, before)
         while len(self.bookmarks) > 1 and self.bookmarks[1].place <= before:
             del self.bookmarks[0]
 

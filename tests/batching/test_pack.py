@@ -74,3 +74,8 @@ def test_concat_pads_only_the_last_row_and_resumes(splits, shuffle):
         list(loader.steps(saved))
         resumed.load_state_dict(loader.state_dict())
         assert [b.values.tolist() for b in resumed] == [b.values.tolist() for b in batches[saved:]]
+
+
+def test_concat_drops_a_row_that_is_not_full():
+    loader = dw.Loader([np.ones(14, int)], batching=dw.Pack(2, 4, concat=True), last="drop")
+    assert [batch.values.sum() for batch in loader] == [8]

@@ -80,3 +80,14 @@ def test_anything_but_a_sample_for_each_record_is_refused(fn, found):
 def test_chunks_are_batched_already():
     with pytest.raises(ValueError, match="whole chunk"):
         dw.Loader(dw.Chunks(range, 3), 4, map=dw.batched(doubled))
+
+
+def test_groups_of_one_of_three_ranks_are_the_same_after_a_resume(source):
+    def make():
+        options = {"shard": (0, 3), "splits": 12, "last": "keep", "workers": 0}
+        return dw.Loader(source, 10, map=dw.batched(with_its_group), **options)
+
+    loader, resumed = make(), make()
+    found = lists(loader.steps(7))
+    resumed.load_state_dict(loader.state_dict())
+    assert found + lists(resumed) == lists(make())

@@ -4,6 +4,7 @@ import functools
 import itertools
 import queue
 import threading
+import tracemalloc
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -253,3 +254,34 @@ def test_a_pool_of_buckets_counts_against_the_buffer():
 def test_a_batch_that_is_kept_from_arrays_holds_only_its_own_memory():
     for batch in list(dw.Loader(np.zeros((20_000, 8)), 4, shuffle=True))[::64]:
         assert (batch if batch.base is None else batch.base).nbytes <= 2 * batch.nbytes
+
+
+def test_a_split_that_is_left_behind_within_a_request_loses_no_rows(tmp_path):
+    arrow, count = optional("pyarrow"), 700_000
+    table = arrow.table({"id": np.arange(count), "sensor": np.arange(count) % 8})
+    with arrow.ipc.new_file(tmp_path / "a.arrow", table.schema) as file:
+        file.write_table(table, max_chunksize=3000)
+    parts = dw.split(dw.Shards(tmp_path), [0.5, 0.5], by="sensor")
+    found = [batch["id"] for part in parts for batch in dw.Loader(part, 4096)]
+    assert np.array_equal(np.sort(np.concatenate(found)), np.arange(count))
+
+
+def test_a_stream_does_not_keep_what_a_filter_dropped():
+    def numbered():
+        return ((number, np.zeros(50_000, np.uint8)) for number in range(1000))
+
+    def rare(item):
+        if item[0] % 100 == 0:
+            yield item[0]
+
+    loader = dw.Loader(numbered, 5, map=rare, buffer_bytes=2**22)
+    tracemalloc.start()
+    try:
+        first = loader.get()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    loader.stop()
+    assert peak < 3 * 2**22
+    assert rows([first, *loader]) == list(range(0, 1000, 100))
+    assert loader.stats().dropped_rows == 0

@@ -14,16 +14,16 @@ from torch.utils.data import IterableDataset
 from dataworkers.core.results import add_note
 from dataworkers.torch.data import generators
 from dataworkers.torch.data.marks import END
-from dataworkers.torch.data.position import Standing
+from dataworkers.torch.data.position import PassState
 from dataworkers.torch.data.sampling import Sampling, index_sampler, own_generators, own_keys
 from dataworkers.torch.data.team import WorkerTeam
 from dataworkers.torch.data.worker import Handover, Reply, Request
 
 if TYPE_CHECKING:
-    from dataworkers.torch.data.loader import DataLoader
+    from torch.utils.data import DataLoader
 
 
-def _replay(loader: DataLoader[Any], standing: Standing, sampling: Sampling) -> dict[int, Any]:
+def _replay(loader: DataLoader[Any], standing: PassState, sampling: Sampling) -> dict[int, Any]:
     """Bring the sampler to its mark, and give the keys of the requests that it passes."""
     assert standing.sampler is not None
     with generators.preserved(generators.GLOBALS | own_generators(loader)):
@@ -33,7 +33,7 @@ def _replay(loader: DataLoader[Any], standing: Standing, sampling: Sampling) -> 
         return {number: batch[0] for number, batch in batches if number in standing.pending}
 
 
-def restore_between_passes(loader: DataLoader[Any], standing: Standing) -> None:
+def restore_between_passes(loader: DataLoader[Any], standing: PassState) -> None:
     """The objects in this process are put back at once, so that a later `set_epoch` holds."""
     if standing.sampler is not None:
         _replay(loader, standing, Sampling(loader))
@@ -52,7 +52,7 @@ class Pass:
     def __init__(
         self,
         loader: DataLoader[Any],
-        standing: Standing,
+        standing: PassState,
         team: WorkerTeam | None,
         warned: dict[str, object],
     ) -> None:
@@ -196,20 +196,20 @@ class Pass:
             self._waits_after = None
         return self._reply
 
-    def before_step(self) -> Standing:
+    def before_step(self) -> PassState:
         before = self.standing.copy()
         if self._drawn_in_steps:
             before.draws = generators.read(self._drawn_in_steps)
         return before
 
-    def after_step(self, before: Standing) -> None:
+    def after_step(self, before: PassState) -> None:
         """Reading generators is slow, so only those that the second step drew from are followed."""
         self._steps += 1
         if self._steps == 2:  # in the first, the sampler draws too
             drawn = generators.changed(before.draws, generators.read(self._drawn_in_steps))
             self._drawn_in_steps = {name: self._drawn_in_steps[name] for name in drawn}
 
-    def note_interruption(self, before: Standing) -> None:
+    def note_interruption(self, before: PassState) -> None:
         """Ctrl-C has ended a `next`. Unless that was only waiting, its step may be half done."""
         if self._waits_after != self.team.replies_taken:
             self.standing, self.is_broken, self.ended = before, True, False

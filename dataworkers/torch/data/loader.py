@@ -24,7 +24,7 @@ from dataworkers.torch.data import generators, migration, position
 from dataworkers.torch.data.epoch import Pass, restore_between_passes
 from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END
-from dataworkers.torch.data.position import Standing, keeps_workers
+from dataworkers.torch.data.position import PassState, keeps_workers
 from dataworkers.torch.data.sampling import own_generators
 from dataworkers.torch.data.team import TeamRunner, WorkerTeam
 
@@ -115,7 +115,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
             standing.epoch = log.standing.epoch + was_used
         return self._pass_from(standing, team)
 
-    def _pass_from(self, standing: Standing, team: WorkerTeam | None) -> Pass:
+    def _pass_from(self, standing: PassState, team: WorkerTeam | None) -> Pass:
         log = self._passes
         log.team_stats = None  # which frees the batches that an abandoned pass had fetched
         loader = self if standing.omitted is None else migration.with_one_worker(self)
@@ -187,7 +187,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         self.__dict__.update(state, _passes=PassLog(*state["_passes"]))
 
 
-def standing_of(loader: DataLoader[Any]) -> Standing:
+def standing_of(loader: DataLoader[Any]) -> PassState:
     """A copy of where a resumed run would start."""
     log = loader._passes
     standing, has_ended = (log.standing, False) if log.loaded else log.most_likely_loop()
@@ -205,7 +205,7 @@ def standing_of(loader: DataLoader[Any]) -> Standing:
     return standing
 
 
-def resume(loader: DataLoader[Any], standing: Standing) -> None:
+def resume(loader: DataLoader[Any], standing: PassState) -> None:
     if not standing.in_pass:
         restore_between_passes(loader, standing)
     generators.write(generators.GLOBALS | own_generators(loader), standing.draws)
@@ -266,11 +266,11 @@ def _check_of(dataset: Any) -> DatasetCheck:
 class PassLog:
     """What a DataLoader keeps from one iterator to the next."""
 
-    standing: Standing = field(default_factory=Standing)  # of the pass that was last advanced
+    standing: PassState = field(default_factory=PassState)  # of the pass that was last advanced
     loaded: bool = False  # whether that is from a state, which no pass has taken up yet
     has_ended: bool = False
     peek_check: PeekCheck | None = None  # since a load
-    previous: Standing | None = None  # from before the latest `next`
+    previous: PassState | None = None  # from before the latest `next`
     is_in_step: bool = False  # whether that `next` is still running
     skip: int = 0  # the batches that the next pass leaves out
     drew_from: set[str] = field(default_factory=set)
@@ -293,7 +293,7 @@ class PassLog:
             is_left = not (self.loaded or self.has_ended)
             self.peek_check.begin_loop(self.standing.delivered if is_left else None)
 
-    def most_likely_loop(self) -> tuple[Standing, bool]:
+    def most_likely_loop(self) -> tuple[PassState, bool]:
         """The pass that a state should describe, and whether it has ended."""
         unfinished = [own for each in self.iterators if (own := each.unfinished) is not None]
         others = [own for own in unfinished if own.standing is not self.standing]

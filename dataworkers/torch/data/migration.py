@@ -21,19 +21,19 @@ from dataworkers.core.position import Ranges
 from dataworkers.torch.data import generators
 from dataworkers.torch.data.generators import Draws, Generators
 from dataworkers.torch.data.marks import Mark, Snapshot
-from dataworkers.torch.data.position import Standing
+from dataworkers.torch.data.position import PassState
 from dataworkers.torch.data.ranks import job_rank
 from dataworkers.torch.data.sampling import index_sampler, own_generators, samplers_of
 
 if TYPE_CHECKING:
-    from dataworkers.torch.data.loader import DataLoader
+    from torch.utils.data import DataLoader
 
 
 def is_needed(state: object) -> bool:
     return isinstance(state, Mapping) and state.get("source") == "torch DataLoader"
 
 
-def load(given: object, loader: DataLoader[Any]) -> Standing:
+def load(given: object, loader: DataLoader[Any]) -> PassState:
     """Translate a state, or raise `StateError` if it is damaged or does not fit the loader."""
     state, dataset = state_format.check_intact(given), loader.dataset
     identity = {
@@ -43,7 +43,7 @@ def load(given: object, loader: DataLoader[Any]) -> Standing:
     }
     state_format.check_identity(state, identity)
     with state_format.refusing_damage():
-        standing = Standing(state["epoch"], state["seed"], state["base_seed"])
+        standing = PassState(state["epoch"], state["seed"], state["base_seed"])
         standing.draws = _named(state["latest"], loader, own_generators(loader))
         done = Ranges[int]().plus(state["done"])
     is_iterable = isinstance(dataset, IterableDataset)
@@ -81,7 +81,7 @@ def _named(stored: list[str | None], loader: DataLoader[Any], wanted: Generators
 
 
 def _place_sampler(
-    standing: Standing, state: Mapping[str, Any], done: Ranges[int], loader: DataLoader[Any]
+    standing: PassState, state: Mapping[str, Any], done: Ranges[int], loader: DataLoader[Any]
 ) -> None:
     """Have the sampler replayed up to the last delivered batch, and the gaps before it fetched."""
     sampler = index_sampler(loader)
@@ -108,7 +108,7 @@ def _place_sampler(
 
 
 def _place_worker(
-    standing: Standing, state: Mapping[str, Any], done: Ranges[int], loader: DataLoader[Any]
+    standing: PassState, state: Mapping[str, Any], done: Ranges[int], loader: DataLoader[Any]
 ) -> None:
     """Have one worker replay an iterable dataset up to the first batch that was not delivered."""
     first = done.first_gap(0)

@@ -19,14 +19,14 @@ from dataworkers.torch.data.marks import Mark, Snapshot
 from dataworkers.torch.data.ranks import data_rank, job_rank
 
 if TYPE_CHECKING:
-    from dataworkers.torch.data.loader import DataLoader
+    from torch.utils.data import DataLoader
 
 _FIELDS = ("epoch", "seed", "base_seed", "in_pass", "delivered", "drawn", "inherited", "draws")
 _OTHER_DRAWS = "so the rest of the epoch has the right samples, but other random draws in workers"
 
 
 @dataclass
-class Standing:
+class PassState:
     epoch: int = 0
     seed: int | None = None  # the first base seed that was drawn; it keys dw.rng()
     base_seed: int | None = None  # of the workers, if they go on
@@ -43,14 +43,14 @@ class Standing:
     # It lists the batches beyond that worker's mark which had been delivered out of order.
     omitted: list[int] | None = None
 
-    def copy(self) -> Standing:
-        twin = Standing.__new__(Standing)  # `replace` would take a tenth of a small batch's time
+    def copy(self) -> PassState:
+        twin = PassState.__new__(PassState)  # `replace` would take a tenth of a small batch's time
         twin.__dict__.update(self.__dict__, pending=dict(self.pending), workers=dict(self.workers))
         return twin
 
-    def following(self, keeps_workers: bool) -> Standing:
+    def following(self, keeps_workers: bool) -> PassState:
         """The start of the next epoch."""
-        following = Standing(self.epoch + self.in_pass, self.seed, draws=self.draws)
+        following = PassState(self.epoch + self.in_pass, self.seed, draws=self.draws)
         mark = self.sampler
         if mark and mark.snapshot.own is not None and (mark.snapshot.in_pass or not mark.reads):
             following.sampler = mark
@@ -77,7 +77,7 @@ def _identity(loader: DataLoader[Any]) -> dict[str, Json]:
     }
 
 
-def save(standing: Standing, loader: DataLoader[Any]) -> dict[str, Any]:
+def save(standing: PassState, loader: DataLoader[Any]) -> dict[str, Any]:
     objects: list[Any] = []
 
     def stored(value: Any) -> Json:
@@ -130,7 +130,7 @@ def save(standing: Standing, loader: DataLoader[Any]) -> dict[str, Any]:
     return {**state, "objects": objects} if objects else state
 
 
-def load(given: object, loader: DataLoader[Any]) -> Standing:
+def load(given: object, loader: DataLoader[Any]) -> PassState:
     objects = []
     if isinstance(given, Mapping):
         objects, given = given.get("objects", []), {k: given[k] for k in given if k != "objects"}
@@ -147,7 +147,7 @@ def load(given: object, loader: DataLoader[Any]) -> Standing:
     state = state_format.check_intact(given)
     state_format.check_identity(state, _identity(loader))
     with state_format.refusing_damage():
-        standing = Standing(
+        standing = PassState(
             **{name: state[name] for name in _FIELDS},
             pending={n: (worker_id, value_of(keys)) for n, worker_id, keys in state["pending"]},
             sampler=state["sampler"] and mark_of(state["sampler"]),
@@ -169,18 +169,18 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=5)
 
 
-def _has_own_states(standing: Standing) -> bool:
+def _has_own_states(standing: PassState) -> bool:
     return any(mark.snapshot.own is not None for mark in standing.workers.values())
 
 
-def _seed_anew(standing: Standing, rank: int) -> None:
+def _seed_anew(standing: PassState, rank: int) -> None:
     """Derive a new base seed, so that resumed workers do not repeat earlier draws."""
     if standing.base_seed is not None:
         step = (standing.base_seed, standing.epoch, standing.delivered, rank)
         standing.base_seed = make_key(Use.GLOBALS, *step) >> 1
 
 
-def _fit_to_workers(standing: Standing, state: Mapping[str, Any], loader: DataLoader[Any]) -> None:
+def _fit_to_workers(standing: PassState, state: Mapping[str, Any], loader: DataLoader[Any]) -> None:
     change = (
         f"the state was saved with num_workers={state['num_workers']}, not {loader.num_workers}"
     )
@@ -197,7 +197,7 @@ def _fit_to_workers(standing: Standing, state: Mapping[str, Any], loader: DataLo
     _seed_anew(standing, data_rank(loader))
 
 
-def _fit_to_rank(standing: Standing, state: Mapping[str, Any], rank: int) -> None:
+def _fit_to_rank(standing: PassState, state: Mapping[str, Any], rank: int) -> None:
     """Some scripts give rank 0's state to all, of which they can use how far it had got."""
     change, sampler = f"the state was saved on rank {state['rank']}, not {job_rank()}", None
     if state["iterable"] and _has_own_states(standing):

@@ -11,7 +11,7 @@ from dataworkers.environment.mesh import data_shard
 from dataworkers.torch.data.sampling import samplers_of
 
 if TYPE_CHECKING:
-    from dataworkers.torch.data.loader import DataLoader
+    from torch.utils.data import DataLoader
 
 # The names of the rank and the world size in torch's sampler, and in Accelerate's.
 _NAMES = (("rank", "num_replicas"), ("process_index", "num_processes"))

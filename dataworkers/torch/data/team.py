@@ -37,7 +37,7 @@ from dataworkers.work.tasks import Future
 from dataworkers.work.user_code import UserCode
 
 if TYPE_CHECKING:
-    from dataworkers.torch.data.loader import DataLoader
+    from torch.utils.data import DataLoader
 
 _STOP_SECONDS = 5.0
 

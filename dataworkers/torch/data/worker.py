@@ -25,7 +25,7 @@ from dataworkers.work.tasks import Task
 from dataworkers.work.user_code import UserCode
 
 if TYPE_CHECKING:
-    from dataworkers.torch.data.loader import DataLoader
+    from torch.utils.data import DataLoader
 
 
 class Handover(NamedTuple):

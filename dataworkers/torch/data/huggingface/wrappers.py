@@ -11,11 +11,11 @@ from dataworkers.torch.data import generators, position
 from dataworkers.torch.data.generators import Draws
 from dataworkers.torch.data.huggingface.prepared import LoopPlace, PreparedLoader, process_count
 from dataworkers.torch.data.loader import resume, skip_batches, standing_of
-from dataworkers.torch.data.position import Standing, keeps_workers
+from dataworkers.torch.data.position import PassState, keeps_workers
 
 
 class Sharded(PreparedLoader):
-    """Each process reads its own batches. A place's position is a `Standing`."""
+    """Each process reads its own batches. A place's position is a `PassState`."""
 
     base_dataloader: Any
     iteration: int
@@ -101,7 +101,7 @@ class Sharded(PreparedLoader):
         standing.draws = {}
         return self._resume(standing, 0)  # Accelerate counts no epoch that was left.
 
-    def _resume(self, standing: Standing, steps: int) -> LoopPlace:
+    def _resume(self, standing: PassState, steps: int) -> LoopPlace:
         resume(self.base_dataloader, standing)
         self._noted = _place(standing.copy(), self.iteration, steps)
         return self._noted
@@ -147,5 +147,5 @@ class Dispatched(Sharded):
             super()._skip(steps if is_shared else steps * process_count())
 
 
-def _place(standing: Standing, iteration: int, steps: int) -> LoopPlace:
+def _place(standing: PassState, iteration: int, steps: int) -> LoopPlace:
     return LoopPlace(standing, standing.in_pass, iteration, steps)
