@@ -277,10 +277,11 @@ class _ChunkReader:
     def _arrived(self, worker: int, rows: int) -> None:
         """Keep a worker calling, or wake the schedule, as one of its calls ends.
 
-        It runs on that worker's thread. A lost update only makes one call more or less.
+        It runs on that worker's thread.
         """
-        self._lacking -= rows
-        self._spare -= self._lacking <= 0
+        with self._log.lock:
+            self._lacking -= rows
+            self._spare -= self._lacking <= 0
         if rows and self._limits.workers and (self._lacking > 0 or self._spare >= 0):
             self._ask(worker)
         if self._lacking <= 0 or not rows:
