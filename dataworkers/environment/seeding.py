@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import mtrand
 
 from dataworkers.core.scope import Scope
 from dataworkers.environment import generators
@@ -53,7 +54,10 @@ class Seeding:
             self.salts = Salts(_digest(seeded or everyone[:1]), _digest(seeded or self.held))
 
     def key_of_pass(self, seed: int, world_size: int, epoch: int) -> bytes:
-        """For a stream or sampler. Ranks must see one order, however each of them was seeded."""
+        """Return the seed of one epoch of a stream or sampler.
+
+        Ranks must see one order, however each of them was seeded.
+        """
         salt = self.salts.of_globals if self.salts and world_size == 1 else 0
         return struct.pack("<3Q", seed, epoch, salt)
 
@@ -67,7 +71,7 @@ class Seeding:
 
 
 def _digest(found: Sequence[Any]) -> int:
-    """It has 48 bits, so that any reader of JSON keeps it exact."""
+    """Digest the generators' states in 48 bits, which any reader of JSON keeps exact."""
     return int.from_bytes(hashlib.blake2b(generators.marks_of(found), digest_size=6).digest())
 
 
@@ -100,11 +104,11 @@ class _SetAside:
     def __init__(self, held: Iterable[Any] = ()) -> None:
         self._states = _states_of([*global_generators(), *held])
         # Seeding NumPy's would leave a mark that says that the program had done so.
-        self._bits = np.random.get_bit_generator()
-        np.random.set_bit_generator(_spare_bits(type(self._bits)))
+        self._bits = mtrand.get_bit_generator()
+        mtrand.set_bit_generator(_spare_bits(type(self._bits)))
 
     def put_back(self) -> None:
-        np.random.set_bit_generator(self._bits)
+        mtrand.set_bit_generator(self._bits)
         _restore(self._states)
 
 
@@ -150,7 +154,7 @@ class WorkerSeeder:
         return not self._seeds_items
 
     def seed_torch(self) -> None:
-        """For when user code has only just imported it."""
+        """Seed torch for the call in hand, which has only just imported it."""
         if self._torch_seed is not None:
             global_generators()[2].manual_seed(self._torch_seed)
             self._torch_state = _torch_state()

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class Executors:
-    """What remote workers need is imported only once a loader has some."""
+    """Makes one loader's executors, and sends remote workers its code and settings.
+
+    What remote workers need is imported only once a loader has some.
+    """
 
     def __init__(
         self, options: Options, code: UserCode, quiet: Callable[[], AbstractContextManager[None]]
@@ -49,12 +52,15 @@ class Executors:
             store.put(self._code)
 
     def send_settings(self, options: Options) -> None:
-        """On the consumer's thread, whose settings the code has just taken."""
+        """Pass the consumer's settings on to remote workers. Call it on the consumer's thread."""
         if (store := self._pickling_store(options)) and self._code.settings is not None:
-            store.put_settings(self._code.settings, self._code.alerts)
+            store.put_settings(self._code.settings)
 
     def make(self, options: Options, worker_ids: range) -> list[LocalExecutor]:
-        """Forks are made here, on the caller's thread, where the user's objects are at rest."""
+        """Make an executor for each of these workers.
+
+        Forks are made here, on the caller's thread, where the user's objects are at rest.
+        """
         code, store = self._code, self._store
         scopes = (Scope(worker_id, options.seed, options.rank) for worker_id in worker_ids)
         if options.calls:
@@ -67,22 +73,22 @@ class Executors:
             return [CallerExecutor(scope, seeding) for scope in scopes]
         if store is None:
             return list(map(LocalExecutor, scopes))
-        from dataworkers.executors.remote import Launcher, OnDemand, RemoteExecutor
+        from dataworkers.executors.remote import Launcher, OnDemandLauncher, RemoteExecutor
 
         launcher: Launcher
         if options.backend == "fork":
-            from dataworkers.executors.related import RelatedLauncher
+            from dataworkers.executors.multiprocessing_worker import MultiprocessingLauncher
 
-            launcher = RelatedLauncher(options, store, self._quiet)
+            launcher = MultiprocessingLauncher(options, store, self._quiet)
             launcher.start(worker_ids, code)
         elif options.backend == "ray":
-            from dataworkers.executors.actor import ActorLink
+            from dataworkers.executors.actor import RayWorker
 
-            launcher = OnDemand(ActorLink, store, replaceable=True)
+            launcher = OnDemandLauncher(RayWorker, store, replaceable=True)
         else:
-            from dataworkers.executors.process import ProcessLink
+            from dataworkers.executors.process import ProcessWorker
 
-            launcher = OnDemand(ProcessLink, store, replaceable=False)
+            launcher = OnDemandLauncher(ProcessWorker, store, replaceable=False)
         return [RemoteExecutor(n, options, code, store, launcher) for n in worker_ids]
 
 

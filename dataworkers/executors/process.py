@@ -26,8 +26,8 @@ from dataworkers.executors import wire
 from dataworkers.executors.arena import Borrower
 from dataworkers.executors.channel import NO_STAGE, Board, Channel, Ends
 from dataworkers.executors.payload import Payload, PayloadStore
+from dataworkers.executors.process_settings import environment
 from dataworkers.executors.remote import Deadlocked, Lost, Setup
-from dataworkers.executors.surroundings import environment
 from dataworkers.stats import Usage
 
 _LOOKS_AT_DEADLOCK = 4  # half a second apart
@@ -40,7 +40,7 @@ main(*numbers)"""
 
 
 class Process(Protocol):
-    """As much of `subprocess.Popen` as a link needs."""
+    """The part of `subprocess.Popen` that a `ProcessWorker` needs."""
 
     @property
     def pid(self) -> int: ...
@@ -70,7 +70,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_near_ends)
 
 
-class ProcessLink:
+class ProcessWorker:
     def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None:
         self._cpu_reported = self._cpu_of_loading = 0.0
         self._in_a_task = False
@@ -193,7 +193,7 @@ class ProcessLink:
         self._stacks.close()
         if self._arena is not None:
             self._arena.close()
-        del self._channel  # which refers to this link
+        del self._channel  # which refers to this worker
 
     @property
     def usage(self) -> Usage:
@@ -233,14 +233,17 @@ class ProcessLink:
         return text.decode(errors="replace").rstrip()
 
     def _discard_stack(self) -> None:
-        """One that came too late, or after Ctrl-C, can fill the socket and so block the worker."""
+        """Read away a stack that nobody waits for, which could fill the socket and block it."""
         with contextlib.suppress(OSError):
             self._stacks.settimeout(0.01)
             while self._stacks.recv(2**16):
                 pass
 
     def kill(self) -> None:
-        """With the programs that it started. Once it is reaped, its id may be another's."""
+        """Kill it and the programs that it started.
+
+        Nothing is done once it is reaped, as its id may then be another's.
+        """
         if self._process.returncode is None:
             try:
                 os.killpg(self._process.pid, signal.SIGKILL)

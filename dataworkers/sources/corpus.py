@@ -8,8 +8,9 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice, product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 WHOLE: Span = (0, ENDLESS)
 _MOST_SEARCHED = 16  # files, for a column that the first lacks
+_TYPED_RECORDS = 1000
 _MEASURED_AT_ONCE = 16  # files, as each may wait for a store
 
 
@@ -50,9 +52,8 @@ class Corpus:
         return with_options(self.files[shard], self.storage_options)
 
     def span_of(self, shard: int) -> Span:
-        return 0 if shard else self.rows[0], ENDLESS if shard + 1 < len(self.files) else self.rows[
-            1
-        ]
+        low, high = self.rows
+        return 0 if shard else low, ENDLESS if shard + 1 < len(self.files) else high
 
     def _records(self, shard: int) -> Records:
         assert self.read is not None
@@ -113,6 +114,24 @@ class Corpus:
                 schema = first.schema
         return dict(zip(schema.names, schema.types, strict=True))
 
+    def number_keys(self) -> set[str]:
+        """The keys that have a number in the first records, if the first file states no types."""
+        with reading_alone(), closing(self._records(0)) as records:
+            first = islice(records, 0 if records.is_columnar else _TYPED_RECORDS)
+            dicts = (one for one in first if type(one) is dict)
+            return {key for one in dicts for key in one if type(one[key]) in (int, float)}
+
+    def keeps_any(self) -> bool:
+        """Read until a record is kept. Files may be sorted, so all their starts go first."""
+        keys = [selection.by for selection in self.selections if selection.by is not None]
+        narrow = replace(self, columns=keys or self.columns)
+        shards = np.random.default_rng(0).permutation(len(self.files)).tolist()
+        for most, shard in product((1, None), shards):
+            with reading_alone(), closing(narrow.open(shard, self.span_of(shard))) as records:
+                if any(np.any(block.kept) for block in islice(records.blocks(0), most)):
+                    return True
+        return False
+
     # Reading
 
     def open(self, shard: int, span: Span | None) -> Records:
@@ -131,7 +150,7 @@ class Corpus:
         added |= dict.fromkeys(next(iter(self.partitions.values()), ()))
         added |= self.partitions.get(folder_of(self.files[shard]), {}) if self.partitions else {}
         with closing(self._records(shard)) as whole:
-            for block in whole.blocks(query.start, query.checksum, span, needed):
+            for block in whole.blocks(query.start, query.checksum, span, needed, query.is_held):
                 first, records, _, place, kept = block
                 if added:
                     records = self._completed(shard, records, added)
@@ -151,10 +170,8 @@ class Corpus:
                     if record.setdefault(name, value) is None and name in self.fill:
                         record[name] = copy.deepcopy(self.fill[name])
             return records
-        arrow, columns = (
-            sys.modules["pyarrow"],
-            dict(zip(records.schema.names, records.columns, strict=True)),
-        )
+        arrow = sys.modules["pyarrow"]
+        columns = dict(zip(records.schema.names, records.columns, strict=True))
         for name, value in added.items():
             if name not in columns or columns[name].type == arrow.null():
                 columns[name] = arrow.repeat(
@@ -182,7 +199,7 @@ class Corpus:
 
 
 def _type_of(values: list[int | str | None]) -> str:
-    """That of a partition's column, as pyarrow gives it."""
+    """Return the type that pyarrow gives a partition's column with these values."""
     if any(type(value) is str for value in values):
         return "string"
     return "int32" if all(abs(int(value or 0)) < 2**31 for value in values) else "int64"

@@ -50,15 +50,18 @@ Pickled = tuple[bytes, list[bytes]]
 Filter = tuple[str, Pickled]  # the module of its category, and the arguments of `filterwarnings`
 
 
-class Surroundings(NamedTuple):
-    """Each value is pickled apart, so that a worker imports no library merely to set it up."""
+class ProcessSettings(NamedTuple):
+    """The consumer's settings, context variables and warning filters, for a worker process.
+
+    Each value is pickled apart, so that a worker imports no library merely to set it up.
+    """
 
     values: dict[str, bytes]
     variables: dict[variables.Address, Pickled]
     filters: list[Filter]
 
     @classmethod
-    def of_this_thread(cls, given: settings.Settings, alerts: Alerts) -> Surroundings:
+    def of_this_thread(cls, given: settings.Settings, alerts: Alerts) -> ProcessSettings:
         values = {n: pickle.dumps(v) for n, v in settings.read(settings.FOR_PROCESSES).items()}
         found = {}
         for variable, value in given.variables.items():
@@ -86,7 +89,10 @@ class Surroundings(NamedTuple):
 
 
 def _warning_filters() -> list[Any]:
-    """From Python 3.14 on, `catch_warnings` may leave `warnings.filters` as it is."""
+    """Return the warning filters that are in force.
+
+    From Python 3.14 on, `catch_warnings` may leave `warnings.filters` as it is.
+    """
     return list(getattr(warnings, "_get_filters", lambda: warnings.filters)())
 
 
@@ -105,15 +111,18 @@ def _filter(action: str, message: Any, category: Any, module: Any, line: int) ->
     return category.__module__, _pickled(arguments)
 
 
-class Adopter:
-    """The worker's side. It leaves what has not changed, as `worker_context` may have set it."""
+class SettingsAdopter:
+    """Applies `ProcessSettings` in a worker.
+
+    It leaves what has not changed, as `worker_context` may have set it.
+    """
 
     def __init__(self) -> None:
-        self._known = Surroundings({}, {}, [])
+        self._known = ProcessSettings({}, {}, [])
         self._tokens: dict[variables.Address, Token[Any]] = {}
 
-    def adopt(self, given: Surroundings, afresh: bool) -> None:
-        known, self._known = Surroundings({}, {}, []) if afresh else self._known, given
+    def adopt(self, given: ProcessSettings, afresh: bool) -> None:
+        known, self._known = ProcessSettings({}, {}, []) if afresh else self._known, given
         for name, value in given.values.items():
             if known.values.get(name) != value:
                 setting = settings.FOR_PROCESSES[name]
