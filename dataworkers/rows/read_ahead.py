@@ -378,7 +378,8 @@ class ShardReader:
         for piece in fetched.pieces:
             self._hand_out(piece, pending.since, until)
         # Only now, as a split that is left behind reads on from the end of the whole request.
-        for member in self._members.values() if len(self._members) > 1 else ():
+        may_part = len(self._members) > 1 and self._failure is None  # None may pass a failure.
+        for member in self._members.values() if may_part else ():
             if member.left_at is None and member.rows > self._most_lag():
                 self._leave_behind(member)
         if not fetched.pieces and len(self._members) == 1:

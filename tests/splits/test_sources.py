@@ -7,9 +7,11 @@ import threading
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_same, rows, through_json, until, wait_until_idle
+from support import PATIENCE, assert_same, failing_at, rows, through_json, until, wait_until_idle
 
 import dataworkers as dw
+from dataworkers.core.limits import Limits
+from dataworkers.rows.read_ahead import ShardReader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -155,6 +157,14 @@ def test_a_split_that_falls_far_behind_in_a_shared_shard_loses_nothing():
     numbers = list(dw.Loader(shards, buffer_bytes=200, workers=2, **options))
     assert numbers == list(dw.Loader(shards, workers=0, **options))
     assert sorted(numbers) == sorted({*range(0, 1000, 2), *range(991, 1000)})
+
+
+def test_a_split_is_not_left_behind_past_a_failure(monkeypatch):
+    monkeypatch.setattr(ShardReader, "_most_lag", lambda _: 5)
+    monkeypatch.setattr(Limits, "units_in_task", lambda *_: 50)
+    loader = dw.Loader(dw.Shards([99], range), map=failing_at({21}), splits=2, workers=0)
+    with pytest.raises(ValueError, match="bad 21"):
+        list(loader)
 
 
 # Reading
