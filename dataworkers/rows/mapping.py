@@ -205,6 +205,7 @@ def _mapped_group(code: UserCode, scope: Scope, group: dict[int, Any]) -> dict[i
         if not code.max_skips or len(group) == 1:
             return {scope.row: _notice_of(error, code, scope)}
         # They are mapped singly, to find those to blame.
+        scope.restart_draws()
         return {row: _mapped_group(code, scope, {row: group[row]})[row] for row in group}
     pairs = zip(group, samples, strict=True)
     return {row: [] if sample is None else [snapshot(sample)] for row, sample in pairs}

@@ -66,6 +66,21 @@ def test_groups_are_the_same_on_any_ranks(source):
     assert sorted(groups(0, 2) + groups(1, 2)) == sorted(groups(0, 1))
 
 
+def test_a_record_that_is_mapped_alone_draws_the_same_whether_or_not_it_is_retried():
+    def samples(*passing_errors):
+        errors = list(passing_errors)
+
+        def draw(numbers):
+            draws = dw.rng().integers(10**9, size=len(numbers)).tolist()
+            if numbers == [0] and errors:
+                raise errors.pop()
+            return [own // (number != 2) for own, number in zip(draws, numbers, strict=True)]
+
+        return list(dw.Loader(range(4), map=dw.batched(draw), max_skips=1, retries=1, workers=0))
+
+    assert samples(ConnectionResetError()) == samples()
+
+
 def test_only_the_records_that_fail_alone_are_skipped():
     halved = dw.batched(
         lambda numbers: [number * (number - 5) // (number - 5) for number in numbers]
