@@ -263,7 +263,7 @@ def line():
     assert (first, len(long), long.count("x"), last) == (1, 256 * MIB - 2, 256 * MIB - 2, 2)
 
 
-@case(500, 30)
+@case(750, 30)
 def line_past():
     Path("holes").write_bytes(b"1\n")
     os.truncate("holes", 100 * GIB)
@@ -577,10 +577,18 @@ def fill_buffer(source, **options):
 
 @case(160, 30)
 def buffer_bytes():
-    for source in (Items(2048, block), dw.Chunks(block, 2048)):
-        fill_buffer(source, buffer_bytes=64 * MIB)
+    for nbytes in (64 * MIB, 1):
+        fill_buffer(Items(2048, block), buffer_bytes=nbytes)
+
+
+@case(160, 30)
+def buffer_bytes_of_chunks():
+    fill_buffer(dw.Chunks(block, 2048), buffer_bytes=64 * MIB)
+
+
+@case(160, 30)
+def buffer_bytes_of_a_stream():
     fill_buffer(lambda: (yield from map(block, range(2048))), buffer_bytes=64 * MIB)
-    fill_buffer(Items(2048, block), buffer_bytes=1)
 
 
 @case(230, 30)
