@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -74,7 +73,7 @@ def shuffled(folder: Path) -> Contest:
                 yield {name: own[order[start : start + BATCH]] for name, own in window.items()}
 
     stream = datasets.IterableDataset.from_parquet(files).with_format("arrow")
-    stream = stream.shuffle(seed=0, buffer_size=WINDOW).take(100_000)  # It is too slow for all.
+    stream = stream.shuffle(seed=0, buffer_size=WINDOW).take(400_000)  # It is too slow for all.
     loader = dw.Loader(dw.Shards(files, dw.formats.parquet), BATCH, shuffle=WINDOW)
     return {
         "NumPy": lambda: sum(map(rows_of_table, with_numpy())),
@@ -174,7 +173,7 @@ def arrays(folder: Path) -> Contest:
 
 
 def splits(folder: Path) -> Contest:
-    shards = dw.Shards(line_files(folder, 800, 250, 20), dw.formats.jsonl)
+    shards = dw.Shards(line_files(folder, 800, 125, 20), dw.formats.jsonl)
     return {
         f"{count} splits": epoch_of(dw.Loader(shards, 256, splits=count), rows_of_table)
         for count in (8, 80, 800)
@@ -182,7 +181,7 @@ def splits(folder: Path) -> Contest:
 
 
 def sources(folder: Path) -> Contest:
-    files = line_files(folder, 300, 250, 20)
+    files = line_files(folder, 300, 125, 20)
 
     def mixed(count: int) -> Epoch:
         parts = {f"{n}": dw.Shards(files[n::count], dw.formats.jsonl) for n in range(count)}
@@ -193,7 +192,7 @@ def sources(folder: Path) -> Contest:
 
 
 def workers(folder: Path) -> Contest:
-    shards = dw.Shards(line_files(folder, 256, 800, 20), dw.formats.jsonl)
+    shards = dw.Shards(line_files(folder, 64, 2000, 20), dw.formats.jsonl)
     return {
         f"{count} workers": epoch_of(dw.Loader(shards, 256, workers=count), rows_of_table)
         for count in (2, 32, 256)
@@ -206,12 +205,11 @@ CASES = {
 }
 
 
-def rates(epoch: Epoch) -> tuple[float, float]:
-    """Rows for each second of the clock, and of the CPU."""
-    began, cpu, rows = time.perf_counter(), sum(os.times()[:4]), 0
+def rate(epoch: Epoch) -> float:
+    began, rows = time.perf_counter(), 0
     while (seconds := time.perf_counter() - began) < 0.3:
         rows += epoch()
-    return rows / seconds, rows / (sum(os.times()[:4]) - cpu)
+    return rows / seconds
 
 
 def main() -> None:
@@ -219,19 +217,18 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    print("| case | contestant | rows/s | against the first (range) | for its CPU time |")
+    print("| case | contestant | rows/s | against the first (range) |")
     for name in arguments.cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
             contest = CASES[name](Path(folder))
-            rounds = [list(map(rates, contest.values())) for _ in range(arguments.rounds + 1)]
+            rounds = [list(map(rate, contest.values())) for _ in range(arguments.rounds + 1)]
         runs = np.array(rounds[1:])
         ratios = runs / runs[:, :1]
         for number, contestant in enumerate(contest):
-            clock, cpu = ratios[:, number].T
+            own = ratios[:, number]
             print(
-                f"| {name} | {contestant} | {statistics.median(runs[:, number, 0]):,.0f} | "
-                f"{statistics.median(clock):.3f}x ({min(clock):.2f} to {max(clock):.2f}) | "
-                f"{statistics.median(cpu):.2f}x |",
+                f"| {name} | {contestant} | {statistics.median(runs[:, number]):,.0f} | "
+                f"{statistics.median(own):.3f}x ({min(own):.2f} to {max(own):.2f}) |",
                 flush=True,
             )
 

@@ -51,9 +51,11 @@ class Collator:
 
 def length_of(sample: Any) -> int | None:
     """Return the length of a sample's first sequence that is not empty, or of its text."""
-    if isinstance(sample, (str, bytes)) or fields.is_sequence(sample):
+    if isinstance(sample, (str, bytes)):
         return len(sample)
     if (lengths := plain_lengths(sample)) is None:
+        if fields.is_sequence(sample):
+            return len(sample)
         values = nest.structure_of(sample).fields(sample)
         lengths = [len(value) for value in values if fields.is_sequence(value)]
     return next(filter(None, lengths), 0) if lengths else None

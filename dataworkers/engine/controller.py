@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from dataworkers.core.limits import Limits
+from dataworkers.core.limits import Cost, Limits
 from dataworkers.core.position import Position
 from dataworkers.core.results import Ending, Failure, add_note
 from dataworkers.core.state_format import Json
@@ -64,9 +64,10 @@ class Controller:
         self.pipeline = pipeline = self.make_pipeline(given)
         self.placement = Placement(pipeline)
         options = pipeline.options
-        self.limits = Limits(
-            options.workers, options.buffer_batches, options.buffer_bytes, options.on_threads
-        )
+        # Until a stream's rows are delivered, its log holds them beside their batch.
+        copies = 2 if not pipeline.refetches and options.batch_size else 1
+        nbytes = -(-options.buffer_bytes // copies)
+        self.limits = Limits(options.workers, options.buffer_batches, nbytes, options.on_threads)
         self.running = False
         self._worker_failure: Failure | None = None
         self._lock = threading.RLock()
@@ -188,6 +189,8 @@ class Controller:
             if (obstacle := self.placement.survey()) is not None:
                 return obstacle
             runner.executors.send_code(options)
+            if not options.on_threads:  # A worker seeds each item of its first task, which is slow.
+                self.limits.batch_cost = Cost()
             self._copied_for = weakref.ref(run)
         pool = runner.grow(options)
         self.limits.workers = options.workers

@@ -175,12 +175,13 @@ class Prefetcher:
 
     def _forget(self) -> None:
         """Free what a log holds only because it had not been delivered."""
-        with self._forgetting:
-            code = self._code()
-            if code is not None and code.logs:
-                position = self.position
-                if position.progress is not None and (log := code.logs.get(position.closing)):
-                    log.forget(position.progress.first_needed)
+        if (code := self._code()) is None or not code.logs:
+            return
+        with self._forgetting:  # It leaves out the freeing, whose cost no delay would save.
+            position = self.position
+            before = position.progress.first_needed if position.progress else 0
+        if before and (log := code.logs.get(position.closing)):
+            log.forget(before)
 
     def _give_out(self, work: Work) -> None:
         task, progress, annotate, weight, in_order = work

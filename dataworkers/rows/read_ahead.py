@@ -25,7 +25,7 @@ _MOST_LAG = 8192
 PATIENCE = 0.05  # seconds after which a read may be blocked, so that its records are taken early
 _reader_numbers = itertools.count()
 # A request costs as much as dozens of cheap records, so those that come in blocks are asked for so.
-_ROWS_OF_COLUMNS, _RECORDS_IN_BULK = 32768, 2048
+_ROWS_OF_COLUMNS, _RECORDS_IN_BULK, _RECORDS_AT_FIRST = 32768, 2048, 256
 
 
 class Access(enum.Enum):
@@ -221,7 +221,8 @@ class ShardReader:
             ahead.count if ahead.cost.units else max(ahead.window * len(self._members) // depth, 1)
         )
         if not ahead.has_columns:
-            count = min(count, max(ahead.used_records // len(ahead.open) // depth, reserve, 1))
+            least = _RECORDS_AT_FIRST if ahead.is_bulk else 1  # Those are parsed already.
+            count = min(count, max(ahead.used_records // len(ahead.open) // depth, reserve, least))
         # Each reader has one request before any has more than its share.
         while ahead.has_room(count) and (
             not self._pending

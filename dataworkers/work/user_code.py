@@ -234,8 +234,8 @@ class Mapped:
         if scope.seeder is not None or scope.fatal:
             code.begin_item(scope)
         if not self.maps:
-            return code.retried(scope, code.fetched, scope, operator.getitem, self.source, key)
-        if code.retries or scope.answers is not None:
+            item = code.retried(scope, code.fetched, scope, operator.getitem, self.source, key)
+        elif code.retries or scope.answers is not None:
             # `map` may have changed its item before it failed, so each try gets a copy.
             item = code.retried(scope, self._fetch_and_map, key)
         else:

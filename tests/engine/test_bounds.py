@@ -205,4 +205,6 @@ def test_a_handler_of_ctrl_c_in_c_is_left_alone():
 def test_time_spent_waiting_belongs_to_a_read_that_waited(workers):
     loader = dw.Loader(range(2), 2, workers=workers)
     loader.get()
-    assert (loader.stats().waits, loader.stats().wait_seconds > 0) == (1, True)
+    stats = loader.stats()
+    assert stats.waits == (stats.wait_seconds > 0)
+    assert stats.waits or workers  # A worker may have been quicker than the read.
