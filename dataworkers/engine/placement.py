@@ -113,7 +113,7 @@ class Placement:
             if options.worker_context is not None:
                 return f"a {role} may need what worker_context gives"
         for part in Reach({role: pipeline.stream.origin}).parts:
-            if part.is_users and type(part.value).__module__ in ("queue", "threading"):
+            if part.is_users and type(part.value).__module__ in ("queue", "_queue", "threading"):
                 return f"the {role} may wait for your loop, through {part.path}"
         return None
 

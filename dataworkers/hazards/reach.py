@@ -223,7 +223,7 @@ def _only_holds(kind: type) -> bool:
     """Whether a library's class does no more than hold what it is given."""
     holders = (MutableMapping, MutableSequence, MutableSet, SimpleNamespace, functools.partial)
     return (
-        issubclass(kind, (*holders, *_METHODS))
+        issubclass(kind, (*holders, *_METHODS, type(iter(int, 1))))
         or kind.__module__ in ("queue", "argparse")
         or hasattr(kind, "__dataworkers_holds__")
     )

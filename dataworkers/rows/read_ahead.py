@@ -319,7 +319,8 @@ class ShardReader:
             if not self._pending and not self._ask(count):
                 self._close()
                 return None
-            if is_last := ahead.is_last_in_buffer:  # No request may take this one's place.
+            is_last = ahead.is_last_in_buffer  # If so, no request may take this one's place.
+            if ahead.limits.stated_batches:
                 self.ask_ahead()
             self._deal(self._arrival(in_order))
             if self._failure is None and not is_last:

@@ -16,12 +16,14 @@ import numpy as np
 
 from dataworkers.assembly.chunk import Chunk, LayoutCheck
 from dataworkers.core.position import BEFORE, ENDLESS, FIRST_KEY, Key, Ranges
+from dataworkers.core.results import Broken
 from dataworkers.errors import StateError
 from dataworkers.rows.blocks import (
     Block,
     Notice,
     Provenance,
     Sample,
+    Values,
     row_numbers,
 )
 from dataworkers.rows.mapping import Form
@@ -66,7 +68,13 @@ class Remainder:
         checks = {c[1]: c[2] for c in self._checks if c[0] == turn and c[2] is not None}
         return ShardPart(Ranges[int]().plus(wanted.gaps(0, ENDLESS)), checks, frozenset(partial))
 
-    def verify(self, provenance: Provenance) -> None:
+    def verify(self, values: Values, provenance: Provenance) -> None:
+        for turn, record, _, count in self.checks if type(values) is list else ():
+            for row in (
+                provenance.rows_of(record) if count and turn == provenance.visit.turn else ()
+            ):
+                if type(own := values[row]) is Notice and own.skip and provenance.key(row)[2] >= 0:
+                    raise Broken(own.skip.failure)  # Half a record cannot be skipped.
         for turn, record, crc, count in self._checks:
             if turn == provenance.visit.turn and (rows := provenance.rows_of(record)):
                 if count and count != len(rows):
@@ -198,7 +206,7 @@ class Reader:
                 self._done = self._done.plus([(since, (0, dealt.until, BEFORE))])
             return
         (provenance,) = block.provenances.values()
-        self._left.verify(provenance)
+        self._left.verify(block.values, provenance)
         if type(block.values) is Chunk:
             self._source.layouts.apply(block.values)
         if self._is_measured:

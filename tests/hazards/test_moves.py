@@ -137,7 +137,7 @@ def test_a_read_of_another_consumer_that_a_change_overtakes():
     is_reading, may_read = threading.Event(), threading.Event()
 
     def pause(frame, event, _):
-        if event == "call" and frame.f_code.co_qualname == "StreamPlan.read" and delivered:
+        if event == "call" and frame.f_code.co_qualname == "StreamLog.read_on" and delivered:
             is_reading.set()
             assert may_read.wait(PATIENCE)
 
