@@ -181,6 +181,7 @@ def check_coverage(case, runs):
             assert all(own == sorted(own) for own in found)
 
 
+@pytest.mark.timeout(300)
 @settings(max_examples=examples(400))
 @given(
     case=cases(),

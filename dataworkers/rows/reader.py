@@ -23,7 +23,6 @@ from dataworkers.rows.blocks import (
     Notice,
     Provenance,
     Sample,
-    Values,
     row_numbers,
 )
 from dataworkers.rows.mapping import Form
@@ -68,13 +67,13 @@ class Remainder:
         checks = {c[1]: c[2] for c in self._checks if c[0] == turn and c[2] is not None}
         return ShardPart(Ranges[int]().plus(wanted.gaps(0, ENDLESS)), checks, frozenset(partial))
 
-    def verify(self, values: Values, provenance: Provenance) -> None:
-        for turn, record, _, count in self.checks if type(values) is list else ():
-            for row in (
-                provenance.rows_of(record) if count and turn == provenance.visit.turn else ()
-            ):
-                if type(own := values[row]) is Notice and own.skip and provenance.key(row)[2] >= 0:
-                    raise Broken(own.skip.failure)  # Half a record cannot be skipped.
+    def verify(self, block: Block, provenance: Provenance) -> None:
+        begun = {(turn, record) for turn, record, _, count in self.checks if count}
+        if begun and type(block.values) is list:
+            for value, row in zip(block.values, row_numbers(block.ids).tolist(), strict=True):
+                turn, record, output = provenance.key(row)
+                if type(value) is Notice and value.skip and output >= 0 and (turn, record) in begun:
+                    raise Broken(value.skip.failure)  # Half a record cannot be skipped.
         for turn, record, crc, count in self._checks:
             if turn == provenance.visit.turn and (rows := provenance.rows_of(record)):
                 if count and count != len(rows):
@@ -206,7 +205,7 @@ class Reader:
                 self._done = self._done.plus([(since, (0, dealt.until, BEFORE))])
             return
         (provenance,) = block.provenances.values()
-        self._left.verify(block.values, provenance)
+        self._left.verify(block, provenance)
         if type(block.values) is Chunk:
             self._source.layouts.apply(block.values)
         if self._is_measured:
