@@ -34,5 +34,5 @@ class Signal(set[Wakeup]):
     """Wakes the threads that have added themselves. Each must look once more before it sleeps."""
 
     def wake(self) -> None:
-        for wakeup in tuple(self):
+        for wakeup in self.copy():  # Without the GIL, only a copy is atomic.
             wakeup.wake()
