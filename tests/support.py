@@ -171,7 +171,10 @@ def _schedule_rests(session, loader):
     if frame is None or frame.f_code.co_name != "sleep":
         return False
     if frame.f_back.f_code.co_name == "wait":
-        return not frame.f_back.f_locals["is_ready"]()
+        try:
+            return not frame.f_back.f_locals["is_ready"]()
+        except (RuntimeError, KeyError, AttributeError):  # The schedule has gone on meanwhile.
+            return False
     epochs = loader._controller.epochs
     prefetcher = epochs.current.prefetcher or epochs.early
     return prefetcher is None or prefetcher._has_ended or not prefetcher._has_room()

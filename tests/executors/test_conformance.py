@@ -189,7 +189,7 @@ def test_stop_wakes_the_consumer_and_reports_a_stuck_worker(backend, gate, caplo
     wait_until_blocked(loader)
     assert loader.stop(0.05) is False
     assert isinstance(consumer.exception(20), dw.Stopped)
-    assert "item 2" in caplog.text
+    assert ("items 2, 3" if backend == "ray" else "item 2") in caplog.text
     gate.open()
     assert rows([first, *loader]) == list(range(6))
     assert loader.stop()

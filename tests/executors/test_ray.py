@@ -55,7 +55,7 @@ def test_an_item_that_kills_every_actor_is_given_up_on(cluster):
 
 
 def test_a_lost_fetcher_is_an_error(cluster):
-    with pytest.raises(dw.WorkerError, match="only indexed sources"):
+    with pytest.raises(dw.WorkerError, match="calls cannot be made again"):
         dw.Loader(dw.Fetcher(die), workers=1, backend="ray").get()
 
 
