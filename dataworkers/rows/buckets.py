@@ -8,7 +8,6 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Callable
-from functools import partial
 
 from dataworkers.batching.buckets import BucketCollator
 from dataworkers.rows.blocks import Block, Sample
@@ -90,7 +89,7 @@ class BucketCutter(SequenceCutter):
     ) -> None:
         super().__init__(terms, turns)
         self._collator = collator
-        self._pools = {n: BucketPool(partial(self.pull, n), collator, room) for n in turns.queues}
+        self._pools = {n: BucketPool(self.puller(n), collator, room) for n in turns.queues}
 
     def held(self, split: int) -> Callable[[], Held]:
         samples = list(self._pools[split].samples.values())

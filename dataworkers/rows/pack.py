@@ -139,7 +139,7 @@ class PackCutter(SequenceCutter):
     def __init__(self, terms: CutterTerms, turns: Turns, pack: Pack) -> None:
         super().__init__(terms, turns)
         self._pack = pack
-        self._pools = {split: PackPool(partial(self.pull, split), pack) for split in turns.queues}
+        self._pools = {split: PackPool(self.puller(split), pack) for split in turns.queues}
 
     def held(self, split: int) -> Callable[[], Held]:
         samples = list(self._pools[split].samples.values())

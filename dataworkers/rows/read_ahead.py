@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -111,7 +112,8 @@ class ReadAhead:
     group: int = 0  # So many of a split's records are always asked for together.
     is_exact: bool = False  # whether only what is needed now is asked for
     is_async: bool = False
-    open: dict[ShardReader, None] = field(default_factory=dict)
+    # They are held weakly, as a cycle would keep their rows in memory after a stop.
+    open: WeakKeyDictionary[ShardReader, None] = field(default_factory=WeakKeyDictionary)
 
     def __post_init__(self) -> None:
         self.cost, self.count, self.has_columns, self.is_bulk = Cost(), 1, False, False

@@ -7,6 +7,7 @@ of its record, its length, the steps that are left as a start and a stop, and it
 from __future__ import annotations
 
 import abc
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -35,6 +36,10 @@ class SequenceCutter(Cutter):
     @abc.abstractmethod
     def restore(self, split: int, held: Held, moved: bool) -> None:
         """Take those back. If the ranks have `moved`, the lanes were another's."""
+
+    def puller(self, split: int) -> Callable[[], Sample | None]:
+        """`pull` for a pool of its own, which a cycle would keep in memory after a stop."""
+        return partial(SequenceCutter.pull, weakref.proxy(self), split)
 
     def pull(self, split: int) -> Sample | None:
         sample, notices = self.turns.queues[split].pop(), self.terms.notices

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -149,7 +150,8 @@ class _CallLog:
         self.calling: set[int] = set()
         self.backoff: dict[int, tuple[float, float]] = {}  # each worker's delay, and when it ends
         self.layouts = LayoutCheck()
-        self.on_arrival: Callable[[int, int], None] | None = None  # given the worker and the rows
+        # It gives a function of the worker and the rows, for as long as a schedule reads here.
+        self.on_arrival: Callable[[], Callable[[int, int], None] | None] = lambda: None
 
     def forget(self, before: int) -> None:
         with self.lock:
@@ -186,7 +188,7 @@ class _CallLog:
                 self.backoff[worker] = (delay, time.monotonic() + delay)
             else:
                 self.empty_chunks += 1
-            on_arrival = self.on_arrival
+            on_arrival = self.on_arrival()
         if on_arrival is not None:
             on_arrival(worker, rows)
 
@@ -212,7 +214,7 @@ class _ChunkReader:
         )
         self._lacking = 0  # rows, while it waits
         self._spare = 0  # how many more calls may follow on others, to save waking this thread
-        log.on_arrival = self._arrived
+        log.on_arrival = weakref.WeakMethod(self._arrived)
         if not limits.workers:  # Ctrl-C may have struck as a call began or ended.
             log.calling.clear()
 

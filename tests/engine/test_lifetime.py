@@ -8,6 +8,7 @@ import sysconfig
 import threading
 import weakref
 
+import numpy as np
 import pytest
 from support import (
     ENVIRONMENT,
@@ -419,3 +420,28 @@ def test_a_busy_thread_of_the_users_does_not_hold_up_the_exit():
         print(len(looks) < 5 or sys.platform != "linux")
     """)
     assert done.stdout == "True\n"
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("kind", ["stream", "shards", "mix", "pack", "buckets", "fetcher"])
+def test_rows_that_were_read_ahead_are_freed_without_the_collector(kind, no_gc):
+    alive = weakref.WeakSet()
+
+    def sample(*_):
+        alive.add(row := threading.Event())  # A library's object is not copied.
+        return {"tokens": np.arange(3), "row": row}
+
+    shards = dw.Shards(range(9), lambda _: map(sample, range(999)))
+    loader = {
+        "stream": lambda: dw.Loader(lambda: map(sample, range(999)), 2, shuffle=9),
+        "shards": lambda: dw.Loader(shards, 2, shuffle=99),
+        "mix": lambda: dw.Loader(dw.Mix({"a": shards, "b": shards}), 2),
+        "pack": lambda: dw.Loader(shards, batching=dw.Pack(2, 8)),
+        "buckets": lambda: dw.Loader(shards, batching=dw.Buckets(len, 8, pool=9)),
+        "fetcher": lambda: dw.Loader(dw.Fetcher(sample)),
+    }[kind]()
+    loader.get()
+    wait_until_idle(loader)
+    assert alive
+    del loader
+    until(lambda: not alive)
