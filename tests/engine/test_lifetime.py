@@ -437,7 +437,7 @@ def test_rows_that_were_read_ahead_are_freed_without_the_collector(kind, no_gc):
         "shards": lambda: dw.Loader(shards, 2, shuffle=99),
         "mix": lambda: dw.Loader(dw.Mix({"a": shards, "b": shards}), 2),
         "pack": lambda: dw.Loader(shards, batching=dw.Pack(2, 8)),
-        "buckets": lambda: dw.Loader(shards, batching=dw.Buckets(len, 8, pool=9)),
+        "buckets": lambda: dw.Loader(shards, batching=dw.Buckets(lambda _: 3, 8, pool=9)),
         "fetcher": lambda: dw.Loader(dw.Fetcher(sample)),
     }[kind]()
     loader.get()
