@@ -106,7 +106,7 @@ MUTANTS = [
     Mutant(
         "pool-wakes-no-consumer",
         "environment/wakeup.py",
-        "in tuple(self):",
+        "in self.copy():",
         "in ():",
         "engine/test_lifetime.py::test_a_stop_wakes_the_consumer_rather_than_leave_it_to_its_timer",
     ),
