@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import signal
 import threading
 import time
 from importlib.util import find_spec
@@ -17,6 +18,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell starts a background job with Ctrl-C ignored, and many tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # From Python 3.14 on, a DataLoader's workers get their dataset pickled, and these tests' datasets
 # hold lambdas. The other start methods have tests that name them.
