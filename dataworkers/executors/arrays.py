@@ -8,6 +8,7 @@ import functools
 import io
 import operator
 import os
+import pickle
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 
 from dataworkers.assembly import nest
 from dataworkers.assembly.images import copy_image, file_of_image, image_with_state
-from dataworkers.assembly.kinds import as_integers, attributes, warn_once
+from dataworkers.assembly.kinds import as_integers, attributes
 from dataworkers.assembly.strides import byte_span, copy_with_strides
 
 LARGE = 2**16  # bytes, from which a buffer travels outside the pickle
@@ -102,9 +103,9 @@ def reduce_image(image: Any) -> Any:
             state = {n: None if n in ("map", "_decoder") else a for n, a in vars(twin).items()}
             return image_with_state, (type(twin), state)
     if file is not None or "_decoder" in vars(twin):
-        warn_once(
-            f"a {image.format} image with several frames goes to another process with only its "
-            "present frame; if the others are needed there, pass its path and open it in map"
+        raise pickle.PicklingError(
+            f"this {image.format} image would reach another process without its other frames; pass "
+            "image.copy() for the present frame, or pass its path and open it in map"
         )
     return NotImplemented
 

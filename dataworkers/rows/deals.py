@@ -42,7 +42,6 @@ class IndexDeal(Deal):
     def __init__(self, terms: DealTerms, length: int) -> None:
         options, _, start, progress, source, name = terms
         self._splits, self._length = progress.splits, length
-        self.is_sparse = length < progress.splits
         noun = self.noun if name is None else f"source {name!r}, {self.noun}"
         self._visit = Visit(start.began, source, name=name, noun=noun)
         self._key = (options.seed, start.began, *([] if name is None else [source]))
@@ -57,7 +56,7 @@ class IndexDeal(Deal):
         is_first = self._visit.name is None and not round  # It draws as it does without splits.
         key = 0 if is_first else make_key(Use.SOURCE, self._visit.source, round, 0, 0)
         # With too few items for all splits, those that have none take their turns in later rounds.
-        part = (split + round) % self._splits if self.is_sparse else split
+        part = (split + round) % self._splits if self._length < self._splits else split
         return Assignment(
             self._visit._replace(round=round, key=key), part, self._splits, self._length
         )

@@ -13,13 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dataworkers.core.results import Broken
+from dataworkers.core.results import Broken, Failure
 from dataworkers.rows.blocks import Block, Sample
 from dataworkers.rows.queue import LazyMark, Mark, RowQueue, Run
 from dataworkers.rows.weights import MixTerms, Shares
 
 # A random filter may leave nothing of a small source now and then, but not this often in a row.
 _MOST_EMPTY_ROUNDS = 32
+_EMPTY_SOURCE = (
+    "the source {!r} gives a split no sample at all, so it cannot have its weight; check its files "
+    "and your filter, give it a weight of 0, or if it is tiny, pass fewer splits"
+)
 _GOLDEN = 0.6180339887498949  # whose multiples spread evenly, modulo 1
 
 
@@ -36,21 +40,20 @@ class Mixer:
     def __init__(
         self,
         split: int,
-        spare_rounds: Sequence[int],
+        splits: int,
         terms: MixTerms,
         open_round: Callable[[int, int | None], RowQueue],
         mark: Mark,
         most_tokens: float,
-        warn_of_empty: Callable[[int], None],
     ) -> None:
         """`open_round` gives a source's rows in a round, or with None from its saved mark on.
 
-        A source with too few records for all splits may give this one none for `spare_rounds`.
         Batches keep up to `most_tokens` of a sample.
         """
         count = len(terms.names)
         self._terms, self._open_round, self._most_tokens = terms, open_round, most_tokens
-        self._warn_of_empty, self._spare_rounds = warn_of_empty, spare_rounds
+        # Shards go round the splits, so each split comes to all of them in that many rounds.
+        self._empty_rounds, self._most_empty_rounds = 0, splits + _MOST_EMPTY_ROUNDS
         saved = mark.get("sources", [{}] * count)
         self._marks: list[LazyMark] = [own.copy for own in saved]
         self._rounds: list[int] = [own.get("round", 0) for own in saved]
@@ -92,7 +95,7 @@ class Mixer:
         return Run(Block.of_samples(samples), partial(_mark, *before, trail)) if samples else None
 
     def _next(self) -> Sample | None:
-        until, empty_rounds = self._terms.until, 0
+        until = self._terms.until
         while True:
             mean = (self._total + 1) / (self._rows + 1)
             due = (self._counts + self._phases * mean) / self._weights
@@ -102,22 +105,20 @@ class Mixer:
             if due[source] >= self._end:
                 return None
             if (sample := self._queues[source].pop()) is not None:
+                self._empty_rounds = 0
                 return sample
-            empty_rounds += 1
-            most = self._spare_rounds[source] + _MOST_EMPTY_ROUNDS * (
-                "done" in self._marks[source]()
-            )
-            if until == "never" and empty_rounds <= most:
-                self._rounds[source] += 1
-                self._queues[source] = self._open_round(source, self._rounds[source])
-                continue
             if until == "never":
-                self._warn_of_empty(source)
-            self._run_out, self._phases[source], empty_rounds = (
-                (*self._run_out, source),
-                math.inf,
-                0,
-            )
+                self._repeat(source)
+            else:
+                self._run_out, self._phases[source] = (*self._run_out, source), math.inf
+
+    def _repeat(self, source: int) -> None:
+        if self._empty_rounds >= self._most_empty_rounds:
+            error = ValueError(_EMPTY_SOURCE.format(self._terms.names[source]))
+            raise Broken(Failure.caught(error, "mixing sources"))
+        self._empty_rounds += 1
+        self._rounds[source] += 1
+        self._queues[source] = self._open_round(source, self._rounds[source])
 
     def _look_for_the_end(self, taken_next: int) -> None:
         """It ends where a source's share does. To go on until that is due would favour the rest."""

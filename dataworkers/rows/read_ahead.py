@@ -63,7 +63,6 @@ class Deal(Protocol):
     """How one source's records are dealt to the splits in one epoch. It runs no user code."""
 
     access: Access
-    is_sparse: bool = False  # whether some splits may have no record in a round
     together: int = 0  # So many records go into one call of `__getitems__`, if it has that.
 
     def assign(self, split: int, round: int, turn: int) -> Assignment | None:

@@ -51,10 +51,6 @@ from dataworkers.work.user_code import UserCode
 
 _GROWTH, _FEWEST_BY_DEFAULT = 4, 8
 _MOST_GRAIN, _MOST_GRAIN_OF_COLUMNS = 256, 2048
-_EMPTY_SOURCE = (
-    "the source {!r} gives some split no sample at all, so it gets less than its weight; check its "
-    "files and your filter"
-)
 
 
 class DealTerms(NamedTuple):
@@ -321,10 +317,9 @@ class _Epoch:
 
     def batches(self) -> Iterator[Work | Ending]:
         mix, known, mixers = self._mix, self._known, {}
-        spare = [known.splits * source.ahead.deal.is_sparse for source in self._sources]
         for split, mark in self._marks.items() if mix.names else ():
             opener = partial(self._rows_of, split)
-            mixers[split] = Mixer(split, spare, mix, opener, mark, self._most_tokens(), self._warn)
+            mixers[split] = Mixer(split, known.splits, mix, opener, mark, self._most_tokens())
         queues = {
             split: RowQueue(mixers[split].read, mark) if mixers else self._rows_of(split, 0, None)
             for split, mark in self._marks.items()
@@ -347,10 +342,6 @@ class _Epoch:
 
         filler = self._find_model if self._options.even else None
         yield from cut_epoch(cutter, self._start, before_step, progress_of, filler)
-
-    def _warn(self, source: int) -> None:
-        warning = _EMPTY_SOURCE.format(self._mix.names[source])
-        self._code.alerts.warn(warning, warning)
 
     def _most_tokens(self) -> float:
         collator, batching = self._code.collator, self._options.batching

@@ -91,7 +91,6 @@ class _ShardDeal(Deal):
         options, _, start, progress, self._source, self._name = terms
         self._corpus, self._epoch, count = corpus, start.began, len(corpus.files)
         self._splits, self._steady_rounds = progress.splits, progress.steady_rounds
-        self.is_sparse = count < progress.splits
         # Of the splits that share a file, those that are so many apart belong to one rank.
         self._ranks = progress.divisions // math.gcd(progress.divisions, count)
         self._measure, self._count_before = cache(corpus.measure), cache(corpus.count_before)

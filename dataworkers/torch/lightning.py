@@ -11,7 +11,6 @@ import inspect
 import math
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
@@ -449,8 +448,7 @@ def _check_mid_epoch(trainer: Any, has_states: bool) -> None:
             f'{fix}, or combine them with dw.Mix or in the mode "min_size"'
         )
     if not has_states:
-        warnings.warn(
-            "this checkpoint has no loader's state, so its epoch goes on with rows from the "
-            f"start; to avoid that, {fix}",
-            stacklevel=2,
+        raise StateError(
+            "this checkpoint has no loader's state, so its epoch would go on with rows from the "
+            f"start; {fix}, or finish this epoch with the loader that it began with"
         )

@@ -7,7 +7,7 @@ import pytest
 from support import optional
 
 import dataworkers as dw
-from dataworkers.assembly import copies, kinds
+from dataworkers.assembly import copies
 from dataworkers.executors import wire
 
 ANIMATED = ["TIFF", "GIF", "PNG", "WEBP", "AVIF", "MPO"]
@@ -50,8 +50,9 @@ def test_a_stream_of_frames_gives_each_frame(pillow, tmp_path, form, read):
     wanted = list(map(red, frames()))
     assert len(set(wanted)) == 5
     assert dw.Loader(frames, 5, map=red, workers=2).get().tolist() == wanted
-    sent = [wire.loads(*wire.dumps(copies.snapshot(frame))) for frame in frames()]
-    assert list(map(red, sent)) == wanted
+    if form not in ("WEBP", "AVIF"):  # Their decoders cannot be pickled, so that loader ran inline.
+        sent = [wire.loads(*wire.dumps(copies.snapshot(frame))) for frame in frames()]
+        assert list(map(red, sent)) == wanted
 
 
 @pytest.mark.parametrize("where", ["thread", "process"])
@@ -70,12 +71,21 @@ def test_an_image_keeps_its_frames(pillow, tmp_path, where):
     assert {image.tell() for image in images} == {0}
 
 
-def test_frames_that_cannot_travel_are_named(pillow, tmp_path, caplog):
-    image = pillow.open(save(pillow, tmp_path / "a", "WEBP", 3))
-    image.load()
-    kinds.warn_once.cache_clear()
-    wire.dumps(image)
-    assert "only its present frame" in caplog.text
+@pytest.mark.parametrize("form", ["TIFF", "WEBP"])
+def test_an_image_whose_frames_cannot_travel_keeps_them_or_is_refused(pillow, tmp_path, form):
+    noise = np.random.default_rng(0).integers(0, 256, (3, 600, 600), np.uint8)
+    first, *rest = map(pillow.fromarray, noise)
+    first.save(tmp_path / "a", form, save_all=True, append_images=rest)
+
+    def images():
+        with pillow.open(tmp_path / "a") as image:
+            image.seek(1)
+            image.load()
+            yield image
+
+    assert list(dw.Loader(images, map=lambda image: getattr(image, "n_frames", 1))) == [3]
+    with pytest.raises(Exception, match="without its other frames"):
+        list(dw.Loader(images, map=red, backend="fork"))
 
 
 @pytest.mark.parametrize("form", [*ANIMATED, "JPEG", "BMP", "PPM", "ICO", "JPEG2000", "TGA", "QOI"])

@@ -80,19 +80,24 @@ def test_other_bad_arguments_are_refused(make, error, message):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_source_that_yields_nothing_is_warned_of_and_left_out(workers, caplog):
+def test_a_source_that_yields_nothing_is_refused(workers):
     sources = {"a": shards(range(4), 1), "void": dw.Shards([0, 0], range)}
     mix = dw.Mix(sources, {"a": 1, "void": 9}, until="never")
-    loader = dw.Loader(mix, splits=1, workers=workers)
-    assert list(loader.steps(10)) == [0, 1, 2, 3, 0, 1, 2, 3, 0, 1]
-    assert caplog.text.count("'void' gives some split no sample") == 1
+    with pytest.raises(ValueError, match="'void' gives a split no sample"):
+        list(dw.Loader(mix, workers=workers).steps(10))
+
+
+def test_shares_hold_if_most_shards_of_a_source_yield_nothing():
+    rare = dw.Shards([0] * 7 + [9], lambda count: range(1000, 1000 + count))
+    mix = dw.Mix({"a": shards(range(80), 8), "b": rare}, {"a": 1, "b": 1}, until="never")
+    assert share_of_b(rows(dw.Loader(mix, 16).steps(10))) == 0.5
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_steps_ends_if_a_filter_leaves_nothing(members, workers):
+def test_a_filter_that_leaves_nothing_is_refused(members, workers):
     mix = dw.Mix(members, {"a": 1, "b": 1}, until="never")
     loader = dw.Loader(mix, 2, map=lambda _: (yield from ()), workers=workers)
-    with pytest.raises(dw.EndOfData, match="no batch"):
+    with pytest.raises(ValueError, match="gives a split no sample"):
         next(loader.steps())
 
 

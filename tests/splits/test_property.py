@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -141,8 +142,8 @@ class Job:
             **options | changes,
         )
 
-    def rows_of(self, batch, info):
-        """The tokens of each row that has any, without their draws."""
+    def rows_of(self, batch, info, draws=False):
+        """The tokens of each row that has any. Their `draws` tell a sample's repeats apart."""
         kind = self.batching[0]
         if kind == "none":
             rows = [batch]
@@ -151,7 +152,7 @@ class Job:
             rows = [row[cells] for row, cells in zip(batch.values, real, strict=True)]
         else:
             rows = [batch.values[n][batch.mask[n]] for n in np.flatnonzero(info.mask)]
-        return [tuple((row & 0xFFFFFFFF).tolist()) for row in rows if len(row)]
+        return [tuple((row if draws else row & 0xFFFFFFFF).tolist()) for row in rows if len(row)]
 
 
 @st.composite
@@ -297,19 +298,19 @@ def check_same_bytes(job, got, rest):
             assert (info.total_step, info.origins) == (same_info.total_step, same_info.origins)
 
 
-def rows_of_split(job, split):
+def rows_of_split(job, split, draws=False):
     loop = job.loader(split, job.splits, last="keep").with_info()
     # An endless split may have only empty samples.
     for pair in itertools.islice(loop, 500 if job.until == "never" else None):
-        yield from job.rows_of(*pair)
+        yield from job.rows_of(*pair, draws)
 
 
 def check_each_split_goes_on(job, got):
     """Whatever the ranks, every row is the next of some split."""
-    splits = [rows_of_split(job, split) for split in range(job.splits)]
+    splits = [rows_of_split(job, split, draws=True) for split in range(job.splits)]
     heads = [next(rows, None) for rows in splits]
     for _, batch, info in got:
-        for row in job.rows_of(batch, info) if info.epoch == 0 else ():
+        for row in job.rows_of(batch, info, draws=True) if info.epoch == 0 else ():
             split = heads.index(row)
             heads[split] = next(splits[split], None)
     if job.until != "never" and job.last != "drop":
@@ -350,8 +351,6 @@ def check_shares(job, samples, own):
     size_of = len if job.by == "tokens" else lambda sample: 1
     slack = 2 * (15 if job.by == "tokens" else 1)
     for (start, weights), (stop, _) in itertools.pairwise([*job.stages, (None, None)]):
-        if job.until == "never":  # a source may have nothing for this split
-            weights = [weight * bool(found) for weight, found in zip(weights, own, strict=True)]
         counts = [0] * len(own)
         for sample in samples[start:stop]:
             counts[(sample[0] >> 24) - 1] += size_of(sample)
@@ -369,6 +368,13 @@ def has_an_empty_epoch(job):
             if next(iter(loader), None) is None:
                 return True
     return job.is_scheduled and job.last == "drop"
+
+
+def may_give_a_split_nothing(job, source):
+    """Shards go round the splits, but each split keeps its own part of an indexed source."""
+    records = job.records(source)
+    part = len(records) // job.splits if isinstance(job.sources[source], int) else 0
+    return sum(not job.made_of(record) for record in records) >= (part or len(records))
 
 
 def check(job):
@@ -397,5 +403,9 @@ def test_every_token_comes_once_and_the_same_bytes_where_promised(job):
     logging.disable(logging.WARNING)  # of every skip
     try:
         check(job)
+    except ValueError as error:
+        if not (named := re.match(r"the source 's(\d+)' gives a split no sample", str(error))):
+            raise
+        assert may_give_a_split_nothing(job, int(named[1]))
     finally:
         logging.disable(logging.NOTSET)

@@ -445,7 +445,7 @@ def check_refusals(job):
         job.trainer().fit(model, ckpt_path=job.folder / "batch 0.1")
 
     job.run("torch", visit=saving_at("batch 0.1", job.folder / "no states"), max_epochs=1)
-    with pytest.warns(UserWarning, match="has no loader's state"):
+    with pytest.raises(dw.StateError, match="has no loader's state"):
         job.run("drop-in", "no states", max_epochs=1)
 
 
