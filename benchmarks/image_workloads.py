@@ -175,9 +175,65 @@ def spdl(workload: Images) -> Ways:
     return {f"{n} threads, its own decoding": functools.partial(make, n) for n in (2, 3, 4)}
 
 
+def dali(workload: Images) -> Ways:
+    if workload.is_cached or isinstance(workload, UsualImages):
+        return {}
+    from nvidia.dali import fn, pipeline_def, types
+
+    @pipeline_def(batch_size=32, device_id=None)
+    def graph() -> Any:
+        files, labels = fn.readers.file(file_root=str(workload.root), shuffle_after_epoch=True)
+        images = fn.decoders.image_random_crop(files, random_area=(0.08, 1), device="cpu")
+        images = fn.resize(images, size=(SIDE, SIDE), interp_type=types.INTERP_LINEAR)
+        mean, std = ([255 * value for value in values] for values in (MEAN, STD))
+        flip = fn.random.coin_flip()
+        return fn.crop_mirror_normalize(images, mean=mean, std=std, mirror=flip), labels
+
+    def epoch(pipeline: Any) -> Iterator[Any]:
+        for _ in range(workload.rows // 32):
+            images, labels = pipeline.run()  # The images stay in its own buffer, with no copy.
+            yield images, labels.as_array().ravel().copy()
+
+    def make(threads: int) -> Epochs:
+        return functools.partial(epoch, graph(num_threads=threads))
+
+    return {f"{n} threads, on the CPU": functools.partial(make, n) for n in (2, 3)}
+
+
+def tf_data(workload: Images) -> Ways:
+    if workload.is_cached or isinstance(workload, UsualImages):
+        return {}
+    import tensorflow as tf
+
+    paths, labels = map(list, zip(*_folder(workload).samples, strict=True))
+    mean, std = (255 * np.float32(values) for values in (MEAN, STD))
+
+    def cropped(path: Any, label: Any) -> Any:
+        data = tf.io.read_file(path)
+        corner, size, _ = tf.image.sample_distorted_bounding_box(
+            tf.io.extract_jpeg_shape(data),
+            tf.zeros((1, 0, 4)),
+            min_object_covered=0,
+            area_range=(0.08, 1),
+            use_image_if_no_bounding_boxes=True,
+        )
+        image = tf.io.decode_and_crop_jpeg(data, tf.concat([corner[:2], size[:2]], 0), channels=3)
+        # It is spared antialiasing and the change to channels first, as its users do neither.
+        image = tf.image.resize(tf.image.random_flip_left_right(image), (SIDE, SIDE))
+        return (image - mean) / std, label
+
+    def make() -> Epochs:
+        files = tf.data.Dataset.from_tensor_slices((paths, labels)).shuffle(len(paths))
+        return files.map(cropped, tf.data.AUTOTUNE).batch(32).prefetch(tf.data.AUTOTUNE).__iter__
+
+    return {"autotuned": make}
+
+
 LIBRARIES: Any = {
     "dataworkers": dataworkers,
     "torch": torch,
     "torchvision v2": torchvision_v2,
     "SPDL": spdl,
+    "DALI": dali,
+    "tf.data": tf_data,
 }

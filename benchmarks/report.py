@@ -10,7 +10,7 @@ from measure import Run
 
 from dataworkers.environment.machine import usable_cores
 
-PEERS = ("torch", "torchvision v2", "torchdata", "Grain", "SPDL")
+PEERS = ("torch", "torchvision v2", "torchdata", "Grain", "SPDL", "DALI", "tf.data")
 REFERENCES = ("the drop-in", "ours on threads", "plain loop", "two bare threads")
 
 
