@@ -28,7 +28,7 @@ class Mover:
     """Moves batches to a device, in two steps: `move` on a worker, and then `hand_over`."""
 
     def move(self, batch: Any) -> Any:
-        """Runs on a worker of the loader's own process. Only fields of numbers are moved."""
+        """Move the fields of numbers. This runs on a worker of the loader's own process."""
         return self._move(batch, ())
 
     def _move(self, value: Any, path: FieldPath) -> Any:
@@ -48,10 +48,10 @@ class Mover:
         raise NotImplementedError
 
     def choose_device(self) -> None:
-        """Runs on the consumer's thread, as a loop begins."""
+        """Settle which device is meant. This runs on the consumer's thread, as a loop begins."""
 
     def hand_over(self, batch: Any) -> Any:
-        """Runs on the consumer's thread, as it takes the batch."""
+        """Finish the move. This runs on the consumer's thread, as it takes the batch."""
         return batch
 
     def check_rows(self, batch_size: int, last_rows: int | None, axis: int | None) -> None:
@@ -87,7 +87,10 @@ class ToTorch(Mover):
         self._device = device
 
     def _takes(self, value: Any) -> bool:
-        """A PackedSequence or a graph knows best how to move. A mapping's `to` may skip arrays."""
+        """Whether a value is moved whole, and not member by member.
+
+        A PackedSequence or a graph knows best how to move. A mapping's `to` may skip arrays.
+        """
         moves_itself = callable(getattr(value, "to", None)) and not isinstance(value, Mapping)
         return moves_itself or super()._takes(value)
 
@@ -101,7 +104,10 @@ class ToTorch(Mover):
 
 @functools.cache
 def _copying_stream(device: Any) -> Any:
-    """All loaders share one stream. torch reuses 32 in turn, so a new one could be the model's."""
+    """Return the stream on which batches are copied to this device.
+
+    All loaders share one stream. torch reuses 32 in turn, so a new one could be the model's.
+    """
     return sys.modules["torch"].cuda.Stream(device)
 
 
@@ -157,7 +163,7 @@ class _OnConsumerStream(ToTorch):
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a CPU tensor whose elements are all that there is to it."""
+    """Whether a value is a CPU tensor whose elements are all that there is to it."""
     if type(value) is not sys.modules["torch"].Tensor or not value.is_cpu or not is_dense(value):
         return False
     return not (value.requires_grad or value.is_quantized or value.is_conj() or value.is_neg())
@@ -226,7 +232,10 @@ class ToJax(Mover):
 
 
 class ToJaxProcesses(ToJax):
-    """Each rank gives its own rows of an array that spans processes. That takes no collective."""
+    """Moves batches to a sharding that spans processes.
+
+    Each rank gives its own rows of an array that spans processes. That takes no collective.
+    """
 
     def __init__(self, sharding: Any, world_size: int) -> None:
         super().__init__(sharding)
@@ -252,6 +261,7 @@ class ToJaxProcesses(ToJax):
 
 
 def mover_for(device: Any, world_size: int) -> Mover | None:
+    """Make the mover for a loader's `device`, or refuse a device that cannot be used."""
     if device is None:
         return None
     jax, torch = sys.modules.get("jax"), sys.modules.get("torch")

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
+from dataworkers.core.callers import callers
 from dataworkers.core.libraries import require
 from dataworkers.loader import Info, Loader
 
@@ -27,17 +26,19 @@ class PlaceInFit:
 
 
 def place_in_fit(dataset: Dataset) -> PlaceInFit | None:
-    """Keras tells a dataset no epoch number, so this reads the variables of the running `fit`.
+    """Find where the running `fit` stands with this dataset.
+
+    Keras tells a dataset no epoch number, so this reads the variables of that call.
 
     It gives None for any other pass: Keras's look at a first batch, or the user's own `evaluate`.
     """
     calls: dict[str, dict[str, Any]] = {}
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and "fit" not in calls:
-        name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+    for module, frame in callers():
+        name = frame.f_code.co_name
         if name in ("fit", "evaluate", "predict") and module.startswith("keras."):
             calls.setdefault(name, frame.f_locals)
-        frame = frame.f_back
+        if "fit" in calls:
+            break
     fit = calls.pop("fit", {})
     training = not calls and fit.get("x") is dataset
     validating = calls.get("evaluate", {}).get("use_cached_eval_dataset", False)
@@ -67,7 +68,9 @@ def place_in_fit(dataset: Dataset) -> PlaceInFit | None:
 
 
 class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
-    """Each of Keras's passes is one whole epoch of `loader`, which must have a `len`.
+    """Gives Keras the batches of a `dw.Loader`.
+
+    Each of Keras's passes is one whole epoch of `loader`, which must have a `len`.
 
     A generator would not do: Keras reads ahead of one, and drops those batches between passes.
     A `fit` that resumes at a later epoch gets the orders that an uninterrupted one would have.
@@ -83,7 +86,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc,name-defined]
         self._origin: int | None = None  # The loader's epoch at pass 0 of the latest fit.
         self._next_in_fit = loader.epoch  # A look at a batch or an `evaluate` does not move it.
         self._due: int | None = None  # The loader's epoch if this epoch of a fit begins a pass.
-        self._was_moved = False  # by the user, since the last pass of a fit
+        self._was_moved = False  # It is true if the user has set the epoch since a fit's last pass.
 
     def __len__(self) -> int:
         return len(self._loader)

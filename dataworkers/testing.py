@@ -81,7 +81,7 @@ def _check_one_rank(
         raise AssertionError("the loader gave no batches, so there is nothing to compare")
 
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)  # so that a race between threads shows in a short run
+    sys.setswitchinterval(1e-6)  # This makes a race between threads show in a short run.
     try:
         for count in workers:
             with closing(_run(make_loader(count), end, max_steps)) as steps:
@@ -123,6 +123,7 @@ def _check_ranks(
 
 @contextmanager
 def _launched_as(rank: int, ranks: int) -> Iterator[None]:
+    """Set `RANK` and `WORLD_SIZE` within the block, if there are several ranks."""
     names = {"RANK": str(rank), "WORLD_SIZE": str(ranks)} if ranks > 1 else {}
     before = {name: os.environ[name] for name in names if name in os.environ}
     os.environ.update(names)
@@ -135,6 +136,8 @@ def _launched_as(rank: int, ranks: int) -> Iterator[None]:
 
 
 def _run(loader: Loader, end: int, max_steps: int) -> Generator[tuple[Any, Info], None, None]:
+    """Yield a loader's batches with their infos until epoch `end`, and then stop it."""
+
     def steps() -> Iterator[tuple[Any, Info]]:
         while loader.epoch < end:
             yield from loader.with_info()
@@ -168,6 +171,7 @@ def _compare(
 
 
 def _difference(wanted: Any, found: Any, path: tuple[Any, ...]) -> str | None:
+    """Describe the first difference between two values, or return None if there is none."""
     name = nest.name_field(path)
     if type(wanted) is not type(found):
         return f"{name} is a {type(found).__name__}, not a {type(wanted).__name__}"

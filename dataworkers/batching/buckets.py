@@ -47,7 +47,7 @@ class Buckets:
     are not compared with the samples. No batch has more than `max_rows` rows.
     """
 
-    pool: int | None = None  # None with a table
+    pool: int | None = None  # It is None if the lengths are a table.
 
     def __init__(
         self,
@@ -200,7 +200,7 @@ class BucketCollator(Collator):
             return sample
         try:
             values = list(structure.fields(sample))
-        except nest.Mismatch:  # whether that is allowed is for the collate to say
+        except nest.Mismatch:  # Whether that is allowed is for the collate to say.
             structure = nest.structure_of(sample)
             values = list(structure.fields(sample))
         if self._collate is None and any(map(tables.is_table, values)):

@@ -33,7 +33,7 @@ class Collator:
         self.axes = axes
 
     def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
-        """One batch of samples that nobody else holds. Filler has the index -1 in `indices`."""
+        """Join samples that nobody else holds into a batch. Filler has -1 in `indices`."""
         return stack_samples(samples, scope.indices, self.axes)
 
     def measure(self, sample: Any, index: int) -> Sized | None:
@@ -73,6 +73,8 @@ def plain_lengths(sample: Any) -> list[int] | None:
 
 
 class UserCollator(Collator):
+    """Joins samples with the user's `collate`."""
+
     def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
         super().__init__(0)
         self._collate = collate
@@ -84,7 +86,7 @@ class UserCollator(Collator):
 class StackingCollator(Collator):
     """Copies each sample into its batch as it comes."""
 
-    # Only a guess that saves checks, so workers may overwrite each other's.
+    # This is only a guess that saves checks, so workers may overwrite each other's.
     _likely_stacker: Stacker | None = None
 
     def __getstate__(self) -> dict[str, Axes]:
@@ -92,7 +94,7 @@ class StackingCollator(Collator):
 
     def join(self, samples: list[Any], scope: Scope, memory: Recycler, indices: Indices) -> Any:
         if self._likely_stacker is not None and not self._likely_stacker.exact:
-            return super().join(samples, scope, memory, indices)  # a stacker would copy once more
+            return super().join(samples, scope, memory, indices)  # A stacker would copy once more.
         return self.stack(Items(scope, samples, range(len(samples))), memory)[0]
 
     def stack(self, items: Items, memory: Recycler) -> tuple[Any, int]:

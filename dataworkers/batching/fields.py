@@ -32,7 +32,7 @@ NOT_A_SEQUENCE = (
 # An array of shape (1, n) is taken for a wrapped sequence only if n is more than these. Tokens are
 # integers, and more than the four of a box. Samples of sound are more than an embedding's floats.
 _WIDEST_STEP_OF_INTEGERS, _WIDEST_STEP_OF_FLOATS = 4, 4096
-_ENOUGH = 32  # values in a whole batch, as one short row is too little to go by
+_ENOUGH = 32  # A batch must have this many values, as one short row is too little to go by.
 
 
 def no_sequence(item: int, sample: Any) -> str:
@@ -176,17 +176,18 @@ def checked_edges(edges: Any) -> tuple[int, ...] | None:
 
 def sequences_in(column: Column, padding: Any = 0) -> list[Any] | None:
     """A field's values as arrays that differ only in length, or None if it holds no sequences."""
-    if set(map(type, values := column.values)) == {np.ndarray}:  # This is the commonest case.
+    values = column.values
+    if set(map(type, values)) == {np.ndarray}:  # This is the commonest case.
         forms = {(array.ndim > 0, array.dtype, array.shape[1:]) for array in values}
         if len(forms) == 1 and values[0].ndim:
             return list(values)
-    if all(map(is_empty_list, column.values)):
+    if all(map(is_empty_list, values)):
         # Empty lists have no dtype. The guess is int64, as a list most often holds tokens.
         dtype = np.float64 if type(padding) is float else np.int64
-        return [np.zeros(0, dtype)] * len(column.values)
-    if not any(is_sequence(value) and not is_empty_list(value) for value in column.values):
+        return [np.zeros(0, dtype)] * len(values)
+    if not any(is_sequence(value) and not is_empty_list(value) for value in values):
         return None
-    for value in column.values:
+    for value in values:
         refuse_sparse(value, column.path)
     arrays = as_arrays(column)
     assert arrays is not None
@@ -221,7 +222,10 @@ def lay_out(
     value: Any,
     path: tuple[Any, ...],
 ) -> Any:
-    """`shape` (rows, steps) of `value`, with each array written from its (row, step) on."""
+    """Make an array of `shape` (rows, steps) full of `value`, and write `arrays` into it.
+
+    Each is written from its (row, step) in `starts`. With `swapped`, the result is time-major.
+    """
     model = arrays[0]
     full = (*(shape[::-1] if swapped else shape), *model.shape[1:])
     if isinstance(model, np.ndarray):

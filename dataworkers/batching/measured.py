@@ -32,7 +32,7 @@ class Stretch(Protocol):
 
 
 class WithLayout(NamedTuple):
-    """A sample that is slow to take apart, as one with a long list is."""
+    """A sample with its structure, which is slow to find again if it has a long list."""
 
     sample: Any
     structure: nest.Structure
@@ -46,7 +46,7 @@ class MeasuringCollator(Collator):
     def __init__(self, axes: Axes, batching: Lanes | Pack) -> None:
         super().__init__(axes)
         self._pack = batching if isinstance(batching, Pack) else None
-        self.named = batching.fields  # the sequences, if not all arrays are
+        self.named = batching.fields  # This names the sequences, if not all arrays are.
         self.value = self._pack.value if self._pack else 0
         self.time_axis = fields.TimeAxisCheck()
 
@@ -76,6 +76,7 @@ def _lengths(
     item: int,
     named: Sequence[fields.Field] | None,
 ) -> dict[int, int]:
+    """Return the length of each of a sample's sequences by field, and refuse unequal ones."""
     lengths = {n: len(value) for n, value in enumerate(values) if fields.is_sequence(value)}
     if named is not None:
         numbers = fields.numbers_of(named, structure, "fields")
@@ -85,7 +86,7 @@ def _lengths(
                 f"is of type {type(values[number]).__name__}; {fields.NOT_A_SEQUENCE}"
             )
         lengths = {number: lengths[number] for number in numbers}
-    elif any(lengths.values()):  # then an empty list is another field, such as one of tags
+    elif any(lengths.values()):  # An empty list is then another field, such as one of tags.
         lengths = {n: length for n, length in lengths.items() if not is_empty_list(values[n])}
     if len(set(lengths.values())) > 1:
         paths = structure.paths()
@@ -143,7 +144,7 @@ def fill_grid(
 
 
 def _cut(stretch: Stretch) -> Any:
-    """The sample with only those steps of its sequences."""
+    """Return the stretch's sample, with its sequences cut to the steps from start to stop."""
     known = stretch.value
     if stretch.stop - stretch.start == stretch.length:
         return known.sample if type(known) is WithLayout else known
@@ -156,7 +157,6 @@ def _cut(stretch: Stretch) -> Any:
         if number in known.timed:
             # Filler has no steps, and an empty list would have no dtype.
             is_filler = type(value) is list and not stretch.stop
-            values[number] = (np.asarray(value) if is_filler else value)[
-                stretch.start : stretch.stop
-            ]
+            sequence = np.asarray(value) if is_filler else value
+            values[number] = sequence[stretch.start : stretch.stop]
     return traits.build(known.structure, values, [known.traits])

@@ -70,7 +70,7 @@ class Pad:
         self.edges = checked_edges(edges)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        """The batch-major batch, for use outside a loader or within a `collate` of your own."""
+        """Make a batch-major batch, for use outside a loader or within a `collate` of your own."""
         return pad_samples(self, samples, range(len(samples)), 0)
 
     def __repr__(self) -> str:
@@ -81,6 +81,7 @@ class Pad:
 
 
 def padded_width(pad: Pad, longest: int, first: bool = True) -> int:
+    """Return the length to which a field is padded. Only the `first` field goes by the edges."""
     if first and pad.edges and longest <= pad.edges[-1]:
         return pad.edges[bisect.bisect_left(pad.edges, longest)]
     return -(-longest // pad.multiple) * pad.multiple
@@ -146,5 +147,5 @@ class PaddingCollator(Collator):
 
 
 def pads_by_itself(collate: object) -> TypeGuard[Pad]:
-    """Whether it is a `Pad` with no `__call__` of the user's, which would have to be called."""
+    """Whether `collate` is a `Pad` with no `__call__` of the user's, which would have to run."""
     return isinstance(collate, Pad) and type(collate).__call__ is Pad.__call__

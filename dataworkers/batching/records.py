@@ -46,6 +46,7 @@ class RecordCollator(Collator):
         return self._with_nan({key: batch[key] for key in keys})
 
     def _with_nan(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Turn each column of nothing but nulls into NaN, if its source holds numbers there."""
         for key, column in batch.items():
             if type(column) is list and all(value is None for value in column):
                 if self._number_keys is None:

@@ -42,7 +42,7 @@ class _Caffe2Coordinator(coordinator.GlobalCoordinator):
     def stop_coordinator(self, name: str, timeout: float | None = 5.0) -> bool:
         try:
             return super().stop_coordinator(name, timeout)
-        except KeyError as unknown:  # Caffe2 lets this pass, and clean-up code relies on that
+        except KeyError as unknown:  # Caffe2 lets this pass, and clean-up code relies on that.
             log.warning("%s", unknown.args[0])
             return True
 
@@ -60,7 +60,10 @@ global_coordinator = _Caffe2Coordinator()
 
 @dataclass(frozen=True)
 class _InitFun:
-    """Hands on this layer's coordinator. Equal for the same function, so that it runs once."""
+    """Calls an `init_fun` with this layer's coordinator.
+
+    Two of these are equal if their function is, so that it runs only once.
+    """
 
     function: Callable[[Any, Any], object]
 

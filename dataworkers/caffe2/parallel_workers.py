@@ -38,7 +38,8 @@ class _Group:
     shutdown_fun: Callable[[], object] | None
 
     def __post_init__(self) -> None:
-        self.calls = dict.fromkeys(self.ids, 0)  # each thread writes only its own entries
+        # These need no lock, as each thread writes only its own entries.
+        self.calls = dict.fromkeys(self.ids, 0)
         self.seconds = dict.fromkeys(self.ids, 0.0)
         self.threads: list[threading.Thread] = []
         self._halted = threading.Event()
@@ -58,7 +59,7 @@ class _Group:
                 self.calls[worker_id] += 1
         except Abandoned:  # The interpreter is exiting, which is no failure.
             raise
-        except BaseException:  # there is no consumer to raise it to
+        except BaseException:  # There is no consumer to raise it to.
             log.exception("%s: worker %d failed, so its group stops", self.name, worker_id)
             self._halted.set()
 

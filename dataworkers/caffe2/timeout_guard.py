@@ -23,7 +23,9 @@ _GRACE_SECONDS = 10.0
 
 @contextmanager
 def CompleteInTimeOrDie(seconds: float) -> Iterator[None]:
-    """If the block overruns: dump every stack, interrupt the main thread, and abort 10 s later.
+    """End the program if the block takes longer than `seconds`.
+
+    It then dumps every stack, interrupts the main thread, and aborts 10 s later.
 
     Leaving the block, in any way, disarms it.
     """
@@ -37,7 +39,7 @@ def CompleteInTimeOrDie(seconds: float) -> Iterator[None]:
 
 
 def EuthanizeIfNecessary(seconds: float = 120) -> None:
-    """The same treatment for a process that is still alive after `seconds`."""
+    """End the process as `CompleteInTimeOrDie` does, if it is still alive after `seconds`."""
     _watch(seconds, threading.Event())
 
 
@@ -54,7 +56,7 @@ def _enforce(limit: float, done: threading.Event) -> None:
     _dump_stacks(f"not done after {limit:g} s, so the main thread is being interrupted")
     if done.is_set():
         return
-    if hasattr(signal, "pthread_kill"):  # unlike interrupt_main, it also ends a blocking call
+    if hasattr(signal, "pthread_kill"):  # Unlike interrupt_main, this also ends a blocking call.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
     else:
         _thread.interrupt_main()

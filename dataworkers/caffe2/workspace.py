@@ -32,7 +32,7 @@ def FeedBlob(name: str, arr: Any) -> bool:
 
 
 def FetchBlob(name: str) -> Any:
-    """A copy of the blob."""
+    """Return a copy of the blob."""
     return snapshot(_workspace[name])
 
 

@@ -17,14 +17,14 @@ from dataworkers.stats import Stats
 
 
 class Member:
-    """What a coordinator owns. Only a source that feeds a model has a `loader`."""
+    """A source that a coordinator owns. Only one that feeds a model has a `loader`."""
 
     def __init__(self, name: str, loader: Loader | None) -> None:
         self.name = name
         self.loader = loader
 
     def prepare(self) -> None:
-        """Runs for every member before any is started."""
+        """Do any setup. The coordinator calls this on every member before it starts any."""
 
     def start(self) -> None:
         if self.loader is not None:
@@ -69,7 +69,7 @@ class Coordinator:
         return loader
 
     def start(self) -> None:
-        """Start the sources that it owns and that are not running yet."""
+        """Start the owned sources that are not running yet."""
         members = self._owned()
         for member in members:
             member.prepare()
@@ -134,7 +134,7 @@ class Coordinator:
             return list(self._members.values())
 
     def _others(self) -> list[lifetime.Tracked]:
-        """Running loaders that it knows without owning them."""
+        """List the running loaders that this coordinator knows without owning them."""
         return []
 
     def _sources(self) -> list[Member | lifetime.Tracked]:
@@ -142,6 +142,8 @@ class Coordinator:
 
 
 class GlobalCoordinator(Coordinator):
+    """A coordinator that also stops and reports the running loaders that it does not own."""
+
     def _others(self) -> list[lifetime.Tracked]:
         owned = [controller_of(member.loader) for member in self._owned() if member.loader]
         return [other for other in lifetime.running() if other not in owned]
@@ -151,7 +153,10 @@ class GlobalCoordinator(Coordinator):
 def member_named(
     coordinator: Coordinator, name: str, make: Callable[[], Member]
 ) -> Iterator[Member]:
-    """That member, made if there is none. Nothing is added or stopped within the block."""
+    """Give the member of this name, which `make` makes if there is none.
+
+    No member is added or stopped within the block.
+    """
     with coordinator._lock:
         if name not in coordinator._members:
             coordinator._members[name] = make()

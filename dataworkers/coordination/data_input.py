@@ -34,7 +34,7 @@ class WorkerIds:
         self.next = 0
 
     def take(self, count: int) -> range:
-        """The caller holds its coordinator's lock."""
+        """Hand out the next `count` ids. The caller must hold its coordinator's lock."""
         self.next += count
         return range(self.next - count, self.next)
 
@@ -70,7 +70,7 @@ class Feed:
 
 
 class DataInput(Member):
-    """A source of the coordinator. `init_fun` gets it as its `data_coordinator`."""
+    """A pool of fetcher threads. `init_fun` gets it as its `data_coordinator`."""
 
     loader: Loader
 
@@ -150,6 +150,7 @@ class DataInput(Member):
         return super().wait(deadline) & self.reporter.wait(deadline)
 
     def get(self, feed: Feed) -> Any:
+        """Take one batch of the size that `feed` wants, and start the pool if need be."""
         if not self._started:
             self.start()
         size = feed.batch_size

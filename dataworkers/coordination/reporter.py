@@ -36,7 +36,10 @@ def checked_loggers(loggers: Iterable[Any] | None) -> list[Any]:
 
 
 class Reporter:
-    """Reports every minute and at the stop, on its own thread so that no logger can hang a stop."""
+    """Sends a source's metrics to its loggers, every minute and at the stop.
+
+    It has a thread of its own, so that no logger can hang a stop.
+    """
 
     def __init__(self, name: str, totals: Callable[[], Totals]) -> None:
         self._name = name
@@ -53,7 +56,8 @@ class Reporter:
             self._thread = threading.Thread(
                 target=self._run, name=f"dataworkers-{self._name}-reporter", daemon=True
             )
-            contextvars.Context().run(self._thread.start)  # so it inherits no variables
+            # An empty context keeps the thread from inheriting the caller's variables.
+            contextvars.Context().run(self._thread.start)
 
     def halt(self) -> None:
         self._halted.set()

@@ -24,7 +24,7 @@ def as_prefix(scope: str | None) -> str:
 
 @contextmanager
 def name_scope(prefix: str, reset: bool = False) -> Iterator[None]:
-    """Names that this thread gives to ops inside the block begin with `prefix/`.
+    """Put `prefix/` before the names that this thread gives to ops inside the block.
 
     Scopes nest, unless `reset` is set.
     """
@@ -39,7 +39,7 @@ def name_scope(prefix: str, reset: bool = False) -> Iterator[None]:
 
 
 def checked_names(role: str, names: str | Iterable[str], distinct: bool = True) -> tuple[str, ...]:
-    """One name or several, as a tuple."""
+    """Check one name or several, and return them as a tuple."""
     listed = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
     if not all(isinstance(name, str) and name for name in listed):
         raise TypeError(f"{role} must be a name or a list of names, not {names!r}")

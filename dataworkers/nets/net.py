@@ -24,7 +24,10 @@ BatchAxes = int | Sequence[int | None] | None
 
 
 class Net:
-    """Call it as `net(*arrays)`, or run it in a `Workspace`. `dw.trace` makes one from NumPy."""
+    """A list of ops over named arrays.
+
+    Call it as `net(*arrays)`, or run it in a `Workspace`. `dw.trace` makes one from NumPy.
+    """
 
     def __init__(self, name: str = "net") -> None:
         if not isinstance(name, str) or not name:
@@ -50,7 +53,7 @@ class Net:
 
     @property
     def __dataworkers_calls__(self) -> list[object]:
-        """So that a loader can tell whether it runs any code of the user's."""
+        """List what the added ops call, so that a loader can tell whether it runs user code."""
         return [op.action for op in self._added if isinstance(op, (Call, Dequeue))]
 
     def _add(self, op: AnyOp) -> None:
@@ -84,12 +87,15 @@ class Net:
 
     @property
     def ops(self) -> tuple[AnyOp, ...]:
-        """Each has `inputs` and `outputs`, as names. A traced one has `function` and `results`."""
+        """The ops, in the order in which they run.
+
+        Each has `inputs` and `outputs`, as names. A traced one has `function` and `results`.
+        """
         return (*(self._graph.ops if self._graph else ()), *self._added)
 
     @property
     def inputs(self) -> tuple[Value, ...]:
-        """The names that it reads before any op makes them."""
+        """The values that the net reads before any op makes them."""
         names, made = dict.fromkeys(self._graph.inputs if self._graph else ()), set[str]()
         for op in self.ops:
             names |= dict.fromkeys(name for name in op.inputs if name not in made)
@@ -138,7 +144,10 @@ class Net:
     # Running
 
     def __call__(self, *arguments: Any) -> Any:
-        """Safe from several threads. With added ops, it takes `inputs` and gives `outputs`."""
+        """Run the net on these arguments. Several threads may do so at once.
+
+        A net with added ops takes one argument for each of `inputs`, and returns its `outputs`.
+        """
         if self._traced is not None:
             return self._traced.call(arguments)
         values = self._run(arguments)[0]
@@ -166,7 +175,7 @@ class Net:
         return steps, [[] for _ in steps] if keep is None else last_uses(steps, kept)
 
     def _run(self, arguments: Sequence[Any]) -> tuple[dict[str, Any], Memory]:
-        """The values that are left after the last step, and the memory that the steps took."""
+        """Run every step, and return the values that are left and the memory that was taken."""
         names = [value.name for value in self.inputs]
         if len(arguments) != len(names):
             raise TypeError(f"net {self.name!r} takes the arrays {names}, and got {len(arguments)}")
@@ -212,7 +221,7 @@ class Net:
     # Storing
 
     def save(self, file: archive.File) -> None:
-        """To a path, atomically, or to a binary file. `dw.load` reads it back."""
+        """Write the net to a path, atomically, or to a binary file. `dw.load` reads it back."""
         archive.save(self._whole_graph("saved"), self._keep, file)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -262,7 +271,10 @@ def trace(fn: Callable[..., Any], *examples: Any, batch_axes: BatchAxes = 0) -> 
 
 
 def load(file: archive.File) -> Net:
-    """The net that `save` wrote. No code from the file runs. A damaged one raises `ValueError`."""
+    """Read a net that `Net.save` wrote.
+
+    No code from the file runs. A damaged file raises `ValueError`.
+    """
     graph, keep = archive.load(file)
     return Net._of(graph.name, graph, (), keep)
 

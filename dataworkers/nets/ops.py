@@ -19,7 +19,7 @@ class BatchQueue(Protocol):
 
 @dataclass(frozen=True)
 class Dequeue:
-    """Takes one whole batch, so its fields can never drift apart."""
+    """The queue op. It takes one whole batch, so the batch's fields can never drift apart."""
 
     queue: BatchQueue
     keys: tuple[str, ...]  # The names of the outputs, without their name scope.
@@ -57,6 +57,8 @@ class Dequeue:
 
 @dataclass(frozen=True)
 class Call:
+    """An op that calls any function on its inputs."""
+
     fn: Callable[..., Any]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]

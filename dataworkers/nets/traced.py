@@ -17,6 +17,8 @@ from dataworkers.nets.tracing.tracer import Tracer
 
 
 class Traced:
+    """Runs a whole graph as one step of a net."""
+
     def __init__(self, graph: Graph, optimised: bool) -> None:
         self.inputs, self.outputs = tuple(graph.inputs), graph.outputs
         self._graph = graph
@@ -25,7 +27,7 @@ class Traced:
         self._bare_arguments = len(self.inputs) if graph.takes.flat else None
 
     def call(self, arguments: tuple[Any, ...]) -> Any:
-        """Run it on arguments that are nested like the function's, and nest the results alike."""
+        """Run the graph on arguments nested like the function's, and nest the results alike."""
         graph, program = self._graph, self._program
         arrays: Sequence[Any] = arguments
         if len(arguments) != self._bare_arguments:
@@ -41,7 +43,7 @@ class Traced:
         return structures.flatten(self._graph.takes, arguments, f"net {name!r}")
 
     def run(self, *arrays: Any) -> Sequence[Array | Tracer]:
-        """Run it on one array for each input. Inside another trace, the call is recorded."""
+        """Run the graph on one array for each input. Inside another trace, record the call."""
         for array in arrays:
             if isinstance(array, Tracer):
                 return array.call(self._graph, arrays)

@@ -15,10 +15,16 @@ from dataworkers.torch.internals import collate_with
 
 
 class QuickCollate:
-    """Anything irregular is left to torch, so that its results and errors are torch's."""
+    """Collates regular samples straight into recycled memory.
+
+    Anything irregular is left to torch, so that its results and errors are torch's.
+    """
 
     def __init__(self, memory: Recycler, keeps_layout: bool) -> None:
-        """Outside its workers, torch `keeps_layout`: a batch of such images is channels-last."""
+        """With `keeps_layout`, a batch of channels-last images is channels-last too.
+
+        That is what torch does outside its workers.
+        """
         self._memory = memory
         self._keeps_layout = keeps_layout
 
@@ -46,7 +52,7 @@ class QuickCollate:
         return is_real and first.ndim > 0 and _alike(arrays)
 
     def stack(self, tensors: Sequence[Any]) -> Any:
-        """None if it is left to torch."""
+        """Stack tensors into recycled memory, or return None to leave them to torch."""
         first = tensors[0]
         if not _is_plain(first) or (self._keeps_layout and not first.is_contiguous()):
             return None
@@ -67,7 +73,7 @@ def _alike(arrays: Sequence[Any]) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether its values lie in memory of its own, as they do not in a subclass that wraps some."""
+    """Whether it is a dense CPU tensor that holds its own values, unlike a wrapping subclass."""
     if getattr(type(value), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
         return False
     is_unusual = value.is_quantized or value.is_complex() or value.requires_grad

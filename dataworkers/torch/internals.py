@@ -24,18 +24,19 @@ class _Visible(threading.local):
     info: Any = None
 
 
-_visible = _Visible()  # what `get_worker_info` gives on this thread
+_visible = _Visible()  # This holds what `get_worker_info` gives on each thread.
 
 
 def _get_worker_info() -> Any:
-    names = globals()  # those of torch's module, once this code is torch's function's
+    names = globals()  # These are torch's, as this code is put into torch's function.
     return names["_dataworkers_visible"].info or names["_worker_info"]
 
 
 @functools.cache
 def _patch_get_worker_info() -> None:
-    """torch keeps one WorkerInfo for the whole process, and datasets import the function by name.
+    """Make torch's `get_worker_info` answer for each thread.
 
+    torch keeps one WorkerInfo for the whole process, and datasets import the function by name.
     So its code is replaced, by code that differs only on threads that have an info of their own.
     """
     vars(torch_worker)["_dataworkers_visible"] = _visible
@@ -59,13 +60,13 @@ def become_worker(worker_id: int, count: int, base_seed: int, dataset: Any) -> N
     random.seed(seed)
     torch.manual_seed(seed)
     np.random.seed(torch_worker._generate_state(base_seed, worker_id))
-    _visible.info = None  # if it was forked by a worker thread of another loader
+    _visible.info = None  # A worker thread of another loader may have forked this process.
     torch_worker._worker_info = torch_worker.WorkerInfo(
         id=worker_id, num_workers=count, seed=seed, dataset=dataset
     )
 
 
-Stack = Callable[[Sequence[Any]], Any]  # it gives None to decline
+Stack = Callable[[Sequence[Any]], Any]  # It returns None to leave the tensors to torch.
 
 
 def _rule_that_tries(stack: Stack) -> Callable[..., Any]:
@@ -79,20 +80,23 @@ def _rule_that_tries(stack: Stack) -> Callable[..., Any]:
 
 
 def collate_with(samples: Sequence[Any], stack: Stack) -> Any:
-    """`default_collate`, which tries `stack` on tensors first."""
+    """Collate as `default_collate` does, but try `stack` on tensors first."""
     rules = {**default_collate_fn_map, torch.Tensor: _rule_that_tries(stack)}
     return collate(samples, collate_fn_map=rules)
 
 
 @contextlib.contextmanager
 def stacking_with(stack: Stack) -> Iterator[None]:
-    """For a worker process, whose `collate_fn` may call `default_collate` itself."""
+    """Have `default_collate` try `stack` first, on this thread and within the block.
+
+    This is for a worker process, whose `collate_fn` may call `default_collate` itself.
+    """
     stock, owner = default_collate_fn_map[torch.Tensor], (os.getpid(), threading.get_ident())
 
     def if_owner(tensors: Sequence[Any]) -> Any:
         return stack(tensors) if (os.getpid(), threading.get_ident()) == owner else None
 
-    if stock.__module__ == collate.__module__:  # a rule of the user's is kept
+    if stock.__module__ == collate.__module__:  # A rule of the user's is kept.
         default_collate_fn_map[torch.Tensor] = _rule_that_tries(if_owner)
     try:
         yield
@@ -107,6 +111,6 @@ def reported_length(loader: Any) -> int | None:
 
 
 def is_stock_collate(collate_fn: Any) -> bool:
-    """Whether it is torch's own, with none of its rules changed."""
+    """Whether `collate_fn` is torch's own, with none of its rules changed."""
     modules = [getattr(rule, "__module__", None) for rule in default_collate_fn_map.values()]
     return collate_fn is default_collate and set(modules) == {default_collate.__module__}

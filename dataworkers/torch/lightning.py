@@ -51,7 +51,7 @@ State = dict[str, Any]
 
 class SavedLoader(TypedDict, total=False):
     state: State
-    next_epoch: int  # of a `dw.Loader` whose loop is over
+    next_epoch: int  # It is set only for a `dw.Loader` whose loop is over.
 
 
 class SavedRank(TypedDict, total=False):
@@ -59,8 +59,8 @@ class SavedRank(TypedDict, total=False):
 
     training: list[SavedLoader]
     validation: list[SavedLoader]
-    draws: generators.Draws  # of the global generators, which decide a DataLoader's later orders
-    metrics: dict[str, torch.Tensor]  # for callbacks that monitor them at the epoch's end
+    draws: generators.Draws  # The global generators decide a DataLoader's later orders.
+    metrics: dict[str, torch.Tensor]  # Callbacks may monitor these at the epoch's end.
     reloaded_at: float  # the epoch in which `train_dataloader` was last called
     validation_reloaded_at: float
     is_validating: bool  # whether a validation had begun after the latest batch
@@ -100,10 +100,11 @@ class TrainerHooks:
         self._epoch_loop = epoch_loop = trainer.fit_loop.epoch_loop
         self._loaders: list[Any] = []  # the training loaders that have a state, if any is ours
         self._is_open = False  # whether Lightning has made the first epoch's iterators itself
-        self._places: dict[int, Callable[[], list[SavedLoader]]] = {}  # by batches fetched
+        # The key is the number of batches that had been fetched.
+        self._places: dict[int, Callable[[], list[SavedLoader]]] = {}
         self._before_validation: Callable[[], SavedRank] | None = None
         self._is_validated = False
-        self._resumed: SavedRank | None = None  # until the first epoch after a resume has begun
+        self._resumed: SavedRank | None = None  # It is kept until the first epoch has begun.
         self._is_step_unfinished = False  # whether what follows the saved batch is still to do
         wrap_methods(trainer.strategy, process_dataloader=self._divide, save_checkpoint=self._save)
         trainer.strategy.reduce = _ExactReduce(trainer.strategy.reduce)
@@ -114,12 +115,13 @@ class TrainerHooks:
 
     @property
     def _generators(self) -> generators.Generators:
-        """The global ones decide a DataLoader's orders, but not a `dw.Loader`'s."""
+        """The generators to save. The global ones matter only to a DataLoader's orders."""
         return generators.GLOBALS if any(isinstance(x, DataLoader) for x in self._loaders) else {}
 
     # Setting up
 
     def _divide(self, process: Callable[[Any], Any], loader: Any) -> Any:
+        """Give a `dw.Loader` this rank's shard, as Lightning sets it up."""
         if isinstance(loader, Loader):
             trainer = self._trainer
             given = trainer.distributed_sampler_kwargs
@@ -131,7 +133,7 @@ class TrainerHooks:
         return process(loader)
 
     def _set_up(self, load: Callable[[], None]) -> None:
-        """Runs when Lightning has new training loaders, just before it first iterates them."""
+        """Take up Lightning's new training loaders, just before it first iterates them."""
         loop = self._loop
         combined, is_resumed = loop._combined_loader, loop._loaded_from_state_dict
         loaders = combined.flattened
@@ -192,7 +194,10 @@ class TrainerHooks:
         return None
 
     def _note_place(self, fetched: int, forget: bool = False) -> None:
-        """Keep the latest two, as a resume may need the current batch and a prefetched one."""
+        """Note where the loaders stand after `fetched` batches.
+
+        The latest two places are kept, as a resume may need the current batch and a prefetched one.
+        """
         kept = {} if forget else {n: at for n, at in self._places.items() if n == fetched - 1}
         self._places = {**kept, fetched: _saved_later(self._loaders, is_over=False)}
 
@@ -211,6 +216,7 @@ class TrainerHooks:
     # Saving
 
     def _own_part_later(self, is_validating: bool) -> Callable[[], SavedRank]:
+        """Return a function that gives this rank's part of a checkpoint as of now."""
         batches, is_over = self._epoch_loop.batch_progress, _has_had_all_batches(self._loop)
         earlier = None if is_over else self._places.get(batches.current.processed)
         training = earlier or _saved_later(self._loaders, is_over)
@@ -258,6 +264,7 @@ class TrainerHooks:
     # Resuming
 
     def _take_own_part(self) -> SavedRank:
+        """Take this rank's part from the loaded checkpoint, merging states if the ranks changed."""
         loop, trainer = self._loop, self._trainer
         slot, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
         if not slot or not loop.epoch_progress.total.ready:  # The tuner saves before any epoch.
@@ -389,7 +396,10 @@ def _state_later(loader: Any) -> Callable[[], State]:
 
 
 def _load(loader: Any, saved: SavedLoader, is_over: bool) -> None:
-    """Lightning ends a loop by counting, so a loader's state may be in an epoch that is over."""
+    """Bring a loader to its saved place.
+
+    Lightning ends a loop by counting, so a loader's state may be in an epoch that is over.
+    """
     state = saved["state"]
     if is_over and not isinstance(loader, (Loader, DataLoader)):
         return  # Another library's would give the empty rest of that epoch.
@@ -438,6 +448,7 @@ def _settle_progress(loop: Any, has_had_all_batches: bool) -> None:
 
 
 def _check_mid_epoch(trainer: Any, has_states: bool) -> None:
+    """Refuse a resume within an epoch that could not be exact, or warn if it has no states."""
     combined = trainer.fit_loop._combined_loader
     fix = "resume from a checkpoint at an epoch's end"
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dataworkers.batching.pack import Packed
 
-IGNORED = -100  # the label that has no loss
+IGNORED = -100  # A token with this label has no loss.
 _MASKS = ("completion_mask", "assistant_masks")
 # Rounding may change a document's logits by this share of what other tokens in its place would.
 # Less is put down to it if the model has convolutions, whose leak is small until they are trained.
@@ -62,7 +62,7 @@ def causal_lm(batch: Packed) -> dict[str, Any]:
 
 
 def _field(fields: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> NDArray[np.int64]:
-    """A copy of it."""
+    """Check a field that has a whole number for each token, and return a copy of it."""
     field = fields.get(name)
     if getattr(field, "shape", None) != shape or np.asarray(field).dtype.kind not in "biu":
         raise ValueError(
@@ -73,7 +73,7 @@ def _field(fields: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> NDAr
 
 
 def is_packed(batch: Any) -> bool:
-    """Whether it has the form that `causal_lm` gives."""
+    """Whether a batch has the form that `causal_lm` gives."""
     return isinstance(batch, Mapping) and {"cu_seq_lens_q", "labels"} <= batch.keys()
 
 
@@ -98,7 +98,7 @@ def check_documents_stay_apart(model: Any, unwrapped: Any, device: Any) -> None:
 
 
 def _leaks(model: Any, config: Any, device: Any) -> bool:
-    """Try two rows that differ only in the first of their two documents."""
+    """Whether a packed document's logits change when only the document before it does."""
     tokens = np.array([[3, 4, 5, 6, 7, 8, 9, 10], [11, 12, 13, 14, 7, 8, 9, 10]])
     tokens %= getattr(config, "vocab_size", None) or 16
     segments, positions = np.divmod(np.tile(np.arange(4, 12), (2, 1)), 4)

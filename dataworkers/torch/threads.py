@@ -14,12 +14,12 @@ from torch.utils.data import Dataset
 
 from dataworkers.environment.generators import global_generators, set_state, state_of
 
-_UNUSED = 624  # the place of a Mersenne Twister that has just been seeded
+_UNUSED = 624  # A Mersenne Twister has this position just after it is seeded.
 _initialising = threading.Lock()
 
 
 def own_copy(dataset: Any, copies: dict[int, Any] | None = None) -> Any:
-    """A copy that shares the data, so that a handle which a worker opens and sets is its own.
+    """Copy a dataset but share its data, so that a handle which a worker opens is its own.
 
     One with a `__del__` is not copied, as the copy's would close what the original uses.
     """
@@ -31,7 +31,7 @@ def own_copy(dataset: Any, copies: dict[int, Any] | None = None) -> Any:
     if id(dataset) not in copies:
         copy = copies[id(dataset)] = object.__new__(kind)
         for name, value in getattr(dataset, "__dict__", {}).items():
-            if isinstance(value, Dataset):  # as in Subset and ConcatDataset
+            if isinstance(value, Dataset):  # Subset and ConcatDataset hold other datasets.
                 value = own_copy(value, copies)
             elif type(value) is list and value and isinstance(value[0], Dataset):
                 value = [own_copy(member, copies) for member in value]
@@ -42,7 +42,10 @@ def own_copy(dataset: Any, copies: dict[int, Any] | None = None) -> Any:
 
 
 def _was_seeded(generator: Any, before: Any) -> bool:
-    """One that has merely moved may be in use by another thread."""
+    """Whether a generator has been seeded since it had the state `before`.
+
+    One that has merely moved does not count, as another thread may be using it.
+    """
     now = state_of(generator)
     if isinstance(generator, torch.Generator):
         is_fresh = now == state_of(torch.Generator().manual_seed(generator.initial_seed()))
@@ -65,7 +68,7 @@ def initialise(init_fn: Callable[[int], object], worker_id: int, team: threading
                 seeded = [each for each, state in before.items() if _was_seeded(each, state)]
                 for generator in seeded:
                     set_state(generator, before[generator])
-    finally:  # nobody draws until all have put the generators back
+    finally:  # No worker may draw until all have put the generators back.
         team.wait()
     if seeded:
         warnings.warn(

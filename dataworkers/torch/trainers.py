@@ -19,13 +19,13 @@ from dataworkers.sources.fetcher import Fetcher
 
 
 def wrap_methods(owner: Any, **wrappers: Callable[..., Any]) -> None:
-    """Wrap them for this object alone. Each wrapper is given its method first."""
+    """Wrap the named methods, for this object alone. Each wrapper is given its method first."""
     for name, wrapper in wrappers.items():
         setattr(owner, name, partial(wrapper, getattr(owner, name)))
 
 
 def fit_to_trainer(loader: Loader, shard: Shard, *, in_step: bool = True) -> None:
-    """Have it give the rows of `shard` as tensors. A later trainer may give it another shard.
+    """Have a loader give the rows of `shard` as tensors. A later trainer may give another shard.
 
     With `in_step`, all ranks make as many steps, as the trainer has a collective at each. Without
     it, they do if that needs no filler.
@@ -48,7 +48,10 @@ def fit_to_trainer(loader: Loader, shard: Shard, *, in_step: bool = True) -> Non
 
 
 def _last_steps(loader: Loader, ranks: int, in_step: bool) -> dict[str, Any]:
-    """No row is repeated or left out, unless the batch shows it or the user has asked for that."""
+    """Choose the options that decide how the ranks end an epoch.
+
+    No row is repeated or left out, unless the batch shows it or the user has asked for that.
+    """
     source = controller_of(loader).pipeline
     options, last = source.options, source.options.stated_last
     is_marked = isinstance(options.batching, (Buckets, Lanes, Pack))

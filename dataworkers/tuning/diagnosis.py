@@ -16,7 +16,10 @@ def holds_the_gil(span: Span) -> bool:
 
 
 def diagnose(span: Span, options: Options, cores: int, advice: str) -> tuple[Bottleneck, str]:
-    """`advice` is the source's own, which is added if the loader is too slow."""
+    """Name the bottleneck, and say what to do about it.
+
+    `advice` is the source's own, which is added if the loader is too slow.
+    """
     workers, cores_used = options.shown_workers, span.share(span.worker_cpu)
     advice = advice and f" {advice}"
     # The GIL is checked first, because it slows even a consumer that never waits for a batch.

@@ -22,6 +22,8 @@ _DIAGNOSIS_SECONDS = 30.0  # A diagnosis looks back between one and two times th
 
 
 class Monitor:
+    """Measures one loader, for its tuner, its warnings and its stats."""
+
     def __init__(self, options: Options) -> None:
         self.due = 0.0  # when `check` next wants to be called
         self._name = options.name
@@ -30,11 +32,12 @@ class Monitor:
         self._tuner = tuner if options.tuned else None
         # With a worker_context each worker may hold a connection, and a server allows only so many.
         self._has_context = options.worker_context is not None
-        self._checking = threading.RLock()  # nobody waits for it: one consumer's check serves all
+        # Nobody waits for this lock, as one consumer's check serves all.
+        self._checking = threading.RLock()
         self._clock: tuple[float, float | None] = (0.0, None)  # earlier seconds, and running since
         self._probing = HAS_GIL and options.workers > 0 and options.on_threads
         self._core_budget, self._memory_budget = Budget(), Budget()
-        self._waits_for_cores: dict[str, float] = {}  # by thread
+        self._waits_for_cores: dict[str, float] = {}  # The key is a thread.
         self._starved = 0.0
         self._process_bytes = 0  # the most that a worker has had to itself
         self._probes = self._late_probes = 0
@@ -58,14 +61,18 @@ class Monitor:
         self._clock = (self.seconds, None)
 
     def check(self, now: float, waited: float, counters: Counters, options: Options) -> int | None:
-        """The worker count to go on with, if that is tuned. `waited` is for this read so far."""
+        """Take a measurement, and return the worker count to go on with if that is tuned.
+
+        `waited` is how long the current read has waited so far.
+        """
         self.due = now + min(max(waited / 4, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
         if not options.workers or not self._checking.acquire(False):
             return None
         try:
             totals = self._totals(counters)
             recent = totals.since(self._marks[1])
-            if recent.share(recent.process_cpu) < 0.8 * self._cores:  # or no worker will be added
+            # With all cores in use no worker will be added, so the look would be wasted.
+            if recent.share(recent.process_cpu) < 0.8 * self._cores:
                 self._look_at_workers(counters.usage.process_ids)
             if recent.seconds > _DIAGNOSIS_SECONDS:
                 self._marks = (self._marks[1], totals)
@@ -92,7 +99,10 @@ class Monitor:
             self._process_bytes = max(self._process_bytes, latest)
 
     def _probe(self, now: float, counters: Counters) -> None:
-        """Let go of the GIL. Python code gives it back only when the switch interval is up."""
+        """Test whether a worker holds the GIL.
+
+        Let go of the GIL. Python code gives it back only when the switch interval is up.
+        """
         self._probe_at = now + self._probe_interval
         self._probe_interval = min(1.25 * self._probe_interval, _LONGEST_INTERVAL)
         self._probes += 1
@@ -118,7 +128,7 @@ class Monitor:
         )
 
     def wait_warning(self, counters: Counters) -> str | None:
-        """A warning if the queue keeps being empty, ever more rarely."""
+        """Return a warning if the queue keeps being empty, each time after a longer pause."""
         seconds, (since, before) = self.seconds, self._warning_mark
         if seconds - since < self._warning_seconds:
             return None
@@ -141,7 +151,7 @@ class Monitor:
         own_advice: str,
         why_inline: str,
     ) -> Stats:
-        """`names` and `own_advice` are the source's."""
+        """Build the loader's `Stats`. `names` and `own_advice` come from its source."""
         recent = self._totals(counters).since(self._marks[0])
         bottleneck, advice = diagnose(recent, options, self._cores, own_advice)
         return Stats(

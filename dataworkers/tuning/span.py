@@ -24,7 +24,10 @@ class Span(NamedTuple):
 
     @property
     def wanted_cpu(self) -> float:
-        """What it would have had on free cores. That is capped, as a sleeper too waits for one."""
+        """The CPU seconds that the loader would have used on free cores.
+
+        Its wait for a core counts only up to a cap, as a sleeping thread too waits for one.
+        """
         return self.process_cpu + min(self.starved, 4 * self.process_cpu)
 
     def share(self, seconds: float) -> float:

@@ -50,14 +50,16 @@ class _Trial(NamedTuple):
 
 
 class Tuner:
+    """Keeps a worker count, and changes it by trials."""
+
     def __init__(self, count: int, cores: int, on_threads: bool = True) -> None:
         self.count = count
-        self._uncontended = 1 if on_threads else cores  # so many workers never contend
+        self._uncontended = 1 if on_threads else cores  # This many workers never contend.
         self._cores = cores
         self._most = most_workers(cores, 0)
         self._start = Span()
         self._trial: _Trial | None = None
-        self._settling = False  # tasks from before a change are still running
+        self._settling = False  # It is true while tasks from before a change are still running.
         self._upward = False
         self._pause = _FIRST_PAUSE
         self._next_trial = 0.0
@@ -67,7 +69,11 @@ class Tuner:
         self._next_fewer = 0.0
 
     def observe(self, totals: Span, running: int, most: int) -> int:
-        """The count to go on with. `running` is the number of tasks that are running now."""
+        """Take in the latest totals, and return the count to go on with.
+
+        `running` is the number of tasks that are running now, and `most` is the highest count
+        allowed.
+        """
         span = totals.since(self._start)
         self._most, untried = most, min(most, _MOST_UNTRIED)
         if self.count < untried and self._is_stuck(span):
@@ -109,7 +115,8 @@ class Tuner:
         return is_slow and is_idle and not may_be_full
 
     def _decide(self, span: Span, totals: Span) -> None:
-        if self._waiting != self._mostly_wait(span):  # the work has changed, so learn it afresh
+        # The work has changed, so what was learnt no longer holds.
+        if self._waiting != self._mostly_wait(span):
             self._waiting = self._upward = not self._waiting
             self._pause, self._latency = _FIRST_PAUSE, None
             self._next_trial = min(self._next_trial, totals.seconds + 1)
@@ -124,7 +131,10 @@ class Tuner:
                 self._try(span, totals, (self._upward, not self._upward))
 
     def _watch_latency(self, latency: float) -> None:
-        """A store that has slowed down may be overloaded, and a faster one may take more."""
+        """Bring the next trial forward if calls have become much slower or faster.
+
+        A store that has slowed down may be overloaded, and a faster one may take more.
+        """
         usual = self._latency = self._latency or latency
         if max(latency / usual, usual / latency) > _LATENCY_SHIFT:
             self._latency, self._upward = latency, latency < usual
@@ -134,6 +144,7 @@ class Tuner:
                 self._next_fewer = 0.0
 
     def _judge(self, trial: _Trial, span: Span, totals: Span) -> None:
+        """End a trial: go further if it paid, and else go back to the earlier count."""
         self._trial, upward = None, self.count > trial.earlier_count
         gain = (_GAIN_FOR_MORE if upward else _GAIN_FOR_FEWER)[trial.waiting]
         if _rate(span, trial.waiting) >= trial.rate * gain:

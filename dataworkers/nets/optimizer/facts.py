@@ -41,6 +41,7 @@ Facts = dict[str, Fact]
 
 
 def find_facts(graph: Graph, arrays: Sequence[Array]) -> Facts:
+    """Find how NumPy stores each value of the graph, for inputs like these."""
     input_shapes = {name: array.shape for name, array in zip(graph.inputs, arrays, strict=True)}
     shapes = shapes_through(graph.ops, input_shapes)
     kinds = graph.inputs.values()

@@ -23,7 +23,7 @@ _LONG_ENOUGH = 32  # With fewer elements in NumPy's inner loop, the move would n
 
 
 def is_exact(op: Op, types: Mapping[str, Type]) -> bool:
-    """Whether it works on each element alone, and gives the same bits in any layout."""
+    """Whether an op works on each element alone, and gives the same bits in any layout."""
     if op.function != "astype" and op.function not in functions.UFUNCS:
         return False
     kinds = {types[name].dtype.kind for name in (*op.inputs, *op.outputs)}
@@ -32,6 +32,7 @@ def is_exact(op: Op, types: Mapping[str, Type]) -> bool:
 
 
 def in_output_layout(graph: Graph) -> Graph:
+    """Return an equal graph, with each transpose moved to the front where that pays."""
     if graph.has_writes:
         return graph
     for name in [op.outputs[0] for op in graph.ops if op.function == "transpose"]:
@@ -87,7 +88,7 @@ def _moved_to_front(graph: Graph, transpose: Op) -> Graph:
 
 
 def _fixes_layout(op: Op | None) -> bool:
-    """Whether its result has the same layout, whatever its operand's."""
+    """Whether an op's result has the same layout, whatever its operand's."""
     if op is None:
         return False
     return op.function == "contiguous" or (op.function == "astype" and op.options["order"] == "C")

@@ -21,7 +21,10 @@ _GAP = 64
 
 
 class Memory(NamedTuple):
-    """Neither counts inputs, constants, or what NumPy needs inside one op."""
+    """The bytes that one run of a net takes.
+
+    Neither counts inputs, constants, or what NumPy needs inside one op.
+    """
 
     baseline_bytes: int
     """With a buffer for each value."""
@@ -52,6 +55,7 @@ class MemoryPlan:
 
 
 def make_plan(graph: Graph, arrays: Sequence[Array]) -> MemoryPlan:
+    """Order and tile the ops for inputs like these, and give each value its place in memory."""
     facts = find_facts(graph, arrays)
     ops, tiling = order.schedule(graph, facts), Tiling(graph, facts)
     segments, lifetimes = tiling.segments(ops), order.lifetimes(ops, graph.outputs, facts)
@@ -110,7 +114,9 @@ def _overwritable(op: Op, facts: Facts) -> list[str]:
 
 
 def _allocation(fact: Fact, lifetime: Lifetime, segment_at: list[Segment]) -> Allocation:
-    """A value that is used within one tiled segment needs room for only one tile.
+    """Work out how much room a value needs, and for how long.
+
+    A value that is used within one tiled segment needs room for only one tile.
 
     Any other is needed throughout the tiled segments that it touches, as those loop over their ops.
     """

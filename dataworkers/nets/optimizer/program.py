@@ -34,7 +34,10 @@ class _Scratch(threading.local):
 
 
 class Program:
-    """Threads share the compiled plans, and each binds them to its own scratch memory."""
+    """Runs a graph by the plan that fits its inputs, which it makes on first use.
+
+    Threads share the compiled plans, and each binds them to its own scratch memory.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -57,12 +60,13 @@ class Program:
         return self._scratch.functions.get(tuple(key))
 
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        """The inputs must have been checked."""
+        """Run the graph on inputs that the caller has checked."""
         if not all(array.size for array in arrays):
             return self.graph.run(arrays)
         return (self.known(arrays) or self._prepare(arrays))(*arrays)
 
     def _prepare(self, arrays: Sequence[Array]) -> Compiled:
+        """Make this thread's function for inputs like these, and their plan if there is none."""
         key, scratch = tuple((a.shape, a.strides, a.dtype) for a in arrays), self._scratch
         if len(scratch.functions) >= _MOST_SHAPES:
             scratch.functions.clear()

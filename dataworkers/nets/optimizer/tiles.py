@@ -26,7 +26,7 @@ class Segment(NamedTuple):
 
 
 def can_fill(op: Op) -> bool:
-    """Whether it can write its result into a given array."""
+    """Whether an op can write its result into a given array."""
     return functions.takes_out(op.function) or op.function in FILLED_BY_ASSIGNMENT
 
 
@@ -72,7 +72,7 @@ class Tiling:
         return fact.axes[0] == 0 and fact.shape[0] == self._batch_size and fact.nbytes > 0
 
     def _keeps_bits(self, op: Op) -> bool:
-        """Whether it rounds floats in a tile exactly as it does in the whole array."""
+        """Whether an op rounds floats in a tile exactly as it does in the whole array."""
         facts, name = self._facts, op.function
         result = facts[target_of(op)]
         if name in functions.REDUCTIONS:
@@ -96,7 +96,11 @@ class Tiling:
         return segments
 
     def _tile_rows(self, ops: Sequence[Op]) -> int | None:
-        """None if tiles would not pay, as there is one op that does any work, or too few rows."""
+        """Choose the rows in a tile for these ops.
+
+        It returns None if tiles would not pay, as only one op does any work or the rows are too
+        few.
+        """
         types, facts = self._graph.types, self._facts
         working = [op for op in ops if all(facts[name].root == name for name in op.outputs)]
         if len(working) < 2:

@@ -74,6 +74,7 @@ def _changes_a_result(plan: MemoryPlan) -> bool:
 
 
 def verify(plan: MemoryPlan) -> None:
+    """Raise `RuntimeError` if the plan could change a result or misuse a buffer."""
     allocations = plan.allocations
     offsets = {each: each.offset for each in allocations.values() if each.offset is not None}
     ends = dict(itertools.pairwise(sorted({*offsets.values(), plan.scratch_bytes})))

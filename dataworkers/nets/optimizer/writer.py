@@ -21,7 +21,10 @@ _SMALL_ARRAY = 2**15  # A constant is repeated to at most this many elements.
 
 
 class Writer:
-    """The function's globals are `constants`, `allocate`, and an array for each of `scratch`."""
+    """Writes the source of the function that runs a plan.
+
+    The function's globals are `constants`, `allocate`, and an array for each of `scratch`.
+    """
 
     def __init__(self, plan: MemoryPlan) -> None:
         self._plan = plan

@@ -33,7 +33,10 @@ class _Refused(ValueError):
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """Whatever happens, `path` is left as it was or holds all that was written."""
+    """Open a file that replaces `path` when the block ends without an error.
+
+    Whatever happens, `path` is left as it was or holds all that was written.
+    """
     target = Path(path).resolve()
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -49,10 +52,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def save(graph: Graph, keep: tuple[str, ...] | None, file: File) -> None:
-    """`keep` is None unless the net is optimised."""
+    """Write a graph as an archive. `keep` is None unless the net is optimised."""
     constants: dict[Constant, int] = {}
     net = _describe(graph, constants)
-    _check_limits(sum(each.array.nbytes for each in constants))  # before they are copied
+    _check_limits(sum(each.array.nbytes for each in constants))  # This spares a huge copy.
     described = {"net": net, "keep": keep, "constants": [each.key[:3] for each in constants]}
     members = {"graph.json": json.dumps(described, separators=(",", ":")).encode()}
     for constant, number in constants.items():
@@ -211,7 +214,7 @@ def _constant(content: bytes, dtype: Json, shape: Json, fortran: Json) -> Consta
 
 
 def _graph(described: Json, constants: list[Constant]) -> Graph:
-    """Every op is checked and typed again, as when it was traced."""
+    """Build a graph from its JSON, checking and typing every op as when it was traced."""
     types: dict[str, Type] = {}
 
     def define(name: Json, kind: Type) -> None:

@@ -59,7 +59,10 @@ _RESERVED = (*keyword.kwlist, *vars(builtins), "np", "base64", "collections", "f
 
 
 def module_source(graph: Graph) -> str:
-    """Identifiers are made of letters, digits and _ alone. Any other text is a string literal."""
+    """Write a graph as the source of a module.
+
+    Identifiers are made of letters, digits and _ alone. Any other text is a string literal.
+    """
     graph = inlined(graph)
     names, identifiers = UniqueNames(_RESERVED), dict[str | Constant, str]()
 

@@ -37,7 +37,7 @@ def is_number(value: object) -> TypeGuard[bool | int | float | complex]:
 
 
 def is_plain_array(value: object) -> bool:
-    """Whether it is a NumPy array or scalar with no mask, which a net would silently drop."""
+    """Whether a value is a NumPy array or scalar with no mask, which a net would drop."""
     return isinstance(value, (np.ndarray, np.generic)) and not hasattr(value, "mask")
 
 
@@ -202,7 +202,10 @@ def _multiplied(shapes: list[Shape], options: Options) -> Shape:
 
 
 class Function(NamedTuple):
-    """In `template`, {0} is an operand, {all} is all of them, and {keywords} is the options."""
+    """How one of NumPy's functions is written as source, and what it takes and gives.
+
+    In `template`, {0} is an operand, {all} is all of them, and {keywords} is the options.
+    """
 
     template: str
     operands: int | None  # None means one or more.
@@ -263,7 +266,7 @@ FUNCTIONS = {
 
 
 def can_write_in_place(name: str) -> bool:
-    """Whether it works element by element, so that its `out` may be one of its operands."""
+    """Whether a function works element by element, so that its `out` may be an operand."""
     return name in UFUNCS or name == "clip"
 
 

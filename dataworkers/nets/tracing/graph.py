@@ -120,7 +120,7 @@ class Op:
 
     @property
     def writes_in_place(self) -> bool:
-        """Whether its first operand is the function's `out`, and so not one of its arguments.
+        """Whether the first operand is the function's `out`, and so not one of its arguments.
 
         `setitem` has no outputs either, but the array that it changes is an ordinary argument.
         """
@@ -144,12 +144,12 @@ class Op:
         return functions.source(self.function, texts, self.options, out)
 
     def run(self, *arrays: Array) -> Sequence[Array]:
-        """Its results, given an array for each of its `inputs`."""
+        """Compute the results, given an array for each of `inputs`."""
         given = iter(arrays)
         return self.apply([next(given) if isinstance(o, str) else _bare(o) for o in self.operands])
 
     def apply(self, operands: list[Any]) -> Sequence[Array]:
-        """Its results, given an array or a number for each of its `operands`."""
+        """Compute the results, given an array or a number for each of `operands`."""
         if self.graph is not None:
             return self.graph.run(operands)
         return _compiled(self._text)(*operands)
@@ -191,7 +191,10 @@ def _compiled(text: str) -> Compiled:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Each name is given a value once, though ops may then write into that value."""
+    """The ops of a traced function, with its typed inputs and its outputs.
+
+    Each name is given a value once, though ops may then write into that value.
+    """
 
     name: str
     inputs: dict[str, Type]
@@ -244,7 +247,7 @@ class Graph:
         return define(compile(text, "<dataworkers net>", "exec"), "run", constants)
 
     def __getstate__(self) -> dict[str, object]:
-        """Generated code cannot be pickled, and is made again on first use."""
+        """Leave out the generated code, which cannot be pickled and is made again on first use."""
         return {name: value for name, value in vars(self).items() if name != "function"}
 
 

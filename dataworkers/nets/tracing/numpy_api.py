@@ -65,9 +65,8 @@ def _reduce(
 
 
 for _name in functions.REDUCTIONS:
-    _handles(_name, f"a{_name}" if _name in ("min", "max") else _name)(
-        functools.partial(_reduce, _name)
-    )
+    _aliases = [f"a{_name}"] if _name in ("min", "max") else []
+    _handles(_name, *_aliases)(functools.partial(_reduce, _name))
 for _name in ("shape", "ndim", "size", "real", "imag"):
     _handles(_name)(functools.partial(lambda name, t, a: getattr(a, name), _name))
 

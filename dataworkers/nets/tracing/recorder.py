@@ -49,6 +49,8 @@ def users_line(frame: FrameType | None = None, number: int | None = None) -> str
 
 
 class Recorder:
+    """Checks, types and keeps each op that one run of a function makes."""
+
     def __init__(self, rows: int | None) -> None:
         self.rows = rows  # The batch size of the examples.
         self.names = UniqueNames()

@@ -82,7 +82,7 @@ def retyped(graph: Graph) -> Graph:
 
 
 def is_pure(op: Op | OpaqueOp) -> TypeGuard[Op]:
-    """Whether it only computes its outputs, so that it may be moved or left out."""
+    """Whether an op only computes its outputs, so that it may be moved or left out."""
     if not isinstance(op, Op):
         return False
     return bool(op.outputs) if op.graph is None else all(map(is_pure, op.graph.ops))

@@ -14,7 +14,10 @@ FIELD = nest.structure_of(None)
 
 
 def form(structure: Structure) -> str:
-    """Named tuples and dataclasses are both a "record", whose fields are read by name."""
+    """Name the kind of a nest: "tuple", "list", "dict" or "record".
+
+    Named tuples and dataclasses are both a "record", whose fields are read by name.
+    """
     kind = structure.kind
     if kind in (tuple, list):
         return str(kind.__name__)

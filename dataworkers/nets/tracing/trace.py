@@ -20,7 +20,10 @@ from dataworkers.nets.tracing.watch import RANDOM, Detail, Watch
 
 
 def trace_graph(fn: Callable[..., Any], examples: tuple[Any, ...], batch_axes: object) -> Graph:
-    """The function runs twice on tracers and once on copies of the examples, and all must agree."""
+    """Record `fn` as a graph, or raise `TraceError`.
+
+    The function runs twice on tracers and once on copies of the examples, and all must agree.
+    """
     takes = nest.structure_of(examples)
     names = _input_names(fn, takes)
     arrays = [_example(*pair) for pair in zip(names, takes.fields(examples), strict=True)]
@@ -86,7 +89,7 @@ def _input_names(fn: Callable[..., Any], takes: nest.Structure) -> list[str]:
 
 
 def _name(stem: str, path: Sequence[object]) -> str:
-    """A field of a dict or record goes by its key, as in the queue op."""
+    """Name a field by its path. One of a dict or record goes by its key, as in the queue op."""
     if path and isinstance(path[0], str) and path[0]:
         return "_".join(map(str, path))
     return "_".join(map(str, (stem, *path)))

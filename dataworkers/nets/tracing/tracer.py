@@ -49,6 +49,8 @@ class Size:
 
 
 class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
+    """Stands in for one value of the graph, and records each use of it as an op."""
+
     __slots__ = ("name", "recorder")
 
     def __init__(self, recorder: Recorder, name: str) -> None:
@@ -108,7 +110,7 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
         )
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        """Methods that are also functions of NumPy, with the same arguments."""
+        """Supply the methods that are also functions of NumPy, with the same arguments."""
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
         if name in ("item", "tolist"):
@@ -138,7 +140,7 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Its shapes at the probes and with one row. Only that shows that `x[:32]` varies."""
+        """The shapes at the probes and with one row. Only the last shows that `x[:32]` varies."""
         return (*self.type.shapes, self.recorder.least_shapes.get(self.name, self.type.shapes[0]))
 
     @property
@@ -202,7 +204,7 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
         return self.record("transpose", self, axes=tuple(range(self.ndim)[axis] for axis in given))
 
     def reshape(self, *shape: Any) -> Tracer:
-        """The size that depends on the batch size is recorded as -1."""
+        """Record a reshape, with -1 for the size that depends on the batch size."""
         in_one_argument = len(shape) == 1 and isinstance(shape[0], (tuple, list, np.ndarray))
         sizes = shape[0] if in_one_argument else shape
         fixed = tuple(-1 if isinstance(size, Size) else operator.index(size) for size in sizes)
@@ -276,7 +278,10 @@ class Tracer(nest.StandIn, np.lib.mixins.NDArrayOperatorsMixin):
 
 
 def _in_place(name: str) -> Callable[[Tracer, Any], Any]:
-    """A result with no dimensions is a NumPy scalar, which `+=` replaces rather than changes."""
+    """Make the in-place operator of this name.
+
+    A result with no dimensions is a NumPy scalar, which `+=` replaces rather than changes.
+    """
     changing = getattr(np.lib.mixins.NDArrayOperatorsMixin, f"__i{name}__")
     return lambda self, other: changing(self, other) if self.ndim else NotImplemented
 

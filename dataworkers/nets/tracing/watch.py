@@ -112,7 +112,8 @@ class Watch:
             return None
         self._calls[code, code.co_filename] = calls = self._calls[code, code.co_filename] + 1
         if calls == 1:
-            patch(frame.f_globals, code.co_names, self._patches)  # for `from numpy import`
+            # `from numpy import asarray` binds the original function in the user's module.
+            patch(frame.f_globals, code.co_names, self._patches)
             # The function may import these modules itself, which no variable would lead to.
             modules = [sys.modules[name] for name in code.co_names if name in sys.modules]
             self._watch_generators([vars(m).get(name) for m in modules for name in code.co_names])
@@ -127,7 +128,7 @@ class Watch:
         return self._on_import_event
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> TraceHook | None:
-        """Every event ends one stretch of code and begins the next."""
+        """Compare the generators between two stretches of code, to find the line that draws."""
         if self.moved:
             frame.f_trace_lines = False
             return None

@@ -34,7 +34,10 @@ def _replay(loader: DataLoader[Any], standing: PassState, sampling: Sampling) ->
 
 
 def restore_between_passes(loader: DataLoader[Any], standing: PassState) -> None:
-    """The objects in this process are put back at once, so that a later `set_epoch` holds."""
+    """Restore the sampler and the dataset from a state that was saved between two passes.
+
+    The objects in this process are put back at once, so that a later `set_epoch` holds.
+    """
     if standing.sampler is not None:
         _replay(loader, standing, Sampling(loader))
     if not loader.num_workers and standing.workers:
@@ -47,7 +50,10 @@ def restore_between_passes(loader: DataLoader[Any], standing: PassState) -> None
 
 
 class Pass:
-    """It holds no reference to its loader, so that dropping that ends persistent workers."""
+    """Requests and delivers the batches of one epoch.
+
+    It holds no reference to its loader, so that dropping that ends persistent workers.
+    """
 
     def __init__(
         self,
@@ -59,17 +65,20 @@ class Pass:
         """Begin the epoch of `standing`, or go on with it, on the workers of `team` or new ones."""
         self.standing = standing
         self.ended = False
-        self.is_broken = False  # by Ctrl-C, so that only another pass can go on from `standing`
+        # Once Ctrl-C has broken this pass, only another can go on from `standing`.
+        self.is_broken = False
         self.drew_from: set[str] = set()  # the global generators that decide the order
         self._count: int = loader.num_workers
         self._window: int = self._count * (loader.prefetch_factor or 0)
         self._persistent: bool = loader.persistent_workers
         self._batched = loader.batch_sampler is not None
         self._sampling = None if isinstance(loader.dataset, IterableDataset) else Sampling(loader)
-        self._reply: Reply | None = None  # received, and not yet delivered
-        self._next_number: dict[int, int] = {}  # for each worker of an iterable dataset
+        self._reply: Reply | None = None  # It has been received, and not yet delivered.
+        # Each worker of an iterable dataset numbers its own requests.
+        self._next_number: dict[int, int] = {}
         self._to_skip = 0
-        self._waits_after: int | None = None  # so many replies, while it waits for a worker
+        # While the pass waits for a worker, this is the number of replies taken before.
+        self._waits_after: int | None = None
         self._steps = 0
         # With no workers, a step draws from the caller's generators, and Ctrl-C must undo that.
         self._drawn_in_steps = {} if self._count else generators.GLOBALS | own_generators(loader)
@@ -108,7 +117,7 @@ class Pass:
         if sampling is not None and not self._count:
             sampling.begin()
         elif seeds_workers:
-            iter(index_sampler(loader))  # torch drops its first iterator, which may have drawn
+            iter(index_sampler(loader))  # torch drops its first iterator, which may have drawn.
         if seeds_workers:
             # This is the very draw that torch makes, as later draws depend on it.
             drawn = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
@@ -154,7 +163,9 @@ class Pass:
         self._note_draws_since(before)
 
     def open_dataset(self) -> None:
-        """With no workers, torch calls an iterable dataset's `__iter__` within its own.
+        """Open the dataset now, if there are no workers.
+
+        With no workers, torch calls an iterable dataset's `__iter__` within its own.
 
         A map-style one is put back here, as a resumed pass may have nothing left to fetch. It is
         also marked, or Ctrl-C in the first batch would take it back to the previous epoch.
@@ -189,7 +200,7 @@ class Pass:
     # Replies
 
     def _receive(self) -> Reply:
-        """It is kept until it is settled, so that an error in between does not lose it."""
+        """Return the next reply, and keep it until it is settled, so that no error loses it."""
         if self._reply is None:
             self._waits_after = self.team.replies_taken if self._count else None
             self._reply = self.team.receive()
@@ -197,20 +208,24 @@ class Pass:
         return self._reply
 
     def before_step(self) -> PassState:
+        """Copy the position, so that an interrupted step can be undone."""
         before = self.standing.copy()
         if self._drawn_in_steps:
             before.draws = generators.read(self._drawn_in_steps)
         return before
 
     def after_step(self, before: PassState) -> None:
-        """Reading generators is slow, so only those that the second step drew from are followed."""
+        """Narrow down the generators that `before_step` reads.
+
+        Reading generators is slow, so only those that the second step drew from are followed.
+        """
         self._steps += 1
-        if self._steps == 2:  # in the first, the sampler draws too
+        if self._steps == 2:  # The first step would mislead, as the sampler draws in it too.
             drawn = generators.changed(before.draws, generators.read(self._drawn_in_steps))
             self._drawn_in_steps = {name: self._drawn_in_steps[name] for name in drawn}
 
     def note_interruption(self, before: PassState) -> None:
-        """Ctrl-C has ended a `next`. Unless that was only waiting, its step may be half done."""
+        """Undo the step that Ctrl-C has ended, unless that was only waiting for a worker."""
         if self._waits_after != self.team.replies_taken:
             self.standing, self.is_broken, self.ended = before, True, False
             generators.write(self._drawn_in_steps, before.draws)
@@ -225,7 +240,7 @@ class Pass:
         self._reply = None
 
     def next(self) -> Any:
-        """The next batch, or `END`."""
+        """Return the next batch, or `END`."""
         standing, draws_late = self.standing, self._sampling is not None and not self._count
         while not self.ended:
             if draws_late and not standing.pending:
@@ -247,7 +262,7 @@ class Pass:
             try:
                 raise self._error_in(reply, worker_id)
             finally:
-                del reply  # the traceback would refer to itself, and keep the workers alive
+                del reply  # The traceback would refer to itself, and keep the workers alive.
         self._end()
         return END
 
@@ -270,7 +285,10 @@ class Pass:
             self.team.stop()
 
     def abandon(self) -> None:
-        """Persistent workers finish what they were asked for, as their next draws depend on it."""
+        """End the pass early.
+
+        Persistent workers first finish what they were asked for, as their next draws depend on it.
+        """
         while self.standing.pending:
             self._settle(self._receive())
         self.ended = True

@@ -15,14 +15,14 @@ from dataworkers.environment.generators import global_generators, is_generator, 
 from dataworkers.hazards.epochs import PassCounter, pass_counters
 from dataworkers.hazards.reach import Reach
 
-Generators = dict[str, Any]  # by name
-Draws = dict[str, Json]  # their states
+Generators = dict[str, Any]  # The keys are the generators' names.
+Draws = dict[str, Json]  # These are the generators' states, under the same names.
 
 GLOBALS: Generators = dict(zip(("random", "np.random", "torch"), global_generators(), strict=True))
 
 
 def held_by(roots: dict[str, Any], with_counters: bool = False) -> Generators:
-    """Those within reach of these objects, by the path to each.
+    """Find the generators within reach of these objects, by the path to each.
 
     An object that counts its passes seeds its shuffle with that count, so it may be taken as one.
     """
@@ -58,7 +58,7 @@ def preserved(generators: Generators) -> Iterator[None]:
 
 
 def _state_of(generator: Any) -> Any:
-    """Python's words are an array, which a state holds in far fewer bytes."""
+    """Read a generator's state, with Python's words as an array, which takes far fewer bytes."""
     if type(generator) is PassCounter:
         return generator.count
     state = state_of(generator)

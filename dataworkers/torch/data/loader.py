@@ -42,7 +42,8 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         backend: "thread" runs workers as threads, for code that is known to be thread-safe.
     """
 
-    _iterator: Pass | None  # torch's name, which Lightning clears to end persistent workers
+    # This has torch's name, as Lightning clears it to end persistent workers.
+    _iterator: Pass | None
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         self.dataset_check = _check_of(dataset)
 
     def check_worker_number_rationality(self) -> None:
-        if self.backend == "process":  # more threads than cores is right for slow storage
+        if self.backend == "process":  # Slow storage needs more threads than cores.
             super().check_worker_number_rationality()
 
     def __iter__(self) -> Iterator[Any]:
@@ -101,7 +102,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         log.check_for_a_peek()
         iterator = BatchIterator(self)
         if not (log.loaded and log.standing.in_pass):
-            iterator.open(prefetches=True)
+            iterator.open()
         log.iterators.add(iterator)
         return iterator
 
@@ -117,7 +118,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
 
     def _pass_from(self, standing: PassState, team: WorkerTeam | None) -> Pass:
         log = self._passes
-        log.team_stats = None  # which frees the batches that an abandoned pass had fetched
+        log.team_stats = None  # This frees the batches that an abandoned pass had fetched.
         loader = self if standing.omitted is None else migration.with_one_worker(self)
         begun = Pass(loader, standing.copy(), team, log.warned)
         log.begin(begun)
@@ -125,15 +126,18 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         return begun
 
     def stats(self) -> Stats:
-        """The figures of the latest epoch, or with `persistent_workers` of all epochs."""
+        """Return the figures of the latest epoch, or with `persistent_workers` of all epochs."""
         return (self._passes.team_stats or WorkerTeam(self, 0, 0, {}).runner).stats()
 
     def state_dict(self) -> dict[str, Any]:
-        """What has been delivered. It is plain JSON, if the dataset's and sampler's own are."""
+        """Return the place after the delivered batches.
+
+        The state is plain JSON, if the dataset's and sampler's own are.
+        """
         return position.save(standing_of(self), self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The next loop finishes the saved epoch.
+        """Go back to a saved place, so that the next loop finishes the saved epoch.
 
         The generators that later epochs draw from, global ones included, are put back at once.
         A state that is damaged or does not fit raises `StateError`, and changes nothing.
@@ -146,7 +150,10 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
 
     @property
     def multiprocessing_context(self) -> Any:
-        """Lightning has no hook that needs no line of the user's, but it reads this in set-up."""
+        """Return torch's attribute, and attach to Lightning if that is the reader.
+
+        Lightning has no hook that needs no line of the user's, but it reads this in set-up.
+        """
         if str(sys._getframe(1).f_globals.get("__name__")).endswith(".data_connector"):
             importlib.import_module("dataworkers.torch.lightning").attach()
         return super().multiprocessing_context
@@ -157,7 +164,10 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """Accelerate asks this just before it builds a stock loader from this one's attributes."""
+        """Return Accelerate's flag, or refuse to be prepared without `integrate`.
+
+        Accelerate asks this just before it builds a stock loader from this one's attributes.
+        """
         if (told := vars(self).get("_is_accelerate_prepared")) is not None:
             return bool(told)
         if sys._getframe(1).f_globals.get("__name__") == "accelerate.accelerator":
@@ -178,7 +188,7 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no workers, and begins the next epoch, or the loaded one."""
+        """Leave out the workers. A copy begins the next epoch, or the loaded one."""
         log = self._passes
         standing = log.standing.copy() if log.loaded else log.standing.following(False)
         return {**vars(self), "_iterator": None, "_passes": (standing, log.loaded)}
@@ -188,11 +198,12 @@ class DataLoader(data.DataLoader, Generic[Sample]):  # type: ignore[misc]
 
 
 def standing_of(loader: DataLoader[Any]) -> PassState:
-    """A copy of where a resumed run would start."""
+    """Return a copy of the position from which a resumed run would start."""
     log = loader._passes
     standing, has_ended = (log.standing, False) if log.loaded else log.most_likely_loop()
     earlier_draws = {}
-    if log.is_in_step and log.previous is not None:  # a signal's handler is saving
+    # A signal's handler is saving in the middle of a step.
+    if log.is_in_step and log.previous is not None:
         standing, has_ended, earlier_draws = log.previous, False, log.previous.draws
     standing = standing.following(keeps_workers(loader)) if has_ended else standing.copy()
     # With no workers, the dataset may draw from any of them.
@@ -206,6 +217,7 @@ def standing_of(loader: DataLoader[Any]) -> PassState:
 
 
 def resume(loader: DataLoader[Any], standing: PassState) -> None:
+    """Have the loader's next pass begin at `standing`, and put its generators back."""
     if not standing.in_pass:
         restore_between_passes(loader, standing)
     generators.write(generators.GLOBALS | own_generators(loader), standing.draws)
@@ -216,7 +228,7 @@ def resume(loader: DataLoader[Any], standing: PassState) -> None:
 
 
 def state_later(loader: DataLoader[Any]) -> Callable[[], dict[str, Any]]:
-    """A function that gives its state as of now. This is cheap enough to call at every step."""
+    """Return a function that gives the loader's state as of now, cheaply enough for every step."""
     return partial(position.save, standing_of(loader), loader)
 
 
@@ -229,7 +241,10 @@ def leave_pass(loader: DataLoader[Any]) -> WorkerTeam | None:
 
 
 def take_up_loaded(loader: DataLoader[Any], is_over: bool) -> None:
-    """For a trainer, which may leave a loop at any batch. With `is_over`, it had left this one."""
+    """Hand a loaded state to a trainer, which may leave a loop at any batch.
+
+    With `is_over`, the trainer had left the saved loop, so the next epoch begins.
+    """
     if is_over and (standing := loader._passes.standing).in_pass:
         resume(loader, standing.following(keeps_workers(loader)))
     loader._passes.peek_check = None
@@ -255,7 +270,10 @@ def converted(stock: Any, like: Any) -> DataLoader[Any]:
 
 
 def _check_of(dataset: Any) -> DatasetCheck:
-    """An iterable dataset's samples are checked as they are read again."""
+    """Make the check that a state belongs to this dataset.
+
+    It is empty for an iterable dataset, whose samples are checked as they are read again.
+    """
     if isinstance(dataset, Sized) and not isinstance(dataset, data.IterableDataset):
         with contextlib.suppress(Exception):  # With a sampler, torch never asks for the length.
             return DatasetCheck(dataset, len(dataset))
@@ -266,11 +284,12 @@ def _check_of(dataset: Any) -> DatasetCheck:
 class PassLog:
     """What a DataLoader keeps from one iterator to the next."""
 
-    standing: PassState = field(default_factory=PassState)  # of the pass that was last advanced
+    # It belongs to the pass that was last advanced.
+    standing: PassState = field(default_factory=PassState)
     loaded: bool = False  # whether that is from a state, which no pass has taken up yet
     has_ended: bool = False
-    peek_check: PeekCheck | None = None  # since a load
-    previous: PassState | None = None  # from before the latest `next`
+    peek_check: PeekCheck | None = None  # It is set when a state is loaded.
+    previous: PassState | None = None  # This is `standing` before the latest `next`.
     is_in_step: bool = False  # whether that `next` is still running
     skip: int = 0  # the batches that the next pass leaves out
     drew_from: set[str] = field(default_factory=set)
@@ -313,10 +332,12 @@ class PassLog:
 
 
 class BatchIterator(Iterator[Any]):
+    """Iterates over one pass of a DataLoader."""
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
-        self._log = loader._passes  # a state that is loaded later has another
-        self._pass: Pass | None = None  # for a loaded epoch, only from the first `next`
+        self._log = loader._passes  # A state that is loaded later gets another log.
+        self._pass: Pass | None = None  # A loaded epoch begins only at the first `next`.
         self._has_prefetched = self._has_ended = False
 
     @property
@@ -324,11 +345,12 @@ class BatchIterator(Iterator[Any]):
         begun = self._pass
         return begun if begun and begun.standing.delivered and not self._has_ended else None
 
-    def open(self, prefetches: bool) -> Pass:
+    def open(self) -> Pass:
+        """Begin the pass and make its first requests, unless that has been done."""
         if self._pass is None:
             self._pass, self._log = self._loader._begin_pass(), self._loader._passes
             self._pass.open_dataset()
-        if prefetches and not self._has_prefetched:
+        if not self._has_prefetched:
             skip, self._log.skip, self._has_prefetched = self._log.skip, 0, True
             self._pass.prefetch(skip)
             self._log.note(self._pass)
@@ -340,7 +362,7 @@ class BatchIterator(Iterator[Any]):
     def __next__(self) -> Any:
         if self._has_ended:
             raise StopIteration
-        current = self.open(prefetches=True)
+        current = self.open()
         if self._log is not self._loader._passes and self._loader._passes.loaded:
             warnings.warn(
                 "this iterator was made before the state was loaded, and does not follow it; "

@@ -23,6 +23,8 @@ END = object()
 
 
 class Snapshot(NamedTuple):
+    """The states of some user objects and of their generators, at one moment."""
+
     draws: Draws
     own: bytes | None = None  # the states of the objects and of their iterator, as a pickled list
     in_pass: bool = False  # whether it marks a place in a pass, and not the time between two
@@ -31,15 +33,18 @@ class Snapshot(NamedTuple):
 
 
 class Mark(NamedTuple):
+    """A place in an iterable: a snapshot, and the reads to replay after it."""
+
     snapshot: Snapshot
-    reads: tuple[int, ...] = ()  # since the snapshot, in each pass
-    digest: int | None = 0  # of what the last of those passes gave since then; None if unknown
+    reads: tuple[int, ...] = ()  # This counts the reads of each pass since the snapshot.
+    # It covers what the last of those passes gave since then, and is None if that is unknown.
+    digest: int | None = 0
     # The same point as a replay of the whole pass. It is kept until a second snapshot has shown
     # that the own state holds a place, as one change may only have been a count of passes.
     fallback: Mark | None = None
 
     def after_read(self, digest: Callable[[int], int]) -> Mark:
-        """`digest` extends the one that it is given by what was read."""
+        """Return the mark one read later. `digest` extends the old digest by what was read."""
         reads = (*self.reads[:-1], self.reads[-1] + 1)
         fallback = self.fallback and self.fallback.after_read(digest)
         return Mark(self.snapshot, reads, digest(self.digest or 0), fallback)
@@ -49,7 +54,7 @@ class Snapshotter:
     """Takes snapshots of some user objects and of the generators that they use."""
 
     def __init__(self, roots: dict[str, Any], stateful: Iterable[Any], shared: Generators) -> None:
-        """`shared` are the generators that they use and do not hold."""
+        """Watch `roots`, and also the `shared` generators, which they use and do not hold."""
         self.stateful = [each for each in stateful if has_state(each)]
         self.known: Draws = {}  # states that a resumed run will have anyway
         self._roots = roots
@@ -70,7 +75,7 @@ class Snapshotter:
             is_apart = has_state(iterator) and not any(iterator is each for each in self.stateful)
             states += [iterator.state_dict()] if is_apart else []
             return snapshot._replace(own=pickle.dumps(states))
-        except Exception as error:  # it matters only to a run that saves
+        except Exception as error:  # It matters only to a run that saves.
             return snapshot._replace(trouble=repr(error))
 
     def load_own(self, snapshot: Snapshot) -> list[Any]:
@@ -92,7 +97,10 @@ class Snapshotter:
         generators.write(self._generators, draws)
 
     def restore(self, snapshot: Snapshot) -> None:
-        """For objects that are not replayed, so that nothing would show a difference."""
+        """Load a snapshot into objects that are not replayed, and warn of any missing generator.
+
+        Without a replay, nothing else would show the difference.
+        """
         self.load_own(snapshot)
         self.load_draws(snapshot.draws)
         for path in snapshot.draws.keys() - self._generators.keys():
@@ -111,7 +119,7 @@ class Passes(abc.ABC):
     def __init__(
         self, iterable: Iterable[Any], snapshotter: Snapshotter, every: int | None
     ) -> None:
-        """`every` is the most reads between snapshots of an own state. None takes none."""
+        """Take a snapshot of an own state at least once in `every` reads, or with None never."""
         self.mark: Mark | None = None
         self.snapshotter = snapshotter
         self._iterable = iterable
@@ -123,7 +131,7 @@ class Passes(abc.ABC):
 
     @abc.abstractmethod
     def take(self, iterator: Iterator[Any]) -> tuple[Any, bool]:
-        """A batch or `END`, and whether the iterator ended."""
+        """Return a batch or `END`, and whether the iterator ended."""
 
     @abc.abstractmethod
     def digest(self, batch: Any, earlier: int) -> int: ...
@@ -146,7 +154,7 @@ class Passes(abc.ABC):
         self._after_iter = snapshotter.draws()
 
     def read(self) -> Any:
-        """The next batch, or `END`."""
+        """Return the next batch, or `END`."""
         iterator, mark = self._iterator, self.mark
         if iterator is None or mark is None:
             return END
@@ -162,7 +170,8 @@ class Passes(abc.ABC):
         mark = mark.after_read(lambda old: old if batch is END else self.digest(batch, old))
         if ended:
             self._iterator, mark = None, mark._replace(fallback=None)
-            if is_first and self._has_moved(mark.snapshot):  # too soon for a snapshot within it
+            # The pass ended too soon for a snapshot within it.
+            if is_first and self._has_moved(mark.snapshot):
                 mark = mark._replace(snapshot=mark.snapshot._replace(in_pass=True))
         elif self._every and (is_first or (mark.fallback or mark).reads[-1] % self._every == 0):
             mark = self._with_new_snapshot(mark, iterator)
@@ -170,7 +179,10 @@ class Passes(abc.ABC):
         return batch
 
     def _before_first_read(self, mark: Mark) -> Snapshot:
-        """The trainer may have drawn since the snapshot, which a replay would not."""
+        """Add to the snapshot the generators' states at the first read.
+
+        The trainer may have drawn since the snapshot, which a replay would not.
+        """
         snapshot, draws = mark.snapshot, self.snapshotter.draws()
         if not snapshot.in_pass:
             draws = generators.changed(self._after_iter or {}, draws)
@@ -182,7 +194,10 @@ class Passes(abc.ABC):
         return bool(self._every and snapshot.own and self.snapshotter.take().own != snapshot.own)
 
     def _with_new_snapshot(self, mark: Mark, iterator: Iterator[Any]) -> Mark:
-        """An own state that has not changed since the last read holds no place, and is not used."""
+        """Move the mark to a new snapshot, if the own state holds a place.
+
+        An own state that has not changed since the last read holds no place, and is not used.
+        """
         if not self.snapshotter.stateful and not has_state(iterator):
             return mark
         snapshot = self.snapshotter.take(iterator)
@@ -192,7 +207,7 @@ class Passes(abc.ABC):
         return Mark(snapshot, (0,), fallback=None if mark.snapshot.in_pass else mark)
 
     def finish(self) -> None:
-        """The pass is over, so a resume need not replay it."""
+        """Note that the pass is over, so that a resume need not replay it."""
         self._iterator = None
         if not self.holds_place:
             self.mark = Mark(self.snapshotter.take())
@@ -215,14 +230,15 @@ class Passes(abc.ABC):
             if snapshot.at_first_read is not None and reads and not any(mark.reads[number + 1 :]):
                 snapshotter.load_draws(snapshot.at_first_read)
             elif snapshot.in_pass and not number:
-                snapshotter.load_draws(snapshot.draws)  # again, as `iter` may have drawn
+                # `iter` may have drawn since they were loaded.
+                snapshotter.load_draws(snapshot.draws)
             for _ in range(reads):
                 try:
                     batch, ended = (END, True) if self._iterator is None else self._take(iterator)
                 except Exception as caught:
                     if mark.digest is None:
                         raise
-                    error = error or caught  # if the digests agree, the saved run had it too
+                    error = error or caught  # If the digests agree, the saved run had it too.
                     continue
                 self._iterator = None if ended else iterator
                 if batch is not END:
@@ -233,7 +249,7 @@ class Passes(abc.ABC):
         self._arrive_at(mark._replace(digest=digest))
 
     def _arrive_at(self, mark: Mark) -> None:
-        """Know what the saved run knew there."""
+        """End a replay, with what the saved run knew at `mark`."""
         self.mark, self._latest_own, self._after_iter = mark, mark.snapshot.own, None
         if mark.snapshot.in_pass:
             return

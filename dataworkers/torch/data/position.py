@@ -27,16 +27,19 @@ _OTHER_DRAWS = "so the rest of the epoch has the right samples, but other random
 
 @dataclass
 class PassState:
+    """Where a DataLoader stands within an epoch, or before one."""
+
     epoch: int = 0
-    seed: int | None = None  # the first base seed that was drawn; it keys dw.rng()
-    base_seed: int | None = None  # of the workers, if they go on
+    seed: int | None = None  # This is the first base seed that was drawn, which keys dw.rng().
+    base_seed: int | None = None  # It is set if the workers go on with their seeds.
     in_pass: bool = False
     delivered: int = 0
-    drawn: int = 0  # from the sampler
+    drawn: int = 0  # This counts the batches that the sampler has given.
     # The worker and keys of each request that has not been answered, by number, oldest first.
     pending: dict[int, tuple[int, Any]] = field(default_factory=dict)
     sampler: Mark | None = None
-    workers: dict[int, Mark] = field(default_factory=dict)  # as of their last delivered batches
+    # Each worker's mark is from its last delivered batch.
+    workers: dict[int, Mark] = field(default_factory=dict)
     inherited: Draws = field(default_factory=dict)  # the loader's own generators, at the fork
     draws: Draws = field(default_factory=dict)  # the consumer's, in a state or before a step
     # This is set only in a migrated pass over an iterable dataset, which has one worker at most.
@@ -44,12 +47,12 @@ class PassState:
     omitted: list[int] | None = None
 
     def copy(self) -> PassState:
-        twin = PassState.__new__(PassState)  # `replace` would take a tenth of a small batch's time
+        twin = PassState.__new__(PassState)  # `replace` would take a tenth of a small batch's time.
         twin.__dict__.update(self.__dict__, pending=dict(self.pending), workers=dict(self.workers))
         return twin
 
     def following(self, keeps_workers: bool) -> PassState:
-        """The start of the next epoch."""
+        """Return the position at the start of the next epoch."""
         following = PassState(self.epoch + self.in_pass, self.seed, draws=self.draws)
         mark = self.sampler
         if mark and mark.snapshot.own is not None and (mark.snapshot.in_pass or not mark.reads):
@@ -78,12 +81,13 @@ def _identity(loader: DataLoader[Any]) -> dict[str, Json]:
 
 
 def save(standing: PassState, loader: DataLoader[Any]) -> dict[str, Any]:
+    """Write a position as a state."""
     objects: list[Any] = []
 
     def stored(value: Any) -> Json:
         try:
             return state_format.encode(value)
-        except StateError:  # such as a tensor, which torch.save can hold
+        except StateError:  # JSON cannot hold a tensor, for one, but torch.save can.
             objects.append(value)
             return {"object": len(objects) - 1}
 
@@ -108,7 +112,7 @@ def save(standing: PassState, loader: DataLoader[Any]) -> dict[str, Any]:
         }
 
     sampler = standing.sampler and surest(standing.sampler)
-    has_keys = sampler is not None and sampler.snapshot.in_pass  # or else a replay gives them
+    has_keys = sampler is not None and sampler.snapshot.in_pass  # Otherwise a replay gives them.
     state = state_format.sealed(
         {
             **_identity(loader),
@@ -131,6 +135,7 @@ def save(standing: PassState, loader: DataLoader[Any]) -> dict[str, Any]:
 
 
 def load(given: object, loader: DataLoader[Any]) -> PassState:
+    """Read a state, or raise `StateError` if it is damaged or does not fit the loader."""
     objects = []
     if isinstance(given, Mapping):
         objects, given = given.get("objects", []), {k: given[k] for k in given if k != "objects"}
@@ -181,6 +186,7 @@ def _seed_anew(standing: PassState, rank: int) -> None:
 
 
 def _fit_to_workers(standing: PassState, state: Mapping[str, Any], loader: DataLoader[Any]) -> None:
+    """Adapt a position to another number of workers, or refuse if rows would be wrong."""
     change = (
         f"the state was saved with num_workers={state['num_workers']}, not {loader.num_workers}"
     )
@@ -198,7 +204,10 @@ def _fit_to_workers(standing: PassState, state: Mapping[str, Any], loader: DataL
 
 
 def _fit_to_rank(standing: PassState, state: Mapping[str, Any], rank: int) -> None:
-    """Some scripts give rank 0's state to all, of which they can use how far it had got."""
+    """Adapt another rank's position to this rank.
+
+    Some scripts give rank 0's state to all, of which they can use how far it had got.
+    """
     change, sampler = f"the state was saved on rank {state['rank']}, not {job_rank()}", None
     if state["iterable"] and _has_own_states(standing):
         raise StateError(
@@ -206,7 +215,7 @@ def _fit_to_rank(standing: PassState, state: Mapping[str, Any], rank: int) -> No
         )
     if standing.sampler is not None and standing.in_pass:
         snapshot = standing.sampler.snapshot
-        has_place = snapshot.in_pass  # the keys that go with it are the other rank's
+        has_place = snapshot.in_pass  # The keys that go with it are the other rank's.
         sampler = Mark(Snapshot({}) if has_place else snapshot, (standing.drawn,), None)
     standing.sampler, standing.draws, standing.inherited = sampler, {}, {}
     if state["iterable"]:

@@ -23,7 +23,10 @@ def job_rank() -> int:
 
 
 def data_rank(loader: DataLoader[Any]) -> int:
-    """Ranks that share a model, as under tensor parallelism, have the same one."""
+    """Return the number of the part of the data that this process reads.
+
+    Ranks that share a model, as under tensor parallelism, have the same one.
+    """
     rank, size = torch_shard() or (0, 1)
     if size == 1:
         return rank

@@ -37,7 +37,10 @@ def own_generators(loader: DataLoader[Any]) -> Generators:
 
 
 class Sampling(Passes):
-    """Its batches are pairs of the keys and, if they are whole numbers, those."""
+    """Reads a loader's sampler.
+
+    Its batches are pairs of the keys and, if they are whole numbers, those.
+    """
 
     differs = (
         "the sampler gave other indices than when the state was saved. Call its set_epoch as you "
@@ -94,8 +97,7 @@ def _fingerprint(value: Any, depth: int = 3) -> Any:
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         return value.flat[:8].tobytes()
     if isinstance(value, (str, bytes, int, float)):
-        return repr(value[:64] if isinstance(value, (str, bytes)) else value).encode(
-            errors="replace"
-        )
+        short = value[:64] if isinstance(value, (str, bytes)) else value
+        return repr(short).encode(errors="replace")
     inside = value if isinstance(value, (list, tuple)) else (nest.members(value) or ((), ()))[1]
     return b"".join(_fingerprint(member, depth - 1) for member in inside[:8]) if depth else b""

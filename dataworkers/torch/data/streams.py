@@ -22,17 +22,20 @@ def _steps_of(dataset: Any) -> list[Any]:
 
 
 def state_loses_rows(dataset: Any) -> bool:
-    """It leaves out the rows that are in a shuffle buffer."""
+    """Whether a stream has a shuffle buffer, whose rows its own state leaves out."""
     names = {type(step).__name__ for step in _steps_of(dataset)}
     return "BufferShuffledExamplesIterable" in names
 
 
 def state_repeats_work(dataset: Any) -> bool:
-    """A loaded state runs a batched `map` again, which gives other rows if anything in it draws."""
+    """Whether a stream has a batched `map`.
+
+    A loaded state runs a batched `map` again, which gives other rows if anything in it draws.
+    """
     return any(getattr(step, "batched", False) for step in _steps_of(dataset))
 
 
 def forget_loaded_state(dataset: Any) -> None:
-    """Or each later pass would begin there too, unless `set_epoch` were called."""
+    """Clear each stream's loaded state, at which every later pass would otherwise begin."""
     for stream in _streams_in(dataset):
         stream.load_state_dict(None)

@@ -43,7 +43,7 @@ _STOP_SECONDS = 5.0
 
 
 class DataLoaderTimeout(FetchTimeout, RuntimeError):
-    """Code that was written for torch catches the latter."""
+    """A timeout that is also a `RuntimeError`, which code written for torch catches."""
 
 
 class TeamRunner(Runner):
@@ -66,19 +66,16 @@ class TeamRunner(Runner):
 
     def stats(self) -> Stats:
         counters = self.totals()
-        ready = [
-            made for future in self.replies.copy() if isinstance(made := future.outcome, Batches)
-        ]
-        counters.buffered_batches, counters.buffered_bytes = (
-            len(ready),
-            sum(own.nbytes for own in ready),
-        )
+        outcomes = [future.outcome for future in self.replies.copy()]
+        ready = [outcome for outcome in outcomes if isinstance(outcome, Batches)]
+        counters.buffered_batches = len(ready)
+        counters.buffered_bytes = sum(own.nbytes for own in ready)
         counters.buffer_batches = self.options.buffer_batches or 1
         return self.monitor.stats(self.options, counters, (), "", "")
 
 
 class WorkerTeam:
-    """It serves one iterator, or with `persistent_workers` one after another."""
+    """The workers that serve one iterator, or with `persistent_workers` one after another."""
 
     def __init__(
         self, loader: DataLoader[Any], seed: int, base_seed: int, warned: dict[str, object]
@@ -90,7 +87,8 @@ class WorkerTeam:
             name=new_name(),
             workers=count,
             worker_context=setup.enter,
-            seed=make_key(Use.GLOBALS, seed, data_rank(loader)),  # ranks may share manual_seed
+            # The rank is in the key, as ranks may share their manual_seed.
+            seed=make_key(Use.GLOBALS, seed, data_rank(loader)),
             ordered=bool(loader.in_order),
             backend="fork" if in_processes else "thread",
             process_context=_context_of(loader) if in_processes else None,
@@ -98,7 +96,7 @@ class WorkerTeam:
             timeout=seconds("timeout", loader.timeout or None),
             mover=_pinner_for(loader),
         )
-        self.handovers: dict[int, Handover] = {}  # each goes with its worker's first request
+        self.handovers: dict[int, Handover] = {}  # Each goes with its worker's first request.
         self._process_id = os.getpid()
         self._failure: Failure | None = None  # It has ended the workers, so each read raises it.
         self._code = UserCode(
@@ -158,6 +156,7 @@ class WorkerTeam:
         )
 
     def receive(self) -> Reply:
+        """Wait for the next reply. If the workers themselves fail, halt them and raise."""
         runner, future = self.runner, self._ready() or self._wait()
         outcome = self._failure or self._pool.failure or future.outcome
         if isinstance(outcome, Batches) and outcome.ending is not None:  # Pinning has failed.
@@ -209,7 +208,10 @@ class WorkerTeam:
 def _dismiss(
     runner: weakref.ref[TeamRunner], pool: weakref.ref[WorkerPool], process_id: int
 ) -> None:
-    """A team in a cycle is collected with its runner, but running workers keep their pool."""
+    """Dismiss the workers of a team that has been dropped.
+
+    A team in a cycle is collected with its runner, but running workers keep their pool.
+    """
     if process_id == os.getpid() and (owner := runner() or pool()) is not None:
         owner.dismiss()
 

@@ -32,15 +32,17 @@ class Handover(NamedTuple):
     """The mark that a new worker goes on from."""
 
     mark: Mark
-    restores: bool  # false if the dataset already stands at the mark
+    restores: bool  # It is false if the dataset already stands at the mark.
 
 
 class Reply(NamedTuple):
+    """A worker's answer to one request, with its mark after that."""
+
     number: int
     mark: Mark | None
     batch: Any = None
     failure: Failure | None = None
-    ended: bool = False  # this worker's iterable dataset has no more
+    ended: bool = False  # It is true if this worker's iterable dataset has no more.
 
 
 @dataclass(slots=True)
@@ -48,7 +50,7 @@ class Request(Task):
     """A task for one worker. Whatever the dataset raises is its reply, as the loop may go on."""
 
     epoch: int
-    number: int  # of the batch, in its epoch
+    number: int  # Batches are numbered within their epoch.
     keys: Any  # what the sampler gave
     indices: list[int] | None = None  # the keys, if they are whole numbers
     worker_id: int = 0
@@ -95,11 +97,12 @@ class WorkerSetup:
 
     @contextlib.contextmanager
     def enter(self, worker_id: int) -> Iterator[_MapWorker | _IterableWorker]:
-        """The engine's `worker_context`."""
+        """Set up one worker as torch would. The engine calls this as its `worker_context`."""
         dataset = self.dataset
         is_iterable = isinstance(dataset, IterableDataset)
         roots, shared = {"dataset": dataset, "collate_fn": self._collate_fn}, generators.GLOBALS
-        if self._threads is not None:  # they share every generator, so none has a state of its own
+        # Threads share every generator, so none has a state of its own.
+        if self._threads is not None:
             dataset, roots, shared = threads.own_copy(dataset), {"dataset": None}, {}
             internals.become_worker_thread(worker_id, self.count, self._base_seed, dataset)
             if self._init_fn is not None:
@@ -109,7 +112,7 @@ class WorkerSetup:
             internals.become_worker(worker_id, self.count, self._base_seed, dataset)
             if self._init_fn is not None:
                 self._init_fn(worker_id)
-        elif not is_iterable:  # the loader saves the caller's generators itself
+        elif not is_iterable:  # The loader saves the caller's generators itself.
             shared = {}
         snapshotter = Snapshotter(roots, [dataset], shared)
         snapshotter.known = generators.read(shared if self.count else {})
@@ -130,6 +133,8 @@ class WorkerSetup:
 
 
 class _MapWorker:
+    """Answers requests from a map-style dataset."""
+
     def __init__(self, setup: WorkerSetup, dataset: Any, snapshotter: Snapshotter) -> None:
         self._setup = setup
         self._dataset = dataset
@@ -155,7 +160,8 @@ class _MapWorker:
             batch = setup.collate(scope, samples, memory)
         except Exception as error:
             failure = Failure.caught(error, scope.describe())
-        if not self._has_looked:  # only now, as some are made on first use
+        # This comes after a fetch, as some generators are made on first use.
+        if not self._has_looked:
             self._has_looked = True
             snapshotter.look_for_generators()
         return Reply(task.number, self._mark(), batch, failure), 0 if failure else len(keys)
@@ -166,12 +172,14 @@ class _MapWorker:
 
 
 class _IterableWorker(Passes):
+    """Answers requests from an iterable dataset."""
+
     differs = (
         "the iterable dataset gave other samples than when the state was saved, so it cannot be "
         "resumed exactly. Call its set_epoch as you did then and seed its shuffles, or give it "
         "state_dict() and load_state_dict(). With num_workers=0 it needs a generator of its own"
     )
-    _scope: Scope  # these are of the task in hand
+    _scope: Scope  # These three belong to the task in hand.
     _memory: Recycler
     _task: Request
 

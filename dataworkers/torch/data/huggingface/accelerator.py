@@ -30,7 +30,10 @@ from dataworkers.torch.trainers import wrap_methods
 
 
 def require_methods(owner: Any, names: tuple[str, ...], needed: str) -> None:
-    """A method that is never called would leave a checkpoint with the wrong place, unnoticed."""
+    """Refuse a version of a library in which `owner` lacks any of these names.
+
+    A method that is never called would leave a checkpoint with the wrong place, unnoticed.
+    """
     if missing := [name for name in names if not hasattr(owner, name)]:
         raise TypeError(
             f"integrate needs {needed}, but this one has no {missing[0]}; use such a version, or "
@@ -39,6 +42,7 @@ def require_methods(owner: Any, names: tuple[str, ...], needed: str) -> None:
 
 
 def integrate_accelerator(accelerator: Any) -> None:
+    """Wrap an Accelerator's methods and register its checkpoint hooks, unless that is done."""
     if "prepare_data_loader" in vars(accelerator):
         return
     from accelerate.data_loader import DataLoaderDispatcher
@@ -69,7 +73,7 @@ def integrate_accelerator(accelerator: Any) -> None:
 def _prepare_all(
     accelerator: Any, prepare: Any, *objects: Any, device_placement: Any = None
 ) -> Any:
-    """Accelerate passes over what is no DataLoader."""
+    """Fit each `dw.Loader` before `prepare`, which would pass over what is no DataLoader."""
     placements = dict(enumerate(device_placement or ()))
     fitted = [
         _fit(accelerator, each, placements.get(number)) if isinstance(each, Loader) else each
@@ -97,13 +101,15 @@ def _check(accelerator: Any, batch: Any) -> None:
 
 
 def _prepare(accelerator: Any, prepare: Any, data_loader: Any, *more: Any, **named: Any) -> Any:
+    """Let Accelerate wrap a loader, and then put our DataLoader in place of its stock one."""
     from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
     if isinstance(data_loader, (Loader, FittedLoader)):
         loader = data_loader if isinstance(data_loader, Loader) else data_loader.loader
         return _fit(accelerator, loader, more[0] if more else named.get("device_placement"))
     if isinstance(data_loader, DataLoader):
-        data_loader.__dict__.setdefault("_is_accelerate_prepared", False)  # Or it would refuse.
+        # Without this flag, our loader refuses to be prepared.
+        data_loader.__dict__.setdefault("_is_accelerate_prepared", False)
     config = accelerator.dataloader_config
     # With it, all processes would write their states to one file.
     stateful, config.use_stateful_dataloader = config.use_stateful_dataloader, False
@@ -143,7 +149,9 @@ def _subclass(mixin: Any, base: Any) -> type:
 
 @functools.cache
 def _replace_skip_first_batches() -> None:
-    """It would build a stock loader, and leave a loaded state for the epoch after.
+    """Make Accelerate's `skip_first_batches` ask a prepared loader to do the skipping.
+
+    The original would build a stock loader, and leave a loaded state for the epoch after.
 
     Scripts import it under any name and into any scope, so it is its code that is replaced.
     """
@@ -163,7 +171,8 @@ def _replace_skip_first_batches() -> None:
 
 
 def _skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
-    return globals()["_dataworkers_skip"](dataloader, num_batches)  # those of Accelerate's module
+    # The globals are Accelerate's, as this code is put into its function.
+    return globals()["_dataworkers_skip"](dataloader, num_batches)
 
 
 def _ours(accelerator: Any) -> dict[int, PreparedLoader]:
@@ -178,7 +187,10 @@ def _backward(accelerator: Any, backward: Any, *arguments: Any, **named: Any) ->
 
 
 def _gather(accelerator: Any, gather: Any, tensor: Any) -> Any:
-    """The ranks' batches from a `dw.Loader` may differ in size, which would hang a collective."""
+    """Gather tensors from all ranks, also if they differ in length.
+
+    The ranks' batches from a `dw.Loader` may differ in size, which would hang a collective.
+    """
     from accelerate.utils import recursively_apply
 
     def joined(own: Any) -> Any:

@@ -44,7 +44,7 @@ def evaluate(trainer: Any, loader: FittedLoader, loop: Callable[[], Any]) -> Any
         _assigned(trainer, "gather_function", gather),
         # With it, a rank's loss is a share of the whole step's, and not the mean of its own batch.
         _assigned(trainer.args, "average_tokens_across_devices", False),
-        # So every evaluation has the same batches, also in a resumed run.
+        # This gives every evaluation the same batches, also in a resumed run.
         _assigned(loader, "fixed_epoch", 0),
     ):
         return loop()

@@ -20,9 +20,9 @@ from dataworkers.torch.trainers import fit_to_trainer
 class FittedLoader(PreparedLoader):
     """Gives this rank's rows. A place's position is a function that returns the loader's state."""
 
-    begin: Callable[[], None]  # Accelerate's, which puts it on the list of running loops
-    info: Info  # of the batch that the loop has
-    _noted: LoopPlace | None = None  # while the loader is ahead of the loop
+    begin: Callable[[], None]  # Accelerate supplies this, to put a loop on its running list.
+    info: Info  # It describes the batch that the loop has.
+    _noted: LoopPlace | None = None  # It is set while the loader is ahead of the loop.
     _held: tuple[Any, Info] | None = None  # what was read ahead, from a source that goes on
     _next_epoch: int | None = None
     _steps_to_read_past = 0
@@ -30,7 +30,7 @@ class FittedLoader(PreparedLoader):
     def __init__(
         self, loader: Loader, accelerator: Any, device: Any, check: Callable[[Any], None]
     ) -> None:
-        """Batches are moved to `device` unless it is None. `check` is given the first."""
+        """Move batches to `device` unless it is None, and pass the first one to `check`."""
         if accelerator.split_batches:
             raise ValueError(
                 f"{loader.name} gives each process batches of its own, so it cannot serve "
@@ -49,13 +49,13 @@ class FittedLoader(PreparedLoader):
         return True
 
     def __getattr__(self, name: str) -> Any:
-        """It passes on only what cannot move the loader behind the loop's back."""
+        """Pass on only those of the loader's attributes that cannot change its place."""
         if name in ("batch_size", "dataset", "epoch", "name", "stats", "stop"):
             return getattr(self.loader, name)
         raise AttributeError(f"a prepared dw.Loader has no {name}; the loader itself is .loader")
 
     def set_epoch(self, epoch: int) -> None:
-        """It holds from the next loop, which may turn out to be the empty rest of that epoch."""
+        """Set the epoch of the next loop, which may turn out to be the empty rest of that epoch."""
         self._next_epoch = epoch
 
     def _run_empty_loop(self) -> None:
@@ -143,7 +143,7 @@ class FittedLoader(PreparedLoader):
         return list(itertools.compress(values, real))
 
     def gather_for_metrics(self, results: Any, use_gather_object: bool = False) -> Any:
-        """Each real row's result once, from all ranks."""
+        """Gather each real row's result once, from all ranks."""
         from accelerate.utils import gather_object, recursively_apply
 
         def rows_of(tensor: Any) -> Any:
@@ -158,12 +158,12 @@ class FittedLoader(PreparedLoader):
         return torch.cat(self._once(gather_uneven(tensor)))
 
     def _once(self, parts: list[Any]) -> list[Any]:
-        """Ranks that share a model have the same rows."""
+        """Keep one part for each group of ranks that share a model, and so have the same rows."""
         return [parts[rank] for rank in self._shard.members or range(len(parts))]
 
 
 def gather_uneven(tensor: Any) -> list[Any]:
-    """Every rank's tensor, though they may differ in length."""
+    """Gather every rank's tensor, though they may differ in length."""
     from accelerate.utils import gather
 
     lengths = gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()

@@ -16,35 +16,42 @@ from dataworkers.hazards.peeks import PeekCheck
 
 
 class LoopPlace(NamedTuple):
-    position: Any  # in the loader's own terms
+    """Where a loop over a prepared loader stands."""
+
+    position: Any  # Each kind of loader has its own form for this.
     in_pass: bool
     iteration: int  # the epoch's number
-    steps: int  # that the loop has had in this epoch, or between two epochs in the former
+    steps: int  # This counts the loop's steps in this epoch, or between two epochs in the former.
 
 
 class PreparedLoader:
-    """It reads a batch ahead of the loop, to know the last, so a state is from before that read."""
+    """A loader that tracks the loop over it, so that it can save and resume that loop's place.
+
+    It reads a batch ahead of the loop, to know the last, so a state is from before that read.
+    """
 
     before_resuming: Callable[[], None] | None = None
     fixed_epoch: int | None = None  # It holds in place of the number that `set_epoch` is given.
-    most_steps: int | None = None  # in an epoch, even if a stream has more batches
-    loaded: LoopPlace | None = None  # until a loop takes it up
+    most_steps: int | None = None  # An epoch ends there, even if a stream has more batches.
+    loaded: LoopPlace | None = None  # It is kept until a loop takes it up.
     trained: bool | None = None  # whether its latest loop saw a `backward`; None before the first
     was_left = False  # whether the loop of its place has been closed, as by a `break`
-    ignores_skips = False  # as its caller's count of steps is wrong
-    was_told_to_skip = False  # since the latest load
-    has_run = False  # since the latest load
-    rest_is_empty = False  # of the caller's epoch, so that the loaded place is the next loop's
+    ignores_skips = False  # It is set when the caller's count of steps is wrong.
+    was_told_to_skip = False  # A load clears this and `has_run`.
+    has_run = False
+    # If the caller's epoch has no batches left, the loaded place is for the loop after.
+    rest_is_empty = False
     end_of_dataloader: bool
-    end: Callable[[], None]  # Accelerate's, which takes it off the list of running loops
-    _loop: object | None = None  # the one under way
-    _steps = 0  # that the loop has had in this epoch
-    _first_step = 0  # of the next loop
+    end: Callable[[], None]  # Accelerate supplies this, to take a loop off its running list.
+    _loop: object | None = None  # It identifies the loop that is under way.
+    _steps = 0  # This counts the loop's steps in this epoch.
+    _first_step = 0  # The next loop begins at this step.
     _unused = 0  # the batches since the latest `backward`, in this loop or since `_untrained`
     _stride = 0  # the most that those have been at a `backward`
     _peek_check: PeekCheck | None = None
     _untrained: LoopPlace | None = None  # the loaded place, until a `backward` or a skip
-    _counters: dict[str, int] | None = None  # of a loaded state that was saved on a last batch
+    # A state that was saved on a last batch holds the variables of the loops around it.
+    _counters: dict[str, int] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         if (before := self.before_resuming) is not None:
@@ -92,6 +99,7 @@ class PreparedLoader:
         return bool(now) and now.items() <= saved.items()
 
     def note_backward(self) -> None:
+        """Note a training step, and refuse a loop that has skipped the resumed batches again."""
         self.trained = self.trained or self._loop is not None
         if self._loop is not None:
             loaded, self._untrained, self._peek_check = self._untrained, None, None
@@ -101,7 +109,7 @@ class PreparedLoader:
 
     @property
     def resumes_a_loop(self) -> bool:
-        """Whether its loaded state was saved from within a loop over it."""
+        """Whether the loaded state was saved from within a loop over this loader."""
         return self.loaded is not None and self.loaded.in_pass and not self.was_left
 
     def state_dict(self) -> dict[str, Any]:
@@ -143,7 +151,7 @@ class PreparedLoader:
             self._peek_check = PeekCheck(self._first_step)
 
     def load_from(self, folder: str, number: int, rank: int) -> Any:
-        """Returns the state, or None if the checkpoint has none."""
+        """Load this loader's state from a checkpoint and return it, or warn and return None."""
         if (state := read_state(folder, number, rank)) is None:
             warnings.warn(
                 f"{folder} holds no state of loader {number}, so it resumes only by skipping "
@@ -186,7 +194,7 @@ class PreparedLoader:
         """Do what the start of a loop does, besides reading."""
 
     def _batches(self, loaded: LoopPlace | None) -> Iterator[Any]:
-        """One loop's batches. It notes the place before each read ahead."""
+        """Yield one loop's batches, and note the place before each read ahead."""
         raise NotImplementedError
 
     def place(self) -> LoopPlace:
@@ -227,7 +235,10 @@ def state_file(folder: str, number: int, rank: int) -> Path:
 
 
 def read_state(folder: str, number: int, rank: int) -> Any:
-    """Some scripts save on the first process alone, whose file then serves for all."""
+    """Read a loader's state for this rank from a checkpoint, or return None.
+
+    Some scripts save on the first process alone, whose file then serves for all.
+    """
     for file in (state_file(folder, number, rank), state_file(folder, number, 0)):
         if file.exists():
             return torch.load(file, weights_only=True)
@@ -235,7 +246,10 @@ def read_state(folder: str, number: int, rank: int) -> Any:
 
 
 def is_in_pass(state: dict[str, Any]) -> bool:
-    """States of release 579bb06 say this only in the loader's own part."""
+    """Whether a state was saved within an epoch.
+
+    States of the first release say this only in the loader's own part.
+    """
     return bool(state["in_pass"] if "in_pass" in state else state["loader"]["in_pass"])
 
 

@@ -26,7 +26,10 @@ Method = Callable[..., Any]
 
 
 def _length(loader: Any) -> int | None:
-    """As the Trainer finds it. Accelerate's shard of a stream has a `__len__` that may raise."""
+    """Return a loader's length as the Trainer finds it, or None.
+
+    Accelerate's shard of a stream has a `__len__` that may raise.
+    """
     try:
         return len(loader)
     except (TypeError, AttributeError):
@@ -34,7 +37,10 @@ def _length(loader: Any) -> int | None:
 
 
 class TrainerIntegration:
-    """Callbacks are not told which checkpoint a Trainer resumes, so its methods are wrapped."""
+    """Makes one Trainer save and resume its place in the data.
+
+    Callbacks are not told which checkpoint a Trainer resumes, so its methods are wrapped.
+    """
 
     def __init__(self, trainer: Any) -> None:
         wrappers: dict[str, Method] = {
@@ -66,14 +72,15 @@ class TrainerIntegration:
             wrap_methods(trainer, get_resumed_dataloader=self._skip)
 
     def _forget_run(self, arguments: dict[str, Any]) -> None:
-        self._arguments = arguments  # of the next run
+        self._arguments = arguments  # These are the arguments of the next run.
         self._loader: PreparedLoader | None = None
-        self._before_fetch: tuple[int, LoopPlace] | None = None  # with the Trainer's step
+        # The number is the Trainer's step at that fetch.
+        self._before_fetch: tuple[int, LoopPlace] | None = None
         self._epoch_began_at: int | None = None  # the Trainer's step, until that epoch's end
         self._has_loaded_draws = self._owes_epoch_end = False
 
     def _renew(self, create: Callable[[], None]) -> None:
-        """Each trial of a hyperparameter search has a new Accelerator."""
+        """Integrate the new Accelerator that each trial of a hyperparameter search has."""
         create()
         integrate_accelerator(self._trainer.accelerator)
 
@@ -83,7 +90,7 @@ class TrainerIntegration:
         return make(dataset, *more, **named)
 
     def _get_loader(self, get: Method, *arguments: Any, **named: Any) -> Any:
-        """A subclass may return a `dw.Loader` as it is."""
+        """Prepare a `dw.Loader` that a subclass has returned as it is."""
         loader = get(*arguments, **named)
         return self._trainer.accelerator.prepare(loader) if isinstance(loader, Loader) else loader
 
@@ -102,7 +109,10 @@ class TrainerIntegration:
         return train(*arguments, **named)
 
     def _begin(self, call_back: Method, *arguments: Any, **named: Any) -> Any:
-        """The place is loaded after the callbacks, one of which may look at a batch."""
+        """Load the saved place as training begins.
+
+        That comes after the callbacks, one of which may look at a batch.
+        """
         trainer, folder = self._trainer, self._arguments["resume_from_checkpoint"]
         loader = trainer.callback_handler.train_dataloader
         if not isinstance(loader, PreparedLoader):
@@ -134,7 +144,10 @@ class TrainerIntegration:
             self._owes_epoch_end = state.get("owes_epoch_end", False)
 
     def _begin_epoch(self, call_back: Method, *arguments: Any, **named: Any) -> Any:
-        """The Trainer infers a resumed run's epoch from its step, so we count from the state's."""
+        """Set the loader's epoch as the Trainer begins one.
+
+        The Trainer infers a resumed run's epoch from its step, so we count from the state's.
+        """
         if (loader := self._loader) is not None:
             if self._owes_epoch_end:
                 self._finish_saved_epoch(loader)
@@ -159,7 +172,10 @@ class TrainerIntegration:
         return call_back(*arguments, **named)
 
     def _finish_saved_epoch(self, loader: PreparedLoader) -> None:
-        """After a checkpoint on an epoch's last batch, the Trainer would skip that epoch's end."""
+        """Run the callbacks, logging, evaluation and saving that end the saved epoch.
+
+        After a checkpoint on an epoch's last batch, the Trainer would skip that epoch's end.
+        """
         trainer, given, self._owes_epoch_end = self._trainer, self._arguments, False
         self._load_draws_once(given["resume_from_checkpoint"])
         handler, state = trainer.callback_handler, trainer.state
@@ -176,25 +192,34 @@ class TrainerIntegration:
         loader.rest_is_empty = trainer.control.should_training_stop
 
     def _skip(self, skip: Callable[[Any, int], Any], dataloader: Any, num_batches: int) -> Any:
-        """A subclass's own way to skip would do so on top of the place that was loaded."""
+        """Let a loader with a loaded place do its own skipping.
+
+        A subclass's own way to skip would do so on top of the place that was loaded.
+        """
         if not isinstance(dataloader, PreparedLoader) or dataloader.loaded is None:
             return skip(dataloader, num_batches)
         dataloader.skip_to(num_batches)
         return dataloader
 
     def _resume(self, loader: PreparedLoader, folder: str) -> None:
-        if not loader.was_told_to_skip:  # So the Trainer takes this for the start of an epoch.
+        if not loader.was_told_to_skip:  # The Trainer then takes this for the start of an epoch.
             loader.skip_to(0)
         self._load_draws_once(folder)
 
     def _load_draws_once(self, folder: str | None) -> None:
-        """The Trainer would load them only after it has fetched, which may draw from them too."""
+        """Load the checkpoint's random generators, unless that has been done.
+
+        The Trainer would load them only after it has fetched, which may draw from them too.
+        """
         if not self._has_loaded_draws:
             self._has_loaded_draws = True
             self._load_draws(folder)
 
     def _fetch(self, fetch: Method, *arguments: Any, **named: Any) -> Any:
-        """A checkpoint on SIGTERM can come between the fetch of a step's batches and that step."""
+        """Fetch a step's batches, and note the place before them.
+
+        A checkpoint on SIGTERM can come between the fetch of a step's batches and that step.
+        """
         step, earlier = self._trainer.state.global_step, self._before_fetch
         if self._loader is not None and (earlier is None or earlier[0] != step):
             self._before_fetch = step, self._loader.place()

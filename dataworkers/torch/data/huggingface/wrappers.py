@@ -15,13 +15,17 @@ from dataworkers.torch.data.position import PassState, keeps_workers
 
 
 class Sharded(PreparedLoader):
-    """Each process reads its own batches. A place's position is a `PassState`."""
+    """Tracks the place of Accelerate's `DataLoaderShard`.
+
+    Each process reads its own batches. A place's position is a `PassState`.
+    """
 
     base_dataloader: Any
     iteration: int
     has_data_seed: bool
     _noted: LoopPlace | None = None
-    _loop_draws: Draws | None = None  # set aside for the first fetch of a resumed epoch
+    # The loop's draws are set aside during the first fetch of a resumed epoch.
+    _loop_draws: Draws | None = None
 
     def _batches(self, loaded: LoopPlace | None) -> Iterator[Any]:
         if loaded is not None and loaded.in_pass:
@@ -34,7 +38,7 @@ class Sharded(PreparedLoader):
             self._restore_loop_draws()
 
     def _run_empty_loop(self) -> None:
-        """A loop begins with a broadcast, for which the processes that have batches left wait."""
+        """Join the broadcast that begins a loop, for which the processes with batches left wait."""
         from accelerate.utils import synchronize_rng_states
 
         if kinds := getattr(self, "rng_types", None):
@@ -50,7 +54,7 @@ class Sharded(PreparedLoader):
             generators.write(generators.GLOBALS, draws)
 
     def note_place(self) -> None:
-        """Accelerate calls this before each read ahead, and once it has found the end."""
+        """Note the place. Accelerate calls this before each read ahead, and at the end."""
         self._restore_loop_draws()
         standing = standing_of(self.base_dataloader)
         if self.end_of_dataloader and standing.in_pass:
@@ -74,7 +78,10 @@ class Sharded(PreparedLoader):
         return super()._identity() | {"dispatch_batches": isinstance(self, Dispatched)}
 
     def _unseeded_sampler(self) -> Any:
-        """With no `data_seed`, a seedable sampler has torch's seed, which a new run may not."""
+        """Return the sampler whose seed must be saved, if there is one.
+
+        With no `data_seed`, a seedable sampler has torch's seed, which a new run may not.
+        """
         from accelerate.data_loader import SeedableRandomSampler, get_sampler
 
         sampler = None if self.has_data_seed else get_sampler(self)
@@ -112,7 +119,10 @@ class Sharded(PreparedLoader):
 
 
 class Dispatched(Sharded):
-    """The first process reads a batch for each of the others, which read none."""
+    """Tracks the place of Accelerate's `DataLoaderDispatcher`.
+
+    The first process reads a batch for each of the others, which read none.
+    """
 
     split_batches: bool
     skip_batches: int
@@ -123,7 +133,7 @@ class Dispatched(Sharded):
         if self._has_fetched:
             super().note_place()
         self._has_fetched = True
-        iterator.open(prefetches=True)  # Every process does, so that none keeps a loaded state.
+        iterator.open()  # Every process does, so that none keeps a loaded state.
 
     def begin(self) -> None:
         super().begin()  # type: ignore[misc]
