@@ -26,7 +26,8 @@ def causal_lm(batch: Packed) -> dict[str, Any]:
     needs a model which finds the documents by `position_ids`. `integrate` refuses any other.
 
     A sample is an array of tokens, or a dict with "input_ids". The dict's "labels" (not shifted),
-    "completion_mask" and "assistant_masks" say which tokens have a loss. Other fields are left out.
+    "completion_mask" and "assistant_masks" say which tokens have a loss. Other fields are left out,
+    but one that differs between a document's tokens may be meant as a mask, and is refused.
     """
     if not isinstance(batch, Packed):
         raise TypeError(
@@ -37,10 +38,18 @@ def causal_lm(batch: Packed) -> dict[str, Any]:
     segments = np.asarray(batch.segments)
     is_padding, is_first = segments == 0, np.ones(segments.shape, bool)
     is_first[:, 1:] = segments[:, 1:] != segments[:, :-1]
-    if (np.diff(np.asarray(batch.positions)) != 1)[~(is_first | is_padding)[:, 1:]].any():
+    goes_on = ~(is_first | is_padding)[:, 1:]
+    if (np.diff(np.asarray(batch.positions)) != 1)[goes_on].any():
         raise ValueError("causal_lm needs batches of [rows, length]; leave out batch_axes")
 
     tokens = _field(fields, "input_ids", segments.shape)
+    for name in fields.keys() - {"input_ids", "labels", "position_ids", *_MASKS}:
+        is_by_token = getattr(field := fields[name], "shape", None) == segments.shape
+        if is_by_token and np.asarray(field[:, 1:] != field[:, :-1])[goes_on].any():
+            raise ValueError(
+                f'causal_lm would ignore {name!r}; name it "labels" or "completion_mask" if it '
+                "says which tokens have a loss, or else leave it out in map"
+            )
     labels = _field(fields, "labels" if "labels" in fields else "input_ids", segments.shape)
     tokens[is_padding], labels[is_first | is_padding] = 0, IGNORED
     for name in fields.keys() & _MASKS:

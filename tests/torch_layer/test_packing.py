@@ -55,6 +55,7 @@ def test_a_prompt_has_no_loss(field):
     ("sample", "options", "message"),
     [
         ({"tokens": [1, 2]}, {}, "needs 'input_ids'"),
+        ({"input_ids": [1, 2], "loss_mask": [0, 1]}, {}, "would ignore 'loss_mask'"),
         ([0.5, 1.5], {}, "needs 'input_ids'"),
         ({"input_ids": [1, 2], "labels": 1}, {}, "needs 'labels'"),
         ([1, 2, 3, 4, 5, 6], {"batch_axes": 1}, "leave out batch_axes"),
