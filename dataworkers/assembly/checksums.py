@@ -78,7 +78,7 @@ def are_alike(one: Any, other: Any) -> bool:
 
 
 def _outline(value: Any, depth: int = 0) -> object:
-    """What a checksum leaves out: the nests, and each array's shape and dtype."""
+    """Describe what a checksum leaves out: the nests, and each array's shape and dtype."""
     if nest.is_array(value) or isinstance(value, np.generic):
         return np.isscalar(value), tuple(value.shape), str(value.dtype)
     nest.check_depth(depth)
@@ -101,9 +101,10 @@ def _of_members(values: Sequence[Any], crc: int, within: int) -> int:
 def _of_array(value: Any, crc: int, within: int) -> int:
     dtype = value.dtype
     if dtype.kind not in "biuUSmM" and dtype.char not in "efdFD":
-        if dtype.names:  # field by field, as the padding between them holds anything
+        # Fields are taken one by one, as the padding between them may hold anything.
+        if dtype.names:
             return _of_members([value[name] for name in dtype.names], crc, within)
-        if dtype.char in "gG":  # these have padding too
+        if dtype.char in "gG":  # Long doubles have padding too.
             value = value.astype(np.complex128)
         elif dtype.hasobject:
             return _of_members(
@@ -129,7 +130,7 @@ def _of_other(value: Any, crc: int, within: int) -> int:
         case "tensor":
             return checksum(_contents_of_tensor(value), crc, within)
         case "constant":
-            return checksum(value.name, crc)  # of an Enum's member
+            return checksum(value.name, crc)  # Only the member of an Enum gets here.
         case "image":
             return checksum((value.size, value.tell(), _contents_of_image(value)), crc, 1)
         case "frame":
@@ -151,7 +152,11 @@ def _of_other(value: Any, crc: int, within: int) -> int:
 
 
 def _of_object(value: Any, crc: int, within: int) -> int:
-    """Cover an object's own data. Another object in it may be a reader that all samples share."""
+    """Continue `crc` over an object's own data.
+
+    Other objects in it count only if it has no such data, as one may be a reader that all samples
+    share.
+    """
     kind: Any = type(value)
     if _is_described_by_repr(value):
         try:
@@ -194,7 +199,8 @@ def _contents_of_foreign_array(value: Any, within: int) -> Any:
             return np.asarray(value)
         value = value.slice(0, _SPREAD) if within else value
         return list(map(np.asarray, getattr(value, "columns", [value])))
-    except Exception:  # such as a random key, or an array that is spread over several hosts
+    except Exception:
+        # A random key cannot be read, nor an array that is spread over several hosts.
         return None
 
 
@@ -204,7 +210,7 @@ def _contents_of_file(file: Any) -> Any:
         if isinstance(file, (io.BytesIO, io.StringIO)):
             return file.getvalue()
         return os.fstat(file.fileno()).st_size, os.pread(file.fileno(), _WHOLE_UP_TO, 0)
-    except Exception:  # it is closed, or is a member of an archive
+    except Exception:  # It is closed, or is a member of an archive.
         name = getattr(file, "name", None)
         return os.path.basename(name) if isinstance(name, str) else None
 
@@ -216,13 +222,13 @@ def _contents_of_tensor(tensor: Any) -> Any:
         tensor = tensor.dequantize()
     try:
         return tensor.numpy(force=True)
-    except TypeError:  # of a dtype that NumPy lacks
+    except TypeError:  # NumPy lacks its dtype.
         return tensor.to(sys.modules["torch"].float32).numpy(force=True)
-    except (RuntimeError, NotImplementedError):  # it has no data that can be read
+    except (RuntimeError, NotImplementedError):  # It has no data that can be read.
         return tensor.numel()
 
 
 def _contents_of_image(image: Any) -> Any:
     if not is_unread_image(image):
         return image.resize((16, 16), 0).tobytes() if image.width * image.height else b""
-    return _contents_of_file(file_of_image(image))  # decoding is left to the workers
+    return _contents_of_file(file_of_image(image))  # Decoding is left to the workers.

@@ -40,6 +40,8 @@ class FieldType(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """The structure of a chunk, and the type of each of its fields."""
+
     structure: nest.Structure
     types: tuple[FieldType, ...]
     # Rows come first, and every field is an array of numbers, whose dtype `np.concatenate` keeps.
@@ -94,15 +96,16 @@ class Chunk:
         )
 
     def build(self) -> Any:
-        """The batch. Lists of numbers become arrays only now, so each batch promotes its own."""
+        """Return the rows as a batch.
+
+        Lists of numbers become arrays only now, so that each batch promotes its own.
+        """
         structure, types, plain = self.layout
         fields = list(self.fields)
         for number, kind in enumerate(() if plain else types):
             if type(fields[number]) is list and kind.dtype == "numbers":
                 fields[number] = numbers_to_array(fields[number], structure.paths()[number])
-        return (
-            traits.build(structure, fields, self.traits) if self.traits else structure.build(fields)
-        )
+        return traits.build(structure, fields, self.traits)
 
 
 def read_chunk(value: Any, axes: Axes, copy: bool, likely: Layout | None) -> Chunk | None:
@@ -158,7 +161,7 @@ def _read_any(value: Any, axes: Axes, copy: bool) -> Chunk | None:
                 "row (batch_size=None passes anything through)"
             )
     if all(_shape(field) == (0,) for field in fields):
-        return None  # such as np.array([]), which says nothing about axes or dtypes
+        return None  # A chunk such as np.array([]) says nothing about axes or dtypes.
     types = []
     counts = []
     for field, axis, path in zip(fields, axis_per_field(axes, structure), paths, strict=True):
@@ -191,7 +194,10 @@ def _read_any(value: Any, axes: Axes, copy: bool) -> Chunk | None:
 
 
 def _refuse_list_columns(value: Any) -> None:
-    """A list of lists is a nest of fields, so a column of them would be read across its rows."""
+    """Refuse a column that is a list of lists or dicts.
+
+    Such a list is a nest of fields, so the column would be read across its rows.
+    """
     for name, column in value.items() if isinstance(value, Mapping) else ():
         if type(column) is list and nest.members(column) and {list, dict} & set(map(type, column)):
             raise BatchError(
@@ -264,7 +270,7 @@ def _name(label: int | str) -> str:
 
 
 def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
-    """Chunks of one layout, end to end, in fresh memory."""
+    """Put chunks of one layout end to end, in fresh memory."""
     first = chunks[0]
     rows, nbytes = sum(chunk.rows for chunk in chunks), sum(chunk.nbytes for chunk in chunks)
     columns = zip(*[chunk.fields for chunk in chunks], strict=True)

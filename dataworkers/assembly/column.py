@@ -43,7 +43,7 @@ def numbers_to_array(numbers: Sequence[Any], path: tuple[Any, ...]) -> NDArray[A
     kinds = set(map(type, numbers))
     if len(kinds) == 1 and issubclass(next(iter(kinds)), np.generic):
         return np.array(numbers)
-    if np.timedelta64 in kinds:  # NumPy counts it among the integers
+    if np.timedelta64 in kinds:  # NumPy counts it among the integers.
         raise BatchError(
             f"{nest.name_field(path)} mixes timedelta64 with numbers that have no unit; make them "
             "all timedelta64, or all numbers"
@@ -84,7 +84,7 @@ def widens(one: Any, other: Any) -> bool:
 
 
 def widest_dtype(arrays: Sequence[Any]) -> Any:
-    """The dtype of their join. NumPy's own choice would change the byte order."""
+    """Return the dtype in which to join arrays. NumPy's own choice would change the byte order."""
     first = arrays[0].dtype
     if first.kind not in "US":
         return first
@@ -173,7 +173,7 @@ def as_arrays(column: Column) -> list[Any] | None:
 
 
 def _convert(column: Column) -> list[Any]:
-    """Arrays for a column's values. Its Python numbers are promoted together."""
+    """Turn each of a column's values into an array. Its Python numbers are promoted together."""
     numbers: list[Any] = []
     for value in column.values:
         if type(value) is list:
@@ -197,7 +197,7 @@ def _convert(column: Column) -> list[Any]:
 
 
 def stack(column: Column, axis: int) -> Any:
-    """The values along a new batch axis, in fresh memory; objects in a list."""
+    """Stack the values along a new batch axis, in fresh memory. Objects are put in a list."""
     values = column.values
     kinds = set(map(type, values))
     if kinds <= nest.PLAIN_NUMBERS or (len(kinds) == 1 and isinstance(values[0], np.number)):
@@ -227,5 +227,6 @@ def stack(column: Column, axis: int) -> Any:
         return stacked if stacked.is_sparse else stacked.contiguous()
     dtype = widest_dtype(arrays)
     if axis == 0 and dtype.kind != "O" and arrays[0].nbytes * len(arrays) < LARGE:
-        return np.array(list(arrays), dtype, order="C")  # several times faster than np.stack
+        # This is several times faster than np.stack.
+        return np.array(list(arrays), dtype, order="C")
     return np.stack(arrays, axis, aligned_empty((*shape[:axis], len(arrays), *shape[axis:]), dtype))

@@ -137,7 +137,7 @@ def rebuilt(value: Any, member: Replace, attribute: Callable[[str, Any], Any]) -
     except TypeError:
         if form_of(kind) != "record":
             return value
-        twin = copy.copy(value)  # a dataclass that derives from a built-in class
+        twin = copy.copy(value)  # It is a dataclass that derives from a built-in class.
     if issubclass(base, dict):
         if isinstance(getattr(kind, "__copy__", None), FunctionType):
             # It may keep an index of its keys, as a SortedDict does, that only it can copy.
@@ -184,14 +184,14 @@ def with_members(value: Any, replace: Replace) -> Any:
             return mirrored(old)
         is_mapping = isinstance(value, Mapping)
         if is_mapping and base is object and isinstance(old, dict) and old.keys() == set(value):
-            return with_members(old, mirrored)  # it stores the members
+            return with_members(old, mirrored)  # This dict stores the members.
         if not name.startswith("_"):
             holds_data = type(old) in (list, tuple, dict, set) or nest.is_array(old)
             return replace(old) if holds_data else old
         is_index = is_mapping and type(old) in (list, set) and len(old) == len(value)
         return type(old)(map(mirrored, old)) if is_index else old
 
-    if base in (object, SimpleNamespace):  # its members are among its attributes
+    if base in (object, SimpleNamespace):  # Its members are among its attributes.
         members = (nest.members(value) or ((), held_by(value)))[1]
         new.update({id(old): replace(old) for old in members})
     return rebuilt(value, member, attribute)

@@ -122,7 +122,7 @@ def is_copied(kind: type) -> bool:
 def _copy_by_form(value: Any, depth: int, for_map: bool) -> Any:
     kind = type(value)
     if kind is CoroutineType:
-        value.close()  # or Python would warn that it was never awaited
+        value.close()  # Otherwise Python would warn that it was never awaited.
         raise TypeError(
             "a sample holds a coroutine, which nothing here awaits; write the __getitem__, map or "
             "function that returns it with `async def`"
@@ -172,7 +172,7 @@ def _copy_record(value: Any, inner: Replace) -> Any:
     if _lacks_equality(type(value)) and value.__dataclass_params__.frozen:
         held = attributes(twin)
         if all(held[name] is old for name, old in attributes(value).items()):
-            return value  # nothing in it can change
+            return value  # Nothing in it can change.
     return twin
 
 

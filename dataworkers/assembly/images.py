@@ -24,13 +24,14 @@ def copy_image(image: Any) -> Any:
     not do: seeking each frame of an animation from its start takes quadratic time.
     """
     if "_decoder" in vars(image) and image.tell():
-        image.load()  # or each copy of an animation's frame would decode all those before it
+        # Otherwise each copy of an animation's frame would decode all those before it.
+        image.load()
     file = file_of_image(image)
     if file is None and is_unread_image(image):
-        return image  # its file was closed too early, as Pillow will say
+        return image  # Its file was closed too early, which Pillow will report.
     if file is None:
         # Pillow's own copy is always of the base class, without the format, file name or tags.
-        pixels = vars(image.copy())  # first, as it may decode the image
+        pixels = vars(image.copy())  # This comes first, as it may decode the image.
         state = vars(image) | pixels
         if "_decoder" in state:
             state["_decoder"] = _NoDecoder()
@@ -38,14 +39,16 @@ def copy_image(image: Any) -> Any:
         own = _own_file(image, file)
         state = _copy_pillow_state(vars(image), {id(file): own})
         if image.format in _MAPPED_FORMATS:
-            state["load_seek"] = own.seek  # with this, Pillow does not map the file by its name
+            state["load_seek"] = own.seek  # This keeps Pillow from mapping the file by its name.
     return image_with_state(type(image), state)
 
 
 def image_with_state(kind: type, state: dict[str, Any]) -> Any:
+    """Make an image of a class from its attributes, without calling its constructor."""
     image: Any = object.__new__(kind)
     vars(image).update(state)
-    if "_decoder" in state and state.get("fp") is not None:  # WebP and AVIF, which decode in C
+    # The decoders of WebP and AVIF are written in C, and cannot be copied.
+    if "_decoder" in state and state.get("fp") is not None:
         state["fp"].seek(0)
         image._decoder = kind(state["fp"])._decoder
     return image
@@ -56,7 +59,7 @@ def file_of_image(image: Any) -> Any:
     state = vars(image)
     # A GIF would seek if it were asked whether it is animated.
     for name in ("fp", "_fp") if state.get("is_animated", True) else ("fp",):
-        with contextlib.suppress(Exception):  # Pillow leaves a stand-in that raises when used
+        with contextlib.suppress(Exception):  # Pillow leaves a stand-in that raises when used.
             if state.get(name) is not None and not getattr(state[name], "closed", False):
                 return state[name]
     return None
@@ -68,6 +71,8 @@ def cannot_share_frames(image: Any) -> bool:
 
 
 class _NoDecoder:
+    """Stands for the decoder in a copy that has no file, and explains why it cannot be used."""
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             "this copy of an animation holds only its present frame; give the image to the loader "
@@ -80,6 +85,7 @@ _encoded: dict[int, tuple[threading.Lock, list[bytes]]] = {}
 
 
 def _own_file(image: Any, file: Any) -> Any:
+    """Return a file with the same contents and position, for a copy of `image` to read."""
     if type(file) is io.BytesIO:
         own: Any = io.BytesIO(file.getvalue())
         own.seek(file.tell())

@@ -25,6 +25,7 @@ def _aligned(size: int) -> memoryview:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return an empty array, which is aligned to 64 bytes if it is large and holds numbers."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < LARGE or dtype.kind not in "biufc":
         return np.empty(shape, dtype)
@@ -70,7 +71,7 @@ class Recycler:
         for slack in (1,) if self._exact else (1, _MOST_SLACK):
             for _ in range(len(self._spare)):
                 try:
-                    block = self._spare.pop()  # the latest is the likeliest to be in the cache
+                    block = self._spare.pop()  # The latest is the likeliest to be in the cache.
                 except IndexError:
                     break
                 if size <= len(block) <= slack * size:
@@ -83,6 +84,7 @@ class Recycler:
         self.trim(min(_MOST_SPARE_BLOCKS, max(2, _MOST_SPARE_BYTES // len(block))))
 
     def trim(self, blocks: int = 0) -> None:
+        """Free the oldest spare blocks, until at most `blocks` are left."""
         while len(self._spare) > blocks:
             try:
                 self._discard(self._spare.popleft())

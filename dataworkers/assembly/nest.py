@@ -62,7 +62,8 @@ def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
         return kind._fields, value
     if dataclasses.is_dataclass(kind):
         names = tuple(field.name for field in dataclasses.fields(kind))
-        return names, [getattr(value, name, None) for name in names]  # init=False may be unset
+        # A field with init=False may be unset.
+        return names, [getattr(value, name, None) for name in names]
     return None
 
 
@@ -223,7 +224,7 @@ class Structure(NamedTuple):
 
 
 def _family(kind: Any) -> Any:
-    """What nests must share to join. Any mapping joins any other, and a list joins a tuple."""
+    """Return what nests must share to join. Any two mappings do, as do a list and a tuple."""
     if kind is not None and issubclass(kind, Mapping):
         return Mapping
     return tuple if kind is list else kind

@@ -12,6 +12,8 @@ from dataworkers.assembly.column import UNEVEN_LISTS, Column, stack
 from dataworkers.core.scope import Indices
 from dataworkers.errors import BatchError
 
+_UNEVEN_FIELDS = "give every item the same fields, or pass your own collate"
+
 
 def columns_of(samples: Sequence[Any], indices: Indices) -> tuple[nest.Structure, list[Column]]:
     """The structure that the samples share, and each of its fields across them."""
@@ -45,11 +47,7 @@ def _rows_of(
             rows.append(structure.fields(sample))
         except nest.Mismatch as mismatch:
             lists = mismatch.expected.startswith("a list") or mismatch.found.startswith("a list")
-            fix = (
-                UNEVEN_LISTS
-                if lists
-                else "give every item the same fields, or pass your own collate"
-            )
+            fix = UNEVEN_LISTS if lists else _UNEVEN_FIELDS
             raise BatchError(
                 f"{nest.name_field(mismatch.path)} is {mismatch.expected} in item {indices[0]} "
                 f"but {mismatch.found} in item {indices[row]}; {fix}"
@@ -58,7 +56,7 @@ def _rows_of(
 
 
 def stack_samples(samples: Sequence[Any], indices: Indices, axes: Axes) -> Any:
-    """A batch of samples that nobody will change meanwhile."""
+    """Stack samples into a batch. The caller must see that nothing changes them meanwhile."""
     structure, columns = columns_of(samples, indices)
     field_axes = axis_per_field(axes, structure)
     fields = [stack(*pair) for pair in zip(columns, field_axes, strict=True)]

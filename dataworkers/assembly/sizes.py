@@ -88,5 +88,5 @@ def _stated_size(value: Any) -> object:
             return _size_of_tensor(value)
     try:
         return value.nbytes if hasattr(type(value), "nbytes") else attributes(value).get("nbytes")
-    except Exception:  # such as that of a lazy array whose shape is not known yet
+    except Exception:  # A lazy array may not know its shape yet.
         return None

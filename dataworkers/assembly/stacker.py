@@ -58,7 +58,10 @@ class Stacker:
         self._loop = _write_loop(structure, self._fields)
 
     def stack(self, first: Any, rest: Items, memory: Recycler) -> tuple[Any, int] | None:
-        """The batch and its bytes. None, with `rest` untouched, if `first` is unlike the model."""
+        """Stack `first` and the `rest`, and return the batch with its size in bytes.
+
+        If `first` is unlike the model, None is returned and `rest` is left untouched.
+        """
         if self._has_traits:  # The rows' traits must be compared, which the loop does not do.
             return self._stack_generally([], first, rest)
         if not self.exact and nest.structure_of(first) != self._structure:
@@ -152,8 +155,9 @@ def _moved(array: Any, source: int, target: int) -> Any:
 
 
 def _write_loop(structure: nest.Structure, fields: list[_Field]) -> Callable[..., Any]:
-    """A function that collects samples until one is unlike the model, and returns its row and it.
+    """Compile a function that collects samples of this structure into a sink for each field.
 
+    At the first sample that is unlike the model, the function returns its row and that sample.
     Nothing of the user's goes into its text: types, keys and shapes are passed in as constants.
     """
     constants: list[Any] = []

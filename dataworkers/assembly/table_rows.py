@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False)
 class TableRows:
-    """Numbers with no nulls are NumPy's arrays, which are quicker to cut, and the rest Arrow's."""
+    """Some rows of an Arrow table, held by column.
+
+    Numbers with no nulls are held as NumPy arrays, which are quicker to cut than Arrow's.
+    """
 
     schema: Schema
     columns: list[AnyColumn]
@@ -42,7 +45,7 @@ class TableRows:
 
     @classmethod
     def interleaved(cls, parts: Sequence[TableRows]) -> TableRows:
-        """A row of each in turn. They must have one schema and one length."""
+        """Take a row of each part in turn. The parts must have one schema and one length."""
         columns = zip(*(part.columns for part in parts), strict=True)
         return cls(parts[0].schema, list(map(interleaved, columns)), sum(map(len, parts)))
 
@@ -73,7 +76,7 @@ def interleaved(parts: Sequence[AnyColumn]) -> AnyColumn:
 
 
 def turn_order(parts: int, length: int) -> NDArray[np.int64]:
-    """The rows of so many parts that lie end to end, one of each in turn."""
+    """Return the indices that take a row of each part in turn, from parts that lie end to end."""
     return np.arange(parts * length).reshape(parts, length).T.ravel()
 
 

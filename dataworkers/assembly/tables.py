@@ -57,11 +57,8 @@ def columns_of_frame(frame: Any) -> dict[Any, NDArray[Any]]:
 
 
 def _column_names(frame: Any) -> list[Any]:
-    names = list(
-        frame.schema.names
-        if hasattr(type(frame), "column_names") or type(frame) is TableRows
-        else frame.columns
-    )
+    has_schema = hasattr(type(frame), "column_names") or type(frame) is TableRows
+    names = list(frame.schema.names if has_schema else frame.columns)
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
         raise BatchError(f"the data frame has several columns named {repeated!r}; rename them")
@@ -178,9 +175,11 @@ def exact_array(rows: Any, path: Path) -> NDArray[Any]:
         return _checked_against_list(columns, array, path)
     if is_arrow(type(rows)):
         rows = _checked_arrow(rows, path)
-    elif is_series(rows) and hasattr(rows.dtype, "pyarrow_dtype"):  # pandas around Arrow
+    elif is_series(rows) and hasattr(rows.dtype, "pyarrow_dtype"):
+        # This is a pandas series around Arrow data.
         _checked_arrow(getattr(rows, "array", rows).__arrow_array__(), path)
-    elif is_series(rows) and getattr(rows.dtype, "time_zone", None):  # polars
+    elif is_series(rows) and getattr(rows.dtype, "time_zone", None):
+        # This is a polars series, whose time zone NumPy would drop.
         rows = np.fromiter(rows, object)
     try:
         array = np.asarray(rows)
@@ -224,7 +223,7 @@ def _checked_arrow(column: Any, path: Path) -> Any:
     """The column in a form that NumPy reads rightly, at every depth of its lists and structs."""
     types = sys.modules["pyarrow"].types
     if types.is_dictionary(column.type) and column.null_count:
-        column = column.cast(column.type.value_type)  # or each null would become some label
+        column = column.cast(column.type.value_type)  # Otherwise each null would become some label.
     leaves = [leaf for part in getattr(column, "chunks", [column]) for leaf in _leaves(part)]
     # One null turns the integers of all the column's chunks into floats.
     with_nulls = {place for place, leaf in leaves if leaf.null_count}
@@ -233,7 +232,7 @@ def _checked_arrow(column: Any, path: Path) -> Any:
         if becomes_float and _may_be_rounded(leaf.drop_null()):
             _refuse_missing((*path, *place))
     if any(getattr(leaf.type, "tz", None) for _, leaf in leaves):
-        return np.fromiter(column.to_pylist(), object)  # as datetime64 cannot hold a zone
+        return np.fromiter(column.to_pylist(), object)  # datetime64 cannot hold a time zone.
     return column
 
 
@@ -256,20 +255,21 @@ def _leaves(array: Any, place: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def _checked_against_list(rows: Any, array: NDArray[Any], path: Path) -> NDArray[Any]:
+    """Return `array`, or a more exact one, or refuse `rows` if NumPy has changed their values."""
+    code = array.dtype.kind
     for leaves in _levels(rows):
         kinds = set(map(type, leaves))
         if any(issubclass(kind, np.ndarray) and kind is not np.ndarray for kind in kinds):
             for leaf in leaves:
                 refuse_masked(leaf, path)
-        if array.dtype.kind in "US" and not _all_strings_survive(leaves, array.dtype.kind):
+        if code in "US" and not _all_strings_survive(leaves, code):
             return np.array(rows, object)
-        if array.dtype.kind in "fc" and kinds != {float}:
+        if code in "fc" and kinds != {float}:
             if kinds == {int} and min(leaves) >= 0 and len(leaves) == array.size:
-                return np.array(rows, np.uint64)  # NumPy takes a float beyond int64's range
+                # NumPy chooses floats for integers beyond the range of int64.
+                return np.array(rows, np.uint64)
             refuse_rounding(list(_large_integers(leaves)), path)
-        if array.dtype.kind in "mM" and {np.asarray(v).dtype.kind for v in leaves} - {
-            array.dtype.kind
-        }:
+        if code in "mM" and any(np.asarray(leaf).dtype.kind != code for leaf in leaves):
             raise BatchError(
                 f"{nest.name_field(path)} mixes times with other values, which would be read as "
                 f"{array.dtype}; give them all one type"
@@ -288,7 +288,10 @@ def _levels(rows: Any) -> Iterator[list[Any]]:
 
 
 def _all_strings_survive(leaves: list[Any], code: str) -> bool:
-    """NumPy turns other values into text, and takes a final NUL for padding."""
+    """Whether an array of strings would hold these values unchanged.
+
+    NumPy turns other values into text, and takes a final NUL for padding.
+    """
     kind: Any
     kind, nul = (str, "\0") if code == "U" else (bytes, b"\0")
     return all(

@@ -22,6 +22,8 @@ from dataworkers.errors import BatchError
 
 
 class Trait(NamedTuple):
+    """The class and the attributes of one field or nest."""
+
     kind: type
     attributes: dict[str, Any]
 
@@ -97,7 +99,7 @@ def as_rows_were(joined: Any, rows: Sequence[Traits], path: Path) -> Any:
         return joined
     is_numpy = isinstance(joined, np.ndarray)
     if not is_numpy and type(joined) is not sys.modules["torch"].Tensor:
-        return joined  # its class has joined the rows in its own way
+        return joined  # Its class has joined the rows in its own way.
     for row in rows:
         _check_same_meaning(trait, row.get(path, trait), path)
     shared = _shared_attributes(rows, path)
@@ -141,7 +143,7 @@ def _equal(one: Any, other: Any) -> bool:
         return one is other or bool(
             np.array_equal(one, other) if nest.is_array(one) else one == other
         )
-    except Exception:  # such as lists of arrays, which have no one truth value
+    except Exception:  # Lists of arrays, for one, have no single truth value.
         return False
 
 

@@ -32,7 +32,7 @@ def open_files(guarded: bool) -> list[OpenFile]:
     for descriptor, status in _descriptors():
         import fcntl
 
-        with contextlib.suppress(OSError):  # another thread has closed it
+        with contextlib.suppress(OSError):  # Another thread may have closed it.
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
             if stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
                 flags &= ~os.O_ACCMODE if guarded and not flags & os.O_APPEND else flags
@@ -48,7 +48,7 @@ def _descriptors() -> Iterator[tuple[int, os.stat_result]]:
     """Yield the open descriptors, but for the standard three and their copies."""
     standard = []
     for descriptor in map(int, os.listdir(_LISTING) if os.path.isdir(_LISTING) else ()):
-        with contextlib.suppress(OSError):  # it was the listing's own
+        with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
             status = os.fstat(descriptor)
             if descriptor <= 2:
                 standard.append(status)
@@ -113,7 +113,7 @@ def part_from_parent(files: list[OpenFile], kept: Container[int]) -> DeadEnd | N
 def _is_connection(descriptor: int) -> bool:
     """Whether a socket is no datagram socket, which any number of senders can share."""
     timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(None)  # or the parent's socket would be made non-blocking
+    socket.setdefaulttimeout(None)  # Otherwise the parent's socket would be made non-blocking.
     opened = socket.socket(fileno=descriptor)
     socket.setdefaulttimeout(timeout)
     opened.detach()
@@ -125,7 +125,7 @@ def _reopen(file: OpenFile) -> bool:
     try:
         if not os.path.samestat(os.fstat(file.descriptor), file.status):
             return True
-    except OSError:  # a hook of the fork has closed it
+    except OSError:  # A hook of the fork has closed it.
         return True
     if stat.S_ISFIFO(file.status.st_mode):
         return False

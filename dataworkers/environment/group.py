@@ -68,7 +68,7 @@ class Vote:
     """
 
     def __init__(self, flag: bool, members: Sequence[int] | None) -> None:
-        """`members` are ranks of the job, or None for all of them."""
+        """Prepare a vote among `members`, which are ranks of the job, or None for all of them."""
         self._flag, self._members = flag, members
         self._work: Any = None
 

@@ -39,13 +39,15 @@ def ctrl_c_deferred(once: bool = False) -> Iterator[None]:
 
 
 def _handler_setter() -> Callable[[Any], object]:
-    """Sets Python's handler of Ctrl-C, and leaves the system's as it is now.
+    """Return a function that sets Python's handler of Ctrl-C, and leaves the system's as it is.
 
-    `signal.signal` sets both, and so would remove one in C that calls Python's, as faulthandler's.
+    `signal.signal` sets both, and so would remove a handler in C that calls Python's, as
+    faulthandler's does.
     """
     if os.name != "posix":
         return functools.partial(signal.signal, signal.SIGINT)
-    sigaction, action = _sigaction(), ctypes.create_string_buffer(512)  # larger than any system's
+    # The buffer is larger than any system's `struct sigaction`.
+    sigaction, action = _sigaction(), ctypes.create_string_buffer(512)
     sigaction(int(signal.SIGINT), None, action)
 
     def set_handler(handler: Any) -> None:
@@ -59,7 +61,7 @@ def _handler_setter() -> Callable[[Any], object]:
 
 @functools.cache
 def _sigaction() -> Any:
-    return ctypes.PyDLL(None).sigaction  # it keeps the GIL, which may take long to get back
+    return ctypes.PyDLL(None).sigaction  # PyDLL keeps the GIL, which may take long to get back.
 
 
 def release_leaked(*locks: threading.RLock) -> None:

@@ -67,7 +67,10 @@ def _announced_size() -> int | None:
 
 
 def _slurm_shard() -> tuple[int, int] | None:
-    """A batch script, or a command typed into srun's shell, runs once, as task 0 of many."""
+    """Return the rank and world size that Slurm gives, or refuse them if srun did not start this.
+
+    A batch script, or a command typed into srun's shell, runs once, as task 0 of many.
+    """
     variables, shard = os.environ, _read_pair("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
     has_step = shard is not None or "SLURM_STEP_ID" in variables or "SLURM_STEPID" in variables
     shard = shard or _read_pair("SLURM_PROCID", "SLURM_NTASKS")
@@ -102,7 +105,7 @@ def local_ranks() -> int:
         # Lightning's launcher does not count its nodes, but it starts one process for each GPU.
         torch = sys.modules.get("torch")
         return min(size, (torch and torch.cuda.device_count()) or size)
-    # Such as "4(x2),3": four tasks on each of the first two nodes, and three on the third.
+    # In "4(x2),3", each of the first two nodes has four tasks, and the third has three.
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
     node = os.environ.get("SLURM_NODEID", "")

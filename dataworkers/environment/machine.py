@@ -36,7 +36,7 @@ def threads_beside_event_loop() -> int:
 def _affinity(process_id: int) -> int | None:
     try:
         return len(os.sched_getaffinity(process_id))
-    except (AttributeError, OSError):  # on another system than Linux
+    except (AttributeError, OSError):  # Only Linux has this call.
         return None
 
 

@@ -53,7 +53,10 @@ def data_shard() -> Shard:
 
 
 def _live_meshes() -> list[Any]:
-    """torch keeps no list of its meshes, but the collector knows the instances of a class."""
+    """Return the device meshes of Accelerate, or else all that exist.
+
+    torch keeps no list of its meshes, but the collector knows the instances of a class.
+    """
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     known = getattr(state, "_shared_state", {})
     meshes = [known.get(name) for name in ("ds_device_mesh", "device_mesh")]

@@ -35,7 +35,7 @@ class Seeding:
     held: Sequence[Any] = field(default=(), repr=False)
 
     def __reduce__(self) -> tuple[type[Seeding], tuple[Salts | None]]:
-        return Seeding, (self.salts,)  # a worker finds the generators in its own copy
+        return Seeding, (self.salts,)  # A worker finds the generators in its own copy.
 
     def hold(self, values: Iterable[Any]) -> None:
         """Take on the generators among these values."""
@@ -76,7 +76,7 @@ def _digest(found: Sequence[Any]) -> int:
 
 
 def _seeds(key: bytes) -> tuple[int, ...]:
-    """Three seeds, as the three global generators would make the same numbers of one."""
+    """Derive a seed for each global generator. With one seed, they would make the same numbers."""
     return struct.unpack("<QIQ", hashlib.blake2b(key, digest_size=20).digest())
 
 
@@ -129,7 +129,7 @@ class WorkerSeeder:
     """
 
     def __init__(self, seeding: Seeding, may_hide_draws: bool) -> None:
-        """Code `may_hide_draws` if it could put a generator's state back after it has drawn."""
+        """Pass `may_hide_draws` if the code could put a generator's state back after it draws."""
         self._seeding = seeding
         self.may_draw = may_hide_draws or bool(seeding.held)
         self._seeds_items = True
@@ -160,6 +160,7 @@ class WorkerSeeder:
             self._torch_state = _torch_state()
 
     def must_repeat_task(self) -> bool:
+        """Whether the task that has just ended drew numbers in an item that was not seeded."""
         self._look_for_draws()
         self._seeds_items = self.may_draw or self._torch_seed is None
         spoilt, self._spoilt = self._spoilt, False

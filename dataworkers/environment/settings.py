@@ -25,6 +25,8 @@ Values = dict[str, Any]
 
 
 class Setting(NamedTuple):
+    """How to get and set one setting of a library."""
+
     module: str  # the setting exists once this is imported; `get` and `set` are given it
     get: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
@@ -140,7 +142,7 @@ def read(table: Mapping[str, Setting]) -> Values:
         if (library := sys.modules.get(module)) is not None:
             try:
                 values[name] = get(library)
-            except AttributeError:  # it is still being imported, or is too old to have this
+            except AttributeError:  # It is still being imported, or is too old to have this.
                 continue
     return values
 
@@ -153,6 +155,7 @@ def write(table: Mapping[str, Setting], values: Values) -> None:
 
 
 def changed(before: Values, after: Values) -> Values:
+    """Return the settings in `after` that had another value in `before`."""
     return {name: value for name, value in after.items() if before.get(name, value) != value}
 
 
@@ -168,7 +171,10 @@ class Settings:
         self._has_decimal_context = any(var.name in _DECIMAL for var in self.variables)
 
     def variables_for_thread(self) -> contextvars.Context:
-        """Code changes the `decimal` context in place, so each thread needs one of its own."""
+        """Copy the context variables for another thread.
+
+        Code changes the `decimal` context in place, so each thread gets one of its own.
+        """
         variables = self.variables.copy()
         if self._has_decimal_context:
             variables.run(lambda: decimal.setcontext(decimal.getcontext().copy()))
@@ -222,7 +228,10 @@ class Isolation:
     """
 
     def __init__(self, own_variables: bool, draws: OwnDraws | None = None) -> None:
-        """Without `own_variables` it sees the caller's as they are now, as in a plain loop."""
+        """Pass `own_variables` to give the generator its own copy of the context variables.
+
+        Without that, it sees the caller's as they are at each step, as in a plain loop.
+        """
         self.draws = draws
         self.own_variables = own_variables
         self._variables: contextvars.Context | None = None

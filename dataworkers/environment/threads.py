@@ -42,17 +42,18 @@ def _run_registered(function: Callable[[], None]) -> None:
     _live_threads.add(thread := threading.current_thread())
     try:
         function()
-    except Abandoned:  # the interpreter is exiting, and has waited long enough
+    except Abandoned:  # The interpreter is exiting, and has waited long enough.
         pass
     finally:
         _live_threads.discard(thread)
 
 
 def end_computing_threads(patient_until: float) -> None:
-    """Python ends a thread that returns from native code during the exit, which aborts in torch.
+    """Wait for worker threads as the interpreter exits, and interrupt them at `patient_until`.
 
-    So each is made to leave user code at its next line, and is waited for while it computes. One
-    that is blocked uses no CPU, and is left where it is.
+    Python ends a thread that returns from native code during the exit, which aborts in torch. So
+    each is made to leave user code at its next line, and is waited for while it computes. One that
+    is blocked uses no CPU, and is left where it is.
     """
     deadline, interrupted = patient_until + _MOST_SECONDS_FOR_NATIVE_CODE, False
     while (threads := list(_live_threads)) and (now := time.monotonic()) < deadline:
@@ -85,6 +86,6 @@ def _cpu_seconds(threads: list[threading.Thread]) -> float:
     total = 0.0
     for thread in threads:
         # pthread_getcpuclockid would give this id too, but is unsafe if the thread has ended.
-        with contextlib.suppress(OSError):  # it has ended
+        with contextlib.suppress(OSError):  # It has ended.
             total += time.clock_gettime(~(thread.native_id or 0) << 3 | 6)
     return total

@@ -6,7 +6,9 @@ import threading
 
 
 class Wakeup:
-    """A wake-up that comes before the sleep is kept, so the sleeper must always look again.
+    """Lets one thread sleep until another wakes it.
+
+    A wake-up that comes before the sleep is kept, so the sleeper must always look again.
 
     It is a bare lock, because the alternatives fail. Ctrl-C can leave the lock of a `Condition` or
     an `Event` held, and a finaliser may not take it. Before Python 3.13, `SimpleQueue.get` waits
@@ -26,7 +28,7 @@ class Wakeup:
             pass
 
     def sleep(self, seconds: float | None) -> bool:
-        """Whether it was woken."""
+        """Sleep until woken or for at most `seconds`, and say whether it was woken."""
         return self._asleep.acquire(True, -1 if seconds is None else seconds)
 
 

@@ -21,18 +21,20 @@ from dataworkers.executors.process_settings import environment
 from dataworkers.executors.remote import Lost, Setup
 from dataworkers.stats import Usage
 
-# Enough to keep off nodes that offer no CPU, such as a trainer's, and so little that a
+# This share keeps actors off nodes that offer no CPU, such as a trainer's. It is so small that a
 # replacement never has to wait for room.
 _CPU_SHARE = 0.01
 _LOSSES = (
     ray.exceptions.RayActorError,
     ray.exceptions.ObjectLostError,
     ray.exceptions.NodeDiedError,
-    ray.exceptions.OutOfMemoryError,  # Ray's own monitor killed it
+    ray.exceptions.OutOfMemoryError,  # Ray's own monitor killed it.
 )
 
 
 class RayActor:
+    """The object on the cluster, which passes each request to a `Host`."""
+
     def __init__(self, setup: Setup, path: list[str], argv: list[str]) -> None:
         sys.argv[:] = argv
         sys.path += [folder for folder in path if folder not in sys.path and os.path.exists(folder)]
@@ -41,14 +43,14 @@ class RayActor:
     def call(self, verb: str, request: tuple[bytes, list[Any]]) -> Any:
         began = time.process_time()
         pickled, buffers = request
-        buffers = [buffer.copy() for buffer in buffers]  # Ray's are read-only
+        buffers = [buffer.copy() for buffer in buffers]  # Ray's buffers are read-only.
         host = self._host
         pickled, views = host.exit() if verb == "exit" else getattr(host, verb)(pickled, buffers)
         return pickled, _as_arrays(views), time.process_time() - began
 
 
 def _as_arrays(buffers: list[Any]) -> list[Any]:
-    """Ray moves arrays through its object store, without pickling them."""
+    """View buffers as arrays, which Ray moves through its object store without pickling them."""
     return [np.frombuffer(buffer, np.uint8) for buffer in buffers]
 
 
@@ -66,6 +68,8 @@ def _failed_to_start(error: Exception) -> bool:
 
 
 class RayWorker:
+    """The loader's handle on one `RayActor`."""
+
     def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None:
         if not ray.is_initialized():
             raise RuntimeError(
@@ -89,7 +93,7 @@ class RayWorker:
 
     def load(self, payload: Payload) -> Any:
         self._check_connected()
-        with self._store.lock:  # it is sent once to each node, for all of its workers
+        with self._store.lock:  # It is sent once to each node, for all of its workers.
             if payload.reference is None or payload.reference[0] != self._job:
                 stored = ray.put((payload.pickled, _as_arrays(payload.buffers)))
                 payload.reference = (self._job, stored)
@@ -137,7 +141,7 @@ class RayWorker:
         self.kill()
 
     def abandon(self, abandoned: bool) -> None:
-        """An actor finishes the task in hand."""
+        """Do nothing, as an actor cannot be told to drop the task in hand."""
 
     def progress(self) -> tuple[Stage, int | None] | None:
         return None

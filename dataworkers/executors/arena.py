@@ -147,18 +147,18 @@ class Borrower:
         edges = [0, *(edge for block in blocks for edge in (block.start, block.end)), self._size]
         for start, end in zip(edges[::2], edges[1::2], strict=True):
             self._free(start, end)
-        for block in blocks:  # each range has one owner, as a second unmapping could hit anything
+        for block in blocks:  # Each range has one owner, as a second unmapping could hit anything.
             weakref.finalize(block, self._free, block.start, block.end).atexit = False
 
     def _free(self, start: int, end: int) -> None:
         if start < end:
-            if self.process_id == os.getpid():  # after a fork, the pages are the parent's
+            if self.process_id == os.getpid():  # After a fork, the pages are the parent's.
                 memory_file.free_pages(self.address + start, end - start)
             memory_file.unmap(self.address + start, end - start)
 
 
 class _Block:
-    """Lives as long as any array that was borrowed from it."""
+    """A range of the arena's pages, which lives as long as any array that was borrowed from it."""
 
     def __init__(self, arena: Borrower, start: int, end: int) -> None:
         self.start, self.end = start, end
@@ -180,7 +180,10 @@ _forking = threading.local()
 
 @contextlib.contextmanager
 def sharing_with_child() -> Iterator[list[object]]:
-    """A fork within it copies no batch. Keep what it gives for as long as that child lives."""
+    """Let a fork within this block share the batches in use, instead of copying them.
+
+    The caller must keep the list that it yields for as long as that child lives.
+    """
     _forking.shares = True
     try:
         yield [lease() for _, lease in _in_use.copy().values()]
@@ -189,7 +192,7 @@ def sharing_with_child() -> Iterator[list[object]]:
 
 
 def _before_fork() -> None:
-    """A child gets copies of the batches. They are taken now, before any block can be reused."""
+    """Copy the batches in use for a child, now, before any of their blocks can be reused."""
     shares = vars(_forking).pop("shares", False)
     blocks = () if shares else {block for block, _ in _in_use.copy().values() if block.shared}
     _forking.copies = [(block, block.content()) for block in blocks]

@@ -59,7 +59,7 @@ def reduce_tensor(tensor: Any) -> Any:
         if is_rare and not tensor.requires_grad:  # NumPy lacks bfloat16 and the 8-bit floats.
             return torch.Tensor.view, (as_integers(tensor), tensor.dtype)
         array = tensor.numpy()
-    except (TypeError, RuntimeError):  # on a device, in a graph, sparse, or of a rare dtype
+    except (TypeError, RuntimeError):  # It is on a device, in a graph, sparse, or of a rare dtype.
         return NotImplemented
     if array.flags.c_contiguous or not all(array.strides):
         return _tensor, (array,)
@@ -69,7 +69,10 @@ def reduce_tensor(tensor: Any) -> Any:
 
 
 def _reduce_decorated_tensor(tensor: Any) -> Any:
-    """torch pickles a class and attributes around a plain tensor, so only that part is replaced."""
+    """Pickle a tensor that has a subclass or attributes.
+
+    torch pickles those around a plain tensor, so only that part is replaced.
+    """
     torch = sys.modules["torch"]
     if type(tensor).__reduce_ex__ is not torch.Tensor.__reduce_ex__ or tensor.requires_grad:
         return NotImplemented
@@ -96,7 +99,7 @@ def reduce_image(image: Any) -> Any:
     twin = copy_image(image)
     file = file_of_image(twin)
     if type(file) is io.BytesIO:
-        if not copy_image(twin).is_animated:  # asking moves a GIF
+        if not copy_image(twin).is_animated:  # A copy is asked, as asking moves a GIF.
             return NotImplemented
         if twin.tell() <= twin._min_frame or len(file.getvalue()) <= _SMALL_IMAGE_FILE:
             state = {n: None if n in ("map", "_decoder") else a for n, a in vars(twin).items()}
@@ -130,14 +133,13 @@ class SourceArrays:
             start = root.offset + array.ctypes.data - root.ctypes.data
             layout = array.shape, array.dtype, start, array.strides
             return _map_again, (path, array.flags.writeable, layout)
+        if array.flags.forc and type(array) is np.memmap:
+            return np.asarray, (np.asarray(array),)
         if array.flags.forc:
-            return (
-                (np.asarray, (np.asarray(array),))
-                if type(array) is np.memmap
-                else reduce_array(array)
-            )
+            return reduce_array(array)
         span, start = _span(array)
-        if len(span) > array.nbytes:  # unlike rows that overlap, such as sliding windows
+        # Only gaps are narrowed. Rows that overlap, such as sliding windows, are sent as they lie.
+        if len(span) > array.nbytes:
             array = _with_narrow_gaps(array)
             span, start = _span(array)
         return np.ndarray, (array.shape, array.dtype, span, start, array.strides)
@@ -194,12 +196,13 @@ def bytes_at(address: int, size: int, owner: object, writeable: bool = True) -> 
 def _mapping(path: str, writeable: bool, version: object) -> Any:
     """Map a file, which is never written. If it is `writeable`, `map` gets copies of its rows."""
     if writeable:
-        with contextlib.suppress(OSError):  # the system may refuse a private map beyond its memory
+        with contextlib.suppress(OSError):  # The system may refuse a private map beyond its memory.
             return np.memmap(path, np.uint8, "c")
     return np.memmap(path, np.uint8, "r")
 
 
 def _map_again(path: str, writeable: bool, layout: tuple[Any, ...]) -> Any:
     (shape, dtype, start, strides), status = layout, os.stat(path)
-    memory = _mapping(path, writeable, (status.st_ino, status.st_size))  # one for all its views
+    # All views of a file share one map.
+    memory = _mapping(path, writeable, (status.st_ino, status.st_size))
     return np.ndarray(shape, dtype, memory, start, strides)

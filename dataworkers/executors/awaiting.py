@@ -95,7 +95,8 @@ class LoopCalls(Awaiter):
         calls: list[asyncio.Task[None]] = []
         failed: list[Answer] = []
         try:
-            async with self._turn:  # so that the earliest batch is the first to be ready
+            # Batches take turns, so that the earliest is the first to be ready.
+            async with self._turn:
                 for answer in answers:
                     await self._slots.acquire()
                     if failed and not self._code.max_skips:
@@ -182,7 +183,8 @@ class LoopCalls(Awaiter):
 
         def cancel() -> None:
             for task in tasks:
-                loop.call_soon(task.cancel)  # after its first step, or it would run no clean-up
+                # It must take its first step, or it would run no clean-up.
+                loop.call_soon(task.cancel)
 
         loop.call_soon_threadsafe(
             lambda: tasks.append(self.context.start_task(answer(), variables))
@@ -190,6 +192,10 @@ class LoopCalls(Awaiter):
         return partial(loop.call_soon_threadsafe, cancel)  # type: ignore[return-value]
 
     def wait_for(self, awaitable: Awaitable[T], scope: Scope | None) -> T:
+        """Run an awaitable on the event loop, and block until its result comes.
+
+        It is cancelled if the wait is interrupted or its task is abandoned.
+        """
         reply, cancel = LoopReply(), None
         try:
             with ctrl_c_deferred():
@@ -201,7 +207,7 @@ class LoopCalls(Awaiter):
         except BaseException:
             if cancel is not None:
                 cancel()
-                reply.wait(_CANCEL_SECONDS)  # so that its clean-up comes before the next call
+                reply.wait(_CANCEL_SECONDS)  # Its clean-up should come before the next call.
             raise
         try:
             return reply.result()  # type: ignore[no-any-return]
@@ -227,7 +233,7 @@ def _map(function: Callable[[Any], Any], answer: Answer) -> Any:
 
 
 def _close(answers: list[Answer]) -> None:
-    """Python warns of a coroutine that is dropped before it has begun."""
+    """Close the coroutines that were never awaited, or Python would warn of them."""
     for answer in answers:
         if type(answer.item) is CoroutineType:
             answer.item.close()
@@ -243,6 +249,8 @@ def _stack_of(task: asyncio.Task[Any]) -> str:
 
 
 class AwaitingExecutor(LocalExecutor):
+    """Runs a worker's tasks on its thread, and hands their async calls to the event loop."""
+
     def __init__(self, scope: Scope, calls: LoopCalls) -> None:
         super().__init__(scope)
         scope.awaiter = self._calls = calls
@@ -253,7 +261,8 @@ class AwaitingExecutor(LocalExecutor):
         self.scope.stage, context = Stage.WORKER_CONTEXT, self._calls.context
         try:
             with ctrl_c_deferred():
-                if self._entered is None:  # or else Ctrl-C struck the wait for it
+                # It is set already if Ctrl-C struck an earlier wait for it.
+                if self._entered is None:
                     self._entered = context.join(code.worker_context, self._variables(code))
             self.scope.resource = self._entered.result()
             self._own_variables.run(set_variables, context.own_variables)
@@ -281,12 +290,10 @@ class AwaitingExecutor(LocalExecutor):
         where = self.scope.describe()
 
         def done(task: Task, error: BaseException | None) -> None:
-            is_cancelled = isinstance(error, (asyncio.CancelledError, Abandoned))
-            go_on(
-                self._unless_lost(
-                    Abandoned() if is_cancelled else Failure.caught(error, where) if error else task
-                )
-            )
+            if isinstance(error, (asyncio.CancelledError, Abandoned)):
+                go_on(self._unless_lost(Abandoned()))
+            else:
+                go_on(self._unless_lost(Failure.caught(error, where) if error else task))
 
         return self._calls.start(step, None, self._variables(code), done)
 
@@ -316,8 +323,6 @@ class AwaitingExecutor(LocalExecutor):
         return Usage(self._calls.context.cpu_seconds * self._is_first)
 
     def _variables(self, code: UserCode) -> contextvars.Context:
-        return (
-            contextvars.copy_context()
-            if code.settings is None
-            else code.settings.variables_for_thread()
-        )
+        if code.settings is None:
+            return contextvars.copy_context()
+        return code.settings.variables_for_thread()

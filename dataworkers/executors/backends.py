@@ -26,7 +26,10 @@ class Executors:
     def __init__(
         self, options: Options, code: UserCode, quiet: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        """Within `quiet`, no worker thread of this process is in user code."""
+        """Check that the backend is available.
+
+        `quiet` gives a context within which no worker thread of this process is in user code.
+        """
         self._code, self._quiet = code, quiet
         self._store: PayloadStore | None = None
         _check_available(options)
@@ -39,7 +42,7 @@ class Executors:
         return self._store if options.workers and options.backend != "fork" else None
 
     def check(self, options: Options) -> None:
-        """Refuse now what could not be sent later."""
+        """Refuse the user's objects now, if they could not be pickled for the workers later."""
         if self._pickling_store(options) is not None and not self._code.guarded:
             from dataworkers.executors.payload import pack
 

@@ -17,7 +17,7 @@ NO_STAGE = -100
 
 _LENGTH = struct.Struct("<Q")
 _MOST_AT_ONCE = 2**30  # bytes, as macOS refuses a call with 2 GiB
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the program may have let that signal kill it
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The program may have let SIGPIPE kill it.
 
 
 class Ends(NamedTuple):
@@ -30,9 +30,10 @@ class Ends(NamedTuple):
 
 
 class Board(ctypes.Structure):
-    """Where a worker is. It outlives one that is killed, and can be read while one is stuck.
+    """A worker's stage and row, in memory that it shares with its loader.
 
-    A worker's scope is its board, so the loop over items does nothing more to publish its row.
+    The loader can read it while the worker is stuck, and after it is killed. A worker's scope is
+    its board, so the loop over items does nothing more to publish its row.
     """
 
     _fields_ = (
@@ -58,7 +59,7 @@ class Channel:
     """
 
     def __init__(self, connection: socket.socket, waiting: Callable[[], None]) -> None:
-        """`waiting` is called whenever the socket's timeout passes."""
+        """Wrap a socket, and call `waiting` whenever its timeout passes."""
         self.socket = connection
         self._waiting = waiting
         self._start = memoryview(bytearray(2**14))

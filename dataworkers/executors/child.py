@@ -64,21 +64,22 @@ class PublicScope(Board, Scope):
 
 
 def main(connection: int, stacks: int, numbers: int, arena: int, *setup: int) -> None:
-    """Where a worker that is a new interpreter begins."""
-    if sys.platform == "linux":  # elsewhere it ends when it next uses the socket
+    """Run a worker in a new interpreter, given its descriptors and then its id, seed and rank."""
+    if sys.platform == "linux":  # Elsewhere it ends when it next uses the socket.
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
     ends = Ends(socket.socket(fileno=connection), socket.socket(fileno=stacks), numbers, arena)
     work(ends, setup)
-    os._exit(0)  # without waiting for threads that user code left running
+    os._exit(0)  # This does not wait for threads that user code left running.
 
 
 def work(
     ends: Ends, setup: Sequence[int], code: UserCode | None = None, dead_end: DeadEnd | None = None
 ) -> None:
-    """Serve the loader until it has no more to ask. Without `code`, it sends that first."""
+    """Serve the loader's requests until it ends. Without `code`, the first one must bring that."""
     if os.name == "posix":
         for descriptor in (ends.connection.fileno(), ends.stacks.fileno(), ends.board, ends.arena):
-            if descriptor >= 0:  # or a program that user code starts would hide this one's death
+            # A program that user code starts would hide this one's death if it inherited one.
+            if descriptor >= 0:
                 os.set_inheritable(descriptor, False)
         faulthandler.register(signal.SIGUSR1, ends.stacks.fileno(), all_threads=False)
     lender = Lender(ends.arena if ends.arena >= 0 else None)
@@ -92,6 +93,7 @@ def work(
 
 
 def _serve(channel: Channel, host: Host, lender: Lender) -> bool:
+    """Answer one request, and say whether another will come."""
     (verb, pickled, detail), buffers = channel.receive()
     if verb == "run":
         lender.take_back(detail)
@@ -110,7 +112,9 @@ def _serve(channel: Channel, host: Host, lender: Lender) -> bool:
 
 
 def _shared(channel: Channel, sizes: list[int]) -> list[Any]:
-    channel.send("ready")  # only now, so that no earlier read can swallow the descriptor
+    """Receive the descriptor of the file that holds a payload's buffers, and map them."""
+    # The descriptor is asked for only now, so that no earlier read can swallow it.
+    channel.send("ready")
     descriptors = socket.recv_fds(channel.socket, 1, 1)[1]
     if not descriptors:
         raise ConnectionResetError

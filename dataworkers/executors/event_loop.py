@@ -28,7 +28,10 @@ _ANSWER_SECONDS = 0.25
 
 
 class LoopReply:
-    """A result from the loop. Ctrl-C in a wait for a `Future` can leave its lock held for good."""
+    """A result that the event loop sets, and that other threads wait for.
+
+    A `Future` will not do, as Ctrl-C in a wait for one can leave its lock held for good.
+    """
 
     def __init__(self) -> None:
         self.is_set = False
@@ -43,7 +46,7 @@ class LoopReply:
 
     def wait(self, seconds: float | None = None) -> bool:
         if not self.is_set and self._wakeup.sleep(seconds):
-            self._wakeup.wake()  # for any other that waits
+            self._wakeup.wake()  # Another thread may be waiting too.
         return self.is_set
 
     def result(self) -> Any:
@@ -66,7 +69,7 @@ class _ThreadPerCall(ThreadPoolExecutor):
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function(*arguments, **named))
-                except StopIteration as error:  # which an asyncio future cannot hold
+                except StopIteration as error:  # An asyncio future cannot hold this error.
                     failure = RuntimeError("a call of to_thread raised StopIteration")
                     failure.__cause__ = error
                     future.set_exception(failure)
@@ -78,8 +81,10 @@ class _ThreadPerCall(ThreadPoolExecutor):
 
 
 class SharedLoop:
+    """Owns the event loop, and runs it on a thread for as long as it has users."""
+
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a finaliser may release the loop on any thread
+        self._lock = threading.RLock()  # A finaliser may release the loop on any thread.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._users = 0
@@ -124,7 +129,7 @@ class SharedLoop:
         while True:
             try:
                 loop.run_forever()
-            except (SystemExit, KeyboardInterrupt):  # asyncio lets these two out of any task
+            except (SystemExit, KeyboardInterrupt):  # asyncio lets these two out of any task.
                 log.exception("a task on the loaders' event loop tried to end it")
             with self._lock:
                 if not self._users:
@@ -138,7 +143,7 @@ class SharedLoop:
                 self._loop = None
 
     def reset_in_child(self) -> None:
-        """The parent's loop is kept from being closed, as the two share its selector."""
+        """Start afresh in a fork. The parent's loop must never close, as they share a selector."""
         _inherited.append(self._loop)
         SharedLoop.__init__(self)
 

@@ -43,6 +43,8 @@ class ReturnObjects:
 
 
 class Host:
+    """Answers a loader's requests in a worker process or actor. Each answer is a pickle."""
+
     def __init__(
         self,
         scope: Scope,
@@ -50,15 +52,15 @@ class Host:
         code: UserCode | None = None,
         dead_end: DeadEnd | None = None,
     ) -> None:
-        """A worker that is given its `code` shares the classes of the loader's process."""
+        """Begin with no objects, or with `code` if this process shares the loader's classes."""
         self._executor = LocalExecutor(scope)
         self._memory = memory
         self._dead_end = dead_end
-        self._code: UserCode  # unless it is given, the first request is a `load`
+        self._code: UserCode  # Unless it is given, the first request is a `load`.
         self._adopter = SettingsAdopter()
         self._seeder: WorkerSeeder | None = None
         self._guard: Guard | None = None
-        self._unfit: Failure | None = None  # once there is one, no later task can be trusted
+        self._unfit: Failure | None = None  # Once there is one, no later task can be trusted.
         self._pickler = wire.Pickler if code is None else wire.SharedClassPickler
         self._code_pickler = wire.CodePickler if code is None else wire.SharedClassPickler
         if code is not None:
@@ -70,7 +72,8 @@ class Host:
     def _take_on(self, code: UserCode) -> None:
         self._code, code.memory = code, self._memory
         _seed_apart()
-        if code.worker_context is None:  # at once, while the loader starts other workers
+        # Without a context, the survey can run now, while the loader starts other workers.
+        if code.worker_context is None:
             self._survey(code)
 
     def _survey(self, code: UserCode) -> None:
@@ -118,7 +121,7 @@ class Host:
     def _hand_over(self) -> tuple[bytes, list[bytes]] | None:
         try:
             pickled, buffers = wire.dumps(self._code, self._code_pickler)
-        except Exception:  # the successor then starts over, with a warning
+        except Exception:  # The successor then starts over, with a warning.
             return None
         if len(pickled) + sum(map(len, buffers)) > _LARGEST_HANDOVER:
             return None
@@ -146,7 +149,8 @@ class Host:
 
     def _outcome_of(self, task: Task, pickled: bytes, buffers: Sequence[Any]) -> Step:
         executor, code, scope = self._executor, self._code, self._executor.scope
-        spare = list(map(bytearray, buffers)) if self._seeder else []  # `map` may change its items
+        # The buffers are copied for a second run, as `map` may change its items.
+        spare = list(map(bytearray, buffers)) if self._seeder else []
 
         def run_twin() -> Step:
             return executor.run(wire.loads(pickled, spare, on_worker=True)[0], code)

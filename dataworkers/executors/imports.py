@@ -10,6 +10,8 @@ from typing import Any
 
 
 class _Finder:
+    """An import hook that calls the callbacks which wait for a module, once that has run."""
+
     def __init__(self) -> None:
         self.waiting: dict[str, dict[object, Callable[[], None]]] = {}
         self._searching = False
@@ -23,7 +25,8 @@ class _Finder:
         finally:
             self._searching = False
         loader: Any = spec and spec.loader
-        if not hasattr(loader, "path"):  # only a file has a loader of its own, which may be changed
+        # Only a file has a loader of its own, which may be changed.
+        if not hasattr(loader, "path"):
             return None
         execute = loader.exec_module
 

@@ -83,7 +83,10 @@ class LocalExecutor:
             self.scope.resource = self._resources.enter_context(manager)
 
     def _enter_context_within(self, code: UserCode, outer: settings.Settings) -> None:
-        """The consumer's variables are taken out again, as they may refer to the loader."""
+        """Enter the `worker_context` with the consumer's context variables set.
+
+        They are taken out again afterwards, as they may refer to the loader.
+        """
         given = outer.variables_for_thread()
         tokens = [variable.set(value) for variable, value in given.items()]
         self._enter_context(code)
@@ -95,17 +98,14 @@ class LocalExecutor:
         settings.write(settings.FOR_THREADS, given.values | self._own_values)
         self._adopted = given.values
 
-    def _follow(self, given: settings.Settings | None) -> None:
-        if given is not None and given.values is not self._adopted:
-            self._adopt(given)
-
     def run(self, task: Task, code: UserCode) -> Step:
         """Run a task once. What it raises is returned as a `Failure`."""
         step = self._attempt(task, code)
         return step if code.mover is None else moved(step, code.mover)
 
     def _attempt(self, task: Task, code: UserCode) -> Step:
-        self._follow(given := code.settings)
+        if (given := code.settings) is not None and given.values is not self._adopted:
+            self._adopt(given)
         if given is not None and (given.variables or self._own_variables):
             variables = given.variables_for_thread()
             variables.run(settings.set_variables, self._own_variables.items())
@@ -127,12 +127,12 @@ class LocalExecutor:
         return None if known is None else known()
 
     def dismiss(self) -> None:
-        # They are kept alive until `close`, or the thread that drops the loader would close them.
+        # Shards are kept alive until `close`, or the thread that drops the loader would close them.
         self._left_open = self._open_shards()
 
     def close(self) -> None:
         if (shards := self._open_shards()) is not None:
-            shards.close()  # first, as they may use the resources
+            shards.close()  # They go first, as they may use the resources.
         self.scope.open_shards = self._left_open = None
         self.scope.stage = Stage.WORKER_CONTEXT
         if self._adopted is None:
@@ -153,7 +153,7 @@ class LocalExecutor:
         return Usage()
 
     def give_up_at(self, deadline: float) -> None:
-        """Nothing can end a thread's task by force."""
+        """Do nothing, as a thread's task cannot be ended by force."""
 
     def stack(self, thread_id: int) -> str:
         # Python 3.11 can crash if a collection lets the thread run while its frames are listed.
@@ -171,7 +171,7 @@ class CallerExecutor(LocalExecutor):
     """Runs tasks on a consumer's thread, within the settings that it has now."""
 
     def __init__(self, scope: Scope, seeding: Seeding | None = None) -> None:
-        """With `seeding`, user code gets the draws that it would have in a process."""
+        """Pass `seeding` to give user code the draws that it would have in a process."""
         super().__init__(scope)
         scope.seeder = self._seeder = None if seeding is None else CallerSeeder(seeding)
 

@@ -23,6 +23,8 @@ _holding: set[object] = set()
 
 
 class LoopContext:
+    """Keeps one loader's `worker_context` entered while any of its workers has joined."""
+
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop  # from the first `join`
         self.cpu_seconds = 0.0  # of the loop's thread, since then
@@ -37,7 +39,10 @@ class LoopContext:
     # On a worker's thread
 
     def join(self, make_context: MakeContext | None, variables: contextvars.Context) -> LoopReply:
-        """The resource, once it is entered. Even if that fails, the worker must `leave`."""
+        """Add a worker, and return a reply that gets the resource once the context is entered.
+
+        Even if entering fails, the worker must `leave`.
+        """
         with self._lock:
             if not self._members:
                 self.loop = shared_loop.acquire()
@@ -49,12 +54,13 @@ class LoopContext:
             return self._lifetime.entered
 
     def leave(self) -> None:
+        """Remove a worker. The last one waits for the context to exit, unless it is on the loop."""
         with self._lock:
             self._members -= 1
             if self._members:
                 return
             lifetime = self._lifetime
-            del self._lifetime  # an error in it may refer to the loader
+            del self._lifetime  # An error in it may refer to the loader.
             self.loop.call_soon_threadsafe(lifetime.leaving.set)
         if not shared_loop.is_current:
             lifetime.left.result()
@@ -80,7 +86,8 @@ class LoopContext:
                 lifetime.entered.set(resource)
                 try:
                     await lifetime.leaving.wait()
-                except asyncio.CancelledError as error:  # by its own timeout or group of tasks
+                except asyncio.CancelledError as error:
+                    # The context's own timeout or group of tasks has cancelled it.
                     self.lost_by = error
                     raise
                 if calls := self._tasks - {task}:  # They have been cancelled, and may clean up.
@@ -89,7 +96,7 @@ class LoopContext:
         except BaseException as error:
             failure = error
             if self.lost_by is not None:
-                self.lost_by = error  # a group of tasks raises the real cause only as it exits
+                self.lost_by = error  # A group of tasks raises the real cause only as it exits.
         if self.lost_by is not None:
             # The calls may be waiting for a resource that will never answer. Each is cancelled
             # after its first step, or it would run no clean-up.
@@ -112,7 +119,7 @@ async def _generators_closed() -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_CLOSING_SECONDS):
             while True:
-                await asyncio.sleep(0)  # in which it makes those tasks
+                await asyncio.sleep(0)  # This lets asyncio make those tasks.
                 tasks = [task for task in asyncio.all_tasks() if _closes_a_generator(task)]
                 if not tasks:
                     return
@@ -131,7 +138,7 @@ class _ContextLifetime:
         self._make_context = make_context
 
     def context(self) -> AbstractAsyncContextManager[Any]:
-        """The function is not kept, as it may refer to the loader."""
+        """Make the context manager, and drop its function, which may refer to the loader."""
         make_context, self._make_context = self._make_context, None
         manager = contextlib.nullcontext() if make_context is None else make_context(0)
         if not isinstance(manager, AbstractAsyncContextManager):

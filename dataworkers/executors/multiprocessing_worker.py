@@ -40,7 +40,8 @@ from dataworkers.work.user_code import UserCode
 _EXIT_SECONDS = 1.0  # for the finalisers of multiprocessing, which flush the user's queues
 _SET_SIGNAL = 10  # F_SETSIG
 
-_starting = threading.RLock()  # so that no fork inherits the far ends of another
+# Workers start one at a time, so that no fork inherits the far ends of another.
+_starting = threading.RLock()
 _workers: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
 
 
@@ -70,7 +71,7 @@ class MultiprocessingLauncher(Launcher):
         store: PayloadStore,
         quiet: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        # Not the options themselves, as an idle worker must hold no user object.
+        # The options themselves are not kept, as an idle worker must hold no user object.
         self._setup = Setup.of(0, options)
         self._keeps_device = options.automatic or options.process_context is not None
         self._context = options.process_context or multiprocessing.get_context("fork")
@@ -116,12 +117,14 @@ class _ForkOrigin(NamedTuple):
 
 def _close_all(workers: dict[int, MultiprocessingWorker], process_id: int) -> None:
     for worker_id in list(workers) if process_id == os.getpid() else ():
-        with ctrl_c_deferred():  # nobody else would close it
+        with ctrl_c_deferred():  # Once it is popped, nobody else would close it.
             if (worker := workers.pop(worker_id, None)) is not None:
                 worker.close()
 
 
 class MultiprocessingWorker(ProcessWorker):
+    """A worker process that a `multiprocessing` context starts, with the user's objects."""
+
     def __init__(
         self,
         setup: Setup,
@@ -137,7 +140,7 @@ class MultiprocessingWorker(ProcessWorker):
         super().__init__(setup, store, lambda: False)
 
     def _start(self, ends: Ends, setup: Setup) -> Process:
-        code, self._code = self._code, None  # an idle worker must hold no user object
+        code, self._code = self._code, None  # An idle worker must hold no user object.
         lifeline, self._lifeline = socket.socketpair()
         near_ends.add(self._lifeline)
         ends = ends._replace(board=_Descriptor(ends.board), arena=_Descriptor(ends.arena))
@@ -166,7 +169,7 @@ class MultiprocessingWorker(ProcessWorker):
 
 
 class _Descriptor(int):
-    """Reaches a process that is not a fork, where the system can pass one on."""
+    """A file descriptor that can be pickled for a new process, or becomes -1 where none can."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self < 0 or os.name != "posix":
@@ -179,6 +182,8 @@ def _detach(duplicate: Any) -> int:
 
 
 class _AsPopen:
+    """Gives a process of `multiprocessing` the methods of `subprocess.Popen`."""
+
     def __init__(self, process: BaseProcess) -> None:
         self._process = process
         self.pid = process.pid or 0
@@ -199,7 +204,7 @@ class _AsPopen:
             time.sleep(0.001)
         if timeout is not None:
             raise subprocess.TimeoutExpired(self._process.name, timeout)
-        return 0  # as Popen has it, if the program ignores SIGCHLD
+        return 0  # Popen says the same if the program ignores SIGCHLD.
 
     def kill(self) -> None:
         self._process.kill()
@@ -212,19 +217,21 @@ class _AsPopen:
 def _main(
     ends: Ends, lifeline: Any, setup: Setup, code: UserCode, origin: _ForkOrigin | None
 ) -> None:
-    gc.freeze()  # a collection would copy the parent's pages, and close its files
+    gc.freeze()  # A collection would copy the parent's pages, and close its files.
     _detach_from_parent(lifeline)
     # User code may start processes of its own, which end with this one's group.
     multiprocessing.current_process().daemon = False
     if (torch := sys.modules.get("torch")) is not None:
-        torch.set_num_threads(1)  # the threads of its pool were left behind, and it would wait
+        # The threads of its pool were left behind, and it would wait for them.
+        torch.set_num_threads(1)
     dead_end = None
     if origin is not None:
         own = [end.fileno() for end in (ends.connection, ends.stacks, lifeline)]
         dead_end = descriptors.part_from_parent(origin.files, own)
         if torch is not None and not origin.keeps_device:
             torch.set_default_device(None)
-        settings, code = code.settings, copy.copy(code)  # without what is the loader's own
+        # The copy leaves out what is the loader's own.
+        settings, code = code.settings, copy.copy(code)
         if settings is not None:
             settings.forget_devices()
             code.settings = settings
@@ -235,10 +242,10 @@ def _detach_from_parent(lifeline: Any) -> None:
     """Take none of the parent's signals, and end when it does."""
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the consumer alone
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the consumer alone.
     if os.name == "posix":
         os.setsid()
-    if sys.platform == "linux":  # elsewhere it ends when it next uses the socket
+    if sys.platform == "linux":  # Elsewhere it ends when it next uses the socket.
         import fcntl
 
         # The system kills this group when the lifeline's other end closes. Its signal for a

@@ -101,12 +101,12 @@ class Payload:
 
 def _pieces(buffers: list[memoryview]) -> Iterator[tuple[memoryview, int]]:
     """The buffers in parts that fit the cache, with where each begins in the file."""
-    for buffer, start in zip(buffers, offsets(list(map(len, buffers))), strict=True):
+    for buffer, start in zip(buffers, _offsets(list(map(len, buffers))), strict=True):
         for done in range(0, len(buffer), _PIECE):
             yield buffer[done : done + _PIECE], start + done
 
 
-def offsets(sizes: list[int]) -> list[int]:
+def _offsets(sizes: list[int]) -> list[int]:
     """Where each buffer begins in the file."""
     return list(itertools.accumulate((-(-size // 64) * 64 for size in sizes), initial=0))[:-1]
 
@@ -114,7 +114,7 @@ def offsets(sizes: list[int]) -> list[int]:
 def mapped(descriptor: int, sizes: list[int]) -> list[memoryview]:
     """A worker's view of those buffers. Pages are shared until it writes to them."""
     view = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
-    return [view[start : start + size] for start, size in zip(offsets(sizes), sizes, strict=True)]
+    return [view[start : start + size] for start, size in zip(_offsets(sizes), sizes, strict=True)]
 
 
 class PayloadStore:
@@ -124,14 +124,15 @@ class PayloadStore:
         self.lock = threading.Lock()
         self._alerts = alerts
         self._shared = shared
-        self.latest = Payload(b"", [], False)  # it stays empty if workers start with their code
+        self.latest = Payload(b"", [], False)  # It stays empty if workers start with their code.
         self.settings = ProcessSettings({}, {}, [])
         # For each worker of a Fetcher that has run: its objects as it left them, if they came back.
         self.left_by: dict[int, Payload | None] = {}
 
     def put_settings(self, settings: Settings) -> None:
         latest = ProcessSettings.of_this_thread(settings, self._alerts)
-        if latest != self.settings:  # workers tell a change by identity
+        # An equal one is not stored, as workers tell a change by identity.
+        if latest != self.settings:
             self.settings = latest
 
     def put(self, code: UserCode) -> None:

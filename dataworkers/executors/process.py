@@ -71,6 +71,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class ProcessWorker:
+    """The loader's handle on one worker process, with its sockets and shared memory."""
+
     def __init__(self, setup: Setup, store: PayloadStore, overdue: Callable[[], bool]) -> None:
         self._cpu_reported = self._cpu_of_loading = 0.0
         self._in_a_task = False
@@ -114,15 +116,16 @@ class ProcessWorker:
             stdin=subprocess.DEVNULL,
             pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
             env=os.environ | environment(setup.threads),
-            start_new_session=True,  # Ctrl-C is for the consumer alone
+            start_new_session=True,  # Ctrl-C is for the consumer alone.
         )
 
     def _check(self) -> None:
+        """Raise if the process has died or is deadlocked. It is called during a long wait."""
         if self.overdue():
             self.kill()
         if 0 < self._stack_is_read_until < time.monotonic():
             self._discard_stack()
-        if self._process.poll() is not None:  # a fork of it may be holding the socket open
+        if self._process.poll() is not None:  # A fork of it may be holding the socket open.
             raise ConnectionResetError
         if self._guarded:
             self._deadlocks.append(latest := processes.deadlock_of(self._process.pid))
@@ -178,6 +181,7 @@ class ProcessWorker:
         return self._opened(*reply)
 
     def _opened(self, message: Any, piped: list[Any]) -> Any:
+        """Unpickle a reply, whose buffers are in the arena or came through the socket."""
         pickled, places, trouble, self._cpu_reported = message
         self._in_a_task = False
         if trouble is not None:
@@ -193,13 +197,14 @@ class ProcessWorker:
         self._stacks.close()
         if self._arena is not None:
             self._arena.close()
-        del self._channel  # which refers to this worker
+        del self._channel  # It refers to this worker, and so would make a cycle.
 
     @property
     def usage(self) -> Usage:
         seconds = self._cpu_reported
         if self._in_a_task and sys.platform == "linux":
-            with contextlib.suppress(OSError):  # the id that clock_getcpuclockid would give
+            # This is the id that clock_getcpuclockid would give.
+            with contextlib.suppress(OSError):
                 seconds = time.clock_gettime(~self._process.pid << 3 | 2)
         board = self._board
         calls = board.earlier_calls + (board.row + 1) * board.is_fetching
@@ -247,7 +252,7 @@ class ProcessWorker:
         if self._process.returncode is None:
             try:
                 os.killpg(self._process.pid, signal.SIGKILL)
-            except (OSError, AttributeError):  # it has no group yet, or the system has none
+            except (OSError, AttributeError):  # It has no group yet, or the system has none.
                 self._process.kill()
 
 

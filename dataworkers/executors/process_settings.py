@@ -30,7 +30,8 @@ _THREAD_LIMITS = (
 def environment(threads: int) -> dict[str, str]:
     """The environment variables to set for a worker that may use this many threads."""
     chosen = {}
-    for name in _THREAD_LIMITS:  # the user's may only be lowered, as it was meant for one process
+    # The user's limit may only be lowered, as it was meant for one process.
+    for name in _THREAD_LIMITS:
         given = os.environ.get(name, "")
         chosen[name] = str(min(int(given), threads) if given.isdigit() and int(given) else threads)
     # With a salt of its own, each worker would give a word another hash().
@@ -68,7 +69,7 @@ class ProcessSettings(NamedTuple):
             address = variables.address_of(variable)
             if address.module is None and variable not in variables.pickled:
                 continue
-            if address.name == "_warnings_context":  # it holds the filters, which are sent below
+            if address.name == "_warnings_context":  # It holds the filters, which are sent below.
                 continue
             try:
                 found[address] = _pickled(value)
@@ -103,9 +104,9 @@ def _pickled(value: Any) -> Pickled:
 
 def _filter(action: str, message: Any, category: Any, module: Any, line: int) -> Filter:
     def pattern(given: Any) -> str:
-        return (
-            re.escape(given) + r"\Z" if isinstance(given, str) else given.pattern if given else ""
-        )
+        if isinstance(given, str):
+            return re.escape(given) + r"\Z"
+        return given.pattern if given else ""
 
     arguments = action, pattern(message), category, pattern(module), line
     return category.__module__, _pickled(arguments)
@@ -138,7 +139,7 @@ class SettingsAdopter:
     def _set(self, address: variables.Address) -> None:
         variable: ContextVar[Any] | None = variables.find(address)
         if (token := self._tokens.pop(address, None)) is not None:
-            with contextlib.suppress(ValueError):  # it was set within another context
+            with contextlib.suppress(ValueError):  # It was set within another context.
                 token.var.reset(token)
         if variable is not None and address in self._known.variables:
             value = wire.loads(*self._known.variables[address], on_worker=True)

@@ -23,9 +23,12 @@ from dataworkers.work.user_code import UserCode
 
 _GRACE = 5.0  # seconds for a worker of a dropped loader to finish, as for `stop()`
 _REFETCHES = 3
+_SKIPPABLE = (Stage.FETCH, Stage.MAP, Stage.GETITEMS)
 
 
 class Setup(NamedTuple):
+    """What a worker process or actor must know as it starts."""
+
     worker_id: int
     seed: int
     rank: int
@@ -96,6 +99,8 @@ class OnDemandLauncher(Launcher):
 
 
 class RemoteExecutor(LocalExecutor):
+    """Runs one worker's tasks in a process or an actor, and replaces one that is lost."""
+
     def __init__(
         self,
         worker_id: int,
@@ -136,7 +141,10 @@ class RemoteExecutor(LocalExecutor):
     def _call(
         self, task: Task | None, code: UserCode, noun: str = "", items: str = ""
     ) -> Step | None:
-        """The outcome of `task`, through as many far ends as it may use up."""
+        """Run `task` on the far end, or with None only make that ready.
+
+        After a loss it tries again on a new one, as far as the backend and `max_skips` allow.
+        """
         scope = self.scope
         fatal: dict[int | None, str] = {}
         losses = 0
@@ -182,12 +190,13 @@ class RemoteExecutor(LocalExecutor):
                     if between or message in fatal.values():
                         continue
                 return Failure(WorkerError(message), None, where)
-            except Exception as error:  # such as no process to be had, or a reply that won't load
+            except Exception as error:  # A process may fail to start, or a reply to load.
                 return Failure.caught(error, self.describe())._replace(in_process=True)
             finally:
                 self._far_task = None
 
     def _ready_worker(self, code: UserCode) -> tuple[RemoteWorker, Failure | None]:
+        """Start a far end if there is none, and send it any newer objects and settings."""
         scope, payload = self.scope, self._store.latest
         worker = self._worker
         if worker is None:
@@ -260,6 +269,3 @@ class RemoteExecutor(LocalExecutor):
         self._deadline = deadline
         if self._overdue() and (worker := self._worker) is not None:
             worker.kill()
-
-
-_SKIPPABLE = (Stage.FETCH, Stage.MAP, Stage.GETITEMS)

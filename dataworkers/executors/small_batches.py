@@ -11,6 +11,7 @@ from dataworkers.executors.arrays import LARGE
 from dataworkers.work.batches import Batches
 
 _FEWEST = 3
+_KINDS = (np.ndarray, tuple, list, dict)
 
 
 def reduce_batches(batches: Batches) -> Any:
@@ -20,9 +21,8 @@ def reduce_batches(batches: Batches) -> Any:
         return NotImplemented
     first = made[0]
     kind, keys = type(first.value), tuple(first.value) if type(first.value) is dict else ()
-    if kind not in (np.ndarray, tuple, list, dict) or {
-        (type(batch.value), batch.rows, batch.slots, batch.notes is None) for batch in made
-    } != {(kind, first.rows, first.slots, True)}:
+    forms = {(type(batch.value), batch.rows, batch.slots, batch.notes is None) for batch in made}
+    if kind not in _KINDS or forms != {(kind, first.rows, first.slots, True)}:
         return NotImplemented
     if kind is dict and any(tuple(batch.value) != keys for batch in made):
         return NotImplemented

@@ -38,6 +38,8 @@ _IN_EVERY_MESSAGE = frozenset(map(id, [FetchBatches, Batch, range, np.dtype, _RE
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a message, and collects the large buffers that are to travel beside it."""
+
     for_workers = False
     keeps_identities = False  # by refusing an object whose copy would not be equal to it
 
@@ -45,7 +47,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.file = io.BytesIO()
         self.classes: dict[int, type] = {}
         self.buffers: list[memoryview] = []
-        buffers = self.buffers  # not self, which would make a cycle that holds a batch
+        buffers = self.buffers  # A closure over `self` would make a cycle that holds a batch.
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             view = buffer.raw()
@@ -95,11 +97,13 @@ class SharedClassPickler(Pickler):
             return NotImplemented
         if isinstance(value, type) and value.__module__ != "builtins":
             return _inherited_class, (id(value), value.__qualname__, _by_value(value))
-        return cloudpickle.Pickler.reducer_override(self, value)  # no class was sent by number
+        # Here no class was sent by number.
+        return cloudpickle.Pickler.reducer_override(self, value)
 
     def _reduce_array(self, array: Any) -> Any:
         if type(array) is np.ndarray and not array.flags.writeable and array.dtype.isnative:
-            return array.copy("K").__reduce_ex__(5)  # it arrives writable, as from torch's workers
+            # It must arrive writable, as it would from torch's workers.
+            return array.copy("K").__reduce_ex__(5)
         return super()._reduce_array(array)
 
 
@@ -107,13 +111,16 @@ class SharedClassPickler(Pickler):
 def _by_value(kind: type) -> bytes | None:
     try:
         return bytes(cloudpickle.dumps(kind))
-    except Exception:  # which matters only if the other process does not have it
+    except Exception:  # That matters only if the other process does not have the class.
         return None
 
 
 @functools.cache
 def _inherited_class(address: int, name: str, by_value: bytes | None) -> type:
-    """A class that has no name to import it by is at the same address, if it preceded the fork."""
+    """Find a class that has no name to import it by, or else unpickle it from `by_value`.
+
+    A class that preceded the fork has the same address in both processes.
+    """
     pending: list[type] = [object]
     for kind in pending:
         if id(kind) == address and kind.__qualname__ == name:
@@ -143,7 +150,7 @@ class CodePickler(Pickler):
             return variables.reduce(value)
         if kind is CACHED_FUNCTION and not _can_be_imported(value):
             return _cached_function, (value.__wrapped__, value.cache_parameters())
-        if kind is functools.cached_property:  # before Python 3.12 it holds a lock
+        if kind is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         return super().reducer_override(value)
 
@@ -152,7 +159,7 @@ class CodePickler(Pickler):
 
 
 def _can_be_imported(function: Any) -> bool:
-    """cloudpickle asks this of plain functions, and sends those of a script by value."""
+    """Whether a worker can import it by name, as cloudpickle decides for plain functions."""
     by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
     return function.__module__ not in by_value and _look_up(function) is function
 

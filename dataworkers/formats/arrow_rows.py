@@ -33,7 +33,7 @@ def _measure(file: File) -> FileExtent:
 
 
 def _lengths(opened: Columnar) -> list[int]:
-    """The index does not have them, so one column is read."""
+    """Count the rows of each batch. The file's index does not say, so one column is read."""
     ipc = sys.modules["pyarrow"].ipc
     options = ipc.IpcReadOptions(included_fields=[0], use_threads=False)
     reader = ipc.open_file(opened.source, options=options)

@@ -28,6 +28,8 @@ _AWKWARD_TYPE = re.compile(r"_view|indices=u?int(8|16)")
 
 
 class Columnar(NamedTuple):
+    """An open Parquet or Arrow file."""
+
     name: str  # for messages
     source: Any  # for pyarrow
     nbytes: int
@@ -64,6 +66,7 @@ def open_columnar(file: File, kind: str) -> Iterator[Columnar]:
 
 
 def first_row(query: Query) -> int:
+    """Return the number in the whole file of the first row that `query` asks for."""
     return query.start + (query.span[0] if query.span else 0)
 
 

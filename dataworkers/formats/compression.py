@@ -62,7 +62,7 @@ class Decompressed(io.RawIOBase):
         while True:
             if self._stream.eof:
                 data = self._stream.unused_data
-                while not (data := data.lstrip(b"\0")):  # gzip and xz allow padding after a stream
+                while not (data := data.lstrip(b"\0")):  # gzip and xz allow padding after a stream.
                     if not (data := self._stored.read1()):
                         return 0
                 self._stream, _ = _decompressor(kind)

@@ -54,7 +54,10 @@ def rows_in(data: bytes, delimiter: bytes, start: int = 0) -> Iterator[CsvRow]:
 def find_layout(
     name: str, head: bytes, delimiter: str | None, header: int | None, names: Sequence[str] | None
 ) -> CsvLayout:
-    """`head` is the start of the file, and the rest are the options of `formats.csv`."""
+    """Find the delimiter, the names of the columns and the start of the data.
+
+    `head` is the start of the file `name`. The other arguments are the options of `formats.csv`.
+    """
     start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
     if header is not None:
         start = max(start, sum(map(len, head.splitlines(keepends=True)[: header - 1])))
@@ -105,12 +108,11 @@ def _find_header(name: str, head: bytes, rows: list[CsvRow]) -> CsvRow:
         has_numbers = any(_is_number(cell) for cells in below for cell in cells)
         is_doubtful = bool(numbers) or not (is_set_apart or has_numbers)
     if is_doubtful or _has_second_header(below):
+        hint = ONE_COLUMN if len(rows[0].cells) == 1 and width == 2 else ""
         raise ValueError(
             f"it is not clear that line {len(head[: header.start].splitlines()) + 1} of {name} is "
             "its header, with only data below. Give formats.csv the line above the data as "
-            "header=, and names=[...] if no such line names the columns; or check delimiter="
-            + ONE_COLUMN
-            * (len(rows[0].cells) == 1 and width == 2)
+            f"header=, and names=[...] if no such line names the columns; or check delimiter={hint}"
         )
     return header
 

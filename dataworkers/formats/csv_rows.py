@@ -85,10 +85,9 @@ def csv(
 def _read(lines: LineFile, options: CsvOptions, query: Query) -> Blocks:
     parser = _CsvParser(lines, options, query)
     if parser.layout.names:
+        lines = replace(lines, delimiter=parser.layout.delimiter)
         with lines.open() as content:
-            yield from replace(lines, delimiter=parser.layout.delimiter).blocks(
-                content, query, parser.parse
-            )
+            yield from lines.blocks(content, query, parser.parse)
 
 
 class _CsvParser:
@@ -135,13 +134,12 @@ class _CsvParser:
             table = self._table(start, head, {}, self._names)
         table = table.select([name for name in self._columns if name not in self._given])
         for name in self._unread_numbers(table):
-            self._refuse(
-                start,
-                head,
-                row := max(self._find(texts[name], "[.,]"), 0),
+            row = max(self._find(texts[name], "[.,]"), 0)
+            fault = (
                 f"has {texts[name][row].as_py()!r} in the column {name!r}, whose separators are in "
-                f"doubt. Give formats.csv decimal=\",\", or types={{{name!r}: 'string'}} for text",
+                f"doubt. Give formats.csv decimal=\",\", or types={{{name!r}: 'string'}} for text"
             )
+            self._refuse(start, head, row, fault)
         types = dict(zip(table.column_names, table.schema.types, strict=True))
         for name, kind in types.items():
             # As numbers, these ids would lose their zeros or their last digits.
@@ -217,19 +215,17 @@ class _CsvParser:
 
     def _refuse_type(self, offset: int, data: bytes, row: int, name: str, value: str) -> NoReturn:
         origin = "types= says" if name in self._given else "the first MiB shows"
-        self._refuse(
-            offset,
-            data,
-            row,
+        fault = (
             f"has {value} in the column {name!r}, whose type is {self._types[name]} as {origin}. "
             f"Give formats.csv one that fits all of it, as in types={{{name!r}: 'float64'}} or "
-            "'string'",
-            LateTypeError,
+            "'string'"
         )
+        self._refuse(offset, data, row, fault, LateTypeError)
 
     def _refuse(
         self, offset: int, data: bytes, row: int, fault: str, kind: type[Exception] = ValueError
     ) -> NoReturn:
+        """Raise an error that names the line of `row`, which counts from the start of `data`."""
         rows = rows_in(data, self.layout.delimiter)
         starts = (start for start, end, _ in rows if data[start:end].strip(b"\r\n"))
         start = next(itertools.islice(starts, row, None), 0)

@@ -50,7 +50,7 @@ def compression_of(file: File, suffix: str | None) -> str | None:
 
 
 def extension_of(file: File) -> str:
-    """Return it in lower case. That of "a.CSV.gz" is "csv", and that of "a.tgz" is "tgz"."""
+    """Return a file's extension in lower case: "csv" for "a.CSV.gz", and "tgz" for "a.tgz"."""
     *_, before, last = "", "", *_suffixes(file)
     return before if last in COMPRESSION_OF_SUFFIX and not last.startswith("t") else last
 
@@ -61,9 +61,8 @@ def open_content(file: File, compression: str | None) -> Iterator[Content]:
     name, kind = name_of(file), compression_of(file, compression)
     with open_stored(file, streaming=True) as stored:
         if kind is not None:
-            yield Content(
-                name, io.BufferedReader(Decompressed(name, kind, stored), _READ_BYTES), True
-            )
+            unpacked = Decompressed(name, kind, stored)
+            yield Content(name, io.BufferedReader(unpacked, _READ_BYTES), True)
         elif COMPRESSED_START.match(stored.peek()):
             raise ValueError(
                 f"{name} is compressed, but its name does not say how. End the name in .gz, "

@@ -21,7 +21,7 @@ _PARSED_BYTES = 2**16  # One odd line slows down only so much text.
 
 _parse = json.JSONDecoder().raw_decode
 
-_BLANK = " \t\r\n\ufeff"  # a byte-order mark can begin any of several files that were joined
+_BLANK = " \t\r\n\ufeff"  # A byte-order mark can begin any of several files that were joined.
 _BLANK_RUN = re.compile(f"[{_BLANK}]*")
 _CONVERT = (
     "Read an array with formats.json, or write one record on each line, as `jq -c .` does for "
@@ -45,6 +45,8 @@ def _read(lines: LineFile, query: Query) -> Blocks:
 
 
 class _JsonParser:
+    """Parses the pieces of one file in order, and counts their lines for its errors."""
+
     def __init__(self, file: LineFile, content: Content) -> None:
         self._file, self._content = file, content
         self._start = self._lines = self._blank_lines = 0  # Lines count from the offset `_start`.
@@ -105,7 +107,10 @@ def _parse_plain(lines: list[bytes]) -> list[Any] | None:
 
 @cache
 def _quick_parser() -> Callable[[bytes], Any]:
-    """msgspec is several times faster. It refuses NaN, and otherwise agrees with `json`."""
+    """Return msgspec's parser if it is installed, and otherwise that of `json`.
+
+    msgspec is several times faster. It refuses NaN, and otherwise agrees with `json`.
+    """
     if find_spec("msgspec") is None:
         return lambda line: json.loads(line.decode())
     decode: Callable[[bytes], Any] = import_module("msgspec.json").decode

@@ -34,8 +34,8 @@ _ANCHORS = range(8, 2**21)
 _CRC_BITS = 42
 _TAIL_BYTES = 4096
 
-# It gets the offset of some whole lines, their bytes and the CRC so far. It gives their records
-# with a CRC for each or for all, and an error in place of a record that may be skipped.
+# A parser gets the offset of some whole lines, their bytes and the CRC so far. It yields their
+# records with a CRC for each or for all, and an error in place of a record that may be skipped.
 Parsed = Iterator["tuple[list[Any] | RecordBatch, Sequence[int]] | ValueError"]
 Parse = Callable[[int, bytes, int], Parsed]
 
@@ -61,6 +61,8 @@ def quoting(data: bytes, delimiter: bytes, is_inside: bool = False) -> tuple[boo
 
 @dataclass(frozen=True)
 class LineFile:
+    """A file whose records end at line breaks, and how it is to be read."""
+
     file: File
     compression: str | None = None
     encoding: str | None = None  # if it is not UTF-8
@@ -97,6 +99,11 @@ class LineFile:
         return count
 
     def blocks(self, content: Content, query: Query, parse: Parse) -> Blocks:
+        """Parse the sections that `query` asks for, and number and checksum their records.
+
+        A resume seeks to the section that its checksum names. `StateError` is raised if no record
+        there has that checksum.
+        """
         low, high = query.span or (0, ENDLESS)
         anchor = (query.checksum or 0) >> _CRC_BITS
         sought = query.checksum if anchor else None  # Until it is found, no number is known.

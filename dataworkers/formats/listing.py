@@ -107,9 +107,9 @@ def _list_local(pattern: str) -> list[str]:
 
 def _list_url(url: str) -> list[str]:
     filesystem, path = _ask(url, lambda: filesystem_of(url))
-    filesystem.invalidate_cache()  # an earlier listing may lack files that were written since
+    filesystem.invalidate_cache()  # An earlier listing may lack files that were written since.
     if is_web(url):
-        path = path.partition("?")[0]  # so a "?" begins the query, and is no wildcard
+        path = path.partition("?")[0]  # Here a "?" begins the query, and is no wildcard.
     is_folder = False
     try:
         if not (is_folder := _ask(url, lambda: _is_folder(filesystem, url, path))):
@@ -150,7 +150,7 @@ def _ask(url: str, call: Callable[[], T]) -> T:
 
 
 def _is_folder(filesystem: AbstractFileSystem, url: str, path: str) -> bool:
-    if is_web(url):  # to fsspec, every page is a file
+    if is_web(url):  # To fsspec, every page is a file.
         with request(filesystem, url, {}) as page:
             return bool(page.r.content_type == "text/html")
     return bool(filesystem.info(path)["type"] == "directory")
@@ -167,7 +167,7 @@ def _search(
     try:
         names = names_in(folder)
     except (FileNotFoundError, NotADirectoryError):
-        if is_listed:  # its parent shows that it exists, so it may hold shards
+        if is_listed:  # Its parent shows that it exists, so it may hold shards.
             raise
         return
     if segment == "**":
@@ -192,7 +192,7 @@ def _names_in(filesystem: AbstractFileSystem, folder: str) -> set[str]:
     names = set()
     for entry in _ask(folder, lambda: filesystem.ls(folder.rstrip("/") or folder, detail=True)):
         path, kind = entry["name"].rstrip("/"), entry["type"]
-        if path.lstrip("/") == folder.strip("/"):  # S3's console marks a folder by an empty object
+        if path.lstrip("/") == folder.strip("/"):  # S3's console marks a folder by an empty object.
             continue
         # Any other kind is a link, which may lead to a folder.
         is_folder = kind == "directory" or (kind != "file" and filesystem.isdir(path))
@@ -216,7 +216,8 @@ def _linked_names(filesystem: AbstractFileSystem, url: str) -> set[str]:
     with request(filesystem, url, {}) as page:
         if page.r.content_type == "text/html":
             parser.feed(page.read().decode(errors="replace"))
-        folder = str(page.r.url).partition("?")[0].rstrip("/") + "/"  # after redirects
+        # Links are relative to where any redirects have led.
+        folder = str(page.r.url).partition("?")[0].rstrip("/") + "/"
     here, names = urlsplit(folder), set()
     for link in parser.links:
         target = urlsplit(urljoin(folder, link))

@@ -64,7 +64,10 @@ class Records(Iterator[Any]):
         *,
         is_columnar: bool = False,
     ) -> None:
-        """If it `is_columnar`, its extent may have a schema."""
+        """Take the functions that read and measure the file.
+
+        `is_columnar` says that the extent which `measure` gives may have a schema.
+        """
         self.measure, self.is_columnar = measure, is_columnar
         self._read = read
         self._passes: list[Blocks] = []
@@ -103,19 +106,3 @@ def _records_in(blocks: Blocks) -> Generator[Any, None, None]:
             else:
                 for row in range(0, len(records), _ROWS_AT_ONCE):
                     yield from records.slice(row, _ROWS_AT_ONCE).to_pylist()
-
-
-class BlockBuilder:
-    """Gathers a file's records with their checksums, and numbers the blocks that they make."""
-
-    def __init__(self) -> None:
-        self.first = 0
-        self.records: list[Any] = []
-        self.checksums: list[int] = []
-
-    def flush(self) -> Iterator[RecordBlock]:
-        """Yield what has been gathered as one block, unless that is nothing."""
-        if self.records:
-            block = RecordBlock(self.first, self.records, self.checksums)
-            self.first, self.records, self.checksums = self.first + len(self.records), [], []
-            yield block

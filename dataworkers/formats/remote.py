@@ -33,6 +33,7 @@ class _UrlWithOptions(str):
 
 
 def with_options(file: File, storage_options: Mapping[str, Any] | None) -> File:
+    """Attach `storage_options` to a URL, for `filesystem_of` to find."""
     if not storage_options or not isinstance(file, str):
         return file
     url = _UrlWithOptions(file)
@@ -45,7 +46,7 @@ def filesystem_of(url: str, **http_options: object) -> tuple[AbstractFileSystem,
     import fsspec
 
     given, url = dict(getattr(url, "options", {})), str(url)
-    if is_web(url):  # `url_to_fs` would split it at any "::" in its query
+    if is_web(url):  # `url_to_fs` would split it at any "::" in its query.
         options = web_options(url) | given | http_options
         filesystem, path = fsspec.filesystem(url.partition(":")[0], **options), url
     else:
@@ -101,7 +102,8 @@ class RemoteFile(io.RawIOBase):
         self._position = 0
         self._size: int | None = None
         self._version: object = None
-        self.failure: BaseException | None = None  # kept, as pyarrow may change its type
+        # The error is kept, as pyarrow may change its type.
+        self.failure: BaseException | None = None
         # This may ask the store, as for a chain such as "zip://a::https://host/all.zip".
         self._filesystem, self._path = with_retries(plain_errors(url)(lambda: _download_of(url)))
         is_cached = "::" in url.partition("://")[0]
@@ -165,7 +167,7 @@ class RemoteFile(io.RawIOBase):
 
     def _open_on_web(self, count: int) -> None:
         start, last = self._position, "" if self._streaming else self._position + count - 1
-        is_whole = self._streaming and not start  # an empty file has no range to ask for
+        is_whole = self._streaming and not start  # An empty file has no range to ask for.
         wanted = {} if is_whole else {"Range": f"bytes={start}-{last}"}
         self._file = request(self._filesystem, self._url, wanted)
         _kept_for_forks[id(self._file)] = self._file
@@ -227,5 +229,5 @@ class RemoteFile(io.RawIOBase):
         file, self._file = self._file, None
         if file is not None and self._pid == os.getpid():
             _kept_for_forks.pop(id(file), None)
-            with suppress(OSError):  # a broken connection may fail again, and nothing is lost
+            with suppress(OSError):  # A broken connection may fail again, and nothing is lost.
                 file.close()

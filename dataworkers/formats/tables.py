@@ -49,6 +49,7 @@ def by_extension(file: File) -> Records:
 
 
 def check_extensions(files: Iterable[object]) -> None:
+    """Refuse any file whose extension picks no reader."""
     usual = tuple(f".{name}{end}" for name in READERS for end in ("", ".gz", ".zst"))
     for file in files:
         if not isinstance(file, (str, os.PathLike)):

@@ -13,7 +13,7 @@ from zlib import crc32
 from dataworkers.core.reading import skip_or_raise
 from dataworkers.formats.files import open_content
 from dataworkers.formats.problems import File, damaged
-from dataworkers.formats.records import BlockBuilder, Blocks, Records
+from dataworkers.formats.records import Blocks, RecordBlock, Records
 
 _log = logging.getLogger("dataworkers")
 
@@ -41,7 +41,7 @@ def tar(file: File, compression: str | None = None) -> Records:
 
 
 def _read(file: File, compression: str | None) -> Blocks:
-    block = BlockBuilder()
+    block = _BlockBuilder()
     with open_content(file, compression) as (name, content, _):
         try:
             yield from _blocks(_TarStream(name, content), block)
@@ -50,7 +50,7 @@ def _read(file: File, compression: str | None) -> Blocks:
             raise
 
 
-def _blocks(stream: _TarStream, block: BlockBuilder) -> Blocks:
+def _blocks(stream: _TarStream, block: _BlockBuilder) -> Blocks:
     name, checksum, problem = stream.name, 0, None
     sample: dict[str, Any] = {}
     watched: dict[str, set[str]] = {}
@@ -209,3 +209,19 @@ class _TarStream:
     def _no_header(self, position: int) -> ValueError:
         doubt = "" if position else ", so it may not be a tar file"
         return damaged(self.name, f"there is no valid tar header at byte {position}{doubt}")
+
+
+class _BlockBuilder:
+    """Gathers a file's records with their checksums, and numbers the blocks that they make."""
+
+    def __init__(self) -> None:
+        self.first = 0
+        self.records: list[Any] = []
+        self.checksums: list[int] = []
+
+    def flush(self) -> Iterator[RecordBlock]:
+        """Yield what has been gathered as one block, unless that is nothing."""
+        if self.records:
+            block = RecordBlock(self.first, self.records, self.checksums)
+            self.first, self.records, self.checksums = self.first + len(self.records), [], []
+            yield block

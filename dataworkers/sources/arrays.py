@@ -33,7 +33,7 @@ class Arrays:
         if tables.is_frame(given):
             columns = tables.columns_of_frame(given)
             given = given if len({column.dtype for column in columns.values()}) == 1 else columns
-        if named or len(arrays) > 1:  # each argument is one array, even if it is a list of lists
+        if named or len(arrays) > 1:  # Each argument is one array, even if it is a list of lists.
             self._structure = nest.structure_of(dict.fromkeys(named) or (None,) * len(arrays))
         else:
             self._structure = nest.structure_of(None if type(given) is list else given)
@@ -84,13 +84,13 @@ def _gather(fields: list[Any], rows: NDArray[np.int64], memory: Recycler) -> lis
     for field in fields:
         if not isinstance(field, np.ndarray):
             batch.append(field[sys.modules["torch"].tensor(rows)].contiguous())
-        elif field.dtype.hasobject:  # its cells may be arrays or lists of the source
+        elif field.dtype.hasobject:  # Its cells may be arrays or lists of the source.
             batch.append(snapshot(field[rows]))
         elif field.flags.c_contiguous and field.flags.aligned:
             out = memory.empty((len(rows), *field.shape[1:]), field.dtype)
             # The indices are in range, and any other mode would fill a buffer first.
             batch.append(field.take(rows, 0, out, "clip"))
-        else:  # take would first copy the whole field
+        else:  # `take` would first copy the whole field.
             batch.append(np.ascontiguousarray(field[rows]))
     return batch
 

@@ -33,9 +33,10 @@ from dataworkers.hazards.reach import CONTAINERS, Reach, attributes_of, is_const
 _PLAIN = IMMUTABLE | {list, tuple, dict, set, frozenset}
 _CODE = (type, ModuleType, FunctionType, MethodType, BuiltinFunctionType, staticmethod, classmethod)
 _MACHINERY = ("multiprocessing", "threading", "concurrent", "asyncio", "queue", "logging")
+_IMAGE_FOLDERS = (("dataworkers.images", "Folder"), ("torchvision.datasets", "DatasetFolder"))
 _LOCATORS = ("name", "filename", "path", "host", "base_url")
-_PLAIN_DEPTH = 5  # a nest that is deeper, or cyclic, is taken member by member
-_LONGEST_PATH = 256  # or the paths along a linked list would take quadratic space
+_PLAIN_DEPTH = 5  # A nest that is deeper, or cyclic, is taken member by member.
+_LONGEST_PATH = 256  # Without a limit, the paths along a linked list would take quadratic space.
 _SMALL_ARRAY, _LARGE_ARRAY = 2**20, 2**26  # bytes
 _OF_NONE = hashlib.sha256(marshal.dumps(None, 2)).digest()
 
@@ -94,15 +95,14 @@ def key_of(digests: Digests) -> str:
 def _data_in(value: Any) -> bytes | None:
     """The bytes of an array of numbers or of a nest of built-in values, or else None."""
     kind = type(value)
-    if (
-        kind in (np.ndarray, np.memmap) or issubclass(kind, np.generic)
-    ) and not value.dtype.hasobject:
+    is_numpy = kind in (np.ndarray, np.memmap) or issubclass(kind, np.generic)
+    if is_numpy and not value.dtype.hasobject:
         return f"{value.dtype.str}{value.dtype.names}{value.shape}".encode() + _bytes_of(value)
     level = [value]
     for _ in range(_PLAIN_DEPTH):
         kinds = set(map(type, level))
         if kinds <= IMMUTABLE:
-            return marshal.dumps(value, 2)  # this version does not show which values are shared
+            return marshal.dumps(value, 2)  # This version does not show which values are shared.
         nests = (
             level if kinds.isdisjoint(IMMUTABLE) else [m for m in level if type(m) not in IMMUTABLE]
         )
@@ -115,10 +115,8 @@ def _data_in(value: Any) -> bytes | None:
 
 def _bytes_of(array: Any) -> bytes:
     """What stands for an array: all its bytes, sums if it is bulk data, or a large map's file."""
-    if (
-        array.nbytes <= (_LARGE_ARRAY if array.ndim == 1 else _SMALL_ARRAY)
-        and not array.dtype.names
-    ):
+    limit = _LARGE_ARRAY if array.ndim == 1 else _SMALL_ARRAY
+    if array.nbytes <= limit and not array.dtype.names:
         return bytes(array.tobytes())
     whole = array
     while isinstance(whole.base, np.ndarray):
@@ -150,15 +148,13 @@ def _contents(value: Any) -> tuple[list[Any], dict[str, Any]]:
     if nest.is_tensor(value):
         try:
             return [kind, value.numpy(force=True)], {}
-        except (TypeError, RuntimeError):  # it is sparse, or of a dtype that NumPy lacks
+        except (TypeError, RuntimeError):  # It is sparse, or of a dtype that NumPy lacks.
             return [kind, str(value.dtype), tuple(value.shape), checksum(value)], {}
     if kind is dict and set(map(type, value.values())) == {MethodType}:
         # A table of methods may have been filled from a set, as those of albumentations are.
         return sorted(value.items(), key=lambda pair: repr(pair[0])), {}
     members: list[Any] = [kind]
-    if is_kind_of(kind, "dataworkers.images", "Folder") or is_kind_of(
-        kind, "torchvision.datasets", "DatasetFolder"
-    ):
+    if any(is_kind_of(kind, *names) for names in _IMAGE_FOLDERS):
         members.append(_versions(path for path, *_ in value.samples))
     if issubclass(kind, CONTAINERS):
         base: Any = next(base for base in CONTAINERS if issubclass(kind, base))
@@ -166,9 +162,8 @@ def _contents(value: Any) -> tuple[list[Any], dict[str, Any]]:
         members += dict.values(value) if base is dict else ()
         members += [value.default_factory] if issubclass(kind, defaultdict) else ()
         return members, attributes(value)
-    if is_users_module(kind.__module__) and not issubclass(
-        kind, (int, float, str, bytes, np.ndarray)
-    ):
+    has_own_value = issubclass(kind, (int, float, str, bytes, np.ndarray))
+    if is_users_module(kind.__module__) and not has_own_value:
         return members, attributes(value)
     if not _is_handle(value):
         with contextlib.suppress(Exception):
@@ -206,7 +201,7 @@ def _pickled_state(value: Any, members: list[Any]) -> tuple[list[Any], dict[str,
     """What pickle would save of a library's object, which leaves out most of its bookkeeping."""
     reduce = copyreg.dispatch_table.get(type(value))
     reduced: Any = reduce(value) if reduce else value.__reduce_ex__(5)
-    if isinstance(reduced, str):  # it is saved by name, as a function under `lru_cache` is
+    if isinstance(reduced, str):  # It is saved by name, as a function under `lru_cache` is.
         return [*members, reduced, getattr(value, "__wrapped__", None)], {}
     _, arguments, state, *items = list(reduced) + [None]  # noqa: RUF005
     members = [*members, arguments, *(list(each) for each in items[:2] if each)]

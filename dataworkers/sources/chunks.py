@@ -46,7 +46,7 @@ class Chunks:
 
     def __dataworkers_source__(self, options: Options) -> Pipeline:
         code, weak = code_for(options, [self.fn])
-        count, is_dealt = self.count, bool(options.splits or options.even)
+        count, is_dealt = self.count, _is_dealt(options)
         schedule = RowSchedule(
             weak,
             [_ChunkRows(count, self.copy)],
@@ -89,6 +89,10 @@ def _rows_in(value: Any) -> list[Any]:
     return list(map(chunk.layout.structure.build, map(list, zip(*chunk.fields, strict=True))))
 
 
+def _is_dealt(options: Options) -> bool:
+    return bool(options.splits or options.even)
+
+
 def check_chunk_options(options: Options, can_be_dealt: bool) -> None:
     if options.sequences or options.pooled_buckets:
         raise ValueError(
@@ -99,7 +103,7 @@ def check_chunk_options(options: Options, can_be_dealt: bool) -> None:
         raise ValueError("map gets a whole chunk from this source already; leave out dw.batched")
     if options.collate is not None:
         raise ValueError("collate joins samples, but this source gives chunks; use transform")
-    if not can_be_dealt and (options.splits or options.even):
+    if not can_be_dealt and _is_dealt(options):
         option = "splits" if options.splits else 'last="even"'
         raise ValueError(
             f"{option} needs data that can be dealt to the ranks and read again, such as "
@@ -113,11 +117,7 @@ def _check(count: int | None, options: Options) -> None:
         raise ValueError(
             "shuffle needs to know how many chunks there are: use dw.Chunks(fn, count)"
         )
-    if (
-        options.shuffle_buffer
-        and options.batch_size is None
-        and not (options.splits or options.even)
-    ):
+    if options.shuffle_buffer and options.batch_size is None and not _is_dealt(options):
         raise ValueError("shuffle=N mixes the rows of chunks, so it needs a batch_size")
 
 

@@ -78,7 +78,7 @@ class Corpus:
         return -1 if extent.schema is None else extent.length
 
     def count_before(self, shard: int, section: int) -> int:
-        """The records before that section, bad ones included. They all have to be read."""
+        """Count the records before a section by reading them all. Bad records count too."""
         with reading_alone() as bad:
             blocks = self._records(shard).blocks(0, None, (0, section), ())
             return sum(len(block.records) for block in blocks) + len(bad)
@@ -122,7 +122,10 @@ class Corpus:
             return {key for one in dicts for key in one if type(one[key]) in (int, float)}
 
     def keeps_any(self) -> bool:
-        """Read until a record is kept. Files may be sorted, so all their starts go first."""
+        """Whether the selections keep any record, which is found by reading until one does.
+
+        Files may be sorted, so the first block of every file is tried before the rest of any.
+        """
         keys = [selection.by for selection in self.selections if selection.by is not None]
         narrow = replace(self, columns=keys or self.columns)
         shards = np.random.default_rng(0).permutation(len(self.files)).tolist()
@@ -139,6 +142,7 @@ class Corpus:
         return Records(partial(self._blocks, shard, span))
 
     def kept(self, shard: int, place: int, records: list[Any] | RecordBatch) -> NDArray[np.bool_]:
+        """Say for each of these records whether every selection keeps it."""
         salt = checksum(self.names[shard])
         kept = [selection.keeps(salt, place, records) for selection in self.selections]
         return np.asarray(np.all(kept, axis=0))
@@ -163,7 +167,7 @@ class Corpus:
     def _completed(
         self, shard: int, records: list[Any] | RecordBatch, added: Mapping[str, Any]
     ) -> list[Any] | RecordBatch:
-        """Give them each of the columns in `added` that they lack, and fill in their nulls."""
+        """Give the records each column in `added` that they lack, and fill in their nulls."""
         if isinstance(records, list):
             for record in (record for record in records if type(record) is dict):
                 for name, value in added.items():

@@ -69,7 +69,7 @@ class Fetcher:
 
 @dataclass(frozen=True)
 class _Delivered(Progress):
-    """Up to a row of the chunk that came with this number."""
+    """How far a Fetcher's rows have been delivered: up to `row` of the chunk with this number."""
 
     chunk: int = 0
     row: int = 0
@@ -81,6 +81,8 @@ class _Delivered(Progress):
 
 @dataclass(frozen=True)
 class FetcherSchedule:
+    """Cuts batches from a Fetcher's chunks, in the order in which they come."""
+
     code: UserCode  # a weak proxy
     copy: bool
 
@@ -159,6 +161,7 @@ class _CallLog:
             self.forgotten += len(freed)
 
     def drop(self, failure: Failure) -> bool:
+        """Empty the chunk that holds this failure, and say whether there was one."""
         with self.lock:
             for number, chunk in self.chunks.items():
                 if type(chunk) is list and chunk and type(chunk[0]) is Notice:
@@ -169,6 +172,7 @@ class _CallLog:
         return False
 
     def accept(self, worker: int, future: Future) -> None:
+        """Record the outcome of a worker's call, and tell the schedule that reads here."""
         outcome, rows = future.outcome, 0
         with self.lock:
             self.calling.discard(worker)
@@ -177,9 +181,8 @@ class _CallLog:
                 self.chunks[self.count] = chunk = getattr(outcome, "values", outcome)
                 self.count, self.empty_chunks = self.count + 1, 0
                 rows = len(chunk) if type(chunk) is Chunk else 2**30
-            elif not isinstance(
-                outcome, _Answer
-            ):  # It was never made, so this worker makes it later.
+            elif not isinstance(outcome, _Answer):
+                # The call was never made, so this worker makes it later.
                 self.calls[worker] -= 1
             elif outcome.has_ended:
                 self.retired.add(worker)
@@ -209,9 +212,8 @@ class _ChunkReader:
         self._code, self._has_news = code, False
         # A worker that is blocked in a call cannot finish a batch of the rows before.
         self._keeps_calling = code.transform is None and code.mover is None
-        self._chunk, self._row = dataclasses.astuple(
-            start if isinstance(start, _Delivered) else _Delivered()
-        )
+        start = start if isinstance(start, _Delivered) else _Delivered()
+        self._chunk, self._row = start.chunk, start.row
         self._lacking = 0  # rows, while it waits
         self._spare = 0  # how many more calls may follow on others, to save waking this thread
         log.on_arrival = weakref.WeakMethod(self._arrived)
@@ -341,6 +343,5 @@ class _CallFetcher(Task):
             scope.has_only_copy = False
         in_rows = self.batch_size is not None
         values = chunk_rows(code, value, in_rows, self.copy, f"worker {self.worker_id}")
-        return _Answer(
-            values, rows=len(values) if in_rows else count_rows(value, code.collator.axes)
-        )
+        rows = len(values) if in_rows else count_rows(value, code.collator.axes)
+        return _Answer(values, rows=rows)

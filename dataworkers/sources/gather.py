@@ -22,6 +22,8 @@ from dataworkers.work.user_code import UserCode
 
 
 class Gatherable(Protocol):
+    """A source that can make a whole batch from the indices of its samples."""
+
     @property
     def __dataworkers_gathers__(self) -> bool:
         """Whether a gather gives what its `__getitem__` does, which a subclass may replace."""
@@ -34,6 +36,7 @@ class Gatherable(Protocol):
 
 
 def gathering_pipeline(options: Options, source: Gatherable) -> Pipeline:
+    """Make an indexed pipeline, which gathers whole batches if no option needs single samples."""
     user_code = (options.map, options.collate, options.buckets, options.sequences)
     is_plain = all(code is None for code in user_code) and not needs_splits(options)
     gathers = is_plain and source.__dataworkers_gathers__

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from dataworkers.batching.buckets import Bucketing
-from dataworkers.batching.collators import Collator
 from dataworkers.core.results import origins_in
 from dataworkers.indexed.fetching import FetchBatches
 from dataworkers.indexed.schedule import IndexSchedule
@@ -20,12 +19,14 @@ from dataworkers.work.user_code import UserCode
 
 
 def indexed_pipeline(
-    options: Options,
-    dataset: Any,
-    collator: Collator | None = None,
-    task: type[FetchBatches] = FetchBatches,
+    options: Options, dataset: Any, task: type[FetchBatches] = FetchBatches
 ) -> Pipeline:
-    code, weak = code_for(options, [dataset], collator)
+    """Make the pipeline of an indexed source.
+
+    It goes by batches of indices, unless the options need a stream of rows, as splits and packing
+    do.
+    """
+    code, weak = code_for(options, [dataset])
     for role, order in (("sampler", options.sampler), ("batching", options.index_lists)):
         if order is not None:
             code.stream = Stream(order, role)

@@ -30,7 +30,10 @@ _SMALL_BATCH = 8  # rows, assumed where a batching decides on them
 
 @dataclass(eq=False)
 class Pipeline:
-    """A source's `__dataworkers_source__(options)` makes it."""
+    """One loader's code, schedule and options.
+
+    Each kind of source makes its own, in its method `__dataworkers_source__(options)`.
+    """
 
     options: Options  # It is replaced when the batch size or the worker count changes.
     code: UserCode
@@ -137,7 +140,11 @@ class Pipeline:
             raise ValueError(f"last={options.last!r} {cause}, as no batch is short; leave it out")
 
     def take_first_fingerprint(self) -> None:
-        """A stream's samples are checked as they are read, and it may reorder what it holds."""
+        """Set up the checks that notice a change in the data.
+
+        A stream gets no fingerprint, as it may reorder what it holds. Its samples are checked as
+        they are read.
+        """
         self.dataset_check = DatasetCheck(
             self.options.dataset if self.refetches else None, self.length()
         )
@@ -175,7 +182,10 @@ MakePipeline = Callable[[Options], Pipeline]
 def code_for(
     options: Options, sources: Sequence[Any], collator: Collator | None = None
 ) -> tuple[UserCode, UserCode]:
-    """The user's objects, and a weak proxy of that for a schedule. Tasks get `sources`."""
+    """Bundle the user's objects, and return the bundle with a weak proxy of it for a schedule.
+
+    `sources` are what tasks will find in its `source`.
+    """
     code = UserCode(
         name=options.name,
         source=sources,

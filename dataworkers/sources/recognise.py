@@ -36,7 +36,7 @@ def indexed_form(given: Any) -> Any:
     if nest.is_array(given) or is_kind_of(kind, "scipy.sparse", "sparray", "spmatrix"):
         return Arrays(given)
     if tables.is_frame(given) and not is_kind_of(kind, "polars", "DataFrame"):
-        return Arrays(tables.columns_of_frame(given))  # its own `[]` gives a column
+        return Arrays(tables.columns_of_frame(given))  # Its own `[]` gives a column.
     if is_kind_of(kind, "pandas", "Series"):
         return _SeriesByPosition(given)
     if isinstance(given, (Mapping, str, bytes)) or (
@@ -53,7 +53,10 @@ def indexed_form(given: Any) -> Any:
 
 
 def recognise(given: Any) -> MakePipeline:
-    """The library's own classes say what they are, by a method `__dataworkers_source__`."""
+    """Return the function that makes a pipeline of `given`, or refuse it if it is no source.
+
+    The library's own classes have that function as their method `__dataworkers_source__`.
+    """
     dataset = given if hasattr(type(given), "__dataworkers_source__") else indexed_form(given)
     if hasattr(type(dataset), "__dataworkers_source__"):
         make: MakePipeline = dataset.__dataworkers_source__

@@ -27,7 +27,10 @@ class Selection(NamedTuple):
     by: str | None  # the column that the draw depends on, in place of the record's place
 
     def keeps(self, salt: int, place: int, records: list[Any] | RecordBatch) -> NDArray[np.bool_]:
-        """`salt` stands for their file, and `place` for the first of them in it."""
+        """Say for each record whether it is kept.
+
+        `salt` stands for their file, and `place` for the first of them in it.
+        """
         if self.by is None:
             words = random_words(self.key ^ salt, place, place + len(records))
         else:

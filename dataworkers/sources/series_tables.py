@@ -100,14 +100,14 @@ def _listed(names: Names) -> list[str]:
 def _joined(
     names: Sequence[Any], parts: Sequence[Table], wanted: list[str], ids: list[str]
 ) -> Table:
-    for name, part in zip(names, parts, strict=True):
-        if len(part) and (missing := [n for n in wanted if n not in part.column_names]):
+    if not (named := [(name, part) for name, part in zip(names, parts, strict=True) if len(part)]):
+        raise ValueError("the tables have no rows, so there is no window")
+    for name, part in named:
+        if missing := [n for n in wanted if n not in part.column_names]:
             raise ValueError(
                 f"table {name!r} has no column {missing[0]!r}, only {part.column_names}; name in "
                 "by, time and columns only what every table has"
             )
-    if not (named := [(name, part) for name, part in zip(names, parts, strict=True) if len(part)]):
-        raise ValueError("the tables have no rows, so there is no window")
     parts = [part.select(wanted) for _, part in named]
     for number, key in enumerate(wanted):
         kinds = {part[key].type: name for name, part in named}

@@ -27,6 +27,7 @@ SPAN_BYTES = 2**23
 
 
 def described(names: Sequence[Any]) -> str:
+    """Describe a list of files for a state, by their count, the first name and a checksum."""
     crc = 0
     for name in names:
         crc = checksum(name, crc)
@@ -37,6 +38,8 @@ def described(names: Sequence[Any]) -> str:
 
 @dataclass(frozen=True)
 class ShardRows:
+    """The files of a `Shards`, as a source of rows for a schedule."""
+
     corpus: Corpus
     described: str
     _lengths: dict[int, int] = field(default_factory=dict)  # of the files that have been counted

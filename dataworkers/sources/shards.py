@@ -88,7 +88,7 @@ class Shards:
 
     def _adopt(self, corpus: Corpus) -> None:
         self.corpus, self.files = corpus, corpus.files
-        # Taken now, since reading may change an object that stands for a file.
+        # It is taken now, since reading may change an object that stands for a file.
         self.described = described(corpus.names)
 
     def __dataworkers_source__(self, options: Options) -> Pipeline:
@@ -157,7 +157,10 @@ def _consecutive_parts(corpus: Corpus, edges: Sequence[float]) -> list[Corpus]:
 
 
 def collator_for_shards(options: Options, sources: Sequence[object]) -> Collator:
-    """Records that only our code has touched are joined as the columns of a table are."""
+    """Choose the collator for sources that may be `Shards`.
+
+    Records that only our code has touched are joined as the columns of a table are.
+    """
     usual, pad = collator_for(options), options.collate
     ours = [one.corpus for one in sources if isinstance(one, Shards) and one.corpus.read]
     are_ours, finders = len(ours) == len(sources), [corpus.number_keys for corpus in ours]

@@ -164,7 +164,7 @@ def numbered(keys: Iterable[Any]) -> Numbers:
 
 
 def _plain(key: Any) -> Any:
-    """A key that is equal to its like, which no tensor or NaN is in a dict."""
+    """Make a key that a dict finds by its value. A dict finds a tensor or NaN only by identity."""
     if type(key) in (int, str):
         return key
     key = key.tolist() if hasattr(key, "tolist") else key

@@ -173,7 +173,7 @@ class SlidingWindows:
     def __dataworkers_split__(
         self, fractions: list[float], *, seed: int, shuffle: bool, by: Any
     ) -> list[SlidingWindows]:
-        """Windows overlap, so they are divided by whole series or else in time."""
+        """Divide the windows by whole series, or else in time, because neighbours overlap."""
         numbers, starts, stops = self._numbers, self._starts, self._stops
         if shuffle or by is not None:
             counts = np.diff(self._ends, prepend=0)
@@ -195,6 +195,7 @@ class SlidingWindows:
         return parts
 
     def _groups(self, by: Any) -> Numbers:
+        """Number the series, with one number for those that must stay in the same part."""
         if callable(by):
             return numbered(by(self._series.names[number]) for number in self._numbers)
         if by is not None and not np.array_equal(np.asarray(by), np.asarray(self._by)):
