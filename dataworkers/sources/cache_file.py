@@ -82,7 +82,7 @@ class CacheFile:
         return list(self._places)
 
     def read(self, item: int) -> Stored | None:
-        """The item in memory of the caller's own, or None if it is absent or damaged."""
+        """Copy an item out of the file, or give None if it is absent or damaged."""
         if item not in self._places:
             self._catch_up()
         if (place := self._places.get(item)) is None:
@@ -140,7 +140,7 @@ class CacheFile:
                 break
             found[item] = (end, size)
             end += _HEADER.size + size
-        self._places.update(found)  # at once, so that no thread sees a record that was replaced
+        self._places.update(found)  # In one step, no thread sees a record that was replaced.
         self._end = end
         return end
 

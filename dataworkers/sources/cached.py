@@ -121,7 +121,9 @@ def _name_of(code: Any) -> str:
 
 
 class _KeyedCache:
-    """A function of an index. Threads share it without a lock, and at worst repeat a check.
+    """Gives an item by its index, from the file that the source's key names.
+
+    Threads share it without a lock, and at worst repeat a check.
 
     Workers are forked anew in each epoch, so what they learn goes into `_notes`, which they share.
     """
@@ -164,7 +166,7 @@ class _KeyedCache:
             if self._fetches:  # some of those items may have been made after the change
                 self._file.cut(self._size)
             self._open(digests)
-        self._fetches, self._size = 0, self._file.refresh()  # so that no fork has to catch up
+        self._fetches, self._size = 0, self._file.refresh()  # Then no fork has to catch up.
         return key_of(self._digests)
 
     def check_key_if_cheap(self) -> None:
@@ -280,7 +282,7 @@ class _KeyedCache:
             self._makes_generators = any(map(_makes_unseeded_generator, values))
             self._generators = list(filter(is_generator, values))
         scope = scope_in_hand()
-        had_drawn = scope is not None and scope.has_drawn  # as a wrapper of the cache may have
+        had_drawn = scope is not None and scope.has_drawn  # A wrapper of the cache may have drawn.
         generators = [*global_generators(), *self._generators]
         generators += [scope.generator()] if scope and had_drawn else []
         is_watched = self._second_fetches < _SECOND_FETCHES and self._misfits < _MISFITS_UNTIL_FULL

@@ -94,6 +94,11 @@ class Mix:
     def __dataworkers_source__(self, options: Options) -> Pipeline:
         terms, members = self._terms, self._members
         shards = [member for member in members if isinstance(member, Shards)]
+        if options.batch_axes and any(isinstance(each.read, ChunkReader) for each in shards):
+            raise ValueError(
+                "in a Mix, Chunks have their rows on axis 0; leave out batch_axes, and move the "
+                "axes in transform"
+            )
         if terms.by == "rows" and not (shards or options.sequences or needs_splits(options)):
             pipeline = self._by_index(replace(options, shuffle_buffer=0))
         else:

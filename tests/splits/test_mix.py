@@ -71,6 +71,11 @@ def test_bad_weights_are_refused(weights, error, message):
         (lambda: dw.Loader(shards(A), sampler=[0]), ValueError, "sampler"),
         (lambda: dw.Loader(shards(A), batching=dw.Buckets([1], 4)), ValueError, "function"),
         (lambda: dw.Loader(dw.Chunks(np.arange), splits=2), ValueError, "splits"),
+        (
+            lambda: dw.Loader(dw.Mix({"a": dw.Chunks(np.eye, 2)}), 2, batch_axes=1),
+            ValueError,
+            "rows on axis 0",
+        ),
         (lambda: dw.Loader(dw.Fetcher(lambda _, size: [0]), splits=2), ValueError, "splits"),
     ],
 )
