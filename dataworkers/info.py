@@ -14,7 +14,7 @@ from dataworkers.core.results import Batch, Origin, Origins
 
 
 class _Trace:
-    """Kept out of `vars(info)`, which programs compare and store, and worked out only if asked."""
+    """Keeps the lazy fields of `Info` out of `vars(info)`, which programs compare and store."""
 
     __slots__ = ("_origins", "_total_step")
 

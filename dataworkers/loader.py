@@ -46,7 +46,7 @@ from dataworkers.options import (
 from dataworkers.sources.recognise import recognise
 from dataworkers.stats import Stats
 
-if TYPE_CHECKING:  # a default needs Python 3.13, but every checker has this module
+if TYPE_CHECKING:  # A default needs Python 3.13, but every checker has this module.
     import typing_extensions
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -267,7 +267,7 @@ class Loader(Generic[B]):
         return self._controller.epochs.steps()
 
     def __bool__(self) -> bool:
-        return True  # or `if loader:` would ask for a length that it may not have
+        return True  # Otherwise `if loader:` would ask for a length that it may not have.
 
     @property
     def name(self) -> str:
@@ -390,7 +390,7 @@ def loader_of(controller: Controller) -> Loader:
 
 
 def state_later(loader: Loader) -> Callable[[], dict[str, Any]]:
-    """A function that gives its state as of now. This is cheap enough to call at every step."""
+    """Return a function that gives the loader's state as of now. This is cheap at every step."""
     return loader._controller.save_later()
 
 
@@ -399,7 +399,7 @@ def stated_shard(loader: Loader) -> Shard | Literal["auto"] | None:
 
 
 def rebuild(loader: Loader, state: dict[str, Any] | None = None, /, **changes: Any) -> None:
-    """Change options that decide on its rows. It goes to a state, or else to its epoch's start."""
+    """Change options that decide on a loader's rows, and go to `state` or its epoch's start."""
     old, loaded = loader._controller, state or loader._loaded
     if (role := old.pipeline.used_up) is not None:
         raise ValueError(

@@ -57,7 +57,7 @@ _TORCH_NAMES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`Loader` documents them. A `stated_` field is as the user gave it, and may be None."""
+    """The options that `Loader` documents. A `stated_` field is as the user gave it, or None."""
 
     name: str
     dataset: Any = None  # the source, as it was given
@@ -252,7 +252,7 @@ def parse_axes(axes: object) -> Axes:
 
 
 def parse_workers(workers: object, backend: Backend) -> tuple[int, bool]:
-    """The count, and whether it is tuned as the loader runs."""
+    """Return the number of workers, and whether it is tuned as the loader runs."""
     check_choice("backend", backend, *get_args(Backend))
     if workers is None or (isinstance(workers, str) and workers == "auto"):
         tuned = backend in ("thread", "auto")

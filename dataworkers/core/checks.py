@@ -18,7 +18,7 @@ def check_callable(name: str, function: Any, *parameters: str) -> None:
         raise TypeError(f"{wanted}, not {type(function).__name__}")
     try:
         signature = inspect.signature(function, follow_wrapped=False)
-    except (TypeError, ValueError):  # some built-ins have none
+    except (TypeError, ValueError):  # Some built-ins have no signature.
         return
     try:
         signature.bind(*parameters)
@@ -49,7 +49,7 @@ def check_flag(name: str, value: Any) -> None:
 
 
 def seconds(name: str, value: Any, zero: bool = True) -> float:
-    if type(value) is float and value > 0:  # asked for every batch, so spare the wording below
+    if type(value) is float and value > 0:  # This runs for every batch, so it formats nothing.
         return value
     least = "0 or more" if zero else "more than 0"
     wanted = f"{name} must be {least} seconds, or None for no limit, not {value!r}"
@@ -63,7 +63,7 @@ def seconds(name: str, value: Any, zero: bool = True) -> float:
 
 
 def uint64(name: str, value: Any) -> int:
-    """A number that can key a shuffle."""
+    """Refuse a number that cannot key a shuffle."""
     number = whole_number(name, value, 0)
     if number >= 2**64:
         raise ValueError(f"{name} must be below 2**64, not {value!r}")

@@ -99,12 +99,8 @@ class Permutation:
         """`at` for one place, in Python's integers, which for that are far quicker than NumPy."""
         if self._size <= _SORTED_UP_TO:
             return int(self.take(place, place + 1).item())
-        bits, word, mix_a, mix_b = (
-            (self._size - 1).bit_length(),
-            2**64 - 1,
-            int(_MIX_A),
-            int(_MIX_B),
-        )
+        bits, word = (self._size - 1).bit_length(), 2**64 - 1
+        mix_a, mix_b = int(_MIX_A), int(_MIX_B)
         while True:
             left_bits, right_bits = bits - bits // 2, bits // 2
             left, right = divmod(place, 1 << right_bits)

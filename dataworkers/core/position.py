@@ -46,7 +46,7 @@ class Ranges(Generic[K]):
             yield start, stop
 
     def first_gap(self, start: K) -> K:
-        """The first that is missing, of a set that begins at `start` or later."""
+        """Return the first number or key that is missing. The set must hold none before `start`."""
         return self.edges[1] if self.edges and self.edges[0] == start else start
 
 

@@ -29,7 +29,7 @@ class Failure(NamedTuple):
         """Wrap whatever a consumer's loop could mistake for the end of the data or the program."""
         cause = error
         if type(error) is RuntimeError and isinstance(error.__cause__, StopIteration):
-            cause = error.__cause__  # it escaped through a generator
+            cause = error.__cause__  # It has escaped through a generator.
         if isinstance(cause, (StopIteration, StopAsyncIteration, EndOfData)):
             hint = "only a Fetcher or Chunks function ends the data, by raising dw.EndOfData"
         elif isinstance(cause, (SystemExit, GeneratorExit)):
@@ -42,7 +42,7 @@ class Failure(NamedTuple):
 
 
 def add_note(error: BaseException, note: str) -> bool:
-    """False if it has that note already. A frozen exception would refuse its own `add_note`."""
+    """Add a note, even to a frozen exception. Return False if it has that note already."""
     notes = vars(error).setdefault("__notes__", [])
     if note in notes:
         return False

@@ -53,9 +53,9 @@ def retrying(
         try:
             return call()
         except Exception as error:
-            failures, reached = (
-                (1, now) if (now := progress()) > reached else (failures + 1, reached)
-            )
+            if (now := progress()) > reached:
+                failures, reached = 0, now
+            failures += 1
             if (pause := pause_before_retry(error, failures, retries)) is None:
                 raise
         until = time.monotonic() + pause
@@ -70,7 +70,7 @@ def pause_before_retry(error: BaseException, failures: int, retries: int) -> flo
     if not retries or not _may_pass(error):
         return None
     if failures > retries:
-        add_note(error, _GAVE_UP)  # so that an outer call does not begin all over again
+        add_note(error, _GAVE_UP)  # An outer call must not begin all over again.
         return None
     pause = min(_FIRST_PAUSE * 2.0 ** min(failures - 1, 32), _LONGEST_PAUSE)
     return max(pause, min(_asked_pause(error), _LONGEST_ASKED_PAUSE))

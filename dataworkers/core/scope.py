@@ -84,7 +84,7 @@ class Awaiter(Protocol):
         """Block until the event loop has its result, or `scope` is abandoned."""
 
     def close_with(self, awaitable: Awaitable[None]) -> None:
-        """The same for clean-up, which a finaliser may ask for on the loop's own thread."""
+        """Run a clean-up as `wait_for` does. A finaliser may call this on the loop's own thread."""
 
 
 @dataclass(slots=True, eq=False)
@@ -170,7 +170,7 @@ class Scope:
         return own
 
     def restart_draws(self) -> None:
-        """The call in hand is being made again, and must draw the same numbers."""
+        """Have the call in hand, which is being made again, draw the same numbers."""
         self._drawing_for = None
 
     @property

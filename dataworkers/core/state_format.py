@@ -61,8 +61,6 @@ def check_intact(state: object) -> Mapping[str, Any]:
         )
     try:
         expected = _checksum({key: value for key, value in state.items() if key != "checksum"})
-    except StateError:
-        raise
     except TypeError:
         expected = "none"
     if state.get("checksum") != expected:
@@ -118,12 +116,12 @@ def _too_deep() -> StateError:
 
 
 def encode(value: Any) -> Json:
-    """A stream's own state. What JSON would change is tagged, so that it comes back the same."""
+    """Turn a stream's own state into JSON, with tags so that `decode` gives back the same."""
     return _encode(value, 0, [MOST_BYTES])
 
 
 def _encode(value: Any, depth: int, room: list[int]) -> Json:
-    """`room` holds how many more bytes of data could fit in a state."""
+    """Encode one value. `room` holds how many more bytes of data could fit in a state."""
     kind, depth = type(value), depth + 1
     if depth > _MOST_DEPTH and isinstance(value, (list, tuple, Mapping)):
         raise _too_deep()

@@ -1,1 +1,1 @@
-"""The buffer of an epoch, the scheduler that locks it, the workers, and what drives them."""
+"""Runs a schedule on a pool of workers, delivers its batches, and starts and stops all that."""

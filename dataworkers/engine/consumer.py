@@ -20,7 +20,7 @@ _AS_USUAL = contextlib.nullcontext()
 
 
 class Consumer:
-    """It has no state of its own and holds no lock, so any number of threads may share it."""
+    """Reads a loader's batches. It has no state and no lock, so threads may share it."""
 
     def __init__(self, controller: Controller, peeks: bool = False) -> None:
         """If it `peeks`, it gets a copy of the next batch, which stays in the queue."""
@@ -74,7 +74,7 @@ class Consumer:
             consumers.add(wakeup)
             while True:
                 run = loop or controller.epochs.current
-                if skips:  # before the batch is taken, as a handler may raise
+                if skips:  # They are logged before the batch is taken, as a handler may raise.
                     self._log_skips(run, skips)
                 if failure := run.failure or self._obstacle(run, loop, stops):
                     controller.placement.confirm([failure])
@@ -102,7 +102,7 @@ class Consumer:
                     if patience.now >= controller.runner.monitor.due:
                         controller.tune(patience.now, patience.now - patience.began)
                     elif not self._work(prefetcher, pool, patience, until):
-                        prefetcher.release_leaked_lock()  # by another call that Ctrl-C struck
+                        prefetcher.release_leaked_lock()  # Ctrl-C may have struck an earlier call.
                         wakeup.sleep(max(until - perf_counter(), 1e-6))
                         patience.count()
         finally:

@@ -41,7 +41,7 @@ _HANDOVER_SECONDS = 1.0
 
 
 class Controller:
-    """Workers never refer to it, so dropping it ends them.
+    """Owns a loader's epochs and workers. Workers never refer to it, so dropping it ends them.
 
     `_lock` lets one thread at a time change the epoch, the workers or the options. It may be held
     around slow calls, so a ready batch is taken without it.
@@ -146,7 +146,7 @@ class Controller:
             self._start_within_settings()
 
     def _start_within_settings(self) -> None:
-        if self.epochs.current.prefetcher is not None:  # or else `start` does both
+        if self.epochs.current.prefetcher is not None:  # Otherwise `start` does both.
             self._take_settings()
             self.follow_changes(thorough=True)
         self.start()
@@ -178,7 +178,7 @@ class Controller:
             self._prefetch(current, pool)
 
     def _start_workers(self, run: EpochRun) -> str | None:
-        """Each epoch's get the user's objects anew. Says why, if they cannot be processes."""
+        """Give workers this epoch's user objects. Return why they cannot be processes, if so."""
         options, runner, stream = self.options, self.runner, self.pipeline.stream
         is_new = self._copied_for is None or self._copied_for() is not run
         if is_new or runner.pool is None:
@@ -248,7 +248,7 @@ class Controller:
         self.runner.consumers.wake()
 
     def _take_back(self, changed: bool = False) -> None:
-        """The same, for workers that get the objects as they are, which may have `changed`."""
+        """Drop the work ahead, and give workers the objects anew, which may have `changed`."""
         self.pause()
         if changed:
             self.epochs.current.rest = self.epochs.current.rest._replace(is_checked=False)
@@ -316,7 +316,7 @@ class Controller:
             self.placement.watch = None
 
     def end_instead(self, run: EpochRun) -> None:
-        """The batch that was just taken is one that the ranks do not want, and the epoch ends."""
+        """End the epoch without the batch that was just taken, which the ranks do not want."""
         with self._lock, ctrl_c_deferred():
             self._free(run)
             run.rest, run.ended = run.rest._replace(step=run.rest.step - 1), True
@@ -324,7 +324,7 @@ class Controller:
             self.runner.counters.dropped_rows += run.rest.dropped_rows
 
     def failure_of_workers(self) -> Failure | None:
-        """That of a worker itself. Unless in doubt, it stands until the next loop or start."""
+        """Return a worker's own failure. Unless in doubt, it holds until the next loop or start."""
         with self._lock, ctrl_c_deferred():
             if (pool := self.runner.pool) is not None and (failure := pool.failure) is not None:
                 self.pause()
@@ -373,13 +373,12 @@ class Controller:
             self._move_to(epoch)
 
     def _move_to(self, epoch: int) -> None:
-        with self._lock:
-            if epoch != self.epochs.current.position.epoch or self.epochs.over:
-                with ctrl_c_deferred():
-                    self.epochs.move_to(epoch)
-                self._settings_due = True
-                self.runner.consumers.wake()
-            self._worker_failure = None
+        if epoch != self.epochs.current.position.epoch or self.epochs.over:
+            with ctrl_c_deferred():
+                self.epochs.move_to(epoch)
+            self._settings_due = True
+            self.runner.consumers.wake()
+        self._worker_failure = None
 
     def end_epoch(self, ended: EpochRun) -> None:
         """Move on from an epoch that has `ended`, unless another consumer already has."""
@@ -475,7 +474,7 @@ class Controller:
     # For a `Consumer`
 
     def check_not_stopped(self, stops: int) -> None:
-        """`stops` is the count of them when the read began."""
+        """Raise `Stopped` if the loader is stopped, or has been since it counted `stops`."""
         if self._stopped or stops != self.stops:
             raise Stopped(f"{self.name} was stopped; call start(), or begin a loop, to go on")
 
@@ -490,7 +489,7 @@ class Controller:
         release_leaked(self._lock)
 
     def follow_settings(self) -> None:
-        """For reads outside a loop. One look under `no_grad` must not hold for the epoch."""
+        """Take the settings of a read outside a loop, so that one `no_grad` does not last."""
         known = self.pipeline.code.settings
         if self._settings_due or (known is not None and known.autograd_has_changed()):
             with self._lock:
@@ -547,7 +546,7 @@ def _batches(
                 break
             step += work.task.count
             yield work
-            del work  # or its rows would stay in memory until the next have come
+            del work  # Otherwise its rows would stay in memory until the next have come.
         assert isinstance(work, Ending)
         if work.failure is not None or not (options.prefetch_next_epoch and options.workers):
             yield work

@@ -42,7 +42,7 @@ class EpochRun:
 
 
 class Epochs:
-    """The controller's lock guards it."""
+    """Holds the current epoch, and moves on to others. The controller's lock guards it."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.current = EpochRun(Position.first())
@@ -144,7 +144,7 @@ class Epochs:
         return position
 
     def run_after_fork(self) -> EpochRun:
-        """The same position for a child process, without the work that its parent has in flight."""
+        """Return the current run for a child process, without its parent's work in flight."""
         position = self.current.position
         if (role := self._pipeline.used_up) is None:
             if self._pipeline.code.stateful:

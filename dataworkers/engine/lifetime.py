@@ -17,7 +17,7 @@ from dataworkers.environment.threads import end_computing_threads
 from dataworkers.stats import Stats
 
 _EXIT_SECONDS = 1.0
-_QUIET_SECONDS = 2.0  # a task that takes longer may be blocked for good
+_QUIET_SECONDS = 2.0  # A task that takes longer may be blocked for good.
 
 
 class Stoppable(Protocol):
@@ -43,7 +43,7 @@ class Tracked(Stoppable, Protocol):
 
 _lock = threading.RLock()
 _tracked: weakref.WeakKeyDictionary[Tracked, None] = weakref.WeakKeyDictionary()  # an ordered set
-# Never freed: that would run the parent's clean-up, on files that the two processes share.
+# These are never freed, as that would run the parent's clean-up on files that both processes share.
 _inherited: list[object] = []
 
 
@@ -69,7 +69,7 @@ def stop_all(things: Iterable[Stoppable], timeout: float) -> bool:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """For a fork: a lock that a worker thread holds then would stay locked in the child."""
+    """Hold all workers during a fork, as a lock that one has would stay locked in the child."""
     with _lock:
         loaders = list(_tracked)
     with contextlib.ExitStack() as holds:

@@ -35,7 +35,7 @@ class EpochLoop(Iterator[Any]):
         try:
             batch = self._consumer.read(run)
         except (FetchTimeout, Stopped, KeyboardInterrupt):
-            run.claimed = False  # this was no `break`, so another loop takes up the same epoch
+            run.claimed = False  # This was no `break`, so another loop takes up the same epoch.
             raise
         run.claimed = True
         if batch is None:

@@ -16,7 +16,7 @@ from dataworkers.options import Options
 
 
 def peek(controller: Controller, given: Options, step: int | None) -> Batch:
-    """`given` are the options that the loader was made with."""
+    """Return the batch of `step`, or the next. `given` are the loader's original options."""
     pipeline, options = controller.pipeline, controller.options
     now = controller.epochs.current.position.total_step
     if pipeline.stream is not None or pipeline.code.stateful:

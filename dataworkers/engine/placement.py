@@ -44,12 +44,12 @@ log = logging.getLogger("dataworkers")
 PROCESSES: Backend | None = {"linux": "fork", "darwin": "process"}.get(sys.platform)  # type: ignore[assignment]
 # Workers are given up if their work is dropped so many times running, each within so many looks.
 _MOST_SETBACKS, _FEW_LOOKS = 3, 8
-_MOST_PROCESSES = 256  # a count that was meant for threads could exhaust the machine
+_MOST_PROCESSES = 256  # A count that was meant for threads could exhaust the machine.
 _MOST_WARM_UPS = 3  # batches that the loop's thread makes, in case code only fills in on first use
 
 
 class Placement:
-    """The controller's lock guards it."""
+    """Chooses between workers and the loop's own thread. The controller's lock guards it."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.doubts = Doubts(pipeline.options.automatic)
@@ -75,10 +75,8 @@ class Placement:
         ]
         ordinary = [part for part in called if _is_users(part) and not is_async(part)]
         has_work = bool(ordinary) or options.worker_context is not None
-        stream, may_take_back = (
-            pipeline.stream,
-            has_work and not (options.calls or pipeline.refetches),
-        )
+        stream = pipeline.stream
+        may_take_back = has_work and not (options.calls or pipeline.refetches)
         # A worker's thread closes what it was reading when its work is dropped.
         is_read = stream is not None and (may_take_back or _is_users(stream.origin))
         if stream is not None and is_read:
@@ -118,7 +116,7 @@ class Placement:
         return None
 
     def take_salts(self) -> None:
-        """Once, as late as possible, so that the program has done its seeding."""
+        """Note the program's seeding, once and as late as possible, so that it is complete."""
         pipeline, options = self._pipeline, self._pipeline.options
         if self._salts_due:
             is_read = pipeline.stream is not None and pipeline.stream.draw_key is not None
@@ -136,14 +134,14 @@ class Placement:
         self._looks = 0 if options.workers else self._looks
         reach = pipeline.code.survey()
         for value in reach.values:
-            if hasattr(type(value), "__dataworkers_key__"):  # a cache checks its pipeline
+            if hasattr(type(value), "__dataworkers_key__"):  # A cache checks its pipeline.
                 value.__dataworkers_key__()
         if not (
             options.automatic and options.workers and (pipeline.refetches or not options.on_threads)
         ):
             return None
         if options.on_threads and self.watch is not None:
-            return None  # threads have the objects themselves, and these are as they were
+            return None  # Threads have the objects themselves, and these are as they were.
         self.watch = ChangeWatch(reach, in_worker=False)
         return None if options.on_threads else _shared_place(reach)
 
@@ -176,7 +174,7 @@ class Placement:
             self._go_inline()
 
     def confirm(self, failures: Iterable[Failure]) -> None:
-        """The loop's thread has had these failures."""
+        """Note that the loop's thread has had these failures too, so that they are real."""
         if self.trial is not None:
             self.doubts.real_errors.update(type(failure.error) for failure in failures)
 
@@ -198,7 +196,7 @@ class Placement:
         return True
 
     def forgive_setbacks(self) -> None:
-        """A change between epochs drops only a head start, which is no cause to give up."""
+        """Forget the setbacks, as a change between epochs drops only a head start."""
         self._setbacks = 0
 
     def _is_one_setback_too_many(self) -> bool:
@@ -239,11 +237,11 @@ def _is_users(code: Any) -> bool:
 
 
 def _shared_place(reach: Reach) -> str | None:
-    """An iterator, a pipe or a library's open file has a state that a watch cannot see."""
+    """Describe any iterator, pipe or library's open file, whose state a watch cannot see."""
     for path, value, is_users, *_ in reach.parts:
         kind = type(value)
         if issubclass(kind, io.IOBase):
-            with contextlib.suppress(OSError, ValueError):  # it is closed
+            with contextlib.suppress(OSError, ValueError):  # It may be closed.
                 is_pipe = kind.__module__ == "_io" and stat.S_ISFIFO(
                     os.fstat(value.fileno()).st_mode
                 )
@@ -252,7 +250,7 @@ def _shared_place(reach: Reach) -> str | None:
         elif is_users and hasattr(kind, "__next__") and not is_users_module(kind.__module__):
             return f"{path} is an iterator, of which each worker would get a copy"
         elif is_users and hasattr(kind, "flush") and not nest.is_array(value):
-            with contextlib.suppress(Exception):  # it is closed, or states no mode
+            with contextlib.suppress(Exception):  # It may be closed, or state no mode.
                 if "+" in getattr(value, "file", value).mode:
                     return f"{path} is in a file that is open for writing"
     return None

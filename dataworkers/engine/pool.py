@@ -63,7 +63,7 @@ class Worker:
     """A thread, or the part that a consumer's or a schedule's thread plays while it runs a task."""
 
     def __init__(self, name: str, executor: LocalExecutor, enters: bool = True) -> None:
-        """It `enters` the `worker_context` before its first task."""
+        """With `enters`, it enters the `worker_context` before its first task."""
         self.name, self.executor, self.must_enter = name, executor, enters
         self.number = executor.scope.worker_id
         self.jobs: deque[Job] = deque()  # that only it may take
@@ -113,7 +113,7 @@ class Worker:
 
 
 class WorkerPool:
-    """An idle worker holds no user object, so a loader that those refer to can be collected."""
+    """Runs jobs on workers. Idle ones hold no user object, which could keep the loader alive."""
 
     def __init__(
         self, name: str, code: UserCode, consumers: Signal, new_scope: Callable[[], Scope]
@@ -150,7 +150,7 @@ class WorkerPool:
         self.workers.append(self.inline)
 
     def add_reader(self, executor: LocalExecutor, has_thread: bool) -> None:
-        """It takes the place of any that is stuck in a read which nobody wants."""
+        """Add the stream's reader, in place of any that is stuck in a read which nobody wants."""
         if (old := self.reader) is not None:
             old.is_retired = True
             old.wakeup.wake()
@@ -160,7 +160,7 @@ class WorkerPool:
             self._start(self.reader)
 
     def add_other(self, worker: Worker) -> None:
-        """It takes over the totals of those that have ended."""
+        """Track a worker that takes no jobs, and keep only the totals of those that have ended."""
         for old in [old for old in self.others if not old.is_alive]:
             self.others.remove(old)
             self.earlier = self.earlier.plus(old.usage)
@@ -324,7 +324,7 @@ class WorkerPool:
             ended = time.perf_counter()
             self._count(worker, job, step, began, ended)
             if inspect.isawaitable(step) and code is not None:
-                job.cancel_await = _nothing  # so that no worker leaves before it is back
+                job.cancel_await = _nothing  # No worker may leave before the job is back.
                 cancel = executor.begin_awaiting(step, code, partial(self._go_on, job))
                 job.cancel_await = cancel
                 if job.session.is_cancelled and not job.must_finish:
@@ -355,12 +355,8 @@ class WorkerPool:
 
     def _count(self, worker: Worker, job: Job, step: Step, began: float, ended: float) -> None:
         phase = job.task.phase
-        if job.future.seconds:  # Its time on the event loop counts, but not that in a queue.
-            began = (
-                began
-                if job.task.phase is Phase.ASSEMBLE or not worker.executor.scope.awaiter
-                else job.began + job.future.seconds
-            )
+        if job.future.seconds and phase is not Phase.ASSEMBLE and worker.executor.scope.awaiter:
+            began = job.began + job.future.seconds  # Its time on the event loop counts too.
         job.future.seconds += ended - began
         worker.task_seconds += ended - began
         if phase is Phase.ASSEMBLE:
@@ -457,17 +453,12 @@ class WorkerPool:
     # Reports
 
     def usage(self) -> tuple[Usage, Usage]:
-        """Of the workers' threads, and of what works for them elsewhere."""
+        """Return the usage of the workers' threads, and of what works for them elsewhere."""
         workers = self.everyone
-        local = Usage(
-            *(
-                sum(column[1:], column[0])
-                for column in zip(self.earlier, *(worker.usage for worker in workers), strict=True)
-            )
-        )
-        return local, reduce(
-            Usage.plus, filter(any, (worker.executor.remote_usage() for worker in workers)), Usage()
-        )
+        columns = zip(self.earlier, *(worker.usage for worker in workers), strict=True)
+        local = Usage(*(sum(column[1:], column[0]) for column in columns))
+        remote = filter(any, (worker.executor.remote_usage() for worker in workers))
+        return local, reduce(Usage.plus, remote, Usage())
 
     def awaited(self) -> str:
         """What the next batch is waiting for, in words."""
@@ -476,25 +467,21 @@ class WorkerPool:
         if self.workers and (call := self.workers[0].executor.awaited_call()):
             return call[0]
         busy = [worker for job, worker in self.running.copy().items() if worker.job is job]
-        return (
-            busy[0].executor.describe()
-            if busy
-            else "a worker to start"
-            if self.starting
-            else "rows"
-        )
+        if busy:
+            return busy[0].executor.describe()
+        return "a worker to start" if self.starting else "rows"
 
     def report(self) -> list[str]:
-        """Those that have been busy for longest come first."""
+        """Say what each worker is doing, beginning with those that have been busy for longest."""
         workers = [w for w in self.everyone if w.job is not None or w not in self.others]
         workers = [w for w in workers if w.is_alive or not self.is_dismissed]
         workers.sort(key=lambda worker: worker.busy_since or math.inf)
         reports = [worker.report() for worker in workers[:_MOST_REPORTS]]
         if self.workers and (call := self.workers[0].executor.awaited_call()):
             reports.insert(0, f"{self.name} is in {call[0]}:\n{call[1]()}")
-        return reports + [f"and {len(workers) - _MOST_REPORTS} more"] * (
-            len(workers) > _MOST_REPORTS
-        )
+        if len(workers) > _MOST_REPORTS:
+            reports.append(f"and {len(workers) - _MOST_REPORTS} more")
+        return reports
 
 
 def _nothing() -> None:
@@ -513,7 +500,7 @@ def _awaited(executor: LocalExecutor, step: Step) -> Step:
 
 
 def _pop(queue: deque[Job]) -> Job | None:
-    """Other threads may take from it too."""
+    """Take the first job, if any. A look beforehand would race with other threads."""
     try:
         return queue.popleft()
     except IndexError:

@@ -36,6 +36,7 @@ from dataworkers.work.tasks import HERE, Future, Task
 from dataworkers.work.user_code import UserCode
 
 _MOST_LISTED_SKIPS = 100
+_AS_USUAL = contextlib.nullcontext()
 
 
 class NextEpoch(NamedTuple):
@@ -66,7 +67,7 @@ class Entry:
 
 
 class Head(NamedTuple):
-    """It is replaced whole, so that Ctrl-C cannot leave it half changed."""
+    """The entry being delivered. It is replaced whole, so Ctrl-C cannot leave it half changed."""
 
     position: Position  # before the entry
     entry: Entry
@@ -82,7 +83,9 @@ class Terms(NamedTuple):
 
 
 class Prefetcher:
-    """One thread steps the schedule, or with no workers the consumer does.
+    """Keeps a queue of batches full, and gives them to consumers.
+
+    One thread steps the schedule, or with no workers the consumer does.
 
     `_lock` is the consumers', and guards only the taking of a batch. `_arrivals` guards two counts.
     """
@@ -197,7 +200,7 @@ class Prefetcher:
         self.session.submit(task, worker, partial(self._arrived, entry))
 
     def _arrived(self, entry: Entry, future: Future) -> None:
-        """On the thread that ran the task."""
+        """Put a task's batches into its entry. It runs on the thread that ran the task."""
         made = future.outcome
         if self.session.is_cancelled or (isinstance(made, Abandoned) and self._pool.inline):
             return
@@ -234,7 +237,7 @@ class Prefetcher:
 
     @property
     def has_batch(self) -> bool:
-        """It is only a hint."""
+        """Whether a batch seems to be ready. It takes no lock, so it is only a hint."""
         entry = self._head.entry
         try:
             return entry.taken < len(entry.batches) or bool(self._entries[0].batches)
@@ -264,7 +267,7 @@ class Prefetcher:
                 copy.step = head.position.step + number
                 copy.total_step = head.position.earlier_steps + copy.step
                 return copy
-            if batch.notes is not None and (outcome := self._take_notes(entry, batch)):
+            if batch.notes is not None and (outcome := self._take_notes(batch.notes)):
                 return outcome
             if number + 1 == entry.count:
                 entry.is_released = True
@@ -316,9 +319,7 @@ class Prefetcher:
                 return True
         return False
 
-    def _take_notes(self, entry: Entry, batch: Batch) -> Ending | list[Skip] | None:
-        notes = batch.notes
-        assert notes is not None
+    def _take_notes(self, notes: Notes) -> Ending | list[Skip] | None:
         if notes.is_counted:
             return None
         if (failure := self._excess(notes.skips)) is not None:
@@ -326,7 +327,7 @@ class Prefetcher:
         return self._count(notes)
 
     def _count(self, notes: Notes) -> list[Skip] | None:
-        """Give its skips to be logged, and when that is done, add it to the stats."""
+        """Return the skips to be logged, or once that is done, add the notes to the stats."""
         if notes.skips and not notes.are_logged:
             notes.are_logged = True
             return notes.skips
@@ -347,10 +348,8 @@ class Prefetcher:
             if isinstance(skip.failure.error, StateError) or doubts.of_skip(skip.failure):
                 return skip.failure
             if number >= left:
-                earlier = [
-                    own.failure for own in [*self._skips, *skips[:number]][-_MOST_LISTED_SKIPS:]
-                ]
-                lines = [f"{failure.where}: {failure.summary}" for failure in earlier]
+                earlier = [*self._skips, *skips[:number]][-_MOST_LISTED_SKIPS:]
+                lines = [f"{own.failure.where}: {own.failure.summary}" for own in earlier]
                 if unlisted := most - len(lines):
                     lines.insert(0, f"{unlisted} earlier in the epoch")
                 heading = f"This is one more failure than max_skips={most}. Before it:"
@@ -360,12 +359,10 @@ class Prefetcher:
     def _conclude(self, entry: Entry) -> Ending | list[Skip] | None:
         ending = entry.ending
         assert ending is not None
-        if (
-            failure := self._excess([] if ending.notes.is_counted else ending.notes.skips)
-            or ending.failure
-        ) is not None:
+        skips = [] if ending.notes.is_counted else ending.notes.skips
+        if (failure := self._excess(skips) or ending.failure) is not None:
             return Ending(Notes(), failure)
-        if self._pool.starting:  # so that a failure in a worker_context is never missed
+        if self._pool.starting:  # A worker_context may yet fail, which must not be missed.
             return None
         return (not ending.notes.is_counted and self._count(ending.notes)) or ending
 
@@ -397,9 +394,6 @@ class Prefetcher:
         return sum(len(entry.batches) - entry.taken for entry in entries)
 
 
-_AS_USUAL = contextlib.nullcontext()
-
-
 def _after(position: Position, entry: Entry) -> Position:
     """Where the loader stands with as much of that entry as has been taken."""
     if not (taken := entry.taken) or entry.progress is None:
@@ -413,7 +407,7 @@ def _after(position: Position, entry: Entry) -> Position:
 
 
 def _feed(prefetcher: weakref.ref[Prefetcher], session: Session, here: Worker) -> None:
-    """The schedule's thread. While it sleeps it holds no batch, which could refer to the loader."""
+    """Run the schedule's thread. Asleep, it holds no batch, which could refer to the loader."""
     current.scope = here.executor.scope
     with contextlib.suppress(Abandoned):
         while not session.is_cancelled and (own := prefetcher()) is not None:

@@ -18,7 +18,7 @@ from dataworkers.hazards.ranks import check_not_divided_again
 
 
 def consumer_for(controller: Controller, key: str) -> Consumer:
-    """Where rows are known beforehand, the ranks' steps are equal without asking."""
+    """Choose a loader's consumer. Ranks need no vote to end together if their rows are known."""
     options = controller.options
     if options.world_size == 1:
         return Consumer(controller)
@@ -113,7 +113,7 @@ class EvenConsumer(RankConsumer):
         self._undecided: tuple[EpochRun, Batch | None, Vote] | None = None
 
     def _steps_given(self, position: Position) -> int:
-        """A batch whose vote has timed out is taken, but not yet given."""
+        """Leave out a batch whose vote has timed out, which is taken but not yet given."""
         run, batch, _ = self._undecided or (None, None, None)
         return position.step - (
             run is not None and run.rest.closing is position.closing and batch is not None

@@ -26,7 +26,7 @@ log = logging.getLogger("dataworkers")
 
 
 class Runner:
-    """Workers never refer to it. One thread at a time may start or dismiss them."""
+    """Starts and dismisses workers, for one thread at a time. They never refer to it."""
 
     def __init__(self, options: Options, code: UserCode) -> None:
         self.name = options.name
@@ -113,13 +113,10 @@ class Runner:
 
     def totals(self) -> Counters:
         """A copy of the counters, with those that the workers keep."""
-        counters, (local, remote), now = (
-            copy.copy(self.counters),
-            self._usage(),
-            time.perf_counter(),
-        )
+        counters = copy.copy(self.counters)
+        local, remote = self._usage()
         counters.usage, counters.remote_cpu_seconds = local.plus(remote), remote.cpu_seconds
-        pool = self.pool
+        pool, now = self.pool, time.perf_counter()
         running = [now - job.began for job in (pool.running.copy() if pool else ())]
         counters.running_tasks, counters.running_seconds = len(running), sum(running)
         return counters
@@ -129,15 +126,15 @@ class Runner:
         if self._timeline is not None:
             raise RuntimeError(f"{self.name} is already recording a timeline")
         try:
-            yield self._record(Timeline())  # type: ignore[misc]
+            self._record(timeline := Timeline())
+            yield timeline
         finally:
             self._record(None)
 
-    def _record(self, timeline: Timeline | None) -> Timeline | None:
+    def _record(self, timeline: Timeline | None) -> None:
         self._timeline = timeline
         if (pool := self.pool) is not None:
             pool.timeline = timeline
-        return timeline
 
 
 class Patience:
@@ -156,7 +153,7 @@ class Patience:
             timeline.wait(since, self.now)
 
     def check(self) -> float:
-        """The time until which the consumer may sleep."""
+        """Warn or raise if the wait is long, and return until when the consumer may sleep."""
         runner, waited, pool = self._runner, self.now - self.began, self._runner.pool
         if waited >= self._timeout:
             awaited, reports = (pool.awaited(), pool.report()) if pool else ("rows", [])

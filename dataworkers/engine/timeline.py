@@ -11,7 +11,7 @@ _MOST_EVENTS = 1_000_000
 
 
 class Timeline:
-    """Any thread may add to it."""
+    """Collects the events of one recording. Any thread may add to it."""
 
     def __init__(self) -> None:
         self._events: list[tuple[str, str, float, float]] = []
@@ -30,7 +30,7 @@ class Timeline:
             self._left_out += 1
 
     def as_trace(self, loader: str) -> Json:
-        pid, recorded = os.getpid(), self._events[:]  # workers may still be adding to it
+        pid, recorded = os.getpid(), self._events[:]  # Workers may still be adding to it.
         tracks = {track: tid for tid, track in enumerate(sorted({e[0] for e in recorded}), 1)}
         events: list[Json] = [
             {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": loader}}

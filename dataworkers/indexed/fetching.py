@@ -23,7 +23,7 @@ _FETCH = Stage.FETCH
 
 @dataclass
 class FetchBatches(MakeBatches):
-    """If there are several, they have equal shares of the `indices`."""
+    """Fetches and makes `count` batches, which have equal shares of the `indices`."""
 
     epoch: int
     places: Indices  # It is never empty, so that a batch of filler alone has a place too.

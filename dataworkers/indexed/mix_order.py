@@ -42,7 +42,7 @@ class _Stretch:
         return sum(math.ceil(end * weight - Fraction(1, 2)) for weight, _ in used)
 
     def _by_tick(self, tick: int) -> list[int]:
-        """A tick is short enough for each source to give at most one row in it."""
+        """Count each source's rows up to a tick. None gives more than one row in a tick."""
         most, pairs = self._most, zip(self._weights, self._left, strict=True)
         return [min((2 * tick * weight + most) // (2 * most), left) for weight, left in pairs]
 
@@ -80,7 +80,7 @@ class _Stretch:
 
 
 class MixOrder(SeededOrder):
-    """Its indices count the sources' items end to end."""
+    """The order of a `Mix`, whose indices count the sources' items end to end."""
 
     def __init__(
         self,

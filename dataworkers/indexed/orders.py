@@ -71,13 +71,8 @@ class SamplerOrder(Order):
 
     def __init__(self, log: StreamLog, pool: Pool, limits: Limits, width: int, head: int) -> None:
         """A step has `width` places."""
-        self._log, self._pool, self._limits, self._width, self._head = (
-            log,
-            pool,
-            limits,
-            width,
-            head,
-        )
+        self._log, self._pool, self._limits = log, pool, limits
+        self._width, self._head = width, head
         self._reads: deque[Future] = deque()
         self._asked = 0
 
@@ -91,7 +86,7 @@ class SamplerOrder(Order):
         return reached
 
     def _read(self, stop: int) -> int:
-        """A sampler may watch the training, so it is read only as far as there is room."""
+        """Read up to `stop`, and on only while there is room, as a sampler may watch training."""
         log, limits = self._log, self._limits
         each = self._width * limits.batches_in_task
         furthest = stop + (limits.room * each - self._width if limits.workers else 0)

@@ -62,12 +62,12 @@ class IndexSchedule:
 
     def check(self, options: Options) -> None:
         if options.mover and options.batch_size and isinstance(options.batch_axes, int):
-            # Now, since the device itself would refuse only at the end of the epoch.
+            # This is checked now, since the device would refuse only at the end of the epoch.
             rows = self._rows_in_last_step(options) if options.last == "keep" else 0
             options.mover.check_rows(options.batch_size, rows, options.axis_of_rows)
 
     def _rows_in_last_step(self, options: Options) -> int | None:
-        """Of all ranks together, if they are known."""
+        """Count the rows of all ranks in a short last step. None if they are not known."""
         order = self.code.source[0] if options.sampler is None else options.sampler
         if _closes_gaps(options) or not isinstance(order, Sized):
             return None
@@ -111,7 +111,7 @@ class IndexSchedule:
         return len(sampler.origin)
 
     def is_regular(self, options: Options, position: Position) -> bool:
-        """False if that epoch cannot have got there at this batch size."""
+        """Whether the epoch can have got to that position at this batch size."""
         taken, width = _progress_at(position).done.first_gap(0), _width(options)
         return (position.step - 1) * width < taken <= position.step * width or _closes_gaps(options)
 
@@ -185,7 +185,7 @@ class IndexSchedule:
     # A Mix
 
     def _stages(self, options: Options, position: Position) -> dict[int, int]:
-        """The places of those that begin within this epoch, or would if it were long enough."""
+        """Return the place at which each stage begins in this epoch, were it long enough."""
         progress, now = _progress_at(position), position.total_step
         taken = sum(stop - start for start, stop in progress.done.spans())
         taken -= position.skips if _closes_gaps(options) else 0
@@ -218,12 +218,8 @@ class IndexSchedule:
         if order is None:
             checks = [progress.digest] * start.is_checked if progress.digest else []
             head = _filler_indices(options)
-            log = log_of(
-                self.code,
-                start,
-                Wanted(progress.first_needed, checks=checks, head=head),
-                options.workers > 0,
-            )
+            wanted = Wanted(progress.first_needed, checks=checks, head=head)
+            log = log_of(self.code, start, wanted, options.workers > 0)
             order = SamplerOrder(log, pool, limits, options.block_size * options.world_size, head)
         # A slow item must hold nothing back if the order is free, and async calls overlap anyway.
         is_single = options.calls or (not options.ordered and self.task is FetchBatches)
@@ -231,12 +227,11 @@ class IndexSchedule:
         plan = steps.Plan(options, order, start.began, progress.done, self.task, most)
         if (bucketing := self._bucketing) is not None:
             return _work_of(steps.bucketed(plan, bucketing), plan, progress)
-        return _work_of(
-            (steps.sliced if options.batching is None else steps.listed)(plan), plan, progress
-        )
+        planned = steps.sliced(plan) if options.batching is None else steps.listed(plan)
+        return _work_of(planned, plan, progress)
 
     def _order(self, options: Options, start: Position, progress: IndexProgress) -> Order | None:
-        """None if a sampler gives it."""
+        """Return the epoch's order, or None if a sampler gives it."""
         if self.mix is not None:
             return self._mix_order(options, start, progress.stages)
         if self.code.stream is not None:
@@ -254,7 +249,7 @@ class IndexSchedule:
         pool: Pool,
         limits: Limits,
     ) -> Iterator[Work | Ending]:
-        """Later rows take the place of skipped ones, so the schedule by rows cuts the batches."""
+        """Cut batches with the schedule by rows, so that later rows replace skipped ones."""
         has_it = getattr(self.code.source[0], "__getitems__", None) is not None
         together = has_it and options.batch_size is not None and not options.calls
         source: RowSource = StreamRows(lambda: 0) if order is None else _OrderRows(order)
@@ -284,7 +279,7 @@ def _by_place(
 
 
 def _by_index(annotate: Any, batch: Batch, number: int) -> None:
-    """The collator of a Mix has counted its sources, and its indices tell the origins."""
+    """Annotate a batch, but keep its collator's counts, and let its indices tell the origins."""
     own = batch.notes
     annotate(batch, number)
     batch.origins = None

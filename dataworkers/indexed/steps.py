@@ -71,7 +71,7 @@ def _slice(run: list[Span], low: int, high: int) -> list[Span]:
 def _with_a_row_each(
     runs: Iterator[tuple[list[Span], int]], world_size: int
 ) -> Iterator[tuple[list[Span], int]]:
-    """If the last run has too few places for the ranks, it takes some from the one before."""
+    """Move places into the last run from the one before, if it has too few for the ranks."""
     held = next(runs, None)
     while held is not None:
         (run, count), held = held, next(runs, None)
@@ -91,14 +91,10 @@ def _needs_filler(options: Options) -> bool:
 
 
 def sliced(plan: Plan) -> Iterator[Step | int]:
-    """At each step, the ranks take consecutive slices of the order. A number is of dropped rows."""
+    """Give the ranks consecutive slices of the order at each step. An int counts dropped rows."""
     options, order, epoch = plan[:3]
-    last, size, rank, world = (
-        options.last,
-        options.batch_size or 1,
-        options.rank,
-        options.world_size,
-    )
+    last, size = options.last, options.batch_size or 1
+    rank, world = options.rank, options.world_size
     width, low = size * world, size * rank
     filler = order.first_indices() if _needs_filler(options) else None
     runs = (
@@ -129,7 +125,7 @@ def sliced(plan: Plan) -> Iterator[Step | int]:
 
 
 def listed(plan: Plan) -> Iterator[Step | int]:
-    """The order holds whole batches, and at each step the ranks take one each."""
+    """Give each rank one batch at each step, from an order that holds whole batches."""
     options, order, epoch = plan[:3]
     filler = order.first_indices() if _needs_filler(options) else None
     for run, count in _runs(plan, options.world_size):
@@ -146,7 +142,7 @@ def listed(plan: Plan) -> Iterator[Step | int]:
 
 
 def bucketed(plan: Plan, bucketing: Bucketing) -> Iterator[Step | int]:
-    """The order holds the numbers of batches. Too few for the last step are split among ranks."""
+    """Give each rank a batch by its number. If the last step has too few, they are divided."""
     options, order, epoch = plan[:3]
     world, rank = options.world_size, options.rank
     samples = bucketing.arrange(make_key(Use.BUCKETS, options.seed, epoch))

@@ -23,7 +23,7 @@ class _Ending:
 
 
 class AsyncRecords(Iterator[Any]):
-    """One asyncio task reads the whole shard, as a generator's timeouts belong to its task."""
+    """Reads a whole shard in one asyncio task, as a generator's timeouts belong to its task."""
 
     def __init__(self, make: Callable[[], AsyncGenerator[Any, None]], scope: Scope) -> None:
         assert scope.awaiter is not None
@@ -31,7 +31,7 @@ class AsyncRecords(Iterator[Any]):
         self._awaiter = scope.awaiter
         self._worker_scope = scope
         self._scope = scope.for_row(0)
-        self._ready: deque[Any] = deque()  # the loop appends, and the worker's thread takes
+        self._ready: deque[Any] = deque()  # The loop appends, and the worker's thread takes.
         self._wanted = 0
         self._reading: asyncio.Task[None] | None = None
         self._has_some, self._has_all, self._has_room = (asyncio.Event() for _ in range(3))

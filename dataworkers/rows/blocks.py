@@ -69,7 +69,7 @@ class Provenance:
         return (turn, record, output + 1) if has_more else (turn, record + 1, BEFORE)
 
     def checksum(self, row: int) -> int | None:
-        """That of its record, unless it is a bad one, which has none."""
+        """Return the checksum of a row's record. A bad record has none."""
         is_bad = self.outputs is not None and self.outputs[row] < 0
         return None if self.checksums is None or is_bad else int(self.checksums[row])
 
@@ -142,7 +142,7 @@ class Block:
         return Block(rows_of(self.values, rows), self.ids[rows], self.provenances)
 
     def indices(self) -> list[int]:
-        """Those of its rows, as the user knows them."""
+        """Return the indices of its rows, as the user knows them."""
         serials, rows = (self.ids >> _ROW_BITS).tolist(), row_numbers(self.ids).tolist()
         known = {serial: self.provenances[serial].listed_indices for serial in set(serials)}
         return list(map(operator.getitem, map(known.__getitem__, serials), rows))
@@ -204,10 +204,11 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
 
 
 def interleave_blocks(blocks: Sequence[Block]) -> Block:
-    """A row of each in turn. They must be equally long."""
-    if len(blocks) == 1 or not _are_one_table(values := [block.values for block in blocks]):
-        joined = join_blocks(blocks)
-        return joined if len(blocks) == 1 else joined.take(turn_order(len(blocks), len(blocks[0])))
+    """Take a row of each block in turn. They must be equally long."""
+    if len(blocks) == 1:
+        return blocks[0]
+    if not _are_one_table(values := [block.values for block in blocks]):
+        return join_blocks(blocks).take(turn_order(len(blocks), len(blocks[0])))
     provenances = {serial: own for block in blocks for serial, own in block.provenances.items()}
     ids = interleaved([block.ids for block in blocks])
     return Block(TableRows.interleaved(values), ids, provenances)

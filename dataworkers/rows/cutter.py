@@ -116,7 +116,7 @@ class RowCutter(Cutter):
         return Cut(self._task(step, batches), lambda number: marks(number * size), annotate, weight)
 
     def _in_order(self, blocks: list[Block]) -> list[Block]:
-        """Rows of one chunk stay together, though its split takes turns with others."""
+        """Put the rows of each chunk together, though its split takes turns with others."""
         if self._chunks is None or not self._chunks.are_interleaved or self._size is None:
             return blocks
         block = join_blocks(blocks)

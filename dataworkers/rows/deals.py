@@ -34,7 +34,7 @@ class IndexedRows:
 
 
 class IndexDeal(Deal):
-    """A record is a place in the epoch's order. Each split has every `splits`-th one."""
+    """Deals each split every `splits`-th place of the epoch's order, as its records."""
 
     access = Access.BY_INDEX
     noun = "item"

@@ -30,7 +30,7 @@ class Lane(NamedTuple):
 
 
 class LaneCutter(SequenceCutter):
-    """If the splits divide the lanes, each keeps to its own, and so gives a fixed share of rows."""
+    """Cuts windows. If the splits divide the lanes, each keeps its own, for a fixed share."""
 
     def __init__(self, terms: CutterTerms, turns: Turns, lanes: Lanes) -> None:
         super().__init__(terms, turns)

@@ -63,12 +63,13 @@ class Fetched(Result):
         else:
             self.nbytes += values.nbytes
         self.rows += len(values)
-        self.pieces += [piece] * bool(len(values))
+        if len(values):
+            self.pieces.append(piece)
 
 
 @dataclass(slots=True)
 class MapRecords(Task):
-    """What a record becomes is a sample, a `Notice`, or if `map` yields, a list of samples."""
+    """Turns each record into a sample, a `Notice`, or if `map` yields, a list of samples."""
 
     records: Piece  # With None for its values, they are looked up by their indices.
     form: Form
@@ -147,14 +148,14 @@ class MapRecords(Task):
 
 
 def _wanted(record: Any) -> Any:
-    """A bad record has nothing to await."""
+    """Pass a record on to an async `map`. A bad one raises, as it has nothing to await."""
     if type(record) is Notice:
         raise EndOfData
     return record
 
 
 def as_list(numbers: Numbers) -> Sequence[int]:
-    """User code gets Python's numbers."""
+    """Turn an array into a list, so that user code gets Python's numbers."""
     return numbers.tolist() if isinstance(numbers, np.ndarray) else numbers
 
 
@@ -177,7 +178,7 @@ def _outputs(scope: Scope, mapped: Any, key: Any) -> list[Any]:
 def _in_groups(
     code: UserCode, scope: Scope, fetched: Iterator[Any], records: Sequence[int], parts: int
 ) -> Iterator[Any]:
-    """A record's number decides on its group, so the groups are the same in any run."""
+    """Map records in groups that go by their numbers, and so are the same in any run."""
     for _, own in itertools.groupby(range(len(records)), lambda n: records[n] // (GROUP * parts)):
         values = dict(zip(own, fetched, strict=False))
         groups: dict[int, dict[int, Any]] = defaultdict(dict)

@@ -14,7 +14,7 @@ from dataworkers.rows.queue import Mark, Run, Stage
 
 
 class Notices:
-    """Those of a whole rank, until a batch or the epoch's end takes them."""
+    """Holds the notices of a whole rank, until a batch or the epoch's end takes them."""
 
     def __init__(self, max_skips: int) -> None:
         self.by_row: dict[int, list[Notice]] = {}  # by the id of the row that they come before
@@ -46,7 +46,7 @@ class Notices:
         raise Broken([notice.skip for notice in waiting if notice.skip][-1].failure)
 
     def add_to(self, notes: Notes, ids: Iterable[int]) -> None:
-        """Move those that come before these rows."""
+        """Move the notices that come before these rows into `notes`."""
         for row in ids:
             _add(notes, self.by_row.pop(row, ()))
 

@@ -34,7 +34,9 @@ _POOL_ROWS, _SMALL_GAP = 16, 1 / 128
 
 
 class PackPool:
-    """Only a sequence that is longer than a row is ever split, and its pieces fill rows exactly.
+    """Holds one split's sequences, and chooses those of each row.
+
+    Only a sequence that is longer than a row is ever split, and its pieces fill rows exactly.
 
     It looks no further ahead than it must to fill a row, so that a mix keeps close to its shares.
     """
@@ -122,12 +124,12 @@ class PackPool:
 
 
 def _empty_last(row: Iterable[Sample]) -> list[Sample]:
-    """So that the segments that have cells count from 1 with no gap."""
+    """Put empty sequences last, so that the segments with cells count from 1 with no gap."""
     return sorted(row, key=lambda sample: not sample.stop)
 
 
 def _size(sample: Sample) -> int:
-    """An empty sequence takes a cell too, or a pool or a row could hold any number of them."""
+    """Count a sequence's cells. An empty one takes one too, or a row could hold any number."""
     return sample.stop - sample.start or 1
 
 
@@ -182,7 +184,7 @@ class PackCutter(SequenceCutter):
         return pool.take_row(row) or None
 
     def _joined_row(self) -> list[Sample] | None:
-        """If its split runs out, the next goes on with it, so that only the last row has a gap."""
+        """Fill a row end to end, going on from split to split, so only the last row has a gap."""
         row, room = [], self._pack.length
         while room and (part := self.turns.take(partial(self._next_steps, room))):
             row += part

@@ -14,7 +14,9 @@ from dataworkers.rows.queue import LazyMark, Mark
 
 @dataclass(frozen=True, slots=True)
 class SplitProgress(Progress):
-    """Ranks that loop by `steps` end their epochs apart, so a merged split may be in a later one.
+    """How far each of a rank's splits has been delivered.
+
+    Ranks that loop by `steps` end their epochs apart, so a merged split may be in a later one.
 
     It then rests until its new rank gets there.
     """
@@ -32,7 +34,7 @@ class SplitProgress(Progress):
     group: int = 0  # So many of a split's records are read together, and so also read again.
 
     def settled(self) -> SplitProgress:
-        """The same, with all its marks worked out."""
+        """Return this progress with all its marks worked out."""
         if self.latest is None:
             return self
         latest = self.latest()
@@ -82,7 +84,7 @@ class SplitProgress(Progress):
 
 
 def has_begun(stored: Mapping[str, Any], epoch: int) -> bool:
-    """False if it was saved between epochs."""
+    """Whether a state was saved within that epoch, rather than before it."""
     return any(mark != {"epoch": epoch} for _, mark in stored["marks"])
 
 
@@ -114,9 +116,8 @@ def loaded(stored: Mapping[str, Any], position: Position, rank: int, world: int)
         step, total_step = 0, position.total_step
     if not step:
         # A loop over the rest of the others' epoch must not give this rank's next one.
-        epoch -= epoch > min(mark["epoch"] for mark in marks.values()) and not _is_renumbered(
-            position
-        )
+        if epoch > min(mark["epoch"] for mark in marks.values()) and not _is_renumbered(position):
+            epoch -= 1
         step = max((row[1] for row in ranks.values() if row[0] == epoch), default=0)
     began = position.began if _is_renumbered(position) else epoch
     waiting = [n for n in stored["waiting"] if n in own and own[n]["epoch"] == began]

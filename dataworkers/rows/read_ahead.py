@@ -84,7 +84,7 @@ class WorkerShards:
         self._loads = np.zeros(max(workers, 1), np.int64)
 
     def open(self) -> int:
-        """The worker for another shard."""
+        """Choose the worker for another shard: the one that has the fewest open."""
         self._loads[worker := int(self._loads.argmin())] += 1
         return worker
 
@@ -136,7 +136,7 @@ class ReadAhead:
 
     @property
     def most_records(self) -> float:
-        """That one reader may hold within its share of the buffer's bytes."""
+        """How many records one reader may hold within its share of the buffer's bytes."""
         return self.limits.nbytes / 2 / self.readers / (self.cost.bytes_of_each + 1)
 
     def has_room(self, count: int) -> bool:
@@ -317,7 +317,7 @@ class ShardReader:
                 return None
             if self._failure is not None:
                 raise Broken(self._failure)
-            count = max(need, 1) if ahead.is_exact else max(ahead.count, 1)
+            count = max(need, 1) if ahead.is_exact else ahead.count
             if not self._pending and not self._ask(count):
                 self._close()
                 return None
@@ -426,7 +426,7 @@ class ShardReader:
 
 
 def _may_overtake(fetched: object) -> bool:
-    """A source of unknown length is asked for chunks past its end, whose errors mean nothing."""
+    """Whether a result may come early. An error may not, as it may be of a chunk past the end."""
     if type(fetched) is not Fetched or fetched.has_ended or fetched.failure:
         return False
     lists = (piece.values for piece in fetched.pieces if type(piece.values) is list)

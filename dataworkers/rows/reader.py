@@ -18,13 +18,7 @@ from dataworkers.assembly.chunk import Chunk, LayoutCheck
 from dataworkers.core.position import BEFORE, ENDLESS, FIRST_KEY, Key, Ranges
 from dataworkers.core.results import Broken
 from dataworkers.errors import StateError
-from dataworkers.rows.blocks import (
-    Block,
-    Notice,
-    Provenance,
-    Sample,
-    row_numbers,
-)
+from dataworkers.rows.blocks import Block, Notice, Provenance, Sample, row_numbers
 from dataworkers.rows.mapping import Form
 from dataworkers.rows.queue import Mark, Run
 from dataworkers.rows.read_ahead import Access, Assignment, Dealt, ReadAhead, ShardPart, ShardReader
@@ -50,7 +44,7 @@ class Remainder:
         self._held_turns = {key[0] for key in held}
 
     def turns(self) -> Iterable[int]:
-        """Those in which it has something to read."""
+        """Yield the turns in which something is left to read."""
         first = self.done.first_gap(FIRST_KEY)[0]
         yield from sorted(turn for turn in self._held_turns if turn < first)
         yield from range(first, ENDLESS)

@@ -40,14 +40,7 @@ from dataworkers.environment.settings import Isolation
 from dataworkers.errors import StateError
 from dataworkers.formats.problems import name_of
 from dataworkers.formats.records import RecordBlock, Records
-from dataworkers.rows.blocks import (
-    Notice,
-    Provenance,
-    Values,
-    Visit,
-    join_values,
-    rows_of,
-)
+from dataworkers.rows.blocks import Notice, Provenance, Values, Visit, join_values, rows_of
 from dataworkers.rows.mapping import Fetched, Form, MapRecords, Piece, as_list
 from dataworkers.rows.read_ahead import RecordRequest
 from dataworkers.rows.reader import CHANGED
@@ -86,7 +79,8 @@ class OpenShard:
     def read(self, scope: Scope, first: int, stop: int, wanted: Any, into: _Found) -> None:
         """Read up to the record `stop`. `first` is the first that is wanted or checked."""
         if self.iterator is None:
-            _seed(scope)
+            if scope.seeder is not None:
+                scope.seeder.seed(scope, True)
             self.iterator = iter(_checked(self._read()))
             if type(self.iterator) is Records and self._keeps is None:
                 self._blocks = self.iterator.blocks(first, into.checks.get(first))
@@ -145,10 +139,8 @@ class OpenShard:
             elif len(own):
                 picked = _array(own) - first
                 into.add(rows_of(values, picked), own, np.asarray(checksums)[picked])
-            self.record, self.checksum = (
-                end,
-                int(checksums[end - first - 1]) if end > first else None,
-            )
+            checksum = int(checksums[end - first - 1]) if end > first else None
+            self.record, self.checksum = end, checksum
 
     def close(self) -> None:
         try:
@@ -158,13 +150,8 @@ class OpenShard:
         self.iterator = self._blocks = self._block = None
 
 
-def _seed(scope: Scope) -> None:
-    if scope.seeder is not None:
-        scope.seeder.seed(scope, True)
-
-
 class OpenShards:
-    """One worker's, by the numbers of their readers."""
+    """The shards that one worker has open, by the numbers of their readers."""
 
     def __init__(self, code: UserCode) -> None:
         self.shards: dict[int, OpenShard] = {}
@@ -214,7 +201,7 @@ class _Found:
         return bool(self._parts)
 
     def take_early(self) -> _Found | None:
-        """On another thread: what has been read one by one so far, but for the last record."""
+        """Take what has been read one by one so far, but for the last record, on any thread."""
         with self._lock:
             early = [own for own in self.singles[self._taken :] if own[1] < self._wanted[-1]]
             if (
@@ -234,7 +221,7 @@ class _Found:
             raise _changed(f"its first {record + 1} records have changed")
 
     def skip(self, error: Exception) -> None:
-        """A format steps over a bad record, which counts with the split of the record after it."""
+        """Step over a format's bad record, which counts with the split of the record after it."""
         shard, scope = self.shard, self.scope
         record, index = shard.record, shard.record + len(shard.bad)
         if record >= self.reached and record in self._wanted:
@@ -248,7 +235,7 @@ class _Found:
     def pieces(
         self, request: RecordRequest, convert: Callable[[Any], list[Any]] | None
     ) -> Iterator[Piece]:
-        """One in all, or one for each table if there is no `convert` to turn those into rows."""
+        """Yield the rows as one piece, or with no `convert`, as one piece for each table."""
         with self._lock:
             self._is_finished, singles = True, self.singles[self._taken :]
         found = self._parts + [tuple(map(list, zip(*singles, strict=True)))] * bool(singles)
@@ -304,7 +291,7 @@ class ReadShard(Task):
     found: _Found | None = None  # while it runs
 
     def so_far(self) -> tuple[int, Task] | None:
-        """A read may block, which must not withhold the records before."""
+        """Return where the read stands and a task for the records before, as it may block."""
         if (found := self.found) is None or (early := found.take_early()) is None:
             return None
         return early.singles[-1][1] + 1, _TakeEarly(self, early)
@@ -351,7 +338,7 @@ class ReadShard(Task):
         return rows.run(code, scope) if is_next else rows  # type: ignore[union-attr]
 
     def _shard(self, code: UserCode, scope: Scope, shards: OpenShards, first: int) -> OpenShard:
-        """One that has not gone beyond the record `first`."""
+        """Return the open shard, which is opened anew if it has passed the record `first`."""
         request, shard = self.request, shards.shards.get(self.request.reader)
         if shard is None or shard.record > first:
             shards.discard([request.reader])
@@ -424,7 +411,7 @@ def _explain(error: Exception, file: Any) -> None:
 
 
 def plain_name(file: Any) -> Any:
-    """A path is the same file whether it is a `str` or a `Path`."""
+    """Turn a `Path` into a `str`, so that both name the same file."""
     return os.fspath(file) if isinstance(file, os.PathLike) else file
 
 

@@ -212,7 +212,7 @@ class _Epoch:
         return WindowSize(options.shuffle_buffer, self._known.sharers, len(schedule.sources))
 
     def _choose_form(self) -> Form:
-        """If `map` changes neither the rows' number nor their turn, it runs as late as it can."""
+        """Choose the rows' form. A `map` that changes neither their number nor turn runs last."""
         options, code, stream = self._options, self._code, self._code.stream
         if self._mix.names or options.batching is not None:
             return Form.TOKENS if self._mix.by == "tokens" else Form.MEASURED
@@ -361,22 +361,15 @@ class _Epoch:
         return math.inf
 
     def _cutter(self, turns: Turns) -> tuple[Cutter, Callable[[LazyMark], Progress]]:
-        options, schedule, known, batching = (
-            self._options,
-            self._schedule,
-            self._known,
-            self._options.batching,
-        )
+        options, schedule, known = self._options, self._schedule, self._known
+        batching = options.batching
+        deals = [source.ahead.deal for source in self._sources]
         in_order = any(source.access is Access.IN_ORDER for source in schedule.sources)
         terms = CutterTerms(
             known.epoch,
             options.last,
             self._notices,
-            partial(
-                _origin,
-                [source.ahead.deal for source in self._sources],
-                list(map(origins_in, self._code.source)),
-            ),
+            partial(_origin, deals, list(map(origins_in, self._code.source))),
             not (self._mix.names or in_order or schedule.chunks),
             options.collates,
             self._mix.names,
@@ -387,19 +380,13 @@ class _Epoch:
         if isinstance(batching, Lanes):
             return LaneCutter(terms, turns, batching), known.after
         if isinstance(collator := self._code.collator, BucketCollator):
-            return BucketCutter(
-                terms, turns, collator, options.buffer_bytes / 2 / known.sharers
-            ), known.after
+            room = options.buffer_bytes / 2 / known.sharers
+            return BucketCutter(terms, turns, collator, room), known.after
         chunks = schedule.chunks and schedule.chunks._replace(
             are_interleaved=known.splits > options.world_size and self._window is None
         )
-        cutter = partial(
-            RowCutter,
-            terms,
-            size=options.batch_size,
-            maps=self._form is Form.RECORDS,
-            chunks=chunks,
-        )
+        maps = self._form is Form.RECORDS
+        cutter = partial(RowCutter, terms, size=options.batch_size, maps=maps, chunks=chunks)
         if len(turns.queues) != 1:
             return cutter(RowQueue(partial(turns.interleave, self._grain), {})), known.after
         ((split, queue),) = turns.queues.items()
@@ -415,7 +402,7 @@ class _Epoch:
         return min(ahead.count // 2, _MOST_GRAIN_OF_COLUMNS if ahead.has_columns else _MOST_GRAIN)
 
     def _find_model(self) -> Block | None:
-        """Filler needs one row to take its form from.
+        """Fetch one row, from which filler takes its form.
 
         It is fetched anew, as those that were delivered may have been changed, and from another
         rank's split if need be.
@@ -462,7 +449,7 @@ def cut_epoch(
             yield Work(
                 cut.task, partial(_progress, progress_of, cut.mark), cut.annotate, cut.weight
             )
-            del cut  # or its rows would stay in memory until the next have come
+            del cut  # Otherwise its rows would stay in memory until the next have come.
         model = find_model and find_model()
         while model is not None:
             cutter.terms.notices.add_rest(notes := cutter.notes)

@@ -35,10 +35,10 @@ class SequenceCutter(Cutter):
 
     @abc.abstractmethod
     def restore(self, split: int, held: Held, moved: bool) -> None:
-        """Take those back. If the ranks have `moved`, the lanes were another's."""
+        """Take back the samples that were held. If the ranks `moved`, they lose their lanes."""
 
     def puller(self, split: int) -> Callable[[], Sample | None]:
-        """`pull` for a pool of its own, which a cycle would keep in memory after a stop."""
+        """Return `pull` for one split. It is weak, as a cycle would keep rows after a stop."""
         return partial(SequenceCutter.pull, weakref.proxy(self), split)
 
     def pull(self, split: int) -> Sample | None:
@@ -48,7 +48,7 @@ class SequenceCutter(Cutter):
         return sample
 
     def finish(self, task: MakeBatches, rows: Sequence[Any], samples: Iterable[Sample]) -> Cut:
-        """`rows` hold the samples as `info.mask` has them, up to the filler."""
+        """Give a task its mark and notes. `rows` hold the samples as `info.mask` has them."""
         turns, notes = self.turns, self.notes
         self.terms.count(notes, samples)
         for split in self.touched:

@@ -36,7 +36,7 @@ class WindowSize(NamedTuple):
     sources: int
 
     def of(self, rows: int) -> int:
-        """However many splits there are, each mixes as well as a few would, up to a floor."""
+        """Return one window's share of `rows`. It has a floor, so that many splits still mix."""
         share = max(rows / self.splits, min(rows / _FEWEST_SPLITS, _FLOOR))
         return -int(-share // self.sources)
 
@@ -85,7 +85,7 @@ class Shuffle:
                 return Run(block.take(order), partial(_mark, before, rows.mark, window, len(order)))
 
     def _default_rows(self) -> int:
-        """It depends on the data alone, so that the order is the same on any back end."""
+        """Choose how many rows to shuffle by the data alone, so that all back ends agree."""
         if not self._rows.require(_SIZED):
             return 1
         values = join_blocks(self._rows.peek(min(self._rows.rows, _SIZED))).values
@@ -100,7 +100,7 @@ class Shuffle:
 
 
 def plain_bytes(value: Any) -> int:
-    """About what it holds. Unlike `size_of`, this is the same in any process."""
+    """Estimate a value's bytes. Unlike `size_of`, this is the same in any process."""
     if type(value) is Sample:
         value = value.value
     if type(value) is WithLayout:
@@ -118,7 +118,7 @@ def plain_bytes(value: Any) -> int:
 
 
 def _in_pieces(block: Block, length: int) -> Block:
-    """Or the rows of one long sequence would all come together, and in order."""
+    """Cut long sequences into pieces, which would otherwise all come together and in order."""
     samples, counts = [], np.ones(len(block), np.int64)
     for row, sample in enumerate(block.values):
         if type(sample) is Sample and sample.length > length:

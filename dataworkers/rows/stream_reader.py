@@ -27,7 +27,7 @@ _MOST_LAG, _MOST_LAG_BYTES = 2**20, 2**30
 
 
 class StreamDeal(Deal):
-    """Each split has every `splits`-th item. A sampler's are looked up in the source."""
+    """Deals each split every `splits`-th item. Those of a sampler are looked up in the source."""
 
     access = Access.STREAM
     may_drop = False  # whether `map` may give no sample for one of its items
@@ -55,7 +55,7 @@ class StreamDeal(Deal):
 
 
 class StreamReader(ShardReader):
-    """A request first waits for the log, with no future, and is then given to a worker."""
+    """Reads from a log. A request waits for that with no future, and then goes to a worker."""
 
     def __init__(
         self, ahead: ReadAhead, assignment: Assignment, members: dict[int, ShardPart]
@@ -144,7 +144,7 @@ class StreamReader(ShardReader):
         return min(_MOST_LAG, most_bytes / (ahead.cost.bytes_of_each + 1)) + ahead.reserve
 
     def _leave_behind(self, member: ShardPart) -> None:
-        """A stream cannot be opened twice, so what one split is behind by has to be held."""
+        """Fail, as a stream cannot be opened again for the split that lags."""
         error = MemoryError(
             "this rank's splits take the stream's items in turn, and one is so far behind another "
             "that too much is held for it; use as many splits as ranks, or dw.Shards"

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Turns:
-    """One that has run out keeps its place, as a later stage of a `Mix` may revive it."""
+    """Gives splits their turns. One that has run out keeps its place, as a `Mix` may revive it."""
 
     def __init__(self, queues: Mapping[int, RowQueue], waiting: Iterable[int]) -> None:
         self.queues = queues  # by split

@@ -28,7 +28,7 @@ class Shares(NamedTuple):
 
 @dataclass(frozen=True)
 class MixTerms:
-    """The defaults describe a source that is not mixed."""
+    """How a `Mix` draws on its sources. The defaults describe a source that is not mixed."""
 
     names: tuple[str, ...] = ()
     stages: tuple[Shares, ...] = (Shares(0, (1.0,)),)
@@ -39,7 +39,7 @@ class MixTerms:
         return next(stage for stage in reversed(self.stages) if stage.from_step <= step)
 
     def joined(self, inner: Mapping[str, MixTerms]) -> MixTerms:
-        """With the sources of each `inner` mix in its place, where they share its weight."""
+        """Replace each `inner` mix by its sources, which share its weight."""
         parts = [inner.get(name, MixTerms()) for name in self.names]
         names = [
             [f"{name}/{own}" for own in part.names] or [name]

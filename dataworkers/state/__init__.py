@@ -1,1 +1,1 @@
-"""Positions as plain JSON: saving, loading, merging and migrating them."""
+"""Merges and migrates saved states, which needs no loader."""

@@ -10,7 +10,7 @@ from dataworkers.errors import StateError
 
 
 def with_added_sources(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Mapping[str, Any]:
-    """As if the new sources had been there all along, with no weight."""
+    """Return the state as if the new sources had been there all along, with no weight."""
     old, new = ((own.get("mix") or {}).get("names", []) for own in (state, identity))
     if not old or not set(old) < set(new):
         return state

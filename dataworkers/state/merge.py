@@ -38,14 +38,14 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         begun = min(len(state.get("weights", ())) for state in checked)
         stages = [{"weights": state.get("weights", [])[:begun]} for state in checked]
         _check_same(stages, ["weights"], "are of different runs")
-        if isinstance(latest.get("progress"), Mapping):  # that of each split
+        if isinstance(latest.get("progress"), Mapping):  # Each split has its own progress.
             merged = {**latest, "progress": _merged_splits([s["progress"] for s in checked])}
         elif any(state["owner"] for state in checked):
             raise StateError(
                 "each of these states serves only the rank that saved it; give each rank its own, "
                 "or pass splits= to the loader in a run that must change its ranks"
             )
-        else:  # they are all one position
+        else:  # They are all one position.
             _check_same(checked, _POSITION - {"total_step"}, "are out of step")
             merged = dict(latest)
         del merged["checksum"]
@@ -88,7 +88,7 @@ def _merged_splits(parts: Sequence[Mapping[str, Any]]) -> dict[str, Json]:
 
 
 def _check_in_step(ranks: Sequence[Sequence[int]]) -> None:
-    """Ranks that loop by `steps` agree in their total. In other loops, some may have run out."""
+    """Refuse ranks that differ in their total steps, unless some have just run out of rows."""
     earliest = min(row[1] for row in ranks)
     under_way = {(row[1], row[2]) for row in ranks if (row[1], row[2]) != (earliest + 1, 0)}
     if len({row[3] for row in ranks}) > 1 and len(under_way) > 1:

@@ -16,7 +16,7 @@ _SEQUENCES = re.compile(r".*?\(rows=\d+, ((steps|length)=.*)")  # also under a s
 
 
 def migrated(state: Stored) -> Stored:
-    """The rest of its epoch has each remaining row once."""
+    """Return a state in today's format, whose epoch goes on with each remaining row once."""
     if state["format"] > 1 or "began" not in state:
         return state
     new = {key: value for key, value in state.items() if key not in ("parts", "carry", "chunks")}
@@ -39,18 +39,18 @@ def lacks_checksum(state: Stored) -> bool:
 
 
 def _digest_of(state: Stored) -> Sequence[int] | None:
-    """That of a stream covered only a rank's items, and in their shuffled order."""
+    """Return the checksum, unless it covered only a rank's items, or a shuffled order."""
     is_partial = state["source"] == "stream" and (state["owner"] or state["shuffle_buffer"])
     return None if is_partial else state["digest"]
 
 
 def _as_splits(state: Stored, total_step: int) -> dict[str, Any]:
-    """A rank took every `world_size`-th item, as the one split of each rank does now."""
+    """Give the rank one split, which has every `world_size`-th item as the rank had."""
     rank, world, _ = state["owner"] or (0, 1, None)
     is_of_chunks = state["source"] not in ("indexed", "stream")
 
     def edge(place: int) -> Key:
-        """It comes just after the item before that place."""
+        """Return the key that comes just after the item before that place."""
         return 0, place and (place - 1) * world + rank + 1, BEFORE
 
     done = Ranges[int]().plus(state["done"])
@@ -131,7 +131,7 @@ def _of_splits(state: Stored) -> dict[str, Any]:
 
 
 def _of_source(old: Stored, data: Stored) -> dict[str, Any]:
-    """What was in the shuffle buffer is no longer done, and so comes first."""
+    """Convert a source's mark. What was in its shuffle buffer is not done, and so comes first."""
     end, partial = _AFTER_ALL if old["at_end"] else FIRST_KEY, {}
     if old["last"]:
         turn, record, output, outputs = old["last"]
@@ -163,10 +163,8 @@ def _window_of_buffer(
 
     Which came out last depends on whether the stream had ended, which only reading it can tell.
     """
-    capacity, stop = (
-        state["shuffle_buffer"],
-        max([0, *done.edges, *(place + 1 for place, _ in lanes)]),
-    )
+    capacity = state["shuffle_buffer"]
+    stop = max([0, *done.edges, *(place + 1 for place, _ in lanes)])
     sure = max(min(done.first_gap(0), stop - capacity), 0)
     key = [state["seed"], state["began"], rank]
     old = {"key": key, "capacity": capacity, "sure": sure, "done": done.edges, "lanes": lanes}
@@ -182,7 +180,7 @@ def _slots(old: Stored) -> Iterator[int]:
 
 
 def _buffer_after(old: Stored, swaps: int, given: list[int] | None = None) -> list[int]:
-    """Each new item pushed out a random one. Those after the `sure` ones are added to `given`."""
+    """Replay a buffer's swaps. The items that come out after the `sure` ones go into `given`."""
     buffer = list(range(old["capacity"]))
     for place, slot in zip(range(swaps), _slots(old), strict=False):
         if given is not None and place >= old["sure"]:

@@ -18,7 +18,9 @@ _FREE_SECONDS, _SHARE_OF_TIME = 0.002, 0.01
 
 
 class Cursor:
-    """A stream that has a state may go on from wherever it was left, read-ahead included.
+    """Reads one epoch of a stream, and takes its states.
+
+    A stream that has a state may go on from wherever it was left, read-ahead included.
 
     So its state is noted before an epoch's first item and after the last, and it is put back
     there whenever an epoch begins anywhere else.
@@ -116,7 +118,7 @@ class Cursor:
         began = time.thread_time()
         try:
             return copy.deepcopy(stateful.state_dict())
-        except Exception as error:  # it matters only to a run that saves
+        except Exception as error:  # It matters only to a run that saves.
             return Unsaved(repr(error))
         finally:
             self._seconds_on_states += time.thread_time() - began

@@ -46,7 +46,7 @@ class Wanted(NamedTuple):
 
 
 class StreamLog:
-    """One thread at a time reads on. Any other may take the items before `stop`."""
+    """Keeps a stream's items. One thread at a time reads on; any may take those before `stop`."""
 
     def __init__(self, stream: Stream, start: Position, wanted: Wanted, on_workers: bool) -> None:
         self.items: dict[int, Any] = {}
@@ -91,10 +91,8 @@ class StreamLog:
         with self._turn:
             if self.has_ended:
                 return
-            self._has_moved, self._reader = (
-                self._has_moved or self._reader not in (None, scope),
-                scope,
-            )
+            self._has_moved |= self._reader not in (None, scope)
+            self._reader = scope
             is_source = self._stream.role == "source"
             scope.begin(
                 self._epoch, Stage.FETCH if is_source else Stage.SAMPLER, _NUMBERS, _NUMBERS
@@ -125,11 +123,9 @@ class StreamLog:
                 "load_state_dict with this loader's state to replay it, on a fresh iterator if it "
                 "is one"
             )
-        self._restart_draws()
-        self._open(self._bookmark, [*self._checks, Checksum(self._count, self._checksum)])
-
-    def _restart_draws(self) -> None:
+        # A new isolation draws the same numbers as the first pass did.
         self._isolation = self._stream.isolation(self._epoch, self._isolation.own_variables)
+        self._open(self._bookmark, [*self._checks, Checksum(self._count, self._checksum)])
 
     def _read(self, scope: Scope, stop: int) -> None:
         first, parts, remainders, _, head = self._wanted

@@ -31,7 +31,7 @@ class Iteration:
         self._isolation = isolation
 
     def note(self, item: Any) -> None:
-        """Its reader tells it each item, and then `END`."""
+        """Add an item, or finally `END`, to what is compared with the other ranks."""
         if self.check is not None and item is END:
             self.check.end()
             self.check = None
@@ -46,11 +46,11 @@ class Iteration:
                 try:
                     self._isolation.run(generator.close)
                 except Exception as error:
-                    if not is_about_threads(error):  # after a stop, its own thread has gone
+                    if not is_about_threads(error):  # After a stop, its own thread has gone.
                         log.exception("closing an unfinished generator failed")
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # at exit, the modules that it needs may be gone
+        with contextlib.suppress(Exception):  # At exit, the modules that it needs may be gone.
             self.close()
 
 
@@ -77,7 +77,7 @@ class Stream:
         self.checks: dict[int, StreamCheck] = {}  # of the latest passes, by epoch
 
     def isolation(self, epoch: int, on_workers: bool) -> Isolation:
-        """For one pass."""
+        """Make the settings and random draws of one pass."""
         draws = None if self.draw_key is None else OwnDraws(self.draw_key(epoch))
         return Isolation(on_workers, draws)
 
@@ -133,8 +133,8 @@ class Stream:
 
 
 def is_about_threads(error: BaseException) -> bool:
-    """Such as that of an SQLite connection, which works only on the thread that opened it."""
-    if isinstance(error, OSError):  # the word would be from a file's name
+    """Whether an error mentions threads, as that of SQLite does on any but the opening thread."""
+    if isinstance(error, OSError):  # The word would be from a file's name.
         return False
     return re.search(r"\bthreads?\b", str(error), re.IGNORECASE) is not None
 

@@ -49,7 +49,7 @@ class MakeBatches(Task):
 
     @abc.abstractmethod
     def make(self, code: UserCode, scope: Scope, number: int) -> Batch | Ending:
-        """One of them, up to `transform`, for which it leaves `scope` ready."""
+        """Make one batch, all but its `transform`, and leave `scope` ready for that."""
 
     def stays_local(self, code: UserCode) -> bool:
         return not self.calls_users
@@ -101,7 +101,9 @@ class _FinishBatches(MakeBatches):
         return code.transform is None
 
     def describe(self) -> tuple[str, str]:
-        noun, indices = self.subjects[0][3:5][::-1] if self.subjects else ("item", ())
+        if not self.subjects:
+            return super().describe()
+        noun, indices = self.subjects[0].noun, self.subjects[0].indices
         return noun, name_items(noun, indices) if len(indices) else "a batch"
 
     def run(self, code: UserCode, scope: Scope) -> Result | Task | Awaitable[Task]:
@@ -180,4 +182,4 @@ class Schedule(Protocol):
         """The keys that a state needs for `position.progress`."""
 
     def load(self, options: Options, state: Mapping[str, Any], position: Position) -> Position:
-        """`position` with the progress in those keys, or else `StateError`."""
+        """Return `position` with the progress that `save` stored, or raise `StateError`."""

@@ -47,7 +47,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def run(self, code: UserCode, scope: Scope) -> Result | Task | Awaitable[Task]:
-        """Its result, or else a task that goes on with it, perhaps after an await."""
+        """Do the work. Return its result, or a task that goes on with it, maybe after an await."""
 
     def stays_local(self, code: UserCode) -> bool:
         """Whether it runs in the loader's process on every back end. If not, it must pickle."""
@@ -118,7 +118,7 @@ class _WithAnswers(Task):
 
 
 def log_of(code: UserCode, start: Position, wanted: Wanted, on_workers: bool) -> StreamLog:
-    """That of the stream in this run through an epoch. It is held weakly, as it is the user's."""
+    """Return the stream's log for this epoch, as a weak proxy, since it holds user objects."""
     assert code.stream is not None
     if start.closing not in code.logs:
         code.stream.used_up = code.stream.one_shot
@@ -133,7 +133,7 @@ class ReadStream(Task):
 
     log: StreamLog
     stop: int
-    counts_rows: bool = False  # as no other task will
+    counts_rows: bool = False  # It counts them for the stats if no other task will.
     phase = Phase.READ
 
     def stays_local(self, code: UserCode) -> bool:

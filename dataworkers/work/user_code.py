@@ -72,14 +72,14 @@ class UserCode:
 
     def __post_init__(self) -> None:
         self.awaits_map, self.map_yields = is_async(self.map), yields(self.map)
-        # Only of that very class, as a subclass may do more.
+        # The mark counts only on the class itself, as a subclass may do more.
         self._map_only_reads = "__dataworkers_only_reads__" in vars(type(self.map))
         self.memory = Recycler()
         self.alerts = Alerts(self.name)
         self.logs: weakref.WeakKeyDictionary[Edge, Log] = weakref.WeakKeyDictionary()
         self.layouts: weakref.WeakKeyDictionary[Edge, LayoutCheck] = weakref.WeakKeyDictionary()
         self.open_shards: set[object] = set()  # which the workers hold only weakly
-        # Only a guess that saves checks, so workers may overwrite each other's.
+        # This is only a guess that saves checks, so workers may overwrite each other's.
         self.likely_layout: Layout | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -105,7 +105,7 @@ class UserCode:
         return Items(scope, self.mapped_source(scope, source, private, self.map is not None), keys)
 
     def mapped_source(self, scope: Scope, source: Any, private: bool, maps: bool) -> Any:
-        """`source` itself, if its items need nothing done to them."""
+        """Wrap `source` in `Mapped`, unless its items need nothing done to them."""
         unseeded = scope.seeder is None or scope.seeder.skips_items()
         plain = unseeded and not (maps or self.retries or scope.awaiter or scope.fatal)
         return source if plain else Mapped(self, scope, source, private, maps)
@@ -130,7 +130,7 @@ class UserCode:
         return answer.item
 
     def retried(self, scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
-        """A call for the item in hand. Each try draws what the first one did."""
+        """Make a call under `retries`. Each try draws what the first one did."""
         if not self.retries:
             return function(*arguments)
         stage, tries = scope.stage, itertools.count()
@@ -159,7 +159,7 @@ class UserCode:
         return item
 
     def _in_turn(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """A copy of what it returns, as its next call may refill that."""
+        """Call a function under the lock, and copy its result, which its next call may refill."""
         assert self.lock is not None
         with self.lock:
             return snapshot(function(*arguments))
@@ -251,7 +251,7 @@ class Mapped:
 def _lazy_result_error(result: Any) -> TypeError:
     is_generator = type(result) is GeneratorType
     if type(result) is CoroutineType:
-        result.close()  # or Python would warn that it was never awaited
+        result.close()  # Otherwise Python would warn that it was never awaited.
     fix = "`def`, and `yield from` that" if is_generator else "`async def`, and use that there"
     return TypeError(
         f"map returned a {type(result).__name__}, which would go into the batch as it is; write "
