@@ -234,11 +234,14 @@ class Loader(Generic[B]):
         return self._consumer
 
     def _placed(self) -> Controller:
-        if self._follows_job:
-            self._follows_job = False
-            if (shard := parse_shard("auto")) != self._given.stated_shard:
-                rebuild(self, stated_shard=shard)
+        self._follow_job()
+        self._follows_job = False
         return self._controller
+
+    def _follow_job(self) -> None:
+        if self._follows_job and (shard := parse_shard("auto")) != self._given.stated_shard:
+            rebuild(self, stated_shard=shard)
+            self._follows_job = True
 
     def get(self, timeout: float | None = None) -> B:
         """The next batch. Safe from several threads; starts the workers if they never ran.
@@ -264,6 +267,7 @@ class Loader(Generic[B]):
 
     def __len__(self) -> int:
         """The batches in a whole epoch on this rank. `TypeError` if that cannot be known."""
+        self._follow_job()
         return self._controller.epochs.steps()
 
     def __bool__(self) -> bool:

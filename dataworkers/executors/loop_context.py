@@ -47,9 +47,7 @@ class LoopContext:
             if not self._members:
                 self.loop = shared_loop.acquire()
                 self._lifetime, self.lost_by = _ContextLifetime(make_context), None
-                self.loop.call_soon_threadsafe(
-                    self.start_task, self._hold(self._lifetime), variables
-                )
+                self.loop.call_soon_threadsafe(self._begin, self._lifetime, variables)
             self._members += 1
             return self._lifetime.entered
 
@@ -75,9 +73,13 @@ class LoopContext:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def _begin(self, lifetime: _ContextLifetime, variables: contextvars.Context) -> None:
+        # It is not among the calls, or one lifetime and the next would wait for each other.
+        _holding.add(task := self.loop.create_task(self._hold(lifetime), context=variables))
+        task.add_done_callback(_holding.discard)
+
     async def _hold(self, lifetime: _ContextLifetime) -> None:
         """Enter the `worker_context` and later leave it, within one task, as anyio demands."""
-        _holding.add(task := asyncio.current_task())
         self._cpu_before, self.cpu_seconds = time.thread_time(), 0.0
         before, failure = contextvars.copy_context(), None
         try:
@@ -90,8 +92,8 @@ class LoopContext:
                     # The context's own timeout or group of tasks has cancelled it.
                     self.lost_by = error
                     raise
-                if calls := self._tasks - {task}:  # They have been cancelled, and may clean up.
-                    await asyncio.wait(calls)
+                if self._tasks:  # They have been cancelled, and may clean up.
+                    await asyncio.wait(self._tasks.copy())
                 await _generators_closed()
         except BaseException as error:
             failure = error
@@ -100,13 +102,12 @@ class LoopContext:
         if self.lost_by is not None:
             # The calls may be waiting for a resource that will never answer. Each is cancelled
             # after its first step, or it would run no clean-up.
-            for call in self._tasks - {task}:
+            for call in self._tasks:
                 self.loop.call_soon(call.cancel)
         if not lifetime.entered.is_set:
             lifetime.entered.set(None, failure)
             failure = None
         await lifetime.leaving.wait()
-        _holding.discard(task)
         shared_loop.release()
         lifetime.left.set(None, failure)
 

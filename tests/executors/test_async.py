@@ -28,6 +28,7 @@ from support import (
 
 import dataworkers as dw
 from dataworkers.environment import threads
+from dataworkers.executors.loop_context import LoopContext
 
 pytestmark = pytest.mark.filterwarnings("error:coroutine .* was never awaited")
 
@@ -424,6 +425,17 @@ def test_an_error_does_not_wait_for_later_calls(options):
 
     with pytest.raises(ZeroDivisionError):
         list(dw.Loader(AsyncItems(8, make), 8, timeout=PATIENCE, **options))
+
+
+def test_a_late_worker_may_join_while_the_last_one_leaves():
+    context, unblocked, leaving = LoopContext(), threading.Event(), []
+    for _ in range(2):
+        context.join(None, contextvars.Context())
+        context.loop.call_soon_threadsafe(unblocked.wait, PATIENCE)
+        leaving.append(in_thread(context.leave))
+        until(lambda: not context._members)
+    unblocked.set()
+    assert [each.result(PATIENCE) for each in leaving] == [None, None]
 
 
 @pytest.mark.parametrize("wrap", [out_of_order, lambda function: function])

@@ -140,6 +140,7 @@ def test_a_job_with_tensor_parallelism_is_saved_merged_and_resumed(rank):
     early = indexed()
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     torch.manual_seed(rank), np.random.seed(rank)
+    assert len(early) == len(indexed(mesh["dp"]))
     check_groups(list(map(values_of, early)), [0, 0, 1, 1])
     for make, shard in itertools.product((indexed, packed), ("auto", mesh["dp"], (rank // 2, 2))):
         loader, resumed, wider = make(shard), make(shard), make((rank, 4))
@@ -183,9 +184,11 @@ def test_auto_reads_the_names_of_a_mesh(rank, names, parts):
 
 @on_ranks(4)
 def test_a_mesh_that_does_not_say_which_ranks_share_data_is_refused(rank):
+    early = indexed()
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
-    with pytest.raises(ValueError, match="cannot tell which dimensions"):
-        indexed()
+    for attempt in (indexed, early.get, early.get):
+        with pytest.raises(ValueError, match="cannot tell which dimensions"):
+            attempt()
     with pytest.raises(ValueError, match="a mesh of one dimension"):
         indexed(mesh)
     check_groups(list(map(values_of, indexed(mesh["inner"]))), [0, 1, 0, 1])
