@@ -1,5 +1,8 @@
 import gc
+import itertools
+import math
 import multiprocessing
+import random
 import signal
 import threading
 import time
@@ -34,6 +37,9 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--both-defaults", action="store_true", help="run threads_too tests on the default too"
+    )
+    parser.addoption(
+        "--sample", action="store_true", help="run a third of each test's cases, unless --thorough"
     )
     parser.addoption(
         "--thorough", action="store_true", help="add the slow tests, and try all random examples"
@@ -71,6 +77,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if {"backend", "cluster"} & set(item.fixturenames)]
     else:
         items[:] = [item for item in items if "cluster" not in item.fixturenames]
+    if config.getoption("sample") and not config.getoption("thorough"):
+        items[:] = list(_a_third_of_each(items))
+
+
+def _a_third_of_each(items):
+    for name, group in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(group)
+        yield from random.Random(name).sample(cases, math.ceil(len(cases) / 3))
 
 
 def pytest_collection_finish():

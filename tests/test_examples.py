@@ -29,6 +29,7 @@ def numbers_after(label, output):
     return [float(number) for number in re.findall(rf"{label} (\d+\.\d+)", output)]
 
 
+@pytest.mark.slow
 def test_the_character_rnn_beats_the_unigram_baseline():
     output = run_example("char_rnn.py", "--steps", "200")
     assert (

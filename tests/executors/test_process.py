@@ -302,6 +302,7 @@ def test_shared_memory_is_freed_batch_by_batch_after_a_stop(monkeypatch):
     os.close(descriptor)
 
 
+@pytest.mark.slow
 def test_batches_kept_from_stopped_loaders_hold_no_descriptor_and_no_other_address_space():
     def usage():
         pages = int(Path("/proc/self/statm").read_text().split()[0])

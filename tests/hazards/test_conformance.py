@@ -783,6 +783,7 @@ def test_a_library_with_threads_that_was_used_before(library):
     assert "fork()" not in result.stderr
 
 
+@pytest.mark.slow
 def test_code_that_works_only_in_the_main_process():
     own = os.getpid()
 
@@ -1060,6 +1061,7 @@ def test_a_data_frame_a_cached_function_and_a_logger():
 # Systems that cannot fork
 
 
+@pytest.mark.slow
 def test_new_interpreters_get_the_users_modules_as_they_are(monkeypatch, tmp_path):
     monkeypatch.setattr("dataworkers.engine.placement.PROCESSES", "process")
     monkeypatch.syspath_prepend(tmp_path)

@@ -124,6 +124,7 @@ def test_an_epoch_that_begins_while_a_failure_is_tried_again_loses_nothing():
         assert rows(delivered) == list(range(48))
 
 
+@pytest.mark.slow
 def test_a_stream_that_is_one_of_our_own_readers(tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(f"{n}\n" for n in range(2000)))
     source = functools.partial(dw.formats.jsonl, tmp_path / "a.jsonl")
