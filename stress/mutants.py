@@ -104,6 +104,13 @@ MUTANTS = [
         "engine/test_bounds.py::test_a_stop_of_many_workers_does_not_wait_for_a_stuck_one",
     ),
     Mutant(
+        "pool-parked-worker-keeps-its-wake-up",
+        "engine/pool.py",
+        "self._wake_one()  # It may have been woken",
+        "pass  # It may have been woken",
+        "tuning/test_tuner.py::test_a_worker_that_is_parked_as_it_is_woken_passes_the_job_on",
+    ),
+    Mutant(
         "pool-wakes-no-consumer",
         "environment/wakeup.py",
         "in self.copy():",

@@ -271,13 +271,12 @@ class WorkerPool:
 
     def _rest(self, worker: Worker) -> None:
         worker.busy_since = None
-        if worker not in self._idle and worker is not self.reader:
-            if worker.number < self.active or self.is_dismissed:
-                self._idle[worker] = None
-                return
-        elif worker.number >= self.active:
+        if worker.number >= self.active and not self.is_dismissed:
             self._idle.pop(worker, None)
             self._wake_one()  # It may have been woken for a job that it must not take.
+        elif worker not in self._idle and worker is not self.reader:
+            self._idle[worker] = None
+            return
         worker.wakeup.sleep(None)
 
     def _enter(self, worker: Worker) -> bool:

@@ -5,7 +5,7 @@ import statistics
 import threading
 
 import pytest
-from support import PATIENCE, Items, rows, source_of
+from support import PATIENCE, Items, rows, source_of, wait_until_idle
 
 import dataworkers as dw
 from dataworkers.environment.machine import usable_cores
@@ -14,6 +14,7 @@ from dataworkers.stats import Counters
 from dataworkers.tuning.monitor import Monitor
 from dataworkers.tuning.span import Span
 from dataworkers.tuning.tuner import Tuner, most_workers
+from dataworkers.work.tasks import Result, Task
 
 TICK = 0.02
 
@@ -154,3 +155,19 @@ def test_parking_and_hiring_at_every_step_changes_no_batch(kind):
         found.append(batch)
         loader._controller.set_workers((1, 7, 2, 5)[step % 4])
     assert rows(found) == rows(make(0))
+
+
+def test_a_worker_that_is_parked_as_it_is_woken_passes_the_job_on():
+    with dw.Loader(range(2), 1, map=abs, workers=2, backend="thread") as loader:
+        assert loader.get().tolist() == [0]
+        wait_until_idle(loader)
+        pool, done = loader._controller.runner.pool, threading.Event()
+        pool._idle[pool.workers[1]] = pool._idle.pop(pool.workers[1])  # It is the next to be woken.
+        pool.active = 1
+        pool.session.submit(MakeNothing(), then=lambda _: done.set())
+        assert done.wait(PATIENCE)
+
+
+class MakeNothing(Task):
+    def run(self, code, scope):
+        return Result()
