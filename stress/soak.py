@@ -25,7 +25,6 @@ import time
 import traceback
 from pathlib import Path
 
-import pyarrow
 from lifecycles.troubles import Troubles, children
 
 import dataworkers as dw
@@ -43,7 +42,8 @@ def resources() -> dict[str, int]:
         if thread.name.startswith("dataworkers"):
             thread.join(max(deadline - time.monotonic(), 0))
     gc.collect()
-    pyarrow.default_memory_pool().release_unused()
+    if pyarrow := sys.modules.get("pyarrow"):  # To import it here would slow every fork.
+        pyarrow.default_memory_pool().release_unused()
     ctypes.CDLL(None).malloc_trim(0)  # or RSS would count what the allocator keeps for later
     return {
         "threads": sum(thread.name.startswith("dataworkers") for thread in threading.enumerate()),

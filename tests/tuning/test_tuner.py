@@ -5,7 +5,7 @@ import statistics
 import threading
 
 import pytest
-from support import PATIENCE, Items, rows, source_of, wait_until_idle
+from support import PATIENCE, Items, rows, source_of, until, wait_until_idle
 
 import dataworkers as dw
 from dataworkers.environment.machine import usable_cores
@@ -162,6 +162,7 @@ def test_a_worker_that_is_parked_as_it_is_woken_passes_the_job_on():
         assert loader.get().tolist() == [0]
         wait_until_idle(loader)
         pool, done = loader._controller.runner.pool, threading.Event()
+        until(lambda: len(pool._idle) == 2)
         pool._idle[pool.workers[1]] = pool._idle.pop(pool.workers[1])  # It is the next to be woken.
         pool.active = 1
         pool.session.submit(MakeNothing(), then=lambda _: done.set())
