@@ -21,7 +21,6 @@ CALLS = 1024
 
 class AsyncStorage(FarStorage):
     title = "the same with async def"
-    step_seconds = 0.0
     own_options: Any = {"workers": CALLS}  # noqa: RUF012
 
     async def __getitem__(self, index: int) -> tuple[Any, int]:  # type: ignore[override]

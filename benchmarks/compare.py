@@ -1,4 +1,4 @@
-"""Runs dataworkers beside torch's DataLoader, torchdata, Grain and SPDL (on Linux).
+"""Runs dataworkers beside torch's DataLoader, torchdata, Grain, SPDL, DALI and tf.data (on Linux).
 
     pip install -e '.[benchmarks]'
     python benchmarks/compare.py [WORKLOAD ...] [--chart FILE] [--results FILE]
@@ -29,12 +29,10 @@ def compare(name: str, rounds: int) -> list[Entrant]:
             print(f"  {name}, {library}, {way}: {rates[way]:,.0f} rows/s", file=sys.stderr)
         usual = [way for way in rates if way.endswith("as usual")]
         fastest = {max(ways, key=rates.__getitem__) for ways in (list(rates), usual) if ways}
-        entrants += [Entrant(library, way, [], []) for way in sorted(fastest)]
-    for number in range(rounds):
-        for library, way, runs, stepped in entrants:
+        entrants += [Entrant(library, way, []) for way in sorted(fastest)]
+    for _ in range(rounds):
+        for library, way, runs in entrants:
             runs.append(run_apart(name, libraries[library], way))
-            if workload.step_seconds and number < 2 and library not in report.REFERENCES:
-                stepped.append(run_apart(name, libraries[library], way, step=workload.step_seconds))
     return entrants
 
 
@@ -57,7 +55,6 @@ def main() -> None:
             kept.write_bytes(pickle.dumps(results))
     results = {name: results[name] for name in WORKLOADS if name in results}
     report.print_summary(results)
-    report.print_waits(results)
     report.print_costs(results)
     if arguments.chart:
         report.draw(results, arguments.chart)

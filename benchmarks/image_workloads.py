@@ -20,7 +20,6 @@ class Images(Workload):
     title = "JPEGs of 500 x 375"
     rows = 2048
     size = (500, 375)
-    step_seconds = 0.032
     has_numbered_rows = False
     max_side: int | None = None  # of what is cached, if anything is
     is_cached = False
@@ -42,25 +41,21 @@ class Images(Workload):
 
 class UsualImages(Images):
     title = "the same, with torchvision's usual pipeline for both"
-    step_seconds = 0.0
 
 
 class Photos(Images):
     title = "JPEGs of 1600 x 1200"
     rows = 512
     size = (1600, 1200)
-    step_seconds = 0.128
 
 
 class CachedImages(Images):
     title = "JPEGs of 500 x 375, cached"
-    step_seconds = 0.0
     is_cached = True
 
 
 class CachedSmaller(CachedImages):
     title = "JPEGs of 500 x 375, cached at 320"
-    step_seconds = 0.0
     max_side = 320
 
 

@@ -50,14 +50,11 @@ def _report(sender: Any, function: Callable[..., Any], arguments: tuple[Any, ...
     sender.send(function(*arguments))
 
 
-def run_apart(
-    name: str, ways: Callable[[Workload], Ways], way: str, warm_up: float = 0, step: float = 0
-) -> Run:
-    """After each batch it sleeps for `step` seconds, as a loop that waits for a GPU does."""
-    return call_apart(_run, name, ways, way, warm_up, step)
+def run_apart(name: str, ways: Callable[[Workload], Ways], way: str, warm_up: float = 0) -> Run:
+    return call_apart(_run, name, ways, way, warm_up)
 
 
-def _run(name: str, ways: Any, way: str, warm_up: float, step: float) -> Run:
+def _run(name: str, ways: Any, way: str, warm_up: float) -> Run:
     # One full collection of the preloaded libraries takes a third of a run, whoever sets it off.
     gc.freeze()
     workload = WORKLOADS[name]()
@@ -76,12 +73,12 @@ def _run(name: str, ways: Any, way: str, warm_up: float, step: float) -> Run:
                 workers.append(_bytes_of_workers())
 
     if workload.wave:
-        stretch = _Stretches(workload, epoch(), step)
+        stretch = _Stretches(workload, epoch())
         first = stretch.read_until(made + SETTLING_SECONDS) - made
         consume, least = stretch.read_wave, 3
     else:
-        first = _consume(workload, noting_memory(epoch()), 0, workload.has_numbered_rows) - made
-        consume, least = lambda: _consume(workload, epoch(), step), 1
+        first = _consume(workload, noting_memory(epoch()), workload.has_numbered_rows) - made
+        consume, least = lambda: _consume(workload, epoch()), 1
     while time.perf_counter() - made < warm_up:
         consume()
     began, cpu, rows = time.perf_counter(), _cpu_seconds(), 0
@@ -95,15 +92,13 @@ def _run(name: str, ways: Any, way: str, warm_up: float, step: float) -> Run:
 class _Stretches:
     """Reads parts of one long epoch, and checks that its rows come in order."""
 
-    def __init__(self, workload: Workload, batches: Iterable[Any], step: float) -> None:
-        self._workload, self._batches, self._step, self._rows = workload, iter(batches), step, 0
+    def __init__(self, workload: Workload, batches: Iterable[Any]) -> None:
+        self._workload, self._batches, self._rows = workload, iter(batches), 0
 
     def _read(self) -> None:
         data, labels = next(self._batches)
         assert labels[0] == data[0, 0] == self._rows, "rows are missing or out of order"
         self._rows += len(labels)
-        if self._step:
-            time.sleep(self._step)
 
     def read_until(self, deadline: float) -> float:
         """Says when the first batch came."""
@@ -118,16 +113,12 @@ class _Stretches:
             self._read()
 
 
-def _consume(
-    workload: Workload, batches: Iterable[Any], step: float, check_data: bool = False
-) -> float:
+def _consume(workload: Workload, batches: Iterable[Any], check_data: bool = False) -> float:
     """Check that the epoch holds every row once, and say when its first batch came."""
     labels, first = [], 0.0
     for data, own in batches:
         first = first or time.perf_counter()
         labels.append(own if type(own) is np.ndarray else np.array(own.numpy()))
-        if step:
-            time.sleep(step)
         if check_data and data is not None and len(labels) % 16 == 1:
             assert np.array_equal(data[-1], workload[int(own[-1])][0]), "data and labels differ"
     found = np.concatenate(labels)

@@ -11,14 +11,12 @@ from measure import Run
 from dataworkers.environment.machine import usable_cores
 
 PEERS = ("torch", "torchvision v2", "torchdata", "Grain", "SPDL", "DALI", "tf.data")
-REFERENCES = ("the drop-in", "ours on threads", "plain loop", "two bare threads")
 
 
 class Entrant(NamedTuple):
     library: str
     way: str
     runs: list[Run]
-    stepped: list[Run]  # with a training step after each batch
 
     @property
     def median(self) -> Run:
@@ -79,20 +77,6 @@ def print_summary(results: Results) -> None:
         rows.append([WORKLOADS[name].title, rate, *ratios, peer.library, *threads])
     heads = ["workload", "our rows/s", "against torch as usual", "against the fastest peer"]
     _print_table([*heads, "which is", '`backend="thread"` against it'], rows)
-
-
-def print_waits(results: Results) -> None:
-    rows = []
-    for name, entrants in results.items():
-        workload, shares = WORKLOADS[name], {}
-        for each in (each for each in entrants if each.stepped):
-            rate = statistics.median(run.rate for run in each.stepped)
-            share = 1 - rate / workload.batch_size * workload.step_seconds
-            shares[each.library] = min(share, shares.get(each.library, 1))
-        if shares:
-            cells = [f"{shares[n]:.0%}" if n in shares else "" for n in ("dataworkers", *PEERS)]
-            rows.append([workload.title, f"{workload.step_seconds * 1000:g} ms", *cells])
-    _print_table(["workload", "step", "ours", *PEERS], rows)
 
 
 def print_costs(results: Results) -> None:

@@ -19,7 +19,6 @@ class Workload:
     own_options: Any = {}  # for dw.Loader; none means its defaults  # noqa: RUF012
     processes = False  # whether every library has to use worker processes
     most_processes = 32
-    step_seconds = 0.0  # of a training step, if the wait for data is measured too
     has_numbered_rows = True  # and the same data in each epoch, so that it can be checked
     wave = 0  # if set, one long epoch is timed from its third second, over a multiple of these rows
 
@@ -112,7 +111,6 @@ class Jpeg(Workload):
 class SlowStorage(Workload):
     title = "a 5 ms store with stragglers"
     rows = 8192
-    step_seconds = 0.008
     shuffle = False
     workers = (32,)
     own_options: Any = {"workers": 32}  # noqa: RUF012
@@ -146,7 +144,6 @@ class FarStorage(SlowStorage):
 class PurePython(Workload):
     title = "pure Python"
     rows = 4096
-    step_seconds = 0.016
     workers = (2, 3, 4)
     processes = True
 
