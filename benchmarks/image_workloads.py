@@ -52,6 +52,7 @@ class Photos(Images):
 class CachedImages(Images):
     title = "JPEGs of 500 x 375, cached"
     is_cached = True
+    least_seconds = 4.0  # The first epoch does other work, so the workers must be tuned again.
 
 
 class CachedSmaller(CachedImages):

@@ -78,7 +78,7 @@ def _run(name: str, ways: Any, way: str, warm_up: float) -> Run:
         consume, least = stretch.read_wave, 3
     else:
         first = _consume(workload, noting_memory(epoch()), workload.has_numbered_rows) - made
-        consume, least = lambda: _consume(workload, epoch()), 1
+        consume, least = lambda: _consume(workload, epoch()), workload.least_seconds
     while time.perf_counter() - made < warm_up:
         consume()
     began, cpu, rows = time.perf_counter(), _cpu_seconds(), 0

@@ -19,6 +19,7 @@ class Workload:
     own_options: Any = {}  # for dw.Loader; none means its defaults  # noqa: RUF012
     processes = False  # whether every library has to use worker processes
     most_processes = 32
+    least_seconds = 1.0  # for which whole epochs are timed
     has_numbered_rows = True  # and the same data in each epoch, so that it can be checked
     wave = 0  # if set, one long epoch is timed from its third second, over a multiple of these rows
 

@@ -42,4 +42,7 @@ def is_users_module(name: object) -> bool:
     if module is None or name == "__main__":
         return not package.startswith(("_", "pybind")) or package.startswith("__")
     file = vars(module).get("__file__") or vars(sys.modules.get(package, module)).get("__file__")
-    return not isinstance(file, str) or not file.startswith(_LIBRARIES)
+    if not isinstance(file, str):
+        return True
+    # uv, Nix and Bazel also put the packages of other environments on the path.
+    return not file.startswith(_LIBRARIES) and f"{os.sep}site-packages{os.sep}" not in file
