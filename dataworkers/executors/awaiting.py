@@ -12,7 +12,9 @@ import inspect
 import time
 import traceback
 import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType
 from typing import Any, TypeVar
@@ -56,6 +58,35 @@ def reportable(error: BaseException, scope: Scope) -> BaseException:
     return wrapped
 
 
+@dataclass(slots=True, eq=False)
+class _CallGroup:
+    """The calls for the rows of one task. Only the event loop uses it."""
+
+    answers: list[Answer]
+    fetch: Callable[[int], Any]
+    ends_at_error: bool
+    is_answered: asyncio.Future[None]
+    variables: contextvars.Context = field(default_factory=contextvars.copy_context)
+    running: dict[int, asyncio.Task[Any]] = field(default_factory=dict)  # by row
+    begun: int = 0
+    passed: int = 0  # how many of the first calls have ended
+
+    def fits_context(self) -> bool:
+        try:
+            return self.variables == contextvars.copy_context()
+        except Exception:  # A variable holds something that cannot be compared.
+            return False
+
+    def end_call(self, row: int) -> None:
+        del self.running[row]
+        while self.passed < self.begun and self.passed not in self.running:
+            # After an error the rest can make no batch, and a stuck call would hide that error.
+            is_last = self.ends_at_error and self.answers[self.passed].error is not None
+            self.passed += 1
+            if (is_last or self.passed == len(self.answers)) and not self.is_answered.done():
+                self.is_answered.set_result(None)
+
+
 class LoopCalls(Awaiter):
     """What the workers of one loader share: a limit on the calls in flight, and a resource."""
 
@@ -64,7 +95,8 @@ class LoopCalls(Awaiter):
         self.running: dict[Scope, asyncio.Task[Any]] = {}  # in the order in which they began
         self.is_stopping = False
         self._code = weakref.proxy(code)
-        self._slots, self._turn = asyncio.Semaphore(most_calls), asyncio.Lock()
+        self._free_slots = most_calls
+        self._waiting: deque[_CallGroup] = deque()  # that have calls yet to begin
 
     def gather(self, scope: Scope, fetch: Callable[[int], Any]) -> Awaitable[list[Answer]]:
         """Make the calls for the rows of `scope`, and return an awaitable of their answers.
@@ -92,43 +124,67 @@ class LoopCalls(Awaiter):
         return self._gather(answers, fetch)
 
     async def _gather(self, answers: list[Answer], fetch: Callable[[int], Any]) -> list[Answer]:
-        calls: list[asyncio.Task[None]] = []
-        failed: list[Answer] = []
+        is_answered = self.context.loop.create_future()
+        group = _CallGroup(answers, fetch, not self._code.max_skips, is_answered)
         try:
-            # Batches take turns, so that the earliest is the first to be ready.
-            async with self._turn:
-                for answer in answers:
-                    await self._slots.acquire()
-                    if failed and not self._code.max_skips:
-                        self._slots.release()
-                        break
-                    calls.append(asyncio.create_task(self._call(answer, fetch, failed)))
-                    calls[-1].add_done_callback(self._free_slot)
-            for call, answer in zip(calls, answers, strict=False):
-                if not call.done():
-                    await asyncio.wait([call])
-                if answer.error is not None and not self._code.max_skips:
-                    break  # The rest can make no batch, and a stuck one would hide this error.
+            if answers:
+                self._waiting.append(group)
+                for _ in range(min(self._free_slots, len(answers))):
+                    self._add_runner()
+                await is_answered
             return answers
         finally:
-            if unfinished := [call for call in calls if call.cancel()]:
+            self._begin_no_more(group)
+            if unfinished := [runner for runner in group.running.values() if runner.cancel()]:
                 await asyncio.wait(unfinished)
             _close(answers)
 
-    def _free_slot(self, _: object) -> None:
-        self._slots.release()
+    def _begin_no_more(self, group: _CallGroup) -> None:
+        if group in self._waiting:
+            self._waiting.remove(group)
 
-    async def _call(
-        self, answer: Answer, fetch: Callable[[int], Any], failed: list[Answer]
-    ) -> None:
+    def _add_runner(self) -> None:
+        self._free_slots -= 1
+        self.context.start_task(self._run_calls(), self._waiting[0].variables.copy())
+
+    async def _run_calls(self) -> None:
+        """Make one call after another, since a task for each would cost more than a cheap call.
+
+        Groups take turns, so that the earliest is the first to be ready. A new runner takes over
+        if a call has left this one cancelled or with other context variables.
+        """
+        runner = asyncio.current_task()
+        assert runner is not None
+        try:
+            while self._waiting and not runner.cancelling() and self._waiting[0].fits_context():
+                group = self._waiting[0]
+                row, group.begun = group.begun, group.begun + 1
+                if group.begun == len(group.answers):
+                    self._waiting.popleft()
+                answer = group.answers[row]
+                self.running[answer.scope] = group.running[row] = runner
+                token = awaited_scope.set(answer.scope)
+                await self._call(answer, group.fetch)
+                awaited_scope.reset(token)
+                del self.running[answer.scope]
+                if answer.error is not None and group.ends_at_error:
+                    self._begin_no_more(group)
+                group.end_call(row)
+        finally:
+            self._free_slots += 1
+            if self._waiting:
+                self._add_runner()
+
+    async def _call(self, answer: Answer, fetch: Callable[[int], Any]) -> None:
         scope, code = answer.scope, self._code
-        self.running[scope] = asyncio.current_task()  # type: ignore[assignment]
-        awaited_scope.set(scope)
         try:
             if answer.error is None and is_pending(answer.item):
-                answer.item = await self._awaited(
-                    scope, answer.item, partial(_fetch, fetch, answer)
-                )
+                if type(answer.item) is CoroutineType and not code.retries:
+                    # With many calls in flight, each wrapper is work for the garbage collector.
+                    answer.item = snapshot(await answer.item)
+                else:
+                    again = partial(_fetch, fetch, answer)
+                    answer.item = await self._awaited(scope, answer.item, again)
             if (
                 answer.error is None
                 and code.awaits_map
@@ -138,9 +194,6 @@ class LoopCalls(Awaiter):
                 answer.mapped = await self._awaited(scope, again(), again)
         except BaseException as error:
             answer.error = reportable(error, scope)
-        finally:
-            del self.running[scope]
-            failed += [answer] * (answer.error is not None)
 
     async def _awaited(self, scope: Scope, given: Any, again: Callable[[], Any]) -> Any:
         failures = 0

@@ -104,8 +104,8 @@ class Pipeline:
         is_stated = options.stated_workers not in (None, "auto")
         calls = options.calls or (options.workers if is_stated else _DEFAULT_CALLS)
         each = options.block_size if options.batching is None else _SMALL_BATCH
-        # Twice as many as it takes, so that some can wait for their slowest call or their thread.
-        wanted = 2 * -(-calls // each) if self.shares_steps and not options.max_skips else calls
+        # The queue gives out a spare task for each, which covers the wait for a slow call.
+        wanted = -(-calls // each) if self.shares_steps and not options.max_skips else calls
         tasks = options.workers and min(calls, max(wanted, threads_beside_event_loop()))
         self.options = replace(options, workers=tasks, calls=max(calls, 1), tuned=False)
 

@@ -276,7 +276,9 @@ def test_a_stop_cancels_the_calls_and_loses_nothing(kind):
         "shards": lambda: dw.Loader(dw.Shards([0], read), 4, splits=1),
     }[kind]()
     first = loader.get()
-    until(lambda: 4 in stuck.waiting)
+    while 4 not in stuck.waiting:  # A stream is read only while its loop waits.
+        with pytest.raises(dw.FetchTimeout):
+            loader.get(timeout=0.01)
     with pytest.raises(dw.FetchTimeout, match=r"(item|record) 4"):
         loader.get(timeout=0.01)
     assert loader.stop(PATIENCE)
@@ -717,3 +719,18 @@ def test_a_blocked_loop_is_waited_for_once_however_many_stacks_are_asked_for():
     thread.join(PATIENCE)
     shared.close_if_idle()
     assert asked == [1]
+
+
+def test_what_a_call_does_to_its_task_reaches_no_other_call():
+    variable = contextvars.ContextVar("variable", default=None)
+
+    async def make(index):
+        await asyncio.sleep(0)
+        before = variable.get()
+        if index % 3 == 1:
+            variable.set(np.zeros(2))
+        elif index % 3 == 2:
+            asyncio.current_task().cancel()
+        return index if before is None else -1
+
+    assert rows(dw.Loader(AsyncItems(30, make), 10, workers=2)) == list(range(30))
