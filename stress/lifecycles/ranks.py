@@ -114,6 +114,15 @@ class Job:
             return [1, 2, 3]
         return [1, 2, 3, 4] if self.backend == "thread" else [1, 2]
 
+    def may_give_a_split_nothing(self) -> bool:
+        """Shards go round the splits, but each split keeps its own part of an indexed source."""
+        for source, is_sharded in enumerate(self.sharded):
+            records = self.corpus.records(source)
+            part = 0 if is_sharded else len(records) // MOST_RANKS
+            if sum(not self.corpus.samples(each) for each in records) >= (part or len(records)):
+                return True
+        return False
+
     def _new_source(self) -> Any:
         corpus = self.corpus
         if self.kind == "stream":
@@ -407,6 +416,8 @@ def run(rng: random.Random, troubles: Troubles) -> str:
             lifecycle.deliver()
             lifecycle.check()
         except BaseException as error:
+            if "gives a split no sample" in str(error) and job.may_give_a_split_nothing():
+                return "a refused mix"
             error.add_note(f"the job was {vars(job)}")
             raise
         backend = lifecycle.ranks[0].loader.stats().backend
