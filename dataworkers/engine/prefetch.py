@@ -180,8 +180,11 @@ class Prefetcher:
         """Free what a log holds only because it had not been delivered."""
         if (code := self._code()) is None or not code.logs:
             return
+        head = self._head
+        if not head.entry.taken:  # A loaded progress does not know which items are read together.
+            return
         with self._forgetting:  # It leaves out the freeing, whose cost no delay would save.
-            position = self.position
+            position = _after(head.position, head.entry)
             before = position.progress.first_needed if position.progress else 0
         if before and (log := code.logs.get(position.closing)):
             log.forget(before)

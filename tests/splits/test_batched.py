@@ -114,3 +114,17 @@ def test_groups_of_one_of_three_ranks_are_the_same_after_a_resume(source):
     found = lists(loader.steps(7))
     resumed.load_state_dict(loader.state_dict())
     assert found + lists(resumed) == lists(make())
+
+
+def test_a_stream_keeps_its_lists_if_it_restarts_straight_after_a_resume():
+    def make():
+        with_first = dw.batched(lambda records: [100 * records[0] + each for each in records])
+        return dw.Loader(lambda: iter(range(40)), 4, map=with_first, backend="thread", workers=1)
+
+    saved, resumed = make(), make()
+    saved.get()
+    resumed.load_state_dict(saved.state_dict())
+    resumed.peek()
+    assert resumed.stop()
+    resumed.start()
+    assert rows(resumed) == list(range(4, 40))
