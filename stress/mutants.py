@@ -111,6 +111,13 @@ MUTANTS = [
         "tuning/test_tuner.py::test_a_worker_that_is_parked_as_it_is_woken_passes_the_job_on",
     ),
     Mutant(
+        "queue-frees-a-loaded-states-list",
+        "engine/prefetch.py",
+        "if not head.entry.taken:",
+        "if False:",
+        "splits/test_batched.py::test_a_stream_keeps_its_lists_if_it_restarts_straight_after_a_resume",
+    ),
+    Mutant(
         "pool-wakes-no-consumer",
         "environment/wakeup.py",
         "in self.copy():",

@@ -13,6 +13,11 @@ from dataworkers.errors import BatchError
 GROUP = 64  # records in one call
 
 
+def list_from(index: int) -> int:
+    """The key in `Scope.fatal` of the list that begins with this item. No item has that key."""
+    return -1 - index
+
+
 @dataclass(frozen=True)
 class Batched:
     fn: Callable[[list[Any]], Iterable[Any]]

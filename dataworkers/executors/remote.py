@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from dataworkers.core.batched import Batched, list_from
 from dataworkers.core.results import Abandoned, Failure
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.core.unfit import IN_CONTEXT, ON_THREADS, unfit
@@ -147,7 +148,7 @@ class RemoteExecutor(LocalExecutor):
         """
         scope = self.scope
         fatal: dict[int | None, str] = {}
-        losses = 0
+        losses, maps_lists = 0, type(code.map) is Batched
         while True:
             try:
                 request = wire.dumps((task, fatal), self._launcher.pickler, code.guarded)
@@ -182,11 +183,15 @@ class RemoteExecutor(LocalExecutor):
                         if not self._keeps_a_place
                         else "; a Fetcher's calls cannot be made again"
                     )
-                elif self._max_skips and losses <= self._max_skips + 2:
+                elif self._max_skips and losses <= self._max_skips * (1 + maps_lists) + 2:
                     # A new worker fails the item that killed this one, so that it is skipped. The
                     # bound on losses ends the tries of workers that keep dying between items.
                     if progress is not None and progress[0] in _SKIPPABLE:
-                        fatal[progress[1]] = message
+                        stage, item = progress[:2]
+                        if maps_lists and stage is Stage.MAP and item is not None:
+                            # Any record of its list may be to blame, so each is first tried alone.
+                            item = item if list_from(item) in fatal else list_from(item)
+                        fatal[item] = message
                     if between or message in fatal.values():
                         continue
                 return Failure(WorkerError(message), None, where)

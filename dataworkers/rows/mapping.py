@@ -17,7 +17,7 @@ from dataworkers.assembly.chunk import Chunk
 from dataworkers.assembly.copies import snapshot
 from dataworkers.assembly.sizes import size_of
 from dataworkers.batching import fields
-from dataworkers.core.batched import GROUP, Batched
+from dataworkers.core.batched import GROUP, Batched, list_from
 from dataworkers.core.results import Abandoned, Broken, Failure, Skip, add_note
 from dataworkers.core.scope import Scope, Stage, name_items
 from dataworkers.errors import BatchError, EndOfData
@@ -185,8 +185,13 @@ def _in_groups(
         for row, value in values.items():
             if type(value) is not Notice:
                 groups[records[row] % parts][row] = value
-        for group in groups.values():
-            values |= _mapped_group(code, scope, group)
+        deadly = {
+            records[row] % parts
+            for row in (values if scope.fatal else ())
+            if list_from(scope.indices[row]) in scope.fatal
+        }
+        for part, group in groups.items():
+            values |= (_mapped_singly if part in deadly else _mapped_group)(code, scope, group)
         for scope.row, value in values.items():
             yield value
 
@@ -205,11 +210,15 @@ def _mapped_group(code: UserCode, scope: Scope, group: dict[int, Any]) -> dict[i
             add_note(error, f"dw.batched gave it {len(group)} records, from the one named below")
         if not code.max_skips or len(group) == 1:
             return {scope.row: _notice_of(error, code, scope)}
-        # They are mapped singly, to find those to blame.
-        scope.restart_draws()
-        return {row: _mapped_group(code, scope, {row: group[row]})[row] for row in group}
+        return _mapped_singly(code, scope, group)
     pairs = zip(group, samples, strict=True)
     return {row: [] if sample is None else [snapshot(sample)] for row, sample in pairs}
+
+
+def _mapped_singly(code: UserCode, scope: Scope, group: dict[int, Any]) -> dict[int, Any]:
+    """Map a group that has failed one record at a time, to find those to blame."""
+    scope.restart_draws()
+    return {row: _mapped_group(code, scope, {row: group[row]})[row] for row in group}
 
 
 def _measured(code: UserCode, scope: Scope, results: Iterator[Any], form: Form) -> Iterator[Any]:

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import signal
 
 import pytest
 from support import lists, rows, through_json
@@ -128,3 +130,14 @@ def test_a_stream_keeps_its_lists_if_it_restarts_straight_after_a_resume():
     assert resumed.stop()
     resumed.start()
     assert rows(resumed) == list(range(4, 40))
+
+
+@pytest.mark.parametrize("source", [range(20), dw.Shards([20], range)], ids=["indexed", "shards"])
+def test_only_the_record_that_kills_its_worker_is_skipped(source):
+    def deadly(numbers):
+        if {0, 7, 8} & set(numbers):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return numbers
+
+    loader = dw.Loader(source, 4, map=dw.batched(deadly), backend="fork", max_skips=3, splits=1)
+    assert rows(loader) == [*range(1, 7), *range(9, 20)]
