@@ -131,9 +131,9 @@ def through_json(state):
     return json.loads(json.dumps(state, allow_nan=False))
 
 
-def until(condition):
+def until(condition, seconds=PATIENCE):
     """Wait for a state that no event announces."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the state never came"
         time.sleep(0.0005)

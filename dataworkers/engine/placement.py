@@ -52,7 +52,7 @@ class Placement:
     """Chooses between workers and the loop's own thread. The controller's lock guards it."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.doubts = Doubts(pipeline.options.automatic)
+        self.doubts = pipeline.code.doubts = Doubts(pipeline.options.automatic)
         self.advice = ""  # why the code runs in the loop's thread, and how to leave that
         self.trial: Failure | None = None  # a worker's, which the loop's thread is trying again
         self.has_moved = False  # to or from the loop's thread, so that its workers must go

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.core.results import Broken, Notes
+from dataworkers.core.unfit import Doubts
 from dataworkers.rows.blocks import Block, Notice
 from dataworkers.rows.queue import Mark, Run, Stage
 
@@ -16,9 +17,9 @@ from dataworkers.rows.queue import Mark, Run, Stage
 class Notices:
     """Holds the notices of a whole rank, until a batch or the epoch's end takes them."""
 
-    def __init__(self, max_skips: int) -> None:
+    def __init__(self, max_skips: int, doubts: Doubts) -> None:
         self.by_row: dict[int, list[Notice]] = {}  # by the id of the row that they come before
-        self._max_skips = max_skips
+        self._max_skips, self._doubts = max_skips, doubts
         self._waiting: dict[object, list[Notice]] = {}  # for the next row of a split's source
 
     def without(self, stage: Stage, owner: object) -> Stage:
@@ -28,6 +29,7 @@ class Notices:
         most = self._max_skips
         while len(waiting) <= most or sum(notice.skip is not None for notice in waiting) <= most:
             if (run := stage(need)) is None:
+                self._check_last(waiting)
                 return None
             block, values = run.block, run.block.values
             kinds = list(map(type, values)) if type(values) is list else [None]
@@ -44,6 +46,17 @@ class Notices:
             if len(kept := np.flatnonzero([kind is not Notice for kind in kinds])):
                 return Run(block.take(kept), partial(_mark_among, run.mark, kept))
         raise Broken([notice.skip for notice in waiting if notice.skip][-1].failure)
+
+    def _check_last(self, waiting: list[Notice]) -> None:
+        """Have the loop's thread try a doubted failure in its turn, though no row comes after it.
+
+        At the epoch's end, where it is reported, other splits would have taken its place.
+        """
+        for failure in (notice.skip.failure for notice in waiting if notice.skip):
+            if self._doubts.of_skip(failure):
+                raise Broken(failure)
+            if not failure.in_process:
+                self._doubts.real_errors.add(type(failure.error))
 
     def add_to(self, notes: Notes, ids: Iterable[int]) -> None:
         """Move the notices that come before these rows into `notes`."""

@@ -26,6 +26,7 @@ from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.position import FIRST_KEY, Edge, Position, Progress
 from dataworkers.core.results import Batch, Broken, Ending, Failure, Notes, Origin, origins_in
 from dataworkers.core.state_format import Json
+from dataworkers.core.unfit import Doubts
 from dataworkers.errors import StateError
 from dataworkers.options import MAX_SPLITS, Options
 from dataworkers.rows import progress
@@ -190,7 +191,7 @@ class _Epoch:
         self._pool, self._limits, self._code, self._mix = pool, limits, schedule.code, schedule.mix
         marks = {split: known.mark_of(split) for split in known.own}
         self._marks = {split: mark for split, mark in marks.items() if mark["epoch"] == known.epoch}
-        self._notices = Notices(options.max_skips)
+        self._notices = Notices(options.max_skips, schedule.code.doubts)
         self._window = self._window_size()
         self._form = self._choose_form()
         self._readers: dict[tuple[int, int], Reader] = {}  # that have held samples to fetch again
@@ -403,7 +404,7 @@ class _Epoch:
             alone = SplitProgress(known.splits, known.sharers, range(split, split + 1), known.epoch)
             start = self._start._replace(closing=Edge(), bookmarks=())
             epoch = _Epoch(self._schedule, options, start, alone, self._pool, self._limits)
-            epoch._window, epoch._notices = None, Notices(2**30)
+            epoch._window, epoch._notices = None, Notices(2**30, Doubts())
             for source in range(len(self._sources)):
                 if (queue := epoch._rows_of(split, source, None)).require(1):
                     return queue.take(1)[0]

@@ -17,6 +17,7 @@ from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position, Progress
 from dataworkers.core.results import Broken, Ending, Failure, Skip
 from dataworkers.core.scope import Scope, Stage
+from dataworkers.core.unfit import Doubts
 from dataworkers.environment.machine import usable_cores
 from dataworkers.errors import EndOfData, StateError
 from dataworkers.options import Options
@@ -122,7 +123,7 @@ class FetcherSchedule:
         assert isinstance(log, _CallLog)
         call = _CallFetcher(start.began, options.batch_size, self.copy)
         reader = _ChunkReader(log, call, pool, limits, self.code, start.progress)
-        notices = Notices(options.max_skips)
+        notices = Notices(options.max_skips, Doubts())
         rows = RowQueue(notices.without(reader.read, None), {})
         terms = CutterTerms(start.began, options.last, notices, None)
         cutter = RowCutter(

@@ -23,6 +23,7 @@ from dataworkers.core.position import Edge
 from dataworkers.core.results import Batch
 from dataworkers.core.retries import retrying
 from dataworkers.core.scope import Scope, Stage
+from dataworkers.core.unfit import Doubts
 from dataworkers.device import Mover
 from dataworkers.environment.seeding import Seeding
 from dataworkers.environment.settings import Settings
@@ -33,7 +34,7 @@ from dataworkers.streams.stream import Stream
 
 _FETCH, _MAP, _COLLATE = Stage.FETCH, Stage.MAP, Stage.COLLATE
 _LOCAL = {"mover", "settings", "stream", "keeps_rows", "logs", "memory", "alerts", "likely_layout"}
-_LOCAL |= {"open_shards", "layouts"}
+_LOCAL |= {"open_shards", "layouts", "doubts"}
 _AFTER_SOURCE = ("map", "collate", "transform", "batching")
 _LAZY = frozenset({GeneratorType, CoroutineType, AsyncGeneratorType})
 
@@ -75,7 +76,7 @@ class UserCode:
         # The mark counts only on the class itself, as a subclass may do more.
         self._map_only_reads = "__dataworkers_only_reads__" in vars(type(self.map))
         self.memory = Recycler()
-        self.alerts = Alerts(self.name)
+        self.alerts, self.doubts = Alerts(self.name), Doubts()
         self.logs: weakref.WeakKeyDictionary[Edge, Log] = weakref.WeakKeyDictionary()
         self.layouts: weakref.WeakKeyDictionary[Edge, LayoutCheck] = weakref.WeakKeyDictionary()
         self.open_shards: set[object] = set()  # which the workers hold only weakly

@@ -8,7 +8,7 @@ from support import Items, in_thread, rows, run_script, source_of, until
 import dataworkers as dw
 
 
-@pytest.mark.timeout(120)
+@pytest.mark.timeout(240)
 @pytest.mark.parametrize("kind", ["indexed", "chunks"])
 def test_a_node_lost_mid_epoch_costs_no_row(cluster, gate, kind):
     import ray
@@ -24,7 +24,7 @@ def test_a_node_lost_mid_epoch_costs_no_row(cluster, gate, kind):
     # The buffer is smaller than the epoch, so work is left for the workers that start last.
     loader = dw.Loader(source_of(kind, 400, make), 4, workers=4, backend="ray")
     loader.start()
-    until(lambda: not loader._controller.runner.pool.starting)
+    until(lambda: not loader._controller.runner.pool.starting, 90)  # Actors can be slow to start.
     reader = in_thread(rows, loader)
     gate.wait_for()
     cluster.remove_node(doomed, allow_graceful=False)

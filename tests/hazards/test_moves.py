@@ -111,6 +111,14 @@ def test_the_bytes_are_those_of_no_workers(kind, size, troubles, script):
         assert sorted(delivered[: len(good)]) == good
 
 
+@pytest.mark.parametrize("troubles", [(set(), {39}, set()), (set(), set(), {39})])
+def test_a_failure_in_the_last_row_of_a_split_is_tried_again_in_its_turn(troubles):
+    source, options = source_and_options("shards", 2)
+    loader = dw.Loader(source, map=Code(*troubles), seed=1, max_skips=N, **options)
+    assert_same(list(loader), run("shards", 2, troubles, [], workers=0))
+    assert not troubles[2] or loader.stats().backend == "fork"
+
+
 def failing_at_50(n):
     return n if n != 50 else int("bad")
 
