@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import dataworkers as dw
 
@@ -21,6 +22,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws on the constants of loaded modules, so examples would depend on other tests.
+providers.is_local_module_file = lambda path: False
 
 # A shell starts a background job with Ctrl-C ignored, and many tests send one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
