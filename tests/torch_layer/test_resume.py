@@ -61,6 +61,22 @@ class Reseeds(Draws):
         self.generator.manual_seed(epoch)
 
 
+class SeedsOnFirstUse(Draws):
+    def __getitem__(self, index):
+        self.generator = self.generator or seeded(random.getrandbits(9))
+        return super().__getitem__(index) + random.random()
+
+
+class ForgetsSeed(SeedsOnFirstUse):
+    def set_epoch(self, epoch):
+        self.generator = None
+
+
+def seeding_on_first_use(kind=SeedsOnFirstUse, **options):
+    random.seed(0)
+    return DataLoader(kind(None), 2, generator=seeded(), **options)
+
+
 def seeded(seed=1):
     return torch.Generator().manual_seed(seed)
 
@@ -80,6 +96,8 @@ LOADERS = {
     "a sampler that counts": lambda **more: DataLoader(range(12), 4, None, CountsEpochs(), **more),
     "a stream that counts": lambda **more: DataLoader(CountsEpochs(), 4, **more),
     "one generator for both": sharing_its_generator,
+    "a generator made on first use": seeding_on_first_use,
+    "one made on each epoch's first use": lambda **more: seeding_on_first_use(ForgetsSeed, **more),
     "many generators": many_and_deep,
 }
 

@@ -96,17 +96,21 @@ class Snapshotter:
         self.look_for_generators()
         generators.write(self._generators, draws)
 
-    def restore(self, snapshot: Snapshot) -> None:
-        """Load a snapshot into objects that are not replayed, and warn of any missing generator.
+    def restore(self, snapshot: Snapshot, use: Callable[[], object]) -> None:
+        """Load a snapshot into objects that are not replayed.
 
-        Without a replay, nothing else would show the difference.
+        If they lack one of its generators, `use` is called, as some make those on first use.
         """
+        self.look_for_generators()
+        if snapshot.draws.keys() - self._generators.keys():
+            with generators.preserved(generators.GLOBALS):
+                use()
         self.load_own(snapshot)
         self.load_draws(snapshot.draws)
         for path in snapshot.draws.keys() - self._generators.keys():
             log.warning(
-                "the generator %s does not exist yet, so its draws do not go on from the saved "
-                "ones; make it in __init__ or in worker_init_fn",
+                "the state has a generator, %s, that this loader lacks; if it is only made later, "
+                "make it in __init__ or in worker_init_fn, so that its draws go on",
                 path,
             )
 

@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -142,29 +143,35 @@ class _MapWorker:
         self._has_looked = False
 
     def answer(self, task: Request, scope: Scope, memory: Recycler) -> tuple[Reply, int]:
-        setup, dataset, snapshotter = self._setup, self._dataset, self._snapshotter
+        snapshotter = self._snapshotter
+        keys = [0] if not task.fetches else task.keys if self._setup.batched else (task.keys,)
+        fetch = partial(self._fetch, task, keys, scope, memory)
         if task.handover is not None and task.handover.restores:
-            snapshotter.restore(task.handover.mark.snapshot)
+            snapshotter.restore(task.handover.mark.snapshot, fetch)
         if not task.fetches:
             snapshotter.look_for_generators()
             return Reply(task.number, self._mark()), 0
-        keys = task.keys if setup.batched else (task.keys,)
+        batch, failure = fetch()
+        # This comes after a fetch, as some generators are made on first use.
+        if not self._has_looked:
+            self._has_looked = True
+            snapshotter.look_for_generators()
+        return Reply(task.number, self._mark(), batch, failure), 0 if failure else len(keys)
+
+    def _fetch(
+        self, task: Request, keys: Any, scope: Scope, memory: Recycler
+    ) -> tuple[Any, Failure | None]:
+        setup, dataset = self._setup, self._dataset
         task.enter(scope, task.number, len(keys))
-        batch = failure = None
         try:
             if setup.batched and (getitems := getattr(dataset, "__getitems__", None)):
                 scope.stage = Stage.GETITEMS
                 samples = getitems(keys)
             else:
                 samples = list(Items(scope, dataset, keys))
-            batch = setup.collate(scope, samples, memory)
+            return setup.collate(scope, samples, memory), None
         except Exception as error:
-            failure = Failure.caught(error, scope.describe())
-        # This comes after a fetch, as some generators are made on first use.
-        if not self._has_looked:
-            self._has_looked = True
-            snapshotter.look_for_generators()
-        return Reply(task.number, self._mark(), batch, failure), 0 if failure else len(keys)
+            return None, Failure.caught(error, scope.describe())
 
     def _mark(self) -> Mark | None:
         snapshot = self._snapshotter.take()
