@@ -86,7 +86,7 @@ def workers():
     assert threading.active_count() < 4
 
 
-@case(500, 900)
+@case(500, 60)
 def workers_on_shards():
     shards = dw.Shards([range(n, n + 2) for n in range(0, 2 * WORKERS, 2)], iter)
     with dw.Loader(shards, 64, workers=WORKERS, splits=WORKERS) as loader:
@@ -184,6 +184,12 @@ def splits_of_shards():
 @case(800, 150)
 def splits_of_few_shards():
     shards = dw.Shards([range(n, 2 * SPLITS, 4) for n in range(4)], iter)
+    change_ranks(shards, 2 * SPLITS, 2, 1, 1024)
+
+
+@case(800, 150)
+def splits_of_shared_shards():
+    shards = dw.Shards([range(n, n + 4) for n in range(0, 2 * SPLITS, 4)], iter)
     change_ranks(shards, 2 * SPLITS, 2, 1, 1024)
 
 

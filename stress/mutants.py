@@ -206,8 +206,8 @@ MUTANTS = [
     Mutant(
         "reader-loses-rows-of-a-split-that-lags",
         "rows/read_ahead.py",
-        "member.left_at = self._settled",
-        "member.left_at = self._next",
+        "].left_at = self._settled",
+        "].left_at = self._next",
         "splits/test_sources.py::test_a_split_that_falls_far_behind_in_a_shared_shard_loses_nothing",
     ),
     Mutant(

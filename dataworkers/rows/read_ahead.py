@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import bisect
 import enum
+import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
@@ -193,15 +194,24 @@ class ShardReader:
     """One reading of one shard, for all the splits of this rank that have a part of it."""
 
     def __init__(
-        self, ahead: ReadAhead, assignment: Assignment, members: dict[int, ShardPart]
+        self,
+        ahead: ReadAhead,
+        assignment: Assignment,
+        members: dict[int, ShardPart],
+        first: int = 0,
     ) -> None:
-        """`members` are by their parts."""
+        """`members` are by their parts. No record before `first` is read."""
         self._ahead, self._members = ahead, members
         self._visit, _, self.parts, self._length = assignment
         self._checks = {r: crc for member in members.values() for r, crc in member.checks.items()}
-        self._pending: deque[Pending] = deque()
+        self._partial = frozenset[int]().union(*(member.partial for member in members.values()))
+        self._pending: list[Pending] = []
         self._pending_records = 0
-        self._next = 0  # No earlier record is left to ask for.
+        self._next = first  # No earlier record is left to ask for.
+        # This heap has each part's next record, so that a request need not visit every part.
+        self._upcoming: list[tuple[int, int]] = []
+        for part in members:
+            self._line_up(part, first)
         self._settled = 0  # No earlier record is left to come.
         self._has_asked_all = False
         self._failure: Failure | None = None
@@ -264,7 +274,7 @@ class ShardReader:
             pending.records,
             ahead.form,
             dict(self._checks),
-            frozenset().union(*(member.partial for member in self._members.values())),
+            self._partial,
             self._number,
             ahead.workers.closes.pop(worker or 0, ()),
             ahead.workers.generation,
@@ -275,32 +285,39 @@ class ShardReader:
         pending.so_far = None if ahead.group else getattr(task, "so_far", None)
         pending.future = ahead.pool.submit(task, worker)
 
+    def _line_up(self, part: int, first: int) -> None:
+        """Note the first record that a part wants from `first` on, if there is one."""
+        gaps = self._members[part].unwanted.gaps(first, self._length)
+        if span := next(filter(None, self._spans(part, gaps)), None):
+            heapq.heappush(self._upcoming, (span.start, part))
+
+    def _spans(self, part: int, bounds: Iterable[tuple[int, int]]) -> Iterator[range]:
+        return (range(low + (part - low) % self.parts, high, self.parts) for low, high in bounds)
+
     def _wanted(self, count: int) -> Numbers:
-        parts, length = self.parts, self._length
-        gaps = {
-            part: [range(low + (part - low) % parts, high, parts) for low, high in own]
-            for part, member in self._members.items()
-            if member.left_at is None
-            for own in [member.unwanted.gaps(self._next, length)]
-        }
-        spans = [span for own in gaps.values() for span in own if span]
-        if not spans:
+        upcoming, parts = self._upcoming, self.parts
+        if not upcoming:
             return ()
-        start = min(span.start for span in spans)
-        stop = start + max(count * parts // len(gaps), 1)
+        start = upcoming[0][0]
+        stop = start + max(count * parts // len(upcoming), 1)
         if self._ahead.deal.access is not Access.BY_INDEX:
             # Nothing may be delivered before all that was read last time has been checked.
             stop = max(stop, max(self._checks, default=-1) + 1)
+        groups = None
         if (step := self._ahead.group * parts) > parts:
             # The user's code must be given the same groups after a resume.
-            first = max(start - start % step, self._next)
-            spans = [range(first + (part - first) % parts, length, parts) for part in gaps]
             stop += -stop % step
-        spans = [range(span.start, min(span.stop, stop), parts) for span in spans]
+            groups = [(max(start - start % step, self._next), min(stop, self._length))]
+        spans: list[range] = []
+        while upcoming and upcoming[0][0] < stop:
+            _, part = heapq.heappop(upcoming)
+            gaps = self._members[part].unwanted.gaps(start, min(stop, self._length))
+            spans += filter(None, self._spans(part, groups or gaps))
+            self._line_up(part, stop)
         if len(spans) == 1:
             return spans[0]
-        total, last = sum(map(len, spans)), max(span[-1] for span in spans if span)
-        if total == last + 1 - (start := min(span.start for span in spans if span)):
+        total, last = sum(map(len, spans)), max(span[-1] for span in spans)
+        if total == last + 1 - (start := min(span.start for span in spans)):
             return range(start, last + 1)
         return np.sort(np.concatenate([np.arange(s.start, s.stop, parts) for s in spans]))
 
@@ -316,7 +333,8 @@ class ShardReader:
                 return None
             if self._failure is not None:
                 raise Broken(self._failure)
-            count = max(need, 1) if ahead.is_exact else ahead.count
+            # The records of the other parts lie between those that this one needs.
+            count = max(need - 1, 0) * len(self._upcoming) + 1 if ahead.is_exact else ahead.count
             if not self._pending and not self._ask(count):
                 self._close()
                 return None
@@ -378,13 +396,12 @@ class ShardReader:
         self._ahead.note(len(pending.records), pending.future.seconds, fetched)
         if fetched.checksum is not None:  # in case another worker has to open the shard again
             self._checks = {until - 1: fetched.checksum}
-        for piece in fetched.pieces:
-            self._hand_out(piece, pending.since, until)
+        served = {part for p in fetched.pieces for part in self._hand_out(p, pending.since, until)}
         # Only now, as a split that is left behind reads on from the end of the whole request.
         may_part = len(self._members) > 1 and self._failure is None  # None may pass a failure.
-        for member in self._members.values() if may_part else ():
-            if member.left_at is None and member.rows > self._most_lag():
-                self._leave_behind(member)
+        for part in served if may_part else ():
+            if self._members[part].rows > self._most_lag():
+                self._leave_behind(part)
         if not fetched.pieces and len(self._members) == 1:
             next(iter(self._members.values())).backlog.append(Dealt(None, pending.since, until))
         if fetched.has_ended and self._furthest >= until:
@@ -396,26 +413,30 @@ class ShardReader:
             self._count(-self._pending_records)
             self._close()
 
-    def _hand_out(self, piece: Piece, since: int, until: int) -> None:
+    def _hand_out(self, piece: Piece, since: int, until: int) -> Iterator[int]:
+        """Add a piece's rows to the backlogs, and yield the parts that got some."""
         block, members = Block.fetched(piece.values, piece.provenance), self._members
-        shares = dict.fromkeys(members, block)
+        shares = {next(iter(members)): block}
         if len(members) > 1:
             parts = np.asarray(piece.provenance.records) % self.parts
             order = np.argsort(parts.astype(np.uint16), kind="stable")
-            edges = np.searchsorted(parts[order], np.arange(self.parts + 1)).tolist()
-            block = block.take(order)
-            shares = {part: block.slice(*edges[part : part + 2]) for part in members}
+            block, parts = block.take(order), parts[order]
+            starts = np.flatnonzero(np.diff(parts, prepend=-1)).tolist()
+            edges = itertools.pairwise([*starts, len(parts)])
+            shares = {int(parts[start]): block.slice(start, stop) for start, stop in edges}
         for part, own in shares.items():
             if len(own) and (member := members[part]).left_at is None:
                 member.backlog.append(Dealt(own, since, until))
                 member.rows += len(own)
+                yield part
 
     def _most_lag(self) -> float:
         ahead = self._ahead
         return min(_MOST_LAG + ahead.count, 2 * ahead.most_records) + 2 * ahead.reserve
 
-    def _leave_behind(self, member: ShardPart) -> None:
-        member.left_at = self._settled
+    def _leave_behind(self, part: int) -> None:
+        self._members[part].left_at = self._settled
+        self._upcoming = sorted(entry for entry in self._upcoming if entry[1] != part)
 
     def _close(self) -> None:
         ahead = self._ahead

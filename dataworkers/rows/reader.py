@@ -7,7 +7,7 @@ the turn, the number, the checksum and, if it was delivered in part, how many ro
 from __future__ import annotations
 
 import contextlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from dataworkers.assembly.chunk import Chunk, LayoutCheck
 from dataworkers.core.position import BEFORE, ENDLESS, FIRST_KEY, Key, Ranges
 from dataworkers.core.results import Broken
 from dataworkers.errors import StateError
-from dataworkers.rows.blocks import Block, Notice, Provenance, Sample, row_numbers
+from dataworkers.rows.blocks import Block, Notice, Provenance, Sample, Visit, row_numbers
 from dataworkers.rows.mapping import Form
 from dataworkers.rows.queue import Mark, Run
 from dataworkers.rows.read_ahead import Access, Assignment, Dealt, ReadAhead, ShardPart, ShardReader
@@ -108,6 +108,7 @@ class SourceReaders:
         self.remainders = remainders  # by split, as the epoch was resumed
         self._unopened = {split: own.round for split, own in remainders.items()}  # its next round
         self._promised: dict[tuple[int, int], tuple[ShardReader, ShardPart]] = {}
+        self._first_shards: tuple[int, dict[object, dict[int, int]]] = -1, {}
 
     def open(
         self, split: int, assignment: Assignment, member: ShardPart
@@ -121,21 +122,25 @@ class SourceReaders:
         if known := self._promised.pop((split, visit.round), None):
             return known
         sharers = {}
-        for other, round in self._unopened.items() if is_shared else ():
-            own = deal.assign(other, visit.round, 0) if round <= visit.round else None
-            if (
-                own
-                and (own.visit.shard, own.visit.span) == (visit.shard, visit.span)
-                and (other, visit.round) not in self._promised
-            ):
+        for other, own_part in self._sharing(visit).items() if is_shared else ():
+            if self._unopened[other] <= visit.round and (other, visit.round) not in self._promised:
                 left = self.remainders[other]
                 left = left if left.round == visit.round else Remainder({}, {}, False)
-                members[own.part] = sharers[other] = left.member(0)
+                members[own_part] = sharers[other] = left.member(0)
         kind = StreamReader if deal.access is Access.STREAM else ShardReader
         reader = kind(self.ahead, assignment, members)
         self._promised |= {(other, visit.round): (reader, own) for other, own in sharers.items()}
         reader.ask_ahead()
         return reader, member
+
+    def _sharing(self, visit: Visit) -> dict[int, int]:
+        """The splits that begin that round with that span of a shard, and the part of each."""
+        if self._first_shards[0] != visit.round:
+            self._first_shards = visit.round, defaultdict(dict)
+            for split in self.remainders:
+                if own := self.ahead.deal.assign(split, visit.round, 0):
+                    self._first_shards[1][own.visit.shard, own.visit.span][split] = own.part
+        return self._first_shards[1][visit.shard, visit.span]
 
 
 class Reader:

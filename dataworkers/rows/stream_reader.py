@@ -60,14 +60,14 @@ class StreamReader(ShardReader):
     def __init__(
         self, ahead: ReadAhead, assignment: Assignment, members: dict[int, ShardPart]
     ) -> None:
-        super().__init__(ahead, assignment, members)
         assert isinstance(ahead.deal, StreamDeal)
+        # A larger group than before cannot begin earlier than the log.
+        super().__init__(ahead, assignment, members, ahead.deal.log.forgotten)
         self._stream, self._log = ahead.deal, ahead.deal.log
         self._needs_worker = ahead.form is not Form.RECORDS and (
             ahead.deal.maps or ahead.form is not Form.SAMPLES
         )
         self._checks = {}  # The log has them.
-        self._next = self._log.forgotten  # A larger group than before cannot begin earlier.
         self._reads: dict[Pending, Future] = {}
         self._dropped_bytes = 0
 
@@ -143,7 +143,7 @@ class StreamReader(ShardReader):
         most_bytes = max(ahead.limits.nbytes, _MOST_LAG_BYTES)
         return min(_MOST_LAG, most_bytes / (ahead.cost.bytes_of_each + 1)) + ahead.reserve
 
-    def _leave_behind(self, member: ShardPart) -> None:
+    def _leave_behind(self, part: int) -> None:
         """Fail, as a stream cannot be opened again for the split that lags."""
         error = MemoryError(
             "this rank's splits take the stream's items in turn, and one is so far behind another "

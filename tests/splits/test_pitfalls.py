@@ -154,6 +154,15 @@ def test_a_read_that_is_stuck_does_not_hold_up_the_next_epoch(gate):
     assert list(loader) == [0, 1, 2]
 
 
+@pytest.mark.parametrize(("splits", "size"), [(4, 16), (5, 16), (8, 3)])
+def test_a_stream_with_splits_and_no_workers_is_read_only_for_the_next_batch(splits, size):
+    numbers = itertools.count()
+    loader = dw.Loader(lambda: (yield from numbers), size, splits=splits, workers=0)
+    for step, batch in enumerate(loader.steps(6)):
+        assert batch.tolist() == list(range(step * size, (step + 1) * size))
+    assert next(numbers) == 6 * size
+
+
 def test_a_stream_whose_splits_drift_apart_does_not_fill_the_memory(monkeypatch):
     def evens(number):
         yield from [number] * (1 - number % 2)
