@@ -124,6 +124,19 @@ def test_it_is_exact_from_every_step(kind, workers):
         assert [e[0] for e in events(resumed, epoch)] == [e[0] for e in whole[done:]], done
 
 
+@pytest.mark.parametrize("has_begun", [False, True])
+@pytest.mark.parametrize("kind", ["set_epoch on a dataset", "one made on each epoch's first use"])
+def test_a_state_from_just_after_set_epoch_has_its_change(kind, has_begun):
+    list(loader := LOADERS[kind]())
+    loader.dataset.set_epoch(1)
+    batches = iter(loader) if has_begun else loader
+    state, expected = loader.state_dict(), [batch.tolist() for batch in batches]
+    resumed = LOADERS[kind]()
+    resumed.dataset.set_epoch(1)
+    resumed.load_state_dict(state)
+    assert [batch.tolist() for batch in resumed] == expected
+
+
 @pytest.mark.parametrize("length", [1, 3, 5])
 def test_a_sampler_with_a_state_may_end_on_a_short_batch(length):
     def run(first_epoch, state=None):

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from dataworkers.core.results import add_note
 from dataworkers.torch.data import generators
-from dataworkers.torch.data.marks import END
+from dataworkers.torch.data.marks import END, Mark
 from dataworkers.torch.data.position import PassState
 from dataworkers.torch.data.sampling import Sampling, index_sampler, own_generators, own_keys
 from dataworkers.torch.data.team import WorkerTeam
@@ -41,12 +41,27 @@ def restore_between_passes(loader: DataLoader[Any], standing: PassState) -> None
     if standing.sampler is not None:
         _replay(loader, standing, Sampling(loader))
     if not loader.num_workers and standing.workers:
-        team = WorkerTeam(loader, standing.seed or 0, 0, {})
-        team.handovers = {0: Handover(standing.workers[0], True)}
-        team.start()
-        team.send(Request(standing.epoch, 0, None, fetches=False))
-        team.receive()
-        team.stop()
+        _visit_dataset(loader, standing, {0: Handover(standing.workers[0], True)})
+
+
+def mark_between_passes(loader: DataLoader[Any], standing: PassState) -> None:
+    """Mark a map-style dataset in this process anew, as `set_epoch` may have changed it."""
+    if not loader.num_workers and not isinstance(loader.dataset, IterableDataset):
+        mark = _visit_dataset(loader, standing, {})
+        standing.workers = {} if mark is None else {0: mark}
+
+
+def _visit_dataset(
+    loader: DataLoader[Any], standing: PassState, handovers: dict[int, Handover]
+) -> Mark | None:
+    """Give the mark of a dataset that has no workers, after any handover to it."""
+    team = WorkerTeam(loader, standing.seed or 0, 0, {})
+    team.handovers = handovers
+    team.start()
+    team.send(Request(standing.epoch, 0, None, fetches=False))
+    reply = team.receive()
+    team.stop()
+    return reply.mark
 
 
 class Pass:
@@ -233,6 +248,8 @@ class Pass:
     def _note_mark(self, worker_id: int, reply: Reply) -> None:
         if reply.mark is not None:
             self.standing.workers[worker_id] = reply.mark
+        elif self._sampling is not None:  # The dataset has nothing to restore any more.
+            self.standing.workers.pop(worker_id, None)
 
     def _settle(self, reply: Reply) -> None:
         self._note_mark(self.standing.pending[reply.number][0], reply)

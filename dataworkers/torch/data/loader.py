@@ -21,7 +21,7 @@ from dataworkers.options import parse_count
 from dataworkers.stats import Stats
 from dataworkers.torch import internals
 from dataworkers.torch.data import generators, migration, position
-from dataworkers.torch.data.epoch import Pass, restore_between_passes
+from dataworkers.torch.data.epoch import Pass, mark_between_passes, restore_between_passes
 from dataworkers.torch.data.generators import Generators
 from dataworkers.torch.data.marks import END
 from dataworkers.torch.data.position import PassState, keeps_workers
@@ -206,6 +206,8 @@ def standing_of(loader: DataLoader[Any]) -> PassState:
     if log.is_in_step and log.previous is not None:
         standing, has_ended, earlier_draws = log.previous, False, log.previous.draws
     standing = standing.following(keeps_workers(loader)) if has_ended else standing.copy()
+    if standing.workers and not standing.in_pass and not log.loaded:
+        mark_between_passes(loader, standing)
     # With no workers, the dataset may draw from any of them.
     names = {*(log.drew_from if loader.num_workers else generators.GLOBALS)}
     names |= {"torch"} if loader.generator is None else set()

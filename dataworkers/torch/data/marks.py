@@ -101,18 +101,24 @@ class Snapshotter:
 
         If they lack one of its generators, `use` is called, as some make those on first use.
         """
-        self.look_for_generators()
-        if snapshot.draws.keys() - self._generators.keys():
+        lacking = self._load(snapshot)
+        # Worker threads have no roots, and no generators of their own.
+        if lacking and any(root is not None for root in self._roots.values()):
             with generators.preserved(generators.GLOBALS):
                 use()
-        self.load_own(snapshot)
-        self.load_draws(snapshot.draws)
-        for path in snapshot.draws.keys() - self._generators.keys():
+            lacking = self._load(snapshot)
+        for path in lacking:
             log.warning(
                 "the state has a generator, %s, that this loader lacks; if it is only made later, "
                 "make it in __init__ or in worker_init_fn, so that its draws go on",
                 path,
             )
+
+    def _load(self, snapshot: Snapshot) -> set[str]:
+        """Load all that can be, and give the paths of the generators that are missing."""
+        self.load_own(snapshot)
+        self.load_draws(snapshot.draws)
+        return snapshot.draws.keys() - self._generators.keys()
 
 
 class Passes(abc.ABC):
