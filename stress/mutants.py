@@ -211,6 +211,13 @@ MUTANTS = [
         "splits/test_sources.py::test_a_split_that_falls_far_behind_in_a_shared_shard_loses_nothing",
     ),
     Mutant(
+        "reader-stops-before-its-last-check",
+        "rows/read_ahead.py",
+        "max(self._checks) + parts + 1",
+        "max(self._checks) + 1",
+        "splits/test_pitfalls.py::test_a_resume_checks_a_shard_as_far_as_its_furthest_split_had_come",
+    ),
+    Mutant(
         "reader-marks-row-before",
         "rows/reader.py",
         "provenance.key(row), provenance.key_after(row)",

@@ -300,9 +300,10 @@ class ShardReader:
             return ()
         start = upcoming[0][0]
         stop = start + max(count * parts // len(upcoming), 1)
-        if self._ahead.deal.access is not Access.BY_INDEX:
-            # Nothing may be delivered before all that was read last time has been checked.
-            stop = max(stop, max(self._checks, default=-1) + 1)
+        if self._checks and not self._next and self._ahead.deal.access is not Access.BY_INDEX:
+            # Nothing may be delivered before all that was read last time has been checked. The
+            # last of that may be wanted no more, so the request takes in the next of its part.
+            stop = max(stop, max(self._checks) + parts + 1)
         groups = None
         if (step := self._ahead.group * parts) > parts:
             # The user's code must be given the same groups after a resume.
@@ -399,15 +400,16 @@ class ShardReader:
         served = {part for p in fetched.pieces for part in self._hand_out(p, pending.since, until)}
         # Only now, as a split that is left behind reads on from the end of the whole request.
         may_part = len(self._members) > 1 and self._failure is None  # None may pass a failure.
-        for part in served if may_part else ():
-            if self._members[part].rows > self._most_lag():
-                self._leave_behind(part)
+        lagging = [p for p in served if may_part and self._members[p].rows > self._most_lag()]
+        for part in lagging:
+            self._leave_behind(part)
+        is_deserted = lagging and all(own.left_at is not None for own in self._members.values())
         if not fetched.pieces and len(self._members) == 1:
             next(iter(self._members.values())).backlog.append(Dealt(None, pending.since, until))
         if fetched.has_ended and self._furthest >= until:
             self._failure = Failure.caught(ValueError(_ROWS_AFTER_THE_END), "joining rows")
         self._furthest = max(self._furthest, until - 1 if fetched.pieces else -1)
-        if fetched.has_ended or self._failure is not None:
+        if fetched.has_ended or self._failure is not None or is_deserted:
             self._has_asked_all = True
             self._pending.clear()
             self._count(-self._pending_records)

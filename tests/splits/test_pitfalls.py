@@ -228,6 +228,29 @@ def test_a_resume_notices_any_record_that_was_deleted_just_before_the_save(delet
         list(resumed)
 
 
+def fewer_odd(number):
+    if number % 2 == 0 or number % 20 == 1:
+        yield number
+
+
+@pytest.mark.parametrize(
+    ("mapper", "steps", "inserted"),
+    [
+        (fewer_odd, 8, 30),
+        (dw.batched(lambda some: [n if n % 2 == 0 or n % 8 == 7 else None for n in some]), 16, 60),
+    ],
+)
+def test_a_resume_checks_a_shard_as_far_as_its_furthest_split_had_come(mapper, steps, inserted):
+    def make(records):
+        return dw.Loader(dw.Shards([0], lambda _: records), 2, map=mapper, splits=2, workers=0)
+
+    loader, resumed = make(range(400)), make([*range(inserted), 1000, *range(inserted, 400)])
+    list(loader.steps(steps))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(dw.StateError, match="have changed"):
+        list(resumed)
+
+
 def test_a_skipped_line_keeps_its_number_to_itself(tmp_path):
     (tmp_path / "a.jsonl").write_text("0\n1\n{bad\n3\n4\n")
     loader = dw.Loader(dw.Shards(tmp_path), 8, max_skips=1, splits=1)
