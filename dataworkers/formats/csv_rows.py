@@ -26,7 +26,11 @@ _HEAD_BYTES = 2**20
 _SCANNED_BYTES = 2**16  # So few stay in the processor's cache.
 _GROUPED = r"\d{1,3}(([,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?|(\.\d{3})+,\d+)"
 _NUMBER = rf"^\s*[+-]?({_GROUPED}|\d*[.,]?\d+([eE][+-]?\d+)?)\s*$"
-_DECIMAL_COMMA = r"^\s*[+-]?(0?,\d|\d{4,},|\d+,(\d\d?|\d{4,})(\D|$))"  # as in no "1,234"
+# These marks stand where no separator of thousands can, as one does in "1,234".
+_DECIMAL_COMMA, _DECIMAL_POINT = (
+    rf"^\s*[+-]?(0?{mark}\d|\d{{4,}}{mark}|\d+{mark}(\d\d?|\d{{4,}})(\D|$))"
+    for mark in (",", r"\.")
+)
 _PADDED, _TOO_LONG = r"^\s*0\d+\s*$", r"^\s*-?\d{19,}\s*$"
 _NOT_UTF8 = 'is not UTF-8; give formats.csv its encoding, such as encoding="cp1252" or "utf-16"'
 
@@ -132,12 +136,14 @@ class _CsvParser:
         if decimal is None and any(self._find(texts[n], _DECIMAL_COMMA) >= 0 for n in unread):
             self._decimal = ","
             table = self._table(start, head, {}, self._names)
+        dotted = self._may_be_thousands(table, texts) if decimal is None else []
         table = table.select([name for name in self._columns if name not in self._given])
-        for name in self._unread_numbers(table):
+        for name in [*self._unread_numbers(table), *set(dotted) & set(table.column_names)]:
             row = max(self._find(texts[name], "[.,]"), 0)
             fault = (
                 f"has {texts[name][row].as_py()!r} in the column {name!r}, whose separators are in "
-                f"doubt. Give formats.csv decimal=\",\", or types={{{name!r}: 'string'}} for text"
+                f'doubt. Give formats.csv decimal="{"." if name in dotted else ","}", or '
+                f"types={{{name!r}: 'string'}} for text"
             )
             self._refuse(start, head, row, fault)
         types = dict(zip(table.column_names, table.schema.types, strict=True))
@@ -158,6 +164,16 @@ class _CsvParser:
                 if compute.all(compute.match_substring_regex(values, _NUMBER)).as_py():
                     found += [name] * (self._find(values, "[.,]") >= 0)
         return found
+
+    def _may_be_thousands(self, table: Table, texts: Table) -> list[str]:
+        """The columns with numbers such as 1.234, if nothing shows that those are fractions.
+
+        Spreadsheets put semicolons between cells where the point separates thousands.
+        """
+        floats = [name for name in table.column_names if table[name].type == "double"]
+        dotted = [name for name in floats if self._find(texts[name], r"\.") >= 0]
+        is_shown = any(self._find(texts[name], _DECIMAL_POINT) >= 0 for name in dotted)
+        return [] if is_shown or self.layout.delimiter != b";" else dotted
 
     def _find(self, texts: ChunkedArray, pattern: str) -> int:
         """Return the first row that matches, or -1."""

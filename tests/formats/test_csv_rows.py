@@ -63,6 +63,7 @@ def test_compression_and_columns(save):
         (b"gene,17,4\nx,1,2\n", "line 1 .* header=", {"header": 1}, ["x", 1, 2]),
         (b"t\n1,5\n2,25\n", "line 2 .* decimal=", {"delimiter": ";", "decimal": ","}, [2.25]),
         (b"t\n1\n2\n3,5\n", "line 4, .* decimal=", {"delimiter": ";", "decimal": ","}, [3.5]),
+        (b"a;b\nx;1.234\ny;987\n", "line 2, .* decimal=", {"decimal": "."}, ["y", 987]),
         (b"Title\na,b\nx,y\n", "line 2 .* header=", {"header": 2}, ["x", "y"]),
         (b"a\nx;y\nz;w\n", "line 2 .* delimiter=", {"delimiter": ","}, ["z;w"]),
         (b"a,b\ns,V\n" + b"1,2\n" * 5, "line 1 .*", {"header": 2, "names": ["a", "b"]}, [1, 2]),
