@@ -94,8 +94,9 @@ def _reorderable(kind: DataType) -> DataType:
     codes that fit, which overflow when those of several files are joined.
     """
     arrow = sys.modules["pyarrow"]
-    if arrow.types.is_dictionary(kind) and kind.bit_width < 32:
-        return arrow.dictionary(arrow.int32(), kind.value_type, kind.ordered)
+    if arrow.types.is_dictionary(kind):
+        codes = arrow.int32() if kind.bit_width < 32 else kind.index_type
+        return arrow.dictionary(codes, _reorderable(kind.value_type), kind.ordered)
     fields = [kind.field(number) for number in range(kind.num_fields)]
     fields = [field.with_type(_reorderable(field.type)) for field in fields]
     if arrow.types.is_struct(kind):

@@ -72,6 +72,8 @@ def test_text_as_polars_writes_it(tmp_path):
     rows = [{"s": str(n) * n, "tags": [{"t": "a"}] * n} for n in range(20)]
     tags = pa.list_(pa.struct({"t": pa.string_view()}))
     table = pa.Table.from_pylist(rows, pa.schema({"s": pa.string_view(), "tags": tags}))
+    codes, names = pa.array([0, 1] * 10, pa.uint32()), pa.array(["x", "y"], pa.string_view())
+    table = table.append_column("category", pa.DictionaryArray.from_arrays(codes, names))
     batch = loader_of(dw.Shards(write(tmp_path / "a.arrow", table)), 20).get()
     assert batch == table.to_pydict()
 
