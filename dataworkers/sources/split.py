@@ -21,6 +21,7 @@ from dataworkers.core.checks import check_flag, uint64
 from dataworkers.core.permutation import Permutation, Use, make_key
 from dataworkers.core.results import Origin, origins_in
 from dataworkers.options import Options
+from dataworkers.sources.cached import Cached
 from dataworkers.sources.gather import gathering_pipeline
 from dataworkers.sources.pipeline import Pipeline
 from dataworkers.sources.recognise import indexed_form
@@ -57,6 +58,11 @@ def split(
         if stratify is not None:
             raise TypeError(f"stratify is not for {type(source).__name__}; leave it out")
         return list(source.__dataworkers_split__(shares, seed=seed, shuffle=shuffle, by=by))
+    if isinstance(source, Cached) and hasattr(type(source.source), "__dataworkers_split__"):
+        raise TypeError(
+            f"the items of a {type(source.source).__name__} may overlap, so split it first, and "
+            "then give each part to dw.Cached"
+        )
     if (dataset := indexed_form(source)) is None:
         raise TypeError(
             f"split takes an indexed source or dw.Shards, not a {type(source).__name__}; of a Mix, "

@@ -169,3 +169,8 @@ def test_a_state_refuses_another_split_or_other_rows(kind):
 def test_bad_input_is_refused_at_once(source, fractions, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         dw.split(source, fractions, **options)
+
+
+def test_cached_windows_are_not_split_one_by_one():
+    with pytest.raises(TypeError, match="split it first"):
+        dw.split(dw.Cached(dw.SlidingWindows(np.arange(100.0), 10), 10**6), [0.8, 0.2])
