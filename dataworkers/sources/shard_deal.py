@@ -43,6 +43,7 @@ class ShardRows:
     corpus: Corpus
     described: str
     _lengths: dict[int, int] = field(default_factory=dict)  # of the files that have been counted
+    _latest: dict[Any, list[int]] = field(default_factory=dict)  # A loop may ask at every step.
     access = Access.IN_ORDER
 
     def identity(self) -> Json:
@@ -64,6 +65,10 @@ class ShardRows:
         """The rows of each of these splits in an epoch, if the files state them."""
         if self.corpus.selections or self.corpus.read is None:
             return None
+        _, _, start, progress, *_ = terms
+        key = (start.began, progress.splits, progress.divisions, splits := tuple(splits))
+        if (counts := self._latest.get(key)) is not None:
+            return counts
         deal, known = _ShardDeal(self.corpus, terms), self._lengths
         if not known and self.corpus.lengths([0]) is None:
             return None
@@ -78,7 +83,8 @@ class ShardRows:
             low, high = visit.span or WHOLE
             return len(range(low + part, min(high, known[visit.shard]), parts))
 
-        return [sum(map(rows_in, own)) for own in dealt]
+        self._latest.clear()
+        return self._latest.setdefault(key, [sum(map(rows_in, own)) for own in dealt])
 
 
 class _ShardDeal(Deal):
