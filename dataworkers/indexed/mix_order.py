@@ -19,7 +19,7 @@ from dataworkers.core.position import ENDLESS
 from dataworkers.indexed.orders import SeededOrder
 from dataworkers.rows.weights import Until
 
-_BLOCK = 4096  # places that are put in order at a time. Saved states depend on it.
+BLOCK = 4096  # places that are put in order at a time. Saved states depend on it.
 
 
 class _Stretch:
@@ -122,8 +122,8 @@ class MixOrder(SeededOrder):
         starts = [stretch.start for stretch in self._stretches]
         number = bisect.bisect_right(starts, place) - 1
         stretch, end = self._stretches[number], [*starts, self.length][number + 1]
-        low = (place - stretch.start) // _BLOCK * _BLOCK
-        rows, order = stretch.rows(low, min(low + _BLOCK, end - stretch.start))
+        low = (place - stretch.start) // BLOCK * BLOCK
+        rows, order = stretch.rows(low, min(low + BLOCK, end - stretch.start))
         indices = [self._indices(source, span) for source, span in enumerate(rows) if span]
         self._start, self._block = stretch.start + low, np.concatenate(indices)[order]
 

@@ -6,10 +6,14 @@ exact, and one rank's state serves all.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dataworkers.batching.buckets import Bucketing
 from dataworkers.core.limits import Limits
@@ -20,7 +24,7 @@ from dataworkers.core.state_format import Json
 from dataworkers.errors import StateError
 from dataworkers.indexed import steps
 from dataworkers.indexed.fetching import FetchBatches
-from dataworkers.indexed.mix_order import MixOrder
+from dataworkers.indexed.mix_order import BLOCK, MixOrder
 from dataworkers.indexed.orders import Order, SamplerOrder, SeededOrder
 from dataworkers.options import Options
 from dataworkers.rows.deals import IndexDeal, StreamRows
@@ -47,6 +51,18 @@ class IndexProgress(Progress):
     def first_needed(self) -> int:
         return max(self.done.first_gap(0) - self.lead, 0)
 
+    @property
+    def reached(self) -> int:
+        """The place after the furthest that was delivered."""
+        return self.done.edges[-1] if self.done.edges else 0
+
+    def fixed_stages(self, now: int) -> dict[int, int]:
+        """The stages that have shaped the order of what was delivered, and so can move no more.
+
+        Skips and a free order may deliver a stage's first places before its step.
+        """
+        return {step: at for step, at in self.stages.items() if step <= now or at <= self.reached}
+
 
 @dataclass(frozen=True)
 class IndexSchedule:
@@ -61,6 +77,12 @@ class IndexSchedule:
         return collator if isinstance(collator, Bucketing) else None
 
     def check(self, options: Options) -> None:
+        is_uneven = options.world_size > 1 and options.last == "keep" and not options.spreads
+        if is_uneven and self.mix and len(self.mix.stages) > 1 and self.mix.until != "never":
+            raise ValueError(
+                'with last="keep" the ranks make unequal steps, so they would change the weights '
+                'at different rows; pass last="pad" or "drop"'
+            )
         if options.mover and options.batch_size and isinstance(options.batch_axes, int):
             # This is checked now, since the device would refuse only at the end of the epoch.
             rows = self._rows_in_last_step(options) if options.last == "keep" else 0
@@ -157,9 +179,11 @@ class IndexSchedule:
             "digest": progress.digest,
         }
         if self.mix is not None:
-            stages, now = self._stages(options, position).items(), position.total_step
-            state["progress"] = [[step, place] for step, place in stages if step < now]
-            state["weights"] = self.mix.past(now)
+            progress = replace(progress, stages=self._stages(options, position))
+            fixed = progress.fixed_stages(position.total_step).items()
+            state["progress"] = [[step, place] for step, place in fixed]
+            begun = [step + 1 for step, place in fixed if place < progress.reached]
+            state["weights"] = self.mix.past(max([position.total_step, *begun]))
         return state
 
     def load(self, options: Options, state: Mapping[str, Any], position: Position) -> Position:
@@ -174,27 +198,57 @@ class IndexSchedule:
                 f"with shard and ordered=False, the rest of an epoch needs batch_size={owner[2]}, "
                 "as when the state was saved; change it between epochs"
             )
-        if self.mix is not None:
-            self.mix.check_past(state["weights"], position.total_step)
         digest = state["digest"] and Checksum(*state["digest"])
         done = Ranges[int]().plus(state["done"])
         rank, skips = state["skips"] or (None, 0)
         progress = IndexProgress(done, digest, dict(state.get("progress", ())))
-        return position._replace(progress=progress, skips=skips if rank == options.rank else 0)
+        position = position._replace(progress=progress, skips=skips if rank == options.rank else 0)
+        if self.mix is None:
+            return position
+        begun = [step + 1 for step, _ in state["weights"]]
+        self.mix.check_past(state["weights"], max([position.total_step, *begun]))
+        # A state of format 1 does not say which of the coming stages its run had.
+        due = self._due(options, position)
+        added = due if state.get("lacks_coming_stages") else self._cut(options, position, due)
+        return position._replace(progress=replace(progress, stages={**progress.stages, **added}))
 
     # A Mix
 
     def _stages(self, options: Options, position: Position) -> dict[int, int]:
         """Return the place at which each stage begins in this epoch, were it long enough."""
-        progress, now = _progress_at(position), position.total_step
-        taken = sum(stop - start for start, stop in progress.done.spans())
+        progress = _progress_at(position)
+        fixed = progress.fixed_stages(position.total_step)
+        earliest = max([progress.reached, *fixed.values()])
+        due = {step: max(place, earliest) for step, place in self._due(options, position).items()}
+        return dict(sorted((due | fixed).items()))
+
+    def _due(self, options: Options, position: Position) -> dict[int, int]:
+        """Return the places to which the steps of the coming stages lead."""
+        now, width = position.total_step, options.block_size * options.world_size
+        taken = sum(stop - start for start, stop in _progress_at(position).done.spans())
         taken -= position.skips if _closes_gaps(options) else 0
-        width = options.block_size * options.world_size
         return {
-            step: progress.stages[step] if step < now else taken + (step - now) * width
+            step: taken + (step - now) * width
             for step, _ in (self.mix.stages if self.mix else ())
-            if step > position.earlier_steps
+            if step >= now and step > position.earlier_steps
         }
+
+    def _cut(self, options: Options, position: Position, due: Mapping[int, int]) -> dict[int, int]:
+        """If a resume adds a stage that is due, choose its place so that no delivered row moves.
+
+        A stage that begins between two rows that are due at the same time may swap them.
+        """
+        progress, now = _progress_at(position), position.total_step
+        stages, stop = progress.stages, progress.reached
+        if max(stages, default=-1) >= now or min(due.values(), default=ENDLESS) > stop:
+            return {}
+
+        def last_delivered(cut: dict[int, int]) -> NDArray[np.int64]:
+            order = self._mix_order(options, position, {**stages, **cut})
+            return order.take(max(stop - BLOCK, 0), order.reach(stop))
+
+        delivered, cuts = last_delivered({}), ({now: place} for place in itertools.count(stop))
+        return next(cut for cut in cuts if np.array_equal(last_delivered(cut), delivered))
 
     def _mix_order(
         self, options: Options, position: Position, stages: Mapping[int, int]

@@ -161,6 +161,12 @@ class EndToEnd:
         self._firsts = [0, *itertools.accumulate(self.sizes)]
 
     def __len__(self) -> int:
+        for name, size, dataset in zip(self.names, self.sizes, self.datasets, strict=True):
+            if len(dataset) != size:
+                raise ValueError(
+                    f"the source {name!r} had {size} items and now has {len(dataset)}, but a Mix "
+                    "plans its order by the sizes that it began with; make a new Mix and Loader"
+                )
         return self._firsts[-1]
 
     def source_of(self, index: int) -> int:

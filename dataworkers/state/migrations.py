@@ -24,7 +24,7 @@ def migrated(state: Stored) -> Stored:
     if sequences := _SEQUENCES.fullmatch(state["batching"] or ""):
         new["batching"] = f"{'Lanes' if sequences[2] == 'steps' else 'Pack'}({sequences[1]}"
     if state["source"] in ("indexed", "mix") and not sequences:
-        return new
+        return new | {"lacks_coming_stages": True} if state["source"] == "mix" else new
     for key in ("done", "digest", "owner", "skips"):
         del new[key]
     if state["source"] == "splits":

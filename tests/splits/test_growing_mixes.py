@@ -90,3 +90,53 @@ def test_an_indexed_mix_takes_the_splits_of_its_state():
     list(loader.steps(3))
     resumed.load_state_dict(loader.state_dict())
     assert lists(resumed.steps(12)) == lists(loader.steps(12))
+
+
+def changing_stages(before, after, size, steps, bad=(), **options):
+    """The rows of an epoch whose mix gets other stages on a resume."""
+
+    def make(stages):
+        sources = {"a": Items(60, failing_at(bad)), "b": range(100, 160)}
+        mix = dw.Mix(sources, [(0, {"a": 0.7, "b": 0.3}), *stages], until="all")
+        return dw.Loader(mix, size, workers=0, **options)
+
+    found = rows((loader := make(before)).steps(steps))
+    for _ in range(2):  # What the first resume has settled must last.
+        state, loader = through_json(loader.state_dict()), make(after)
+        loader.load_state_dict(state)
+    return found + rows(loader)
+
+
+@pytest.mark.parametrize("bad", [(), range(3, 13)])
+@pytest.mark.parametrize("steps", range(1, 9))
+def test_a_resume_may_add_or_remove_the_next_stage(steps, bad):
+    options = {"bad": bad, "max_skips": len(bad)}
+    expected = sorted({*range(60), *range(100, 160)} - set(bad))
+    for step in (steps, steps + 1):
+        stage = [(step, {"a": 0.1, "b": 0.9})]
+        assert sorted(changing_stages([], stage, 5, steps, **options)) == expected
+        whole = changing_stages(stage, stage, 5, 0, **options)
+        assert changing_stages(stage, stage, 5, steps, **options) == whole
+        if not bad:
+            assert sorted(changing_stages(stage, [], 5, steps)) == expected
+
+
+def test_a_stage_that_skips_have_begun_early_cannot_be_removed():
+    with pytest.raises(dw.StateError, match="were mixed with weights"):
+        changing_stages([(5, {"a": 1, "b": 9})], [], 5, 4, range(3, 13), max_skips=10)
+
+
+def test_ranks_with_unequal_steps_cannot_follow_stages():
+    stages = [(0, {"a": 9, "b": 1}), (18, {"a": 1, "b": 9})]
+    mix = dw.Mix({"a": range(100), "b": range(100)}, stages, until="all")
+    with pytest.raises(ValueError, match="change the weights at different rows"):
+        dw.Loader(mix, 8, shard=(0, 2), last="keep")
+
+
+def test_an_indexed_source_that_grows_in_a_mix_is_refused():
+    growing = list(range(10))
+    loader = dw.Loader(dw.Mix({"a": growing, "b": [100, 101]}), 4)
+    assert len(rows(loader)) == 12
+    growing.append(10)
+    with pytest.raises(ValueError, match="'a' had 10 items and now has 11"):
+        list(loader)
