@@ -217,6 +217,11 @@ class OwnDraws:
     def restart(self) -> None:
         """Within the block, begin the pass's draws again."""
         seed_globals(self._key)
+        self._fresh = [(each, generators.marks_of([each])) for each in global_generators()]
+
+    def has_drawn(self) -> bool:
+        """Within the block, say whether the pass has used any of them."""
+        return any(generators.marks_of([each]) != mark for each, mark in self._fresh)
 
     def __exit__(self, *exc_info: object) -> None:
         self._own = _states_of(global_generators())

@@ -40,6 +40,7 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         _check_same(stages, ["weights"], "are of different runs")
         if isinstance(latest.get("progress"), Mapping):  # Each split has its own progress.
             merged = {**latest, "progress": _merged_splits([s["progress"] for s in checked])}
+            merged["stream"] = _earliest_bookmark(checked)
         elif any(state["owner"] for state in checked):
             raise StateError(
                 "each of these states serves only the rank that saved it; give each rank its own, "
@@ -60,6 +61,15 @@ def _check_same(states: Sequence[Mapping[str, Any]], keys: Iterable[str], fault:
                     f"the states {fault}: one has {key}={states[0].get(key)!r:.200}, and another "
                     f"{state.get(key)!r:.200}; pass those that one run's ranks saved at one step"
                 )
+
+
+def _earliest_bookmark(states: Sequence[Mapping[str, Any]]) -> Json:
+    """The stream's own state from which every rank can go on, if there is one."""
+    bookmarks = [state["stream"] for state in states]
+    if None in bookmarks or len({state["began"] for state in states}) > 1:
+        return None
+    earliest: Json = min(bookmarks, key=lambda bookmark: bookmark[0])
+    return earliest
 
 
 def _merged_splits(parts: Sequence[Mapping[str, Any]]) -> dict[str, Json]:

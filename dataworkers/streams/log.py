@@ -202,7 +202,10 @@ class StreamLog:
     def _take_bookmark(self) -> None:
         self.bookmarks += self._cursor.take_opening_mark()
         mark = None if self.has_ended else self._cursor.mark(self._count, self._checksum)
-        if mark is not None:
+        draws = None if self._stream.one_shot else self._isolation.draws
+        if mark is not None and draws is not None and draws.has_drawn():
+            self._takes_bookmarks = False  # Only a replay brings the generators back to here.
+        elif mark is not None:
             (self.bookmarks if isinstance(mark.state, Unsaved) else self._unconfirmed).append(mark)
 
     def _confirm(self, up_to: int) -> None:

@@ -50,8 +50,9 @@ class Iteration:
                         log.exception("closing an unfinished generator failed")
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # At exit, the modules that it needs may be gone.
-            self.close()
+        with contextlib.suppress(Exception):
+            if not sys.is_finalizing():  # By then the modules that it needs may be gone.
+                self.close()
 
 
 class Stream:

@@ -319,3 +319,49 @@ def test_a_webdataset_that_counts_its_own_epochs_goes_on_with_the_next(tmp_path)
     later = [list(loader) for _ in range(3)]
     assert [list(resumed) for _ in range(3)] == later
     assert later[0] != first
+
+
+class ShufflesEachFile:
+    """Its state has the rest of a file, but not the global generator that orders the next."""
+
+    file, left = 0, ()
+
+    def __iter__(self):
+        while self.left or self.file < 3:
+            if not self.left:
+                self.left = random.sample(range(self.file * 60, self.file * 60 + 60), 60)
+                self.file += 1
+            yield self.left.pop()
+        self.file = 0
+
+    def state_dict(self):
+        return {"file": self.file, "left": list(self.left)}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_stream_with_a_state_resumes_its_global_draws():
+    loader, resumed = (dw.Loader(ShufflesEachFile(), 10, seed=0, backend="auto") for _ in range(2))
+    list(loader.steps(3))
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    assert rows(resumed) == rows(loader)
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_merged_state_serves_ranks_that_are_far_apart_in_a_stream(slow, monkeypatch):
+    def keep(number):
+        if number % 2 != slow or number % 6 < 2:
+            yield number
+
+    def make(rank):
+        return dw.Loader(Seekable(range(400)), 4, map=keep, shard=(rank, 2), last="keep", workers=0)
+
+    monkeypatch.setattr("dataworkers.streams.cursor._FREE_SECONDS", 60)
+    loaders = [make(0), make(1)]
+    assert all(rows(loader.steps(10)) for loader in loaders)
+    merged = dw.merge_states([loader.state_dict() for loader in loaders])
+    assert merged["stream"] is not None
+    for rank, loader in enumerate(loaders):
+        (resumed := make(rank)).load_state_dict(merged)
+        assert rows(resumed) == rows(loader)
