@@ -62,8 +62,12 @@ class Limits:
         if not cost.units:
             return 1
         in_time = self.task_seconds * cost.units / (cost.seconds + 1e-9)
+        return self.units_that_fit(cost, min(most, in_time), tasks)
+
+    def units_that_fit(self, cost: Cost, most: float, tasks: int) -> int:
+        """As `units_in_task`, however long they take."""
         in_memory = min(_TASK_BYTES, self.nbytes / 2 / tasks) / (cost.bytes_of_each + 1)
-        return max(int(min(most, in_time, in_memory)), 1)
+        return max(int(min(most, in_memory)), 1)
 
     @property
     def batches_in_task(self) -> int:

@@ -38,7 +38,9 @@ class Ranges(Generic[K]):
 
     def gaps(self, start: K, stop: K) -> Iterator[tuple[K, K]]:
         """The ranges from `start` to `stop` that are missing."""
-        for number in range(0, len(self.edges), 2):
+        for number in range(bisect.bisect_right(self.edges, start) // 2 * 2, len(self.edges), 2):
+            if start >= stop:
+                return
             if start < (end := min(self.edges[number], stop)):
                 yield start, end
             start = max(start, self.edges[number + 1])

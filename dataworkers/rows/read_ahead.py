@@ -6,6 +6,7 @@ import bisect
 import enum
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ PATIENCE = 0.05  # seconds after which a read may be blocked, so that its record
 _reader_numbers = itertools.count()
 # A request costs as much as dozens of cheap records, so those that come in blocks are asked for so.
 _ROWS_OF_COLUMNS, _RECORDS_IN_BULK, _RECORDS_AT_FIRST = 32768, 2048, 256
+_TASKS_FOR_ANY_WORKERS = 256
 
 
 class Access(enum.Enum):
@@ -107,6 +109,7 @@ class ReadAhead:
     sources: int = 1
     pending_records: int = 0
     used_records: int = 0
+    used_rows: int = 0  # that those gave
     reserve: int = 0  # rows that a split takes at once, to fill a window or a pool
     window: int = 0  # those of them that it takes however large they are
     group: int = 0  # So many of a split's records are always asked for together.
@@ -138,6 +141,23 @@ class ReadAhead:
     def most_records(self) -> float:
         """How many records one reader may hold within its share of the buffer's bytes."""
         return self.limits.nbytes / 2 / self.readers / (self.cost.bytes_of_each + 1)
+
+    def count_for_reserve(self, reserve: int) -> int:
+        """How many records to ask for at a time, of a reserve that is all needed at once.
+
+        It makes just enough tasks for the workers, whose number may grow unless they read shards.
+        """
+        tasks = self.limits.tasks
+        if self.deal.access is not Access.IN_ORDER:
+            tasks = max(tasks, _TASKS_FOR_ANY_WORKERS)
+        share = reserve / math.ceil(tasks / len(self.open))
+        return self.limits.units_that_fit(self.cost, share, self.readers * self.depth)
+
+    def records_for(self, rows: int) -> int:
+        """How many records are likely to give so many rows, but no more than that."""
+        if not self.used_records:
+            return 1
+        return min(rows, math.ceil(rows * self.used_records / max(self.used_rows, 1)))
 
     def has_room(self, count: int) -> bool:
         """Whether so many more records fit in the buffer, beside the batches that are there."""
@@ -234,15 +254,16 @@ class ShardReader:
         if not ahead.has_columns:
             least = _RECORDS_AT_FIRST if ahead.is_bulk else 1  # Those are parsed already.
             count = min(count, max(ahead.used_records // len(ahead.open) // depth, reserve, least))
-        # Each reader has one request before any has more than its share.
-        while ahead.has_room(count) and (
-            not self._pending
-            or (
-                self._pending_records + count <= ahead.most_records * len(self._members)
-                and (len(self._pending) < depth or self._may_reserve(reserve))
-            )
-        ):
-            if not self._ask(count):
+        most, for_reserve = (
+            ahead.most_records * len(self._members),
+            ahead.count_for_reserve(reserve),
+        )
+        while len(self._pending) < depth or self._may_reserve(reserve):
+            if len(self._pending) >= depth:
+                count = max(count, min(for_reserve, reserve - self._pending_records))
+            # Each reader has one request before any has more than its share.
+            is_in_share = not self._pending or self._pending_records + count <= most
+            if not (is_in_share and ahead.has_room(count) and self._ask(count)):
                 break
 
     def _may_reserve(self, reserve: int) -> bool:
@@ -335,7 +356,8 @@ class ShardReader:
             if self._failure is not None:
                 raise Broken(self._failure)
             # The records of the other parts lie between those that this one needs.
-            count = max(need - 1, 0) * len(self._upcoming) + 1 if ahead.is_exact else ahead.count
+            rows = max(need - 1, 0) * len(self._upcoming) + 1
+            count = ahead.records_for(rows) if ahead.is_exact else ahead.count
             if not self._pending and not self._ask(count):
                 self._close()
                 return None
@@ -418,6 +440,7 @@ class ShardReader:
     def _hand_out(self, piece: Piece, since: int, until: int) -> Iterator[int]:
         """Add a piece's rows to the backlogs, and yield the parts that got some."""
         block, members = Block.fetched(piece.values, piece.provenance), self._members
+        self._ahead.used_rows += len(block)
         shares = {next(iter(members)): block}
         if len(members) > 1:
             parts = np.asarray(piece.provenance.records) % self.parts

@@ -6,10 +6,12 @@ the turn, the number, the checksum and, if it was delivered in part, how many ro
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,8 @@ CHANGED = (
     "and dw.rng()"
 )
 
+_place = itemgetter(0, 1)
+
 
 class Remainder:
     """What is left of a round, from its mark. `held` samples are fetched again though `done`."""
@@ -40,7 +44,7 @@ class Remainder:
         self.done: Ranges[Key] = Ranges(map(tuple, mark.get("done", ())))
         self.checks: list[Sequence[Any]] = mark.get("checks", [])
         held_checks = [[*key[:2], crc, 0] for key, crc in held.items()]
-        self._checks = [*held_checks, *self.checks] if is_checked else []
+        self._checks = sorted([*held_checks, *self.checks] if is_checked else [], key=_place)
         self._held_turns = {key[0] for key in held}
 
     def turns(self) -> Iterable[int]:
@@ -68,8 +72,10 @@ class Remainder:
                 turn, record, output = provenance.key(row)
                 if type(value) is Notice and value.skip and output >= 0 and (turn, record) in begun:
                     raise Broken(value.skip.failure)  # Half a record cannot be skipped.
-        for turn, record, crc, count in self._checks:
-            if turn == provenance.visit.turn and (rows := provenance.rows_of(record)):
+        low = bisect.bisect_left(self._checks, provenance.key(0)[:2], key=_place)
+        high = bisect.bisect_right(self._checks, provenance.key(-1)[:2], key=_place)
+        for _, record, crc, count in self._checks[low:high]:
+            if rows := provenance.rows_of(record):
                 if count and count != len(rows):
                     raise changed(provenance, rows[0], f"had {count} rows, and has {len(rows)}")
                 if None not in (crc, own := provenance.checksum(rows[-1])) and crc != own:
@@ -169,13 +175,13 @@ class Reader:
     def restore(self) -> dict[Key, Sample | Notice]:
         """Fetch the held samples again."""
         held = self._left.held
-        while len(self._restored) < len(held):
-            lacking = min(held.keys() - self._restored.keys())
-            if self._assignment is None or self._has_passed(lacking):
-                raise StateError(
-                    f"record {lacking[1]}, which had not been delivered, is gone. {CHANGED}"
-                )
-            self._read_on(len(held) - len(self._restored))
+        for key in sorted(held):
+            while key not in self._restored:
+                if self._assignment is None or self._has_passed(key):
+                    raise StateError(
+                        f"record {key[1]}, which had not been delivered, is gone. {CHANGED}"
+                    )
+                self._read_on(len(held) - len(self._restored))
         restored, self._restored, self._left.held = self._restored, {}, {}
         return restored
 

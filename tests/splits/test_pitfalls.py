@@ -12,6 +12,8 @@ import pytest
 from support import PATIENCE, Items, optional, rows
 
 import dataworkers as dw
+from dataworkers.core.limits import Limits
+from dataworkers.rows.read_ahead import ShardReader
 
 pytestmark = pytest.mark.threads_too
 
@@ -317,3 +319,22 @@ def test_a_stream_does_not_keep_what_a_filter_dropped():
     assert peak < 3 * 2**22
     assert rows([first, *loader]) == list(range(0, 1000, 100))
     assert loader.stats().dropped_rows == 0
+
+
+def test_with_no_workers_a_batch_fetches_only_the_chunks_that_it_needs():
+    fetched = []
+    chunks = dw.Chunks(lambda index: fetched.append(index) or np.zeros(100), 500)
+    assert len(dw.Loader(chunks, 250, workers=0).get()) == 250
+    assert fetched == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("count", "size"), [(200, 1), (8, 1000)])
+def test_a_window_is_filled_by_few_requests_however_slowly_its_shards_open(
+    count, size, monkeypatch
+):
+    requests, submit = [], ShardReader._submit
+    monkeypatch.setattr(ShardReader, "_submit", lambda *own: requests.append(0) or submit(*own))
+    monkeypatch.setattr(Limits, "units_in_task", lambda *_: 1)
+    loader = dw.Loader(shards(count, size=size), 100, shuffle=8000, workers=2)
+    assert sorted(rows(loader)) == list(range(count * size))
+    assert len(requests) < 8 * count
