@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from pyarrow import DataType, RecordBatch
 
 _TAIL_BYTES = 2**14
-_AWKWARD_TYPE = re.compile(r"_view|indices=u?int(8|16)")
+_AWKWARD_TYPE = re.compile(r"_view|dictionary<")
 
 
 class Columnar(NamedTuple):
@@ -81,28 +81,32 @@ def blocks_of(batches: Iterator[tuple[int, RecordBatch]], query: Query, stamp: b
             _check_text(own)
             if _AWKWARD_TYPE.search(own.schema.to_string()):
                 arrow = sys.modules["pyarrow"]
-                own = own.cast(arrow.schema(_reorderable(arrow.struct(own.schema))))
+                # Views cannot be taken by their codes, so they are replaced first.
+                for decodes in (False, True):
+                    own = own.cast(arrow.schema(_reorderable(arrow.struct(own.schema), decodes)))
             yield RecordBlock(start - low, own, np.broadcast_to(checksum, len(own)), start)
         if stop == high:
             return
 
 
-def _reorderable(kind: DataType) -> DataType:
+def _reorderable(kind: DataType, decodes: bool) -> DataType:
     """Return a type for the same values, in which pyarrow can join and reorder any rows.
 
-    polars writes text as views, which it cannot reorder. pandas gives categories the narrowest
-    codes that fit, which overflow when those of several files are joined.
+    polars writes text as views, which it cannot reorder. Categories become their values, as
+    every join of rows would otherwise go through all of them, and narrow codes would overflow.
     """
     arrow = sys.modules["pyarrow"]
     if arrow.types.is_dictionary(kind):
-        codes = arrow.int32() if kind.bit_width < 32 else kind.index_type
-        return arrow.dictionary(codes, _reorderable(kind.value_type), kind.ordered)
+        values = _reorderable(kind.value_type, decodes)
+        return values if decodes else arrow.dictionary(kind.index_type, values, kind.ordered)
     fields = [kind.field(number) for number in range(kind.num_fields)]
-    fields = [field.with_type(_reorderable(field.type)) for field in fields]
+    fields = [field.with_type(_reorderable(field.type, decodes)) for field in fields]
     if arrow.types.is_struct(kind):
         return arrow.struct(fields)
     if arrow.types.is_list(kind) or arrow.types.is_large_list(kind):
         return arrow.large_list(fields[0])
+    if arrow.types.is_fixed_size_list(kind):
+        return arrow.list_(fields[0], kind.list_size)
     plain = {"string_view": arrow.large_string(), "binary_view": arrow.large_binary()}
     return plain.get(str(kind), kind)
 

@@ -42,7 +42,7 @@ def is_number_or_gap(cell: bytes) -> bool:
 def rows_in(data: bytes, delimiter: bytes, start: int = 0) -> Iterator[CsvRow]:
     """Split `data` as pyarrow does, which is quicker but does not say where a row was."""
     own = re.escape(delimiter)
-    field = re.compile(rb'(?:"((?:[^"]++|"")*+)")?([^%b\r\n]*+)(%b|\r\n?|\n|\Z)' % (own, own))
+    field = re.compile(rb'(?:"((?:[^"]++|"")*+)"?)?([^%b\r\n]*+)(%b|\r\n?|\n|\Z)' % (own, own))
     cells = []
     for found in field.finditer(data, start):
         cells.append((found[1] or b"").replace(b'""', b'"') + found[2])
@@ -74,14 +74,14 @@ def _sample(head: bytes, delimiter: bytes, start: int) -> list[CsvRow]:
     return list(itertools.islice(rows, _SAMPLED_ROWS))
 
 
-def _usual_width(rows: list[CsvRow]) -> tuple[int, int]:
-    """Return how many rows have the most common number of cells, and that number."""
+def _usual_width(rows: list[CsvRow]) -> tuple[float, int]:
+    """Return the share of rows that have the most common number of cells, and that number."""
     widths = Counter(len(row.cells) for row in rows)
-    return max(((count, width) for width, count in widths.items()), default=(0, 0))
+    return max(((count / len(rows), width) for width, count in widths.items()), default=(0, 0))
 
 
 def _find_delimiter(name: str, head: bytes, start: int) -> bytes:
-    """Return the delimiter that gives the most rows the same number of cells."""
+    """Return the delimiter that gives the largest share of rows the same number of cells."""
     usual = {own: _usual_width(_sample(head, own, start)) for own in _DELIMITERS if own in head}
     counts = {own: count for own, (count, width) in usual.items() if width > 1}
     best = [own for own, count in counts.items() if count == max(counts.values())]

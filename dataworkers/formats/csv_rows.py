@@ -184,6 +184,7 @@ class _CsvParser:
         crc = crc32(data, crc)
         above = min(max(self.layout.start - offset, 0), len(data))
         offset, data = offset + above, self._without_blank_rows(data[above:])
+        self._check_quotes(offset, data)
         table = self._table(offset, data, self._types, self._columns)
         whole = [n for n in self._columns if n not in self._given and self._types[n] == "int64"]
         if whole and _may_be_padded(data, self.layout.delimiter):
@@ -193,6 +194,17 @@ class _CsvParser:
                     self._refuse_type(offset, data, row, name, repr(texts[name][row].as_py()))
         for batch in table.to_batches():
             yield batch, [crc]
+
+    def _check_quotes(self, offset: int, data: bytes) -> None:
+        """Refuse Spark's way to write a quote, which would end its cell's quotes too early."""
+        own = re.escape(self.layout.delimiter)
+        if b"\\" in data and re.search(rb'\\"[^"%b\r\n]' % own, data):
+            for cell in re.finditer(rb'(?:"((?:[^"]++|"")*+)")?([^%b\r\n]*+)' % own, data):
+                if cell[2] and (cell[1] or b"").endswith(b"\\"):
+                    raise ValueError(
+                        f"{self._lines.where(offset + cell.start())}, escapes a quote by a "
+                        "backslash. Write quotes doubled, as Spark does with escape='\"'"
+                    )
 
     def _without_blank_rows(self, data: bytes) -> bytes:
         """Turn rows of empty cells into empty lines, which keeps the offsets of all others."""

@@ -14,7 +14,7 @@ from dataworkers.formats.problems import File, check_columns, checked_names, dam
 from dataworkers.formats.records import Blocks, FileExtent, Query, Records
 
 if TYPE_CHECKING:
-    from pyarrow import RecordBatch
+    from pyarrow import Array, RecordBatch
     from pyarrow.parquet import ParquetFile
 
 _BUFFER_BYTES = 2**20  # for each column; without it, pyarrow reads a whole row group at once
@@ -31,7 +31,11 @@ def parquet(file: File, columns: Sequence[str] | None = None) -> Records:
 def _reader(opened: Columnar) -> ParquetFile:
     # All reads stay on this thread, which is where the loader's `retries` apply.
     return require("pyarrow.parquet", "formats", "Reading Parquet").ParquetFile(
-        opened.source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        opened.source,
+        buffer_size=_BUFFER_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit="us",  # Spark's dates, such as 9999-12-31, overflow as "ns".
     )
 
 
@@ -72,7 +76,7 @@ def _batches(
         most = _fitting(end - first, sum(chunk.total_uncompressed_size for chunk in chunks))
         span = list(range(index, stop))
         for batch in reader.iter_batches(min(rows, most), span, columns, use_threads=False):
-            rows = _fitting(len(batch), batch.get_total_buffer_size())
+            rows = _fitting(len(batch), sum(map(_decoded_size, batch.columns)))
             reader.reader.set_batch_size(min(rows, most))
             yield first, batch
             first += len(batch)
@@ -80,6 +84,12 @@ def _batches(
             raise damaged(
                 name, f"it lacks {end - first} rows of the row groups {index} to {stop - 1}"
             )
+
+
+def _decoded_size(column: Array) -> int:
+    """Count categories by their mean size, as a batch has them all, however few rows it has."""
+    values = getattr(column, "dictionary", column)
+    return int(values.get_total_buffer_size() * len(column) // max(len(values), 1))
 
 
 def _fitting(rows: int, size: int) -> int:
@@ -95,5 +105,6 @@ def _leaves(name: str, reader: ParquetFile, columns: list[str] | None) -> set[in
     for leaf, path in enumerate(reader.reader.column_paths):
         for prefix in accumulate(path, "{}.{}".format):
             known.setdefault(prefix, []).append(leaf)
-    check_columns(name, names, [c for c in columns or names if c in names or c not in known])
+    nested = known.keys() - names
+    check_columns(name, names, [column for column in columns or names if column not in nested])
     return {leaf for column in columns or names for leaf in known[column]}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 File = str | os.PathLike[str]
@@ -26,10 +27,11 @@ def check_columns(name: str, found: Sequence[str], wanted: Iterable[str]) -> Non
 
     pyarrow ignores an unknown column, and a dict would hide one that has another's name.
     """
+    counts = Counter(found)
     for column in wanted:
-        if found.count(column) > 1:
+        if counts[column] > 1:
             raise ValueError(f"{name} has several columns called {column!r}; rename them")
-        if column not in found:
+        if column not in counts:
             raise ValueError(f"{name} has no column {column!r}; its columns are {found}")
 
 

@@ -132,3 +132,16 @@ def test_an_unknown_column(options, save):
 def test_names_that_look_like_data(text, save):
     (row,) = formats.csv(save("a", text.encode()))
     assert ",".join(row) == text.split()[0]
+
+
+@pytest.mark.parametrize("line", ["the river went on.", "if (x) {\n  y();\n  z();\n}"])
+def test_long_cells_of_many_lines(line, save):
+    text = "\n".join([line] * 2000)
+    rows = [{"id": number, "text": text, "label": number % 2} for number in range(60)]
+    data = "id,text,label\n" + "".join('{id},"{text}",{label}\n'.format(**row) for row in rows)
+    assert list(formats.csv(save("a.csv", data.encode()))) == rows
+
+
+def test_quotes_as_spark_escapes_them_are_refused(save):
+    with pytest.raises(ValueError, match="line 3, escapes a quote by a backslash"):
+        list(formats.csv(save("a.csv", b'id,text\n1,"C:\\"\n2,"he said \\"hi\\" to me"\n')))

@@ -1,4 +1,6 @@
+import itertools
 import random
+from datetime import datetime
 
 import pytest
 from support import optional
@@ -84,3 +86,17 @@ def test_damaged_text_names_the_file(path):
     path.write_bytes(path.read_bytes().replace(b"middle", b"mi\xffdle"))
     with pytest.raises(ValueError, match=r"a\.parquet is truncated or damaged"):
         next(formats.parquet(path).blocks(0))
+
+
+def test_the_far_dates_of_spark_do_not_overflow(tmp_path):
+    rows = [{"t": datetime(9999, 12, 31)}, {"t": datetime(1, 1, 1)}]
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", **options)
+    assert list(formats.parquet(tmp_path / "a.parquet")) == rows
+
+
+def test_many_categories_do_not_shrink_the_blocks(tmp_path):
+    users = pa.array([f"user {n:020}" for n in range(100_000)])
+    pq.write_table(pa.table({"user": users.dictionary_encode()}), tmp_path / "a.parquet")
+    blocks = list(itertools.islice(formats.parquet(tmp_path / "a.parquet").blocks(0), 20))
+    assert pa.concat_arrays([block.records["user"] for block in blocks]) == users

@@ -74,6 +74,7 @@ def test_text_as_polars_writes_it(tmp_path):
     table = pa.Table.from_pylist(rows, pa.schema({"s": pa.string_view(), "tags": tags}))
     codes, names = pa.array([0, 1] * 10, pa.uint32()), pa.array(["x", "y"], pa.string_view())
     table = table.append_column("category", pa.DictionaryArray.from_arrays(codes, names))
+    table = table.append_column("pair", pa.array([["a", "b"]] * 20, pa.list_(pa.string_view(), 2)))
     batch = loader_of(dw.Shards(write(tmp_path / "a.arrow", table)), 20).get()
     assert batch == table.to_pydict()
 
