@@ -107,6 +107,33 @@ def test_getitems_gets_each_whole_batch():
     assert lists(dw.Loader(source, 2, workers=3)) == sorted(source.asked) == [[0, 1], [2, 3], [4]]
 
 
+@pytest.mark.parametrize("options", [{}, {"max_skips": 1}])
+def test_getitems_does_not_bypass_a_wrapper_or_a_subclass(options):
+    datasets = optional("datasets")
+    inner = datasets.Dataset.from_dict({"n": [0, 1, 2]})
+
+    class Wrapper:
+        def __len__(self):
+            return len(inner)
+
+        def __getitem__(self, index):
+            return {"n": inner[index]["n"] + 100}
+
+        def __getattr__(self, name):
+            return getattr(inner, name)
+
+    class Batched(Wrapper):
+        def __getitems__(self, indices):
+            return [Wrapper.__getitem__(self, index) for index in indices]
+
+    class Subclass(Batched):
+        def __getitem__(self, index):
+            return {"n": index + 200}
+
+    for source, first in [(Wrapper(), 100), (Subclass(), 200)]:
+        assert dw.Loader(source, 3, **options).get()["n"].tolist() == [first, first + 1, first + 2]
+
+
 def test_a_torch_iterable_dataset_is_a_stream():
     class Numbers(optional("torch.utils.data").IterableDataset):
         def __iter__(self):

@@ -17,9 +17,23 @@ def is_async(code: Any) -> bool:
         return is_async(code.__dataworkers_wrapped__)
     if hasattr(kind, "__len__") and hasattr(kind, "__getitem__"):
         # An ordinary `__getitems__` takes its place, and does its own awaiting.
-        together = getattr(code, "__getitems__", None) if hasattr(kind, "__getitems__") else None
+        together = getitems_of(code) if hasattr(kind, "__getitems__") else None
         code = together if together and not is_async(together) else code.__getitem__
     return _is_written_as(code, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+
+
+def getitems_of(dataset: Any) -> Callable[[list[int]], Any] | None:
+    """Return a dataset's `__getitems__`, unless that would bypass its `__getitem__`.
+
+    It would if `__getattr__` forwards it, or if a subclass overrides only `__getitem__`.
+    """
+    for owner in (dataset, *type(dataset).__mro__):
+        names = getattr(owner, "__dict__", ())
+        if "__getitems__" in names:
+            return getattr(dataset, "__getitems__", None)
+        if "__getitem__" in names:
+            break
+    return None
 
 
 def yields(function: Any) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataworkers.batching.buckets import Bucketing
+from dataworkers.core.functions import getitems_of
 from dataworkers.core.limits import Limits
 from dataworkers.core.permutation import Use, make_key
 from dataworkers.core.position import BEFORE, ENDLESS, Checksum, Position, Progress, Ranges
@@ -80,8 +81,8 @@ class IndexSchedule:
         is_uneven = options.world_size > 1 and options.last == "keep" and not options.spreads
         if is_uneven and self.mix and len(self.mix.stages) > 1 and self.mix.until != "never":
             raise ValueError(
-                'with last="keep" the ranks make unequal steps, so they would change the weights '
-                'at different rows; pass last="pad" or "drop"'
+                "the ranks may make unequal steps, and would then change the weights at different "
+                'rows; pass last="pad" or "drop"'
             )
         if options.mover and options.batch_size and isinstance(options.batch_axes, int):
             # This is checked now, since the device would refuse only at the end of the epoch.
@@ -207,9 +208,17 @@ class IndexSchedule:
             return position
         begun = [step + 1 for step, _ in state["weights"]]
         self.mix.check_past(state["weights"], max([position.total_step, *begun]))
+        added = due = self._due(options, position)
         # A state of format 1 does not say which of the coming stages its run had.
-        due = self._due(options, position)
-        added = due if state.get("lacks_coming_stages") else self._cut(options, position, due)
+        if not state.get("lacks_coming_stages"):
+            new = [place for step, place in due.items() if step not in progress.stages]
+            has_gaps = done.first_gap(0) < progress.reached
+            if owner and has_gaps and min(new, default=ENDLESS) <= progress.reached:
+                raise StateError(
+                    "with shard and ordered=False, this rank has delivered rows beyond the start "
+                    "of a new stage; begin that stage at a later step"
+                )
+            added = self._cut(options, position, due)
         return position._replace(progress=replace(progress, stages={**progress.stages, **added}))
 
     # A Mix
@@ -304,7 +313,7 @@ class IndexSchedule:
         limits: Limits,
     ) -> Iterator[Work | Ending]:
         """Cut batches with the schedule by rows, so that later rows replace skipped ones."""
-        has_it = getattr(self.code.source[0], "__getitems__", None) is not None
+        has_it = getitems_of(self.code.source[0]) is not None
         together = has_it and options.batch_size is not None and not options.calls
         source: RowSource = StreamRows(lambda: 0) if order is None else _OrderRows(order)
         mark: dict[str, Any] = {

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from dataworkers.batching.buckets import Bucketing
+from dataworkers.core.functions import getitems_of
 from dataworkers.core.results import origins_in
 from dataworkers.indexed.fetching import FetchBatches
 from dataworkers.indexed.schedule import IndexSchedule
@@ -37,7 +38,7 @@ def indexed_pipeline(
         pipeline = Pipeline(options, code, schedule, length, shares_steps=True, check_more=check)
         pipeline.origin_of = origins_in(dataset)
         return pipeline
-    together = not is_dealt and getattr(dataset, "__getitems__", None) is not None
+    together = not is_dealt and getitems_of(dataset) is not None
     rows = (IndexedRows if options.sampler is None else StreamRows)(length)
     may_grow = is_dealt and options.sharded and options.sampler is None
     if is_dealt:

@@ -18,6 +18,7 @@ from dataworkers.assembly.axes import Axes
 from dataworkers.assembly.checksums import checksum
 from dataworkers.assembly.memory import Recycler
 from dataworkers.core.checks import check_flag, uint64
+from dataworkers.core.functions import getitems_of
 from dataworkers.core.permutation import Permutation, Use, make_key
 from dataworkers.core.results import Origin, origins_in
 from dataworkers.options import Options
@@ -223,7 +224,7 @@ class SplitPart:
     @property
     def __getitems__(self) -> Callable[[list[int]], Any] | None:
         """The source's own, for its indices, if it has one."""
-        getitems = getattr(self.source, "__getitems__", None)
+        getitems = getitems_of(self.source)
         return getitems and (lambda indices: getitems(list(map(self._chosen.one, indices))))
 
     @property

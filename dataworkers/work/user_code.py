@@ -17,7 +17,7 @@ from dataworkers.assembly.chunk import Chunk, Layout, LayoutCheck, read_chunk
 from dataworkers.assembly.copies import copy_for_map, keep_identities, snapshot
 from dataworkers.assembly.memory import Recycler
 from dataworkers.batching.collators import Collator
-from dataworkers.core.functions import is_async, yields
+from dataworkers.core.functions import getitems_of, is_async, yields
 from dataworkers.core.items import Items
 from dataworkers.core.position import Edge
 from dataworkers.core.results import Batch
@@ -174,7 +174,7 @@ class UserCode:
 
     def lookup(self, scope: Scope, source: Any) -> tuple[Any, Iterable[Any]]:
         """The arguments of `items` for an indexed source, through `__getitems__` if it has one."""
-        getitems = getattr(source, "__getitems__", None)
+        getitems = getitems_of(source)
         if getitems is None or scope.awaiter is not None:
             return source, scope.indices
         try:

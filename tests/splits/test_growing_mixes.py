@@ -140,3 +140,19 @@ def test_an_indexed_source_that_grows_in_a_mix_is_refused():
     growing.append(10)
     with pytest.raises(ValueError, match="'a' had 10 items and now has 11"):
         list(loader)
+
+
+def test_a_rank_that_ran_ahead_in_a_free_order_refuses_a_stage_that_it_has_passed(gate):
+    def make(*stages):
+        held_back = Items(60, lambda index: index or gate.hold() or 0)
+        mix = dw.Mix(
+            {"a": held_back, "b": range(60)}, [(0, {"a": 1, "b": 1}), *stages], until="all"
+        )
+        return dw.Loader(
+            mix, 2, shard=(0, 2), last="drop", ordered=False, workers=2, backend="thread"
+        )
+
+    list((loader := make()).steps(4))
+    with pytest.raises(dw.StateError, match="begin that stage at a later step"):
+        make((4, {"a": 1, "b": 9})).load_state_dict(loader.state_dict())
+    make((6, {"a": 1, "b": 9})).load_state_dict(loader.state_dict())
