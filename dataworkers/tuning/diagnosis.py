@@ -35,6 +35,8 @@ def diagnose(span: Span, options: Options, cores: int, advice: str) -> tuple[Bot
         return "consumer", "Batches are ready when they are asked for; the loader is fast enough."
     is_idle = span.worker_cpu < 0.25 * span.busy_seconds and cores_used < 0.7 * cores
     is_starved = span.wanted_cpu - span.process_cpu > 0.5 * max(span.busy_seconds, span.seconds)
+    # Other threads may be the ones that wait for a core, while the workers sleep.
+    is_starved &= cores_used > 0.05
     if (cores_used < 0.1 or is_idle) and not is_starved:
         remedy = f"If that can serve more at once, raise workers from {workers}"
         if options.tuned and not options.on_threads:
