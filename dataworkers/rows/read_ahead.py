@@ -115,6 +115,7 @@ class ReadAhead:
     group: int = 0  # So many of a split's records are always asked for together.
     is_exact: bool = False  # whether only what is needed now is asked for
     is_async: bool = False
+    has_short_shards: bool = False  # whether the latest one ended within its first request
     # They are held weakly, as a cycle would keep their rows in memory after a stop.
     open: WeakKeyDictionary[ShardReader, None] = field(default_factory=WeakKeyDictionary)
 
@@ -269,7 +270,9 @@ class ShardReader:
     def _may_reserve(self, reserve: int) -> bool:
         ahead = self._ahead
         is_serial = ahead.is_async and ahead.deal.access is Access.IN_ORDER
-        return bool(ahead.cost.units) and not is_serial and self._pending_records < reserve
+        if is_serial or (ahead.has_short_shards and not self._settled):
+            return False
+        return bool(ahead.cost.units) and self._pending_records < reserve
 
     def _ask(self, count: int) -> bool:
         """Request about so many records. False if there are none left."""
@@ -415,6 +418,7 @@ class ShardReader:
         assert isinstance(fetched, Fetched)
         self._count(-len(pending.records))
         self._ahead.used_records += len(pending.records)
+        self._ahead.has_short_shards = fetched.has_ended and not self._settled
         self._settled, self._failure = until, fetched.failure
         self._ahead.note(len(pending.records), pending.future.seconds, fetched)
         if fetched.checksum is not None:  # in case another worker has to open the shard again

@@ -338,3 +338,12 @@ def test_a_window_is_filled_by_few_requests_however_slowly_its_shards_open(
     loader = dw.Loader(shards(count, size=size), 100, shuffle=8000, workers=2)
     assert sorted(rows(loader)) == list(range(count * size))
     assert len(requests) < 8 * count
+
+
+def test_a_tiny_shard_takes_one_request_though_a_window_wants_more(monkeypatch):
+    requests, submit = [], ShardReader._submit
+    monkeypatch.setattr(ShardReader, "_submit", lambda *own: requests.append(0) or submit(*own))
+    monkeypatch.setattr(Limits, "units_in_task", lambda *_: 4)
+    loader = dw.Loader(shards(400, size=1), 100, shuffle=8000, workers=2)
+    assert sorted(rows(loader)) == list(range(400))
+    assert len(requests) < 600
