@@ -247,13 +247,17 @@ def test_a_source_may_refill_one_buffer():
 
 
 class Stuck:
-    """Calls from 4 on wait for ever, until it is freed."""
+    """Calls from 4 on wait for ever, until it is freed.
+
+    On several threads, batches may begin out of turn, so later calls pass until 0 to 4 have come.
+    """
 
     def __init__(self):
-        self.waiting, self.freed = set(), False
+        self.waiting, self.freed, self.to_come = set(), False, set(range(5))
 
     async def __call__(self, index):
-        if index >= 4 and not self.freed:
+        self.to_come.discard(index)
+        if (index == 4 or (index > 4 and not self.to_come)) and not self.freed:
             self.waiting.add(index)
             try:
                 await asyncio.Event().wait()
@@ -291,7 +295,7 @@ def test_a_timeout_shows_where_the_call_waits_and_a_new_epoch_cancels_it():
     stuck = Stuck()
     loader = dw.Loader(AsyncItems(8, stuck), 4, workers=2)
     loader.get()
-    until(lambda: stuck.waiting == {4, 5})
+    until(lambda: 4 in stuck.waiting)
     with pytest.raises(dw.FetchTimeout, match=r"await asyncio.Event\(\).wait\(\)"):
         loader.get(timeout=0.01)
     stuck.freed = True
