@@ -170,30 +170,30 @@ def change_ranks(source, count, before, after, batch_size):
     assert sorted(seen) == list(range(count))
 
 
-@case(800, 150)
+@case(1500, 90)
 def splits_of_indices():
     change_ranks(range(2 * SPLITS), 2 * SPLITS, 2, 1, 1024)
 
 
-@case(800, 150)
+@case(1500, 90)
 def splits_of_shards():
     shards = dw.Shards([range(n, n + 2) for n in range(0, 2 * SPLITS, 2)], iter)
     change_ranks(shards, 2 * SPLITS, 2, 1, 1024)
 
 
-@case(800, 150)
+@case(1500, 90)
 def splits_of_few_shards():
     shards = dw.Shards([range(n, 2 * SPLITS, 4) for n in range(4)], iter)
     change_ranks(shards, 2 * SPLITS, 2, 1, 1024)
 
 
-@case(800, 150)
+@case(1500, 90)
 def splits_of_shared_shards():
     shards = dw.Shards([range(n, n + 4) for n in range(0, 2 * SPLITS, 4)], iter)
     change_ranks(shards, 2 * SPLITS, 2, 1, 1024)
 
 
-@case(800, 150)
+@case(1500, 90)
 def splits_of_a_stream():
     change_ranks(lambda: (yield from range(2 * SPLITS)), 2 * SPLITS, 2, 1, 1024)
 
