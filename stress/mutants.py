@@ -55,6 +55,27 @@ MUTANTS = [
         "engine/test_order.py::test_one_worker_keeps_exactly_the_stated_batches_ahead_even_across_epochs",
     ),
     Mutant(
+        "late-schedule-replaces-a-log",
+        "work/tasks.py",
+        "code.logs.setdefault(",
+        "code.logs.__setitem__(",
+        "engine/test_lifetime.py::test_a_dropped_schedule_that_runs_late_does_not_disturb_the_next",
+    ),
+    Mutant(
+        "late-schedule-takes-a-fetchers-arrivals",
+        "sources/fetcher.py",
+        "if pool.is_cancelled:",
+        "if False:",
+        "engine/test_lifetime.py::test_a_dropped_schedule_that_runs_late_does_not_disturb_the_next",
+    ),
+    Mutant(
+        "late-reader-closes-the-next-epoch",
+        "streams/stream.py",
+        "latest.run > run",
+        "False",
+        "engine/test_lifetime.py::test_the_reader_of_an_epoch_that_was_left_does_not_end_the_next",
+    ),
+    Mutant(
         "queue-ignores-byte-bound",
         "engine/prefetch.py",
         " or self.nbytes >= limits.nbytes:",

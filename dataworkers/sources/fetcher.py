@@ -15,7 +15,7 @@ from dataworkers.assembly.chunk import Chunk, LayoutCheck, count_rows
 from dataworkers.core.checks import check_callable, check_flag
 from dataworkers.core.limits import Limits
 from dataworkers.core.position import Position, Progress
-from dataworkers.core.results import Broken, Ending, Failure, Skip
+from dataworkers.core.results import Abandoned, Broken, Ending, Failure, Skip
 from dataworkers.core.scope import Scope, Stage
 from dataworkers.core.unfit import Doubts
 from dataworkers.environment.machine import usable_cores
@@ -217,7 +217,10 @@ class _ChunkReader:
         self._chunk, self._row = start.chunk, start.row
         self._lacking = 0  # rows, while it waits
         self._spare = 0  # how many more calls may follow on others, to save waking this thread
-        log.on_arrival = weakref.WeakMethod(self._arrived)
+        with log.lock:
+            if pool.is_cancelled:  # The next schedule may be waiting for arrivals already.
+                raise Abandoned
+            log.on_arrival = weakref.WeakMethod(self._arrived)
         if not limits.workers:  # Ctrl-C may have struck as a call began or ended.
             log.calling.clear()
 

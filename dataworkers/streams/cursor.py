@@ -29,6 +29,7 @@ class Cursor:
     def __init__(
         self,
         stream: Stream,
+        run: int,
         epoch: int,
         opening: list[Any],
         closing: list[Any],
@@ -37,7 +38,7 @@ class Cursor:
     ) -> None:
         """`opening` and `closing` are the states of the epoch's two edges."""
         self._stream = stream
-        self._epoch = epoch
+        self._run, self._epoch = run, epoch
         self._opening, self._closing = opening, closing
         self._isolation = isolation
         self._start = start
@@ -93,7 +94,7 @@ class Cursor:
         return value
 
     def _open(self, state: Any) -> tuple[Any, bool]:
-        self._iteration, used = self._stream.open(self._epoch, self._isolation, state)
+        self._iteration, used = self._stream.open(self._run, self._epoch, self._isolation, state)
         iterator = self._iteration.iterator
         self._stateful = next(filter(has_state, (self._stream.origin, iterator)), None)
         if self._stream.one_shot and state is None and self._stateful is not None:

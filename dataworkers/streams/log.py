@@ -5,6 +5,7 @@ So the work ahead can be dropped and done again, as for any other source, with n
 
 from __future__ import annotations
 
+import itertools
 import operator
 import struct
 import threading
@@ -29,6 +30,7 @@ from dataworkers.streams.stream import END, Stream, is_about_threads
 # items after it are known, by which a resume can tell.
 _ITEMS_AFTER_BOOKMARK = 8
 _NUMBERS = range(ENDLESS)
+_runs = itertools.count()
 _THREAD_REMARK = (
     "A worker's thread reads the stream. Open a connection inside the generator function, or pass "
     "workers=0."
@@ -57,6 +59,7 @@ class StreamLog:
         self.bookmarks = list(start.bookmarks)
         self.stated_length: int | None = None  # while its own epoch was the stream's
         self._stream, self._wanted, self._epoch = stream, wanted, start.began
+        self._run = next(_runs)
         self._edges = start.opening.states, start.closing.states
         self._turn = threading.RLock() if stream.is_function else stream.turn
         self._isolation = stream.isolation(start.began, on_workers)
@@ -70,7 +73,9 @@ class StreamLog:
         self._open(self.bookmarks[-1] if self.bookmarks else None, wanted.checks)
 
     def _open(self, bookmark: Bookmark | None, checks: Sequence[Checksum]) -> None:
-        self._cursor = Cursor(self._stream, self._epoch, *self._edges, self._isolation, bookmark)
+        self._cursor = Cursor(
+            self._stream, self._run, self._epoch, *self._edges, self._isolation, bookmark
+        )
         self._bookmark, self._count, self._checksum = bookmark, 0, 0
         if bookmark is not None:
             self._count, self._checksum = bookmark.place, bookmark.checksum or 0

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from dataworkers.core.results import Abandoned
 from dataworkers.environment.seeding import OwnDraws
 from dataworkers.environment.settings import Isolation
 from dataworkers.errors import StateError
@@ -25,8 +26,8 @@ END = object()
 class Iteration:
     """One pass's iterator. A generator's clean-up runs within the settings that it had."""
 
-    def __init__(self, iterator: Iterator[Any], isolation: Isolation) -> None:
-        self.iterator = iterator
+    def __init__(self, iterator: Iterator[Any], isolation: Isolation, run: int) -> None:
+        self.iterator, self.run = iterator, run
         self.check: StreamCheck | None = None
         self._isolation = isolation
 
@@ -84,19 +85,26 @@ class Stream:
 
     def close(self) -> None:
         """End an abandoned pass, whose clean-up may touch the object that is about to be reused."""
-        latest = self._latest
-        if latest is not None and latest.iterator is not self.origin:
-            latest.close(even_if_shared=not self.is_function)
+        self._close(self._latest)
+
+    def _close(self, iteration: Iteration | None) -> None:
+        if iteration is not None and iteration.iterator is not self.origin:
+            iteration.close(even_if_shared=not self.is_function)
 
     def let_go(self) -> Callable[[], None] | None:
         """Leave the latest pass to the thread that is stuck in it. The result closes it."""
         latest, self._latest = self._latest, None
         return None if latest is None else latest.close
 
-    def open(self, epoch: int, isolation: Isolation, state: Any = None) -> tuple[Iteration, bool]:
-        """A pass for `epoch`, moved to `state` if given, and whether its iterator is a used one."""
-        origin, previous = self.origin, self._latest
-        self.close()
+    def open(
+        self, run: int, epoch: int, isolation: Isolation, state: Any
+    ) -> tuple[Iteration, bool]:
+        """A pass for `epoch`, moved to `state` if given, and whether its iterator is a used one.
+
+        `run` rises with each run through an epoch, as the reader of one that was left may be late.
+        """
+        origin, previous = self.origin, self._check_is_newest(run)
+        self._close(previous)
         self.epochs.begin(epoch)
         if state is not None and has_state(origin):
             origin.load_state_dict(state)
@@ -115,15 +123,23 @@ class Stream:
                     "load_state_dict, and this one has none; resume from the same kind of stream"
                 )
             iterator.load_state_dict(state)
-        self._latest = Iteration(iterator, isolation)
+        iteration = Iteration(iterator, isolation, run)
+        self._check_is_newest(run)  # The user's function may have taken long.
+        self._latest = iteration
         if self.is_compared and state is None:
-            self._latest.check = StreamCheck(self.role)
-            self.checks = dict(list(self.checks.items())[-1:]) | {epoch: self._latest.check}
+            iteration.check = StreamCheck(self.role)
+            self.checks = dict(list(self.checks.items())[-1:]) | {epoch: iteration.check}
         spent = (
             inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == "GEN_CLOSED"
         )
         again = previous is not None and iterator is previous.iterator and state is None
-        return self._latest, spent or again
+        return iteration, spent or again
+
+    def _check_is_newest(self, run: int) -> Iteration | None:
+        """Return the latest pass, unless a later run has opened it."""
+        if (latest := self._latest) is not None and latest.run > run:
+            raise Abandoned
+        return latest
 
     def exhausted_error(self) -> RuntimeError:
         fix = "a generator function" if self.role == "source" else "a list or other re-iterable"

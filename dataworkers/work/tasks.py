@@ -70,6 +70,8 @@ class Future:
 class Pool(Protocol):
     """Runs one schedule's tasks. With no workers, `submit` runs each at once."""
 
+    is_cancelled: bool  # It is set before the next schedule begins, which does not wait for this.
+
     def submit(
         self, task: Task, worker: int | None = None, then: Callable[[Future], None] | None = None
     ) -> Future:
@@ -122,7 +124,8 @@ def log_of(code: UserCode, start: Position, wanted: Wanted, on_workers: bool) ->
     assert code.stream is not None
     if start.closing not in code.logs:
         code.stream.used_up = code.stream.one_shot
-        code.logs[start.closing] = StreamLog(code.stream, start, wanted, on_workers)
+        # A cancelled schedule may get here late, and must not replace the next one's log.
+        code.logs.setdefault(start.closing, StreamLog(code.stream, start, wanted, on_workers))
     log: StreamLog = weakref.proxy(code.logs[start.closing])
     return log
 

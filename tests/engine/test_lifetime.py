@@ -13,6 +13,8 @@ import pytest
 from support import (
     ENVIRONMENT,
     KINDS,
+    PATIENCE,
+    Gate,
     Items,
     failing_at,
     holding_at,
@@ -29,8 +31,55 @@ from support import (
 
 import dataworkers as dw
 from dataworkers.environment.wakeup import Wakeup
+from dataworkers.sources.fetcher import _CallLog
+from dataworkers.streams.log import StreamLog
+from dataworkers.streams.stream import Stream
 
 pytestmark = pytest.mark.threads_too
+
+
+def hold_first_call(monkeypatch, owner, name, gate):
+    """Returns a list, which gets the thread that is held."""
+    threads, method = [], getattr(owner, name)
+
+    def held(*arguments):
+        if not threads:
+            threads.append(threading.current_thread())
+            gate.hold()
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, held)
+    return threads
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize(("kind", "log_type"), [("stream", StreamLog), ("fetcher", _CallLog)])
+def test_a_dropped_schedule_that_runs_late_does_not_disturb_the_next(kind, log_type, monkeypatch):
+    gate = Gate()
+    late = hold_first_call(monkeypatch, log_type, "__init__", gate)
+    loader = dw.Loader(source_of(kind, 300), 2, workers=1, buffer_batches=1, timeout=PATIENCE)
+    loader.start()
+    gate.wait_for()
+    loader.batch_size = 3
+    first = loader.get()
+    gate.open()
+    late[0].join(PATIENCE)
+    assert rows([first, *loader]) == list(range(300))
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("kind", ["thread", "fork"])
+def test_the_reader_of_an_epoch_that_was_left_does_not_end_the_next(kind, monkeypatch):
+    gate = Gate()
+    late = hold_first_call(monkeypatch, Stream, "open", gate)
+    loader = dw.Loader(source_of("stream", 3000), 2, workers=1, backend=kind, buffer_batches=1)
+    loader.start()
+    gate.wait_for()
+    loader.set_epoch(1)
+    first = loader.get()
+    gate.open()
+    late[0].join(PATIENCE)
+    assert rows([first, *loader]) == list(range(3000))
 
 
 @pytest.mark.threads
