@@ -76,6 +76,13 @@ MUTANTS = [
         "engine/test_lifetime.py::test_the_reader_of_an_epoch_that_was_left_does_not_end_the_next",
     ),
     Mutant(
+        "late-reader-closes-its-own-epoch",
+        "engine/controller.py",
+        "stream.is_function and not run.opened",
+        "stream.is_function and is_new",
+        "engine/test_lifetime.py",
+    ),
+    Mutant(
         "queue-ignores-byte-bound",
         "engine/prefetch.py",
         " or self.nbytes >= limits.nbytes:",

@@ -202,7 +202,8 @@ class Controller:
             )
             reader, has_thread = pool.reader, not self.pipeline.is_read_by_consumer
             # An abandoned epoch's read may block for good, which must not hold up the next epoch.
-            if reader and has_thread and is_new and stream.is_function and reader.is_stuck():
+            may_leave = has_thread and stream.is_function and not run.opened
+            if reader and may_leave and reader.is_stuck():
                 reader.at_exit, reader = stream.let_go(), None
             if reader is None and not self.limits.first_worker_reads:
                 executor = (LocalExecutor if has_thread else CallerExecutor)(pool.new_scope())

@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from dataworkers.core.results import Abandoned
 from dataworkers.environment.seeding import OwnDraws
@@ -21,6 +21,11 @@ from dataworkers.hazards.fingerprint import StreamCheck
 log = logging.getLogger("dataworkers")
 
 END = object()
+
+
+def _closed() -> NoReturn:
+    """Stand for a closed generator's next item, as its silent end would lose the other rows."""
+    raise RuntimeError("the generator was closed before its end; begin the epoch again")
 
 
 class Iteration:
@@ -42,7 +47,7 @@ class Iteration:
     def close(self, even_if_shared: bool = False) -> None:
         """End a generator, unless the user holds it too and may go on with it."""
         if inspect.isgenerator(self.iterator) and not self.iterator.gi_running:
-            generator, unshared, self.iterator = self.iterator, object(), iter(())
+            generator, unshared, self.iterator = self.iterator, object(), iter(_closed, END)
             if even_if_shared or sys.getrefcount(generator) <= sys.getrefcount(unshared):
                 try:
                     self._isolation.run(generator.close)

@@ -83,6 +83,26 @@ def test_the_reader_of_an_epoch_that_was_left_does_not_end_the_next(kind, monkey
 
 
 @pytest.mark.threads
+def test_a_generator_goes_on_after_a_slow_read_during_which_the_work_was_dropped(gate):
+    loader = dw.Loader(source_of("stream", 200, holding_at(2, gate)), 2, workers=2)
+    loader.start()
+    gate.wait_for()
+    with np.errstate(all="ignore"):  # Other settings make it begin the work ahead again.
+        batches = iter(loader)
+        first = next(batches)
+        gate.open()
+        assert rows([first, *batches]) == list(range(200))
+
+
+def test_a_generator_that_is_closed_too_early_does_not_pass_for_its_end():
+    loader = dw.Loader(source_of("stream", 200), 2, workers=0)
+    loader.get()
+    loader._controller.pipeline.stream.close()
+    with pytest.raises(RuntimeError, match="closed before its end"):
+        list(loader)
+
+
+@pytest.mark.threads
 @pytest.mark.parametrize("kind", KINDS)
 def test_stop_with_full_queues_and_nobody_reading(kind):
     loader = dw.Loader(source_of(kind, 10**6), 2, workers=4)
