@@ -149,7 +149,8 @@ def wait_until_idle(loader, held=0):
         workers = [worker for worker in (*pool.workers, pool.reader) if worker and worker.thread]
         free = [worker for worker in workers if worker.busy_since is None]
         takers = [worker for worker in free if worker in pool.workers[: pool.active]]
-        has_jobs = any(worker.jobs for worker in free) or (takers and pool._urgent + pool._shared)
+        shared = (pool._urgent, pool._shared) if takers else ()
+        has_jobs = any([*shared, *(worker.jobs for worker in free)])
         is_done = len(free) + held >= len(workers) and len(pool.running) <= held
         return is_done and not has_jobs and _schedule_rests(pool.session, loader)
 

@@ -258,11 +258,14 @@ def test_a_loop_keeps_its_loader_running():
 @pytest.mark.threads
 @pytest.mark.parametrize("kind", KINDS)
 def test_idle_workers_sleep_with_no_timer(kind):
+    def pauses():
+        frames = sys._current_frames()
+        return [frames[thread.ident].f_locals.get("seconds", 0) for thread in worker_threads()]
+
     with dw.Loader(source_of(kind, 1000), 2, workers=3) as loader:
         wait_until_idle(loader)
-        frames = sys._current_frames()
-        pauses = [frames[thread.ident].f_locals["seconds"] for thread in worker_threads()]
-        assert pauses == [None] * (3 + 1 + (kind == "stream"))
+        # A worker says that it is idle a moment before it sleeps.
+        until(lambda: pauses() == [None] * (3 + 1 + (kind == "stream")))
 
 
 @pytest.mark.parametrize("ending", ["print(loader.stop(timeout=0.1))", "print(False)"])
