@@ -210,6 +210,13 @@ MUTANTS = [
         "engine/test_errors.py::test_ctrl_c_in_user_code_with_no_workers_loses_nothing",
     ),
     Mutant(
+        "ctrl-c-leaves-a-reader-unstarted",
+        "engine/pool.py",
+        "    @ctrl_c_deferred()\n    def add_reader(",
+        "    def add_reader(",
+        "engine/test_interrupts.py::test_workers_that_were_starting_give_every_row_and_then_stop",
+    ),
+    Mutant(
         "peek-takes-a-streams-batch",
         "engine/peeking.py",
         "peeks=True",

@@ -140,6 +140,7 @@ class WorkerPool:
 
     # Starting
 
+    @ctrl_c_deferred()  # A worker that is listed but was never started would never work or end.
     def add_thread(self, executor: LocalExecutor) -> None:
         self.workers.append(worker := Worker(f"{self.name}-{len(self.workers)}", executor))
         self.starting.add(worker)
@@ -149,6 +150,7 @@ class WorkerPool:
         self.inline = Worker(f"{self.name}-0", executor)
         self.workers.append(self.inline)
 
+    @ctrl_c_deferred()
     def add_reader(self, executor: LocalExecutor, has_thread: bool) -> None:
         """Add the stream's reader, in place of any that is stuck in a read which nobody wants."""
         if (old := self.reader) is not None:
@@ -507,9 +509,9 @@ def _pop(queue: deque[Job]) -> Job | None:
 
 
 def start_thread(thread: threading.Thread) -> None:
-    with ctrl_c_deferred():
-        # Where threads inherit context variables, their values could keep the loader alive.
-        contextvars.Context().run(thread.start)
+    """Start `thread`. The caller defers Ctrl-C, from before it records that there is one."""
+    # Where threads inherit context variables, their values could keep the loader alive.
+    contextvars.Context().run(thread.start)
 
 
 class Session(Pool):

@@ -12,7 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PATIENCE, counting_fetcher, in_thread, rows, run_script, wait_until_idle
+from support import (
+    PATIENCE,
+    counting_fetcher,
+    in_thread,
+    rows,
+    run_script,
+    source_of,
+    wait_until_idle,
+)
 
 import dataworkers as dw
 from dataworkers.engine import lifetime
@@ -126,6 +134,19 @@ def test_idle_workers_are_woken_for_a_new_epoch():
         wait_until_idle(loader)
         loader.rewind()
         return interrupted(loader.start, call, "Controller._prefetch")
+
+    each_call(check)
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_workers_that_were_starting_give_every_row_and_then_stop(kind):
+    def check(call):
+        loader = dw.Loader(source_of(kind, 4), 2, workers=2, timeout=5)
+        struck = interrupted(loader.start, call, "Controller._start_workers")
+        assert rows(loader) == [0, 1, 2, 3]
+        assert loader.stop(PATIENCE)
+        return struck
 
     each_call(check)
 
