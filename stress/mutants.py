@@ -62,6 +62,14 @@ MUTANTS = [
         "engine/test_lifetime.py::test_a_dropped_schedule_that_runs_late_does_not_disturb_the_next",
     ),
     Mutant(
+        "fetchers-news-cleared-after-the-look",
+        "sources/fetcher.py",
+        "has_ended = log.retired.issuperset(workers)",
+        "self._has_news, has_ended = False, log.retired.issuperset(workers)",
+        "engine/test_lifetime.py::"
+        "test_a_fetchers_last_worker_may_retire_as_the_schedule_looks_for_the_end",
+    ),
+    Mutant(
         "late-schedule-takes-a-fetchers-arrivals",
         "sources/fetcher.py",
         "if pool.is_cancelled:",

@@ -228,7 +228,8 @@ class _ChunkReader:
         log = self._log
         while True:
             workers = range(max(count := self._limits.workers, 1))
-            self._has_news, has_ended = False, log.retired.issuperset(workers)
+            self._has_news = False  # This comes before the looks, or news after one would be lost.
+            has_ended = log.retired.issuperset(workers)
             if self._chunk < log.count:
                 if run := self._next_run():
                     return run

@@ -517,3 +517,35 @@ def test_rows_that_were_read_ahead_are_freed_without_the_collector(kind, no_gc):
     assert alive
     del loader
     until(lambda: not alive)
+
+
+@pytest.mark.threads
+def test_a_fetchers_last_worker_may_retire_as_the_schedule_looks_for_the_end(monkeypatch):
+    has_looked, has_retired = threading.Event(), threading.Event()
+
+    class Retired(set):
+        def issuperset(self, workers):
+            answer = super().issuperset(workers)
+            if self == {0}:
+                has_looked.set()
+                assert has_retired.wait(PATIENCE)
+            return answer
+
+    class Log(_CallLog):
+        def __init__(self):
+            super().__init__()
+            self.retired = Retired()
+
+        def accept(self, worker, future):
+            super().accept(worker, future)
+            if worker == 1:
+                has_retired.set()
+
+    def fetch(worker_id, batch_size):
+        assert worker_id == 0 or has_looked.wait(PATIENCE)
+        raise dw.EndOfData
+
+    monkeypatch.setattr("dataworkers.sources.fetcher._CallLog", Log)
+    with dw.Loader(dw.Fetcher(fetch), 8) as loader, pytest.raises(dw.EndOfData):
+        loader.get(PATIENCE)
+    assert has_looked.is_set()
