@@ -70,6 +70,29 @@ MUTANTS = [
         "test_a_fetchers_last_worker_may_retire_as_the_schedule_looks_for_the_end",
     ),
     Mutant(
+        "fetcher-asked-despite-an-unread-chunk",
+        "sources/fetcher.py",
+        "unless_unread=not self._keeps_calling",
+        "unless_unread=False",
+        "engine/test_lifetime.py::"
+        "test_rows_that_come_as_a_fetcher_is_asked_leave_its_worker_free_to_transform",
+    ),
+    Mutant(
+        "rest-of-a-join-left-to-workers",
+        "work/batches.py",
+        "is_over and self.calls_users",
+        "is_over",
+        "engine/test_lifetime.py::test_a_slow_join_does_not_wait_for_a_fetcher_that_is_blocked",
+    ),
+    Mutant(
+        "python-trusted-that-a-thread-has-ended",
+        "environment/threads.py",
+        "super().is_alive() or self in _live_threads",
+        "super().is_alive()",
+        "engine/test_lifetime.py::"
+        "test_ctrl_c_in_a_look_at_a_thread_does_not_make_its_worker_pass_for_ended",
+    ),
+    Mutant(
         "late-schedule-takes-a-fetchers-arrivals",
         "sources/fetcher.py",
         "if pool.is_cancelled:",

@@ -16,7 +16,7 @@ from dataworkers.coordination.data_input import InitFun, WorkerIds, checked_thre
 from dataworkers.coordination.reporter import Reporter, Totals, checked_loggers
 from dataworkers.core.checks import check_callable
 from dataworkers.core.results import Abandoned
-from dataworkers.environment.threads import join_by, worker_thread
+from dataworkers.environment.threads import WorkerThread, join_by
 
 __all__ = ["global_coordinator", "init_workers"]
 
@@ -47,7 +47,7 @@ class _Group:
     def start(self) -> None:
         for worker_id in self.ids[len(self.threads) :]:
             name = f"dataworkers-{self.name}-{worker_id}"
-            self.threads.append(worker_thread(name, functools.partial(self._run, worker_id)))
+            self.threads.append(WorkerThread(name, functools.partial(self._run, worker_id)))
             self.threads[-1].start()
 
     def _run(self, worker_id: int) -> None:

@@ -25,7 +25,7 @@ from dataworkers.core.results import Abandoned, Failure
 from dataworkers.core.scope import Scope, current
 from dataworkers.engine.timeline import Timeline
 from dataworkers.environment.interrupts import ctrl_c_deferred, release_leaked
-from dataworkers.environment.threads import join_by, seconds_until, worker_thread
+from dataworkers.environment.threads import WorkerThread, join_by, seconds_until
 from dataworkers.environment.wakeup import Signal, Wakeup
 from dataworkers.executors.local import LocalExecutor, Step
 from dataworkers.stats import Usage
@@ -170,7 +170,7 @@ class WorkerPool:
 
     def _start(self, worker: Worker) -> None:
         worker.busy_since = time.perf_counter()
-        worker.thread = worker_thread(worker.name, partial(self._work, worker))
+        worker.thread = WorkerThread(worker.name, partial(self._work, worker))
         start_thread(worker.thread)
 
     def activate(self, count: int) -> None:

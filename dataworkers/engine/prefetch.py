@@ -27,7 +27,7 @@ from dataworkers.core.scope import current
 from dataworkers.core.unfit import Doubts
 from dataworkers.engine.pool import Session, Worker, WorkerPool, start_thread
 from dataworkers.environment.interrupts import ctrl_c_deferred, release_leaked
-from dataworkers.environment.threads import worker_thread
+from dataworkers.environment.threads import WorkerThread
 from dataworkers.errors import StateError
 from dataworkers.executors.local import LocalExecutor
 from dataworkers.stats import Counters, record_of
@@ -116,7 +116,7 @@ class Prefetcher:
         pool = self._pool
         if pool.inline is None:
             here = Worker(f"{pool.name}-schedule", LocalExecutor(pool.new_scope()), enters=False)
-            here.thread = worker_thread(
+            here.thread = WorkerThread(
                 here.name, partial(_feed, weakref.ref(self), self.session, here)
             )
             self.session.here = here

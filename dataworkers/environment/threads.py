@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from dataworkers.core.results import Abandoned
+from dataworkers.environment.wakeup import Signal, Wakeup
 
 _MOST_SECONDS_FOR_NATIVE_CODE = 5.0
 
@@ -30,22 +31,36 @@ def join_by(thread: threading.Thread, deadline: float) -> bool:
     return not thread.is_alive()
 
 
-def worker_thread(name: str, function: Callable[[], None]) -> threading.Thread:
-    """An unstarted thread for user code, which the interpreter's exit can end.
+class WorkerThread(threading.Thread):
+    """A thread for user code, which the interpreter's exit can end.
 
-    It is a daemon, so that user code that is stuck cannot hold up the exit.
+    It is a daemon, so that user code that is stuck cannot hold up the exit. It keeps its own record
+    of whether it runs: before Python 3.13, Ctrl-C in `is_alive` or `join` marks a thread as ended.
     """
-    return threading.Thread(target=_run_registered, args=(function,), name=name, daemon=True)
 
+    def __init__(self, name: str, function: Callable[[], None]) -> None:
+        super().__init__(target=function, name=name, daemon=True)
+        self._joiners = Signal()
 
-def _run_registered(function: Callable[[], None]) -> None:
-    _live_threads.add(thread := threading.current_thread())
-    try:
-        function()
-    except Abandoned:  # The interpreter is exiting, and has waited long enough.
-        pass
-    finally:
-        _live_threads.discard(thread)
+    def run(self) -> None:
+        _live_threads.add(self)
+        try:
+            super().run()
+        except Abandoned:  # The interpreter is exiting, and has waited long enough.
+            pass
+        finally:
+            _live_threads.discard(self)
+            self._joiners.wake()
+
+    def is_alive(self) -> bool:
+        return super().is_alive() or self in _live_threads
+
+    def join(self, timeout: float | None = None) -> None:
+        super().join(timeout)
+        if not super().is_alive():  # It has ended, or Python takes it to have.
+            self._joiners.add(wakeup := Wakeup())
+            if self in _live_threads:
+                wakeup.sleep(timeout)
 
 
 def end_computing_threads(patient_until: float) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from dataworkers.environment.threads import worker_thread
+from dataworkers.environment.threads import WorkerThread
 from dataworkers.environment.wakeup import Wakeup
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class _ThreadPerCall(ThreadPoolExecutor):
                 except BaseException as error:
                     future.set_exception(error)
 
-        worker_thread("dataworkers-to-thread", run).start()
+        WorkerThread("dataworkers-to-thread", run).start()
         return future
 
 
@@ -102,7 +102,7 @@ class SharedLoop:
                 loop = self._loop = asyncio.new_event_loop()
                 loop.set_default_executor(_ThreadPerCall())
             if self._thread is None:
-                thread = worker_thread("dataworkers-event-loop", functools.partial(self._run, loop))
+                thread = WorkerThread("dataworkers-event-loop", functools.partial(self._run, loop))
                 thread.start()
                 self._thread = thread
             self._users += 1

@@ -238,7 +238,7 @@ class _ChunkReader:
             else:
                 self._lacking, self._spare = need, (self._limits.demand - 1) * self._keeps_calling
                 for worker in workers:
-                    self._ask(worker)
+                    self._ask(worker, unless_unread=not self._keeps_calling)
                 with log.lock:
                     ends = [end for n, (_, end) in log.backoff.items() if n not in log.calling]
                 timeout = max(min(ends) - time.monotonic(), 0) if ends else None
@@ -270,9 +270,11 @@ class _ChunkReader:
         block = Block.fetched(values, Provenance(Visit(self._call.epoch), same, same))
         return Run(block.slice(row, len(values)), partial(_mark, number, row, len(values)))
 
-    def _ask(self, worker: int) -> None:
+    def _ask(self, worker: int, unless_unread: bool = False) -> None:
         log = self._log
         with log.lock:
+            if unless_unread and self._chunk < log.count:  # That chunk may complete the batch.
+                return
             is_resting = worker in log.backoff and log.backoff[worker][1] > time.monotonic()
             if is_resting or worker in log.retired or worker in log.calling:
                 return

@@ -77,7 +77,8 @@ class MakeBatches(Task):
             made.append(batch)
             result.rows += batch.rows
             is_over = result.nbytes > _MOST_BYTES or time.perf_counter() > deadline
-            if is_over and number + 1 < self.count:
+            # The rest would go to a worker, and all may be blocked while these rows are at hand.
+            if is_over and self.calls_users and number + 1 < self.count:
                 result.rest = rest = copy.copy(self)
                 rest.first, rest.made = number + 1, []
                 break

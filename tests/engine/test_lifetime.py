@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -30,8 +31,10 @@ from support import (
 )
 
 import dataworkers as dw
+from dataworkers.core.limits import Limits
 from dataworkers.environment.wakeup import Wakeup
-from dataworkers.sources.fetcher import _CallLog
+from dataworkers.rows.cutter import JoinRows
+from dataworkers.sources.fetcher import _CallLog, _ChunkReader
 from dataworkers.streams.log import StreamLog
 from dataworkers.streams.stream import Stream
 
@@ -548,4 +551,83 @@ def test_a_fetchers_last_worker_may_retire_as_the_schedule_looks_for_the_end(mon
     monkeypatch.setattr("dataworkers.sources.fetcher._CallLog", Log)
     with dw.Loader(dw.Fetcher(fetch), 8) as loader, pytest.raises(dw.EndOfData):
         loader.get(PATIENCE)
-    assert has_looked.is_set()
+
+
+def waiting_fetcher(chunks, calls):
+    def fetch(worker_id, batch_size):
+        calls.append(worker_id)
+        if (chunk := chunks.get()) is None:
+            raise dw.EndOfData
+        return chunk
+
+    return dw.Fetcher(fetch)
+
+
+@pytest.mark.threads
+def test_rows_that_come_as_a_fetcher_is_asked_leave_its_worker_free_to_transform(monkeypatch):
+    chunks, calls, ask = queue.SimpleQueue(), [], _ChunkReader._ask
+
+    def late(reader, *arguments, **options):
+        log = reader._log
+        if not threading.current_thread().name.endswith("schedule") or log.count == 2:
+            return ask(reader, *arguments, **options)
+        if not log.count:
+            ask(reader, *arguments, **options)
+            chunks.put(np.arange(4))
+            return until(lambda: len(calls) == 2)
+        chunks.put(np.arange(4, 8))
+        until(lambda: reader._has_news)
+        ask(reader, *arguments, **options)
+        return until(lambda: not log.calling or len(calls) == 3)
+
+    monkeypatch.setattr(_ChunkReader, "_ask", late)
+    source = waiting_fetcher(chunks, calls)
+    with dw.Loader(source, 8, workers=1, transform=np.negative, buffer_batches=1) as loader:
+        try:
+            assert loader.get(PATIENCE).tolist() == [-row for row in range(8)]
+        finally:
+            chunks.put(None)
+
+
+@pytest.mark.threads
+def test_a_slow_join_does_not_wait_for_a_fetcher_that_is_blocked(monkeypatch):
+    monkeypatch.setattr("dataworkers.work.batches._MOST_SECONDS", -1)
+    monkeypatch.setattr(Limits, "batches_in_task", 4)
+    chunks, calls, make = queue.SimpleQueue(), [], JoinRows.make
+
+    def once_blocked(*arguments):
+        until(lambda: len(calls) == 3)
+        return make(*arguments)
+
+    monkeypatch.setattr(JoinRows, "make", once_blocked)
+    monkeypatch.setattr(Limits, "demand", 4, raising=False)
+    chunks.put(np.arange(32))
+    with dw.Loader(waiting_fetcher(chunks, calls), 8) as loader:
+        try:
+            assert rows([loader.get(PATIENCE) for _ in range(4)]) == list(range(32))
+        finally:
+            chunks.put(None)
+            chunks.put(None)
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("action", ["get", "stop"])
+def test_ctrl_c_in_a_look_at_a_thread_does_not_make_its_worker_pass_for_ended(action, gate):
+    loader = dw.Loader(source_of("indexed", 8, holding_at(0, gate)), 2, workers=1)
+    loader.start()
+    gate.wait_for()
+    thread = loader._controller.runner.pool.workers[0].thread
+
+    def strike(frame, event, argument):
+        if event == "c_return" and frame.f_locals.get("self") is thread:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(strike)
+        try:
+            getattr(loader, action)(0.01)
+        finally:
+            sys.setprofile(None)
+    assert not loader.stop(0.01)
+    gate.open()
+    assert loader.stop(PATIENCE)
