@@ -600,7 +600,7 @@ def test_a_slow_join_does_not_wait_for_a_fetcher_that_is_blocked(monkeypatch):
         return make(*arguments)
 
     monkeypatch.setattr(JoinRows, "make", once_blocked)
-    monkeypatch.setattr(Limits, "demand", 4, raising=False)
+    monkeypatch.setattr(Limits, "demand", 4)
     chunks.put(np.arange(32))
     with dw.Loader(waiting_fetcher(chunks, calls), 8) as loader:
         try:
