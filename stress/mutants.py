@@ -672,6 +672,13 @@ MUTANTS = [
         "hazards/test_conformance.py",
     ),
     Mutant(
+        "workers-start-cuda-alike",
+        "executors/host.py",
+        "return cuda is not None and cuda.is_initialized()",
+        "return False",
+        "frameworks/test_mock_cuda.py",
+    ),
+    Mutant(
         "held-generators-are-cloned",
         "environment/seeding.py",
         "            generators.seed(generator, _seeds(own_key)[0])\n",

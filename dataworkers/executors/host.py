@@ -165,6 +165,9 @@ class Host:
         if self._dead_end is not None and self._dead_end.was_used:
             cause = "your code uses a connection that was opened before the workers were forked"
             self._unfit = unfit(cause, _OWN_CONNECTION, where())
+        elif guard is not None and _has_started_cuda():
+            # Every worker would begin CUDA's draws from the one seed that the program has queued.
+            self._unfit = unfit("your code uses CUDA", "move that work into your loop", where())
         elif guard is not None and (path := guard.change()) is not None:
             # What a warm-up made beyond its batch would be made again, and change things twice.
             kind = WorkerChanged if code.by_batch or task.phase is Phase.ASSEMBLE else WorkerUnfit
@@ -179,6 +182,12 @@ class Host:
         except BaseException as error:
             return self._reply(Failure.caught(error, self._executor.scope.describe()))
         return self._reply(None)
+
+
+def _has_started_cuda() -> bool:
+    """Whether this process has started CUDA itself. In a fork, torch does not count its parent."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and cuda.is_initialized()
 
 
 def _seed_apart() -> None:

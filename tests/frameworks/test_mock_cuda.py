@@ -171,6 +171,24 @@ def test_the_drop_in_pins_for_the_current_device_and_within_a_batchs_own_method(
     assert (values.pinned, values.tolist(), index) == (True, [7], 3)
 
 
+def test_code_that_starts_cuda_draws_as_in_a_plain_loop(cuda, monkeypatch):
+    """Each fork that started CUDA for itself would begin from the program's one seed."""
+    monkeypatch.setattr(torch.cuda, "default_generators", ())
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(torch.cuda.default_generators))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+
+    def draw(_):
+        if not torch.cuda.is_initialized():
+            torch.cuda.default_generators = (torch.Generator().manual_seed(0),)
+        return torch.rand((), generator=torch.cuda.default_generators[0]).item()
+
+    loader = dw.Loader(range(16), 4, map=draw)
+    drawn = np.concatenate([*loader, *loader]).tolist()
+    torch.cuda.default_generators = ()
+    assert drawn == list(map(draw, range(32)))
+    assert "CUDA" in loader.stats().advice
+
+
 @pytest.mark.slow
 def test_pinning_starts_no_team_of_threads():
     done = run_script("""

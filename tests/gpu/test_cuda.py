@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from support import Items, optional
+from support import Items, optional, run_script
 
 import dataworkers as dw
 
@@ -119,6 +119,19 @@ def test_code_that_needs_cuda_leaves_the_forks():
     one = torch.ones((), device=DEVICE)
     loader = dw.Loader(range(8), 4, map=lambda index: int(one * index), workers=2, device=DEVICE)
     assert torch.cat(list(loader)).tolist() == list(range(8))
+
+
+def test_code_that_is_the_first_to_use_cuda_draws_as_in_a_plain_loop():
+    done = run_script("""
+        import torch
+        def draw(_):
+            return torch.rand((), device="cuda").item()
+        torch.manual_seed(0)
+        drawn = np.concatenate(list(dw.Loader(range(16), 4, map=draw))).tolist()
+        torch.manual_seed(0)
+        print(drawn == list(map(draw, range(16))))
+    """)
+    assert done.stdout.split() == ["True"], done.stderr
 
 
 def test_the_device_is_taken_when_the_loop_begins():
