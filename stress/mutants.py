@@ -674,8 +674,8 @@ MUTANTS = [
     Mutant(
         "workers-start-cuda-alike",
         "executors/host.py",
-        "return cuda is not None and cuda.is_initialized()",
-        "return False",
+        "guard is not None and _has_started_cuda()",
+        "False",
         "frameworks/test_mock_cuda.py",
     ),
     Mutant(

@@ -16,7 +16,9 @@ _KINDS = (random.Random, np.random.RandomState, np.random.Generator)
 def global_generators() -> list[Any]:
     """Return the generators behind `random`, `np.random` and, if it is imported, torch."""
     found = [getattr(draw, "__self__", None) for draw in (random.seed, np.random.random)]
-    of_torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    # Importing waits for another thread's import, in the midst of which a state's read crashes.
+    torch = sys.modules.get("torch") and __import__("torch")
+    of_torch = getattr(torch, "default_generator", None)
     return found if of_torch is None else [*found, of_torch]
 
 

@@ -27,6 +27,7 @@ from dataworkers.work.user_code import UserCode
 _LARGEST_HANDOVER = 2**26  # bytes; more would slow every stop
 _ABOUT_STATES = re.compile("state|rng", re.IGNORECASE)  # as in `getstate` and `fork_rng`
 _OWN_CONNECTION = "have each worker open its own, in worker_context or torch's worker_init_fn"
+_CUDA_ELSEWHERE = 'move that work into your loop, or pass backend="process" if it draws nothing'
 
 loading = False  # true while this process imports the user's modules as a worker
 
@@ -167,7 +168,7 @@ class Host:
             self._unfit = unfit(cause, _OWN_CONNECTION, where())
         elif guard is not None and _has_started_cuda():
             # Every worker would begin CUDA's draws from the one seed that the program has queued.
-            self._unfit = unfit("your code uses CUDA", "move that work into your loop", where())
+            self._unfit = unfit("your code uses CUDA", _CUDA_ELSEWHERE, where())
         elif guard is not None and (path := guard.change()) is not None:
             # What a warm-up made beyond its batch would be made again, and change things twice.
             kind = WorkerChanged if code.by_batch or task.phase is Phase.ASSEMBLE else WorkerUnfit
@@ -186,8 +187,7 @@ class Host:
 
 def _has_started_cuda() -> bool:
     """Whether this process has started CUDA itself. In a fork, torch does not count its parent."""
-    cuda = sys.modules.get("torch.cuda")
-    return cuda is not None and cuda.is_initialized()
+    return getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)()
 
 
 def _seed_apart() -> None:

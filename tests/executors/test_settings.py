@@ -276,3 +276,18 @@ def test_each_thread_has_a_decimal_context_of_its_own():
     before = decimal.getcontext().prec
     assert list(dw.Loader([3, 4], map=precision, workers=2)) == [3, 4]
     assert decimal.getcontext().prec == before
+
+
+@pytest.mark.slow
+def test_a_loop_may_begin_while_another_thread_imports_torch():
+    optional("torch")
+    done = run_script("""
+        import sys, threading
+        midway = threading.Event()
+        sys.addaudithook(lambda *_: "torch.cuda" in sys.modules and midway.set())
+        loader = dw.Loader(range(4), 4, map=lambda index: index, workers=0)
+        threading.Thread(target=__import__, args=["torch"]).start()
+        midway.wait()
+        print(loader.get().tolist())
+    """)
+    assert done.stdout.strip() == "[0, 1, 2, 3]", done.stderr
