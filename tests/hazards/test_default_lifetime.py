@@ -180,13 +180,15 @@ def test_in_a_notebook(tmp_path, monkeypatch):
     client = manager.blocking_client()
     client.start_channels()
 
-    def run(cell, on_output=lambda: None):
+    def run(cell):
         texts = []
 
         def note(message):
             if (text := message["content"].get("text")) is not None:
                 texts.append(text)
-                on_output()
+                # A fork's print comes in parts, and a second interrupt would lose the reply.
+                if "stuck" in text:
+                    manager.interrupt_kernel()
 
         reply = client.execute_interactive(cell, timeout=PATIENCE, output_hook=note)
         return "".join(texts).strip(), reply["content"].get("ename")
@@ -203,7 +205,7 @@ def test_in_a_notebook(tmp_path, monkeypatch):
             "    if n == 4: print('stuck', flush=True); time.sleep(600)\n"
             "    return n"
         )
-        assert run("next(loader.steps())", manager.interrupt_kernel)[1] == "KeyboardInterrupt"
+        assert run("next(loader.steps())")[1] == "KeyboardInterrupt"
         run("def change(n): return os.getpid() if n == 4 else n")
         worker, item, backend = run("print(*next(loader.steps()), loader.stats().backend)")[
             0
