@@ -551,6 +551,7 @@ def test_a_fetchers_last_worker_may_retire_as_the_schedule_looks_for_the_end(mon
     monkeypatch.setattr("dataworkers.sources.fetcher._CallLog", Log)
     with dw.Loader(dw.Fetcher(fetch), 8) as loader, pytest.raises(dw.EndOfData):
         loader.get(PATIENCE)
+    assert has_looked.is_set()
 
 
 def waiting_fetcher(chunks, calls):
